@@ -1,0 +1,1 @@
+"""The `w2v` command: arguments and printing only."""

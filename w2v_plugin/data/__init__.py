@@ -1,0 +1,1 @@
+"""Manifests, audio, text, shape planning and packing."""

@@ -1,0 +1,4 @@
+"""The network as ordinary PyTorch. Nothing here imports fairseq.
+
+This module imports nothing, so that `architecture` is usable without loading torch.
+"""

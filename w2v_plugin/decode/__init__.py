@@ -1,0 +1,1 @@
+"""From audio to text: recognition, language-model search, output formats and scoring."""

@@ -1,0 +1,68 @@
+"""Reads text off a path: one symbol for each frame."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from w2v_plugin.data.vocabulary import CONTINUATIONS, WORD_BOUNDARIES, Vocabulary
+from w2v_plugin.decode.transcript import Span
+
+
+def collapse(best: np.ndarray, blank: int) -> list[int]:
+    """The labels that a path stands for: repeats merged, then blanks dropped."""
+    labels = best[run_starts(best)]
+    return labels[labels != blank].tolist()
+
+
+def run_starts(path: np.ndarray) -> np.ndarray:
+    """The first frame of each run of equal values."""
+    changed = np.ones(len(path), dtype=bool)
+    changed[1:] = path[1:] != path[:-1]
+    return np.flatnonzero(changed)
+
+
+def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> list[Span]:
+    """The words that a path spells. `scores` holds the log-probability of each of its frames."""
+    words: list[Span] = []
+    inside_word = False
+    for index, start, stop, confidence in spoken_runs(path, scores, vocabulary):
+        written = _written(vocabulary.symbols[index], vocabulary.post_process)
+        for part in re.findall(r"\s+|\S+", written):
+            if part.isspace():
+                inside_word = False
+            elif inside_word:
+                text, first, _, least = words[-1]
+                words[-1] = Span(text + part, first, stop, min(least, confidence))
+            else:
+                words.append(Span(part, start, stop, confidence))
+                inside_word = True
+    return words
+
+
+def spoken_runs(
+    path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary
+) -> Iterator[tuple[int, int, int, float]]:
+    """Each spoken symbol of a path, its first frame, its end, and its highest probability."""
+    if not len(path):
+        return
+    starts = run_starts(path)
+    stops = [*starts[1:].tolist(), len(path)]
+    peaks = np.maximum.reduceat(scores, starts).tolist()
+    for index, start, stop, peak in zip(
+        path[starts].tolist(), starts.tolist(), stops, peaks, strict=True
+    ):
+        if vocabulary.is_spoken(index):
+            yield index, start, stop, math.exp(peak)
+
+
+def _written(symbol: str, post_process: str) -> str:
+    """A symbol's share of the text, with a space wherever it ends a word."""
+    if post_process in WORD_BOUNDARIES:
+        return symbol.replace(WORD_BOUNDARIES[post_process], " ")
+    if post_process in CONTINUATIONS:
+        return (symbol + " ").replace(CONTINUATIONS[post_process] + " ", "")
+    return (symbol.replace("<SIL>", "") if post_process == "silence" else symbol) + " "

@@ -1,0 +1,37 @@
+"""What recognition returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """A word as a search finds it, in frames; `stop` is one past its last frame."""
+
+    text: str
+    start: int
+    stop: int
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Word:
+    """Times are in seconds. The confidence is the probability of the word's least sure symbol."""
+
+    text: str
+    start: float
+    end: float
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """The text of one recording, its words with their times, and its length in seconds."""
+
+    text: str
+    words: tuple[Word, ...]
+    duration: float
+
+    def __str__(self) -> str:
+        return self.text

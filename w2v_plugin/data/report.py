@@ -1,0 +1,46 @@
+"""Collects problems, so that one pass over a data folder finds them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from w2v_plugin.errors import InputError
+
+EXAMPLES = 5
+_ERRORS_RAISED = 20
+
+
+@dataclass
+class Report:
+    """Errors stop training; warnings do not."""
+
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    examples: int | None = EXAMPLES  # places that a warning lists; None for all
+
+    def raise_errors(self) -> None:
+        if len(self.errors) == 1:
+            raise InputError(self.errors[0])
+        if self.errors:
+            lines = [f"{len(self.errors):,} errors:", *self.errors[:_ERRORS_RAISED]]
+            if len(self.errors) > _ERRORS_RAISED:
+                lines.append("`w2v check` lists the rest.")
+            raise InputError("\n  ".join(lines))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[str], total: int, most: int | None = EXAMPLES) -> str:
+    """The first of `total` items, and how many are not shown."""
+    shown = list(islice(items, most))
+    rest = total - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def quoted(text: str) -> str:
+    """User text for a message: short, with invisible characters spelt out."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,0 +1,118 @@
+"""Start-up hook that lets fairseq 0.12 and hydra 1.0 load on current Pythons.
+
+A user dir loads too late for this, so `w2v_plugin_hook.pth` imports this module as Python starts.
+It imports nothing and does nothing until one of the two libraries is imported.
+Set W2V_PLUGIN_HOOK=0 to switch it off.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False  # importing `typing` would cost every program milliseconds
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# For each library: the file that states its version, and the words that it must hold.
+_VERSIONS = {
+    "fairseq": ("version.py", '__version__ = "0.12.'),
+    "hydra": ("__init__.py", '__version__ = "1.0.'),
+}
+_active: "set[str]" = set()
+
+
+def _has_known_version(library: str, spec: "ModuleSpec") -> bool:
+    name, words = _VERSIONS[library]
+    try:
+        with open(os.path.join(os.path.dirname(spec.origin or ""), name), encoding="utf-8") as file:
+            return words in file.read()
+    except OSError:
+        return False
+
+
+def _allowing_dataclass_defaults(get_field: "Any") -> "Any":
+    """Python 3.11 refuses a dataclass instance as a default, and both libraries have many.
+
+    fairseq reads these defaults back, so they cannot become factories.
+    """
+
+    def get_field_leniently(cls: type, name: str, *rest: "Any") -> "Any":
+        default = getattr(cls, name, None)
+        kind: Any = type(getattr(default, "default", default))
+        ours = cls.__module__.partition(".")[0] in _active
+        if not (ours and hasattr(kind, "__dataclass_fields__") and kind.__hash__ is None):
+            return get_field(cls, name, *rest)
+        kind.__hash__ = object.__hash__
+        try:
+            return get_field(cls, name, *rest)
+        finally:
+            kind.__hash__ = None
+
+    return get_field_leniently
+
+
+def _mend_plugin_scan(plugins: "Any") -> None:
+    """Hydra finds its own parts with `find_module`, which Python 3.12 removed."""
+    import importlib
+    import pkgutil
+    from types import SimpleNamespace
+
+    loader = SimpleNamespace(load_module=importlib.import_module)
+    finder = SimpleNamespace(find_module=lambda name: loader)
+
+    def walk_packages(**options: "Any") -> "Any":
+        return ((finder, name, package) for _, name, package in pkgutil.walk_packages(**options))
+
+    plugins.pkgutil = SimpleNamespace(walk_packages=walk_packages)
+
+
+def _after_import(module: "ModuleType") -> None:
+    if module.__name__ == "hydra.core.plugins" and sys.version_info >= (3, 12):
+        _mend_plugin_scan(module)
+    elif module.__name__ in ("fairseq_cli.hydra_train", "fairseq_cli.validate"):
+        from w2v_plugin.plugin.patches import patch_command
+
+        patch_command(module)
+
+
+class _Finder:
+    """Finds the libraries' modules as Python would, and mends them as they run."""
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        library = name.partition(".")[0]
+        if library not in _VERSIONS and library != "fairseq_cli":
+            return None
+        others = (other for other in sys.meta_path if other is not self)
+        found = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
+        spec = next(filter(None, found), None)
+        if spec is None or type(spec.loader).__name__ != "SourceFileLoader":
+            return spec
+        if name in _VERSIONS and _has_known_version(name, spec):
+            _active.add(name)
+        if library in _active or library == "fairseq_cli":
+            self._wrap(spec.loader)
+        return spec
+
+    @staticmethod
+    def _wrap(loader: "Any") -> None:
+        execute = loader.exec_module
+
+        def execute_mended(module: "ModuleType") -> None:
+            dataclasses: Any = __import__("dataclasses")
+            get_field = dataclasses._get_field
+            outermost = get_field.__module__ != __name__
+            if outermost:
+                dataclasses._get_field = _allowing_dataclass_defaults(get_field)
+            try:
+                execute(module)
+            finally:
+                dataclasses._get_field = get_field
+            if module.__name__.partition(".")[0].removesuffix("_cli") in _active:
+                _after_import(module)
+
+        loader.exec_module = execute_mended
+
+
+if os.environ.get("W2V_PLUGIN_HOOK") != "0":
+    sys.meta_path.insert(0, _Finder())

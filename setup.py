@@ -1,0 +1,73 @@
+"""Packaging. Beside the package it installs the recipes and the start-up hook."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.install import install
+
+HERE = Path(__file__).parent
+XLA = ["torch-xla==2.9.0", "torch==2.9.0", "torchaudio==2.9.0"]
+
+
+class InstallWithHook(install):
+    """Puts a .pth file at the root of site-packages, in wheels and editable installs alike."""
+
+    def run(self):
+        super().run()
+        self.write_hook(Path(self.install_lib))
+
+    @staticmethod
+    def write_hook(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "w2v_plugin_hook.pth").write_text("import _w2v_plugin_hook\n")
+
+
+def editable_with_hook():
+    from setuptools.command.editable_wheel import editable_wheel
+
+    class EditableWithHook(editable_wheel):
+        def _run_build_commands(self, dist_name, unpacked_wheel, *rest):
+            InstallWithHook.write_hook(Path(unpacked_wheel))
+            return super()._run_build_commands(dist_name, unpacked_wheel, *rest)
+
+    return EditableWithHook
+
+
+setup(
+    name="w2v_plugin",
+    version=re.search(r'__version__ = "(.+)"', (HERE / "w2v_plugin/__init__.py").read_text())[1],
+    description="Fine-tune wav2vec 2.0 with CTC as one static graph: a fairseq plugin",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10,<3.13",
+    packages=[*find_packages(include=["w2v_plugin*"]), "w2v_plugin.recipes"],
+    package_dir={"w2v_plugin.recipes": "config"},
+    package_data={"w2v_plugin.recipes": ["*.yaml", "*/*.yaml"]},
+    py_modules=["_w2v_plugin_hook"],
+    entry_points={"console_scripts": ["w2v = w2v_plugin.cli.main:main"]},
+    cmdclass={"install": InstallWithHook, "editable_wheel": editable_with_hook()},
+    install_requires=[
+        "torch>=2.9",
+        "fairseq==0.12.2",
+        "hydra-core>=1.0.7,<1.1",
+        "numpy",
+        "soundfile>=0.13",
+        "soxr",
+        "editdistance",
+        "safetensors",
+        "huggingface_hub",
+        "tqdm",
+        "setuptools",  # Inductor imports it, and an environment made by uv has none
+    ],
+    extras_require={
+        "xla": XLA,
+        "tpu": [*XLA, "torch-xla[tpu]==2.9.0"],
+        "lm": ["flashlight-text==0.0.7", "kenlm"],
+        "export": ["transformers"],
+        "deepspeed": ["deepspeed", "ninja"],
+        "bench": ["transformers", "optax", "matplotlib"],
+        "dev": ["pytest", "hypothesis", "transformers", "jiwer", "tensorboardX", "ruff", "mypy"],
+    },
+)

@@ -1,0 +1,102 @@
+"""Clips packed end to end into rows, and where each one lies.
+
+Dimension letters in this package: R rows, T frames a row, S clip slots a row, N samples a row
+(T times the hop), K taps of the first convolution, C its channels, D the encoder's width.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from w2v_plugin.nn.architecture import Architecture
+
+
+class PackedAudio(NamedTuple):
+    """A batch of audio. Clips fill a row's slots in order, and unused frames follow each clip.
+
+    `mean` and `spread` describe each clip's K-sample windows, whose covariance is
+    `spread @ spread.T`. A group-norm extractor takes its statistics from them. Without them a row
+    must hold one clip, and `sizes` gives its samples.
+    """
+
+    samples: Tensor  # (R, N)
+    starts: Tensor  # (R, S) first frame of each clip
+    lengths: Tensor  # (R, S) frames of each clip; 0 in an empty slot
+    mean: Tensor | None = None  # (R, S, K)
+    spread: Tensor | None = None  # (R, S, K, K)
+    sizes: Tensor | None = None  # (R,)
+
+    def to(self, device: torch.device | str) -> PackedAudio:
+        moved: list[Any] = [x if x is None else x.to(device, non_blocking=True) for x in self]
+        return PackedAudio(*moved)
+
+    @staticmethod
+    def from_padded(
+        source: Tensor, padding_mask: Tensor | None, architecture: Architecture
+    ) -> PackedAudio:
+        """One clip a row, from (batch, samples) audio and a mask that is true on its padding."""
+        if source.dim() != 2 or (padding_mask is not None and padding_mask.shape != source.shape):
+            raise ValueError("source must be (batch, samples), and padding_mask the same shape")
+        rows, width = source.shape
+        if padding_mask is None:
+            sizes = torch.full((rows,), width, device=source.device)
+        else:
+            padding_mask = padding_mask.to(source.device).bool()
+            sizes = (~padding_mask).sum(1)
+            source = source.masked_fill(padding_mask, 0)
+        hop, field = architecture.hop, architecture.field
+        lengths = ((sizes + (hop - field)).clamp(min=0) // hop)[:, None]
+        samples = F.pad(source, (0, -width % hop))
+        return PackedAudio(samples, torch.zeros_like(lengths), lengths, sizes=sizes)
+
+
+class Layout(NamedTuple):
+    """For each frame, the clip that it belongs to."""
+
+    starts: Tensor  # (R, S)
+    lengths: Tensor  # (R, S)
+    slot: Tensor  # (R, T) the last clip that starts at or before the frame
+    used: Tensor  # (R, T) whether the frame lies inside that clip
+
+    @staticmethod
+    def of(starts: Tensor, lengths: Tensor, frames: int) -> Layout:
+        time = torch.arange(frames, device=starts.device)[:, None]
+        begun = (time >= starts[:, None]) & (lengths[:, None] > 0)
+        used = (begun & (time < (starts + lengths)[:, None])).any(-1)
+        return Layout(starts, lengths, (begun.sum(-1) - 1).clamp(min=0), used)
+
+    def per_frame(self, values: Tensor) -> Tensor:
+        """(R, S) values, one for each clip, as (R, T)."""
+        slots = torch.arange(values.shape[1], device=values.device)
+        return (values[:, None] * (self.slot[..., None] == slots)).sum(-1)
+
+    def attention_mask(self) -> Tensor:
+        """(R, 1, T, T), true within a clip. Unused frames see each other, so no row is empty."""
+        clip = (self.slot + 1) * self.used
+        return (clip[:, :, None] == clip[:, None, :])[:, None]
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """`x[r, index[r, i]]` for x of shape (R, n, D)."""
+    rows, count, width = x.shape
+    if x.device.type == "xla":
+        # A product shards by row and suits a TPU; a gather's gradient is a slow scatter.
+        one_hot = index[..., None] == torch.arange(count, device=x.device)
+        return torch.bmm(one_hot.to(x.dtype), x)
+    flat = index + count * torch.arange(rows, device=x.device)[:, None]
+    return x.reshape(-1, width).index_select(0, flat.flatten()).view(rows, -1, width)
+
+
+def put(x: Tensor, index: Tensor, count: int) -> Tensor:
+    """Zeros of shape (R, count, D) with `x[r, i]` at `index[r, i]`; a row's indices differ."""
+    rows, _, width = x.shape
+    if x.device.type == "xla":
+        one_hot = index[:, None] == torch.arange(count, device=x.device)[:, None]
+        return torch.bmm(one_hot.to(x.dtype), x)
+    flat = index + count * torch.arange(rows, device=x.device)[:, None]
+    spread = x.new_zeros(rows * count, width).index_copy(0, flat.flatten(), x.reshape(-1, width))
+    return spread.view(rows, count, width)

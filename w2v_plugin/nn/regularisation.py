@@ -1,0 +1,37 @@
+"""What a network does differently in training. The names and meanings are fairseq's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from w2v_plugin.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regularisation:
+    """All off by default. `feature_grad_mult=0` freezes the convolutional extractor."""
+
+    dropout_input: float = 0.0
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    final_dropout: float = 0.0
+    layerdrop: float = 0.0
+    mask_prob: float = 0.0
+    mask_length: int = 10
+    mask_channel_prob: float = 0.0
+    mask_channel_length: int = 10
+    mask_channel_before: bool = False
+    mask_dropout: float = 0.0
+    feature_grad_mult: float = 0.0
+    checkpoint_activations: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if "drop" in field.name and not 0 <= value < 1:
+                raise InputError(f"{field.name}={value} must be at least 0 and below 1")
+            if field.name.endswith("length") and value < 1:
+                raise InputError(f"{field.name}={value} must be at least 1")
+            if value < 0:
+                raise InputError(f"{field.name}={value} must not be negative")

@@ -1,0 +1,222 @@
+"""Adapts an English speech recogniser to Italian, and shows its errors before and after.
+
+It runs `w2v prepare` and `fairseq-hydra-train` as you would, and prints each command first.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import hashlib
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from prompts import fetch_prompts
+from tqdm import tqdm
+
+from w2v_plugin.cli.main import main as w2v
+from w2v_plugin.errors import InputError
+
+MODEL = "facebook/wav2vec2-base-960h"
+MAX_SECONDS = 15
+VALID_SHARE = 0.12
+EXAMPLES = 5
+# Settings that scoring has to know too, so each has an option in place of an override.
+OWN_SETTINGS = {"task.data": "--data", "checkpoint.save_dir": "--out", "model.w2v_path": "--model"}
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--device",
+        choices=("cpu", "gpu", "tpu"),
+        default="cpu",
+        help="tpu is torch-xla, on the device that PJRT_DEVICE names (default: cpu)",
+    )
+    add("--compile", action="store_true", help="train with torch.compile")
+    add(
+        "--data",
+        type=Path,
+        metavar="FOLDER",
+        help="your own speech: a prepared folder, or anything that `w2v prepare` reads",
+    )
+    add("--model", default=MODEL, help=f"a checkpoint, a folder or a hub name (default: {MODEL})")
+    add("--out", type=Path, default=Path("runs/demo"), metavar="FOLDER", help="default: runs/demo")
+    add("--updates", type=int, metavar="N", help="default: as in config/demo.yaml")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="passed to fairseq-hydra-train")
+    args = parser.parse_intermixed_args(argv)
+    if args.updates is not None and args.updates < 1:
+        parser.error("--updates must be 1 or more")
+    for override in args.overrides:
+        key, equals, _ = override.lstrip("+").partition("=")
+        if not equals and not key.startswith("~"):
+            parser.error(f"{override!r} is not KEY=VALUE")
+        if key in OWN_SETTINGS:
+            parser.error(f"use {OWN_SETTINGS[key]} in place of {key}")
+    return args
+
+
+def choose_splits(texts: Sequence[str]) -> list[str]:
+    """`train` or `valid` for each text, such that no sentence is in both."""
+    # Prompts share sentences ("Prego riprovare."), so those that do stay together.
+    groups: list[tuple[set[str], list[int]]] = []
+    for index, text in enumerate(texts):
+        parts = (re.findall(r"\w+", part) for part in re.split(r"[.!?…]", text.lower()))
+        sentences, members = {" ".join(words) for words in parts if words}, [index]
+        for group in [group for group in groups if group[0] & sentences]:
+            groups.remove(group)
+            sentences |= group[0]
+            members += group[1]
+        groups.append((sentences, members))
+
+    held: set[int] = set()
+    groups.sort(key=lambda group: hashlib.sha256(min(group[0]).encode()).digest())
+    for _, members in groups:
+        if len(held) + len(members) <= VALID_SHARE * len(texts):
+            held.update(members)
+    return ["valid" if index in held else "train" for index in range(len(texts))]
+
+
+def prepare_data(source: Path | None, out: Path) -> Path:
+    """The folder to train on: the source if it is prepared already, or else `out`/data."""
+    if source is not None and (source / "dict.ltr.txt").is_file():
+        return source
+    if source is None:
+        clips = fetch_prompts("it", out / "prompts")
+        splits = choose_splits([text for _, text in clips])
+        source = out / "prompts.csv"
+        with source.open("w", encoding="utf-8", newline="") as file:
+            table = csv.writer(file)
+            table.writerow(("audio", "text", "split"))
+            table.writerows((*clip, split) for clip, split in zip(clips, splits, strict=True))
+    data = out / "data"
+    command = ["prepare", str(source), str(data), "--max-seconds", str(MAX_SECONDS), "--overwrite"]
+    show(["w2v", *command])
+    if w2v(command):
+        raise InputError(
+            "The data could not be prepared. Run `w2v prepare` with the options that it needs, "
+            "and give the folder that it writes to --data."
+        )
+    return data
+
+
+def transcribe(model: str, data: Path, device: str) -> list[tuple[str, str]] | None:
+    """Each validation clip's reference and hypothesis in lower case; None if it writes no text."""
+    from w2v_plugin.checkpoints import load_checkpoint
+    from w2v_plugin.data.corpus import load_split
+    from w2v_plugin.decode.evaluation import evaluate
+    from w2v_plugin.decode.recognizer import Recognizer
+
+    if load_checkpoint(model).vocabulary is None:
+        return None
+    # A TPU serves one process at a time, and the training needs it.
+    recognizer = Recognizer.load(model, device="cuda" if device == "gpu" else "cpu")
+    split = load_split(data, "valid", "ltr", None, recognizer.sample_rate)
+    layout = "Transcribing: {percentage:3.0f}% |{bar}| {elapsed}"
+    seconds = split.samples.sum() / recognizer.sample_rate
+    with tqdm(total=seconds + 1e-3, bar_format=layout, disable=None, leave=False) as bar:
+        clips = evaluate(recognizer, split, bar.update).clips
+    return [(clip.reference.lower(), clip.hypothesis.lower()) for clip in clips]
+
+
+def train(args: argparse.Namespace, data: Path, checkpoints: Path) -> None:
+    command = ["--user-dir", "w2v_plugin", "--config-name", "demo", f"device={args.device}"]
+    command += [setting("task.data", data), setting("checkpoint.save_dir", checkpoints)]
+    if args.model != MODEL:
+        command.append(setting("model.w2v_path", args.model))
+    if args.compile:
+        command.append("model.compile=true")
+    if args.updates is not None:
+        command.append(f"optimization.max_update={args.updates}")
+    command += args.overrides
+    show(["fairseq-hydra-train", *command])
+    program = Path(sys.executable).with_name("fairseq-hydra-train")
+    if status := subprocess.run([program, *command]).returncode:
+        raise InputError(f"Training stopped with status {status}. Its last lines are above.")
+
+
+def setting(key: str, value: object) -> str:
+    """Hydra needs quotes around a value with spaces, commas or accents."""
+    text = str(value)
+    if not re.fullmatch(r"[\w./-]+", text, re.ASCII):
+        text = "'" + text.replace("'", "\\'") + "'"
+    return f"{key}={text}"
+
+
+def error_rates(pairs: Sequence[tuple[str, str]]) -> str:
+    from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+
+    def rate(count: Callable[[str, str], Errors]) -> float:
+        return total(count(*pair) for pair in pairs).percent
+
+    return f"WER {rate(word_errors):5.1f}%   CER {rate(character_errors):5.1f}%"
+
+
+def print_results(results: dict[str, list[tuple[str, str]]]) -> None:
+    references = [reference for reference, _ in results["after"]]
+    # Spread over the split, and chosen without a look at the results.
+    fitting = [i for i, text in enumerate(references) if 20 <= len(text) <= 80]
+    candidates = fitting or list(range(len(references)))
+    for index in candidates[:: max(1, len(candidates) // EXAMPLES)][:EXAMPLES]:
+        print(f"  spoken: {references[index]}")
+        for name, pairs in results.items():
+            print(f"  {name + ':':<7} {pairs[index][1]}")
+        print()
+    print(f"On {len(references)} held-out clips:")
+    for name, pairs in results.items():
+        print(f"  {name:<7} {error_rates(pairs)}")
+
+
+def show(command: Sequence[str]) -> None:
+    print(f"$ {shlex.join(command)}", flush=True)
+
+
+def heading(title: str) -> None:
+    print(f"\n== {title} ==", flush=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    heading("1/4 Preparing the data")
+    data = prepare_data(args.data, args.out)
+
+    heading(f"2/4 Scoring {args.model}")
+    results = {}
+    if before := transcribe(args.model, data, args.device):
+        results["before"] = before
+    print(error_rates(before) if before else "It has no alphabet yet, so it gives no text.")
+
+    heading("3/4 Training")
+    last = args.out / "checkpoints" / "checkpoint_last.pt"
+    if last.exists():
+        print(f"Resuming from {last}. To start afresh, delete its folder or change --out.")
+    start = time.monotonic()
+    train(args, data, last.parent)
+    minutes = (time.monotonic() - start) / 60
+
+    # The last checkpoint, because the best one was picked by these very clips.
+    heading(f"4/4 Scoring {last}")
+    results["after"] = transcribe(str(last), data, args.device) or []
+    print_results(results)
+    print(f"\nTraining took {minutes:.1f} min. To try the model on a recording:")
+    show(["w2v", "transcribe", str(last), "RECORDING"])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        run(parse_arguments(argv))
+    except (InputError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

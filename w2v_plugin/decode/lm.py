@@ -135,13 +135,14 @@ class BeamDecoder:
         """Where to end one search: in the longest pause of the last half that it can hold."""
         if len(log_probs) <= _LONGEST_SEARCH:
             return len(log_probs)
-        half = _LONGEST_SEARCH // 2
-        tail = log_probs[half:_LONGEST_SEARCH]
-        words = path_words(tail.argmax(1), tail.max(1), self.vocabulary)
-        starts = np.array([0, *(word.stop for word in words)])
-        stops = np.array([*(word.start for word in words), len(tail)])
+        # Looking further shows whether a silence at the limit lies inside a word.
+        ahead = log_probs[: 2 * _LONGEST_SEARCH]
+        words = path_words(ahead.argmax(1), ahead.max(1), self.vocabulary)
+        limits = (_LONGEST_SEARCH // 2, _LONGEST_SEARCH)
+        starts = np.clip([0, *(word.stop for word in words)], *limits)
+        stops = np.clip([*(word.start for word in words), len(ahead)], *limits)
         longest = np.argmax(stops - starts)
-        return half + int(starts[longest] + stops[longest]) // 2
+        return int(starts[longest] + stops[longest]) // 2
 
     def _search(self, log_probs: np.ndarray) -> Iterator[Span]:
         from flashlight.lib.text.decoder import CriterionType, LexiconDecoder, LexiconDecoderOptions
@@ -167,11 +168,8 @@ class BeamDecoder:
         decoder = LexiconDecoder(
             options, self._trie, self._lm, self._silence, blank, self._unknown, [], False
         )
-        decoder.decode_begin()
-        decoder.decode_step(emissions.ctypes.data, frames + 1, symbols)
-        decoder.decode_end()
-        best = decoder.get_best_hypothesis()
-        # The result has one entry before the first frame. A word's number stands at its last symbol.
+        best = decoder.decode(emissions.ctypes.data, frames + 1, symbols)[0]
+        # The result starts one entry before the first frame, and marks where each word ends.
         path = np.array(best.tokens[1 : frames + 1], dtype=np.int64)
         path[path == self._silence] = blank
         scores = emissions[np.arange(len(path)), path]

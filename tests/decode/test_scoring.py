@@ -1,0 +1,29 @@
+import jiwer
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+
+texts = st.lists(st.sampled_from(["a", "b", "ab", "è", "猫"]), max_size=8).map(" ".join)
+
+
+def test_a_case_worked_by_hand():
+    assert word_errors("the cat sat on the mat", "cat sit on the mat now") == Errors(6, 1, 1, 1)
+    assert character_errors("a  b", "ab") == Errors(3, 0, 1, 0)
+
+
+@settings(derandomize=True)
+@given(st.lists(st.tuples(texts, texts), min_size=1, max_size=4))
+def test_counts_and_rates_are_jiwers(pairs):
+    references, hypotheses = map(list, zip(*pairs, strict=True))
+    words = jiwer.process_words(references, hypotheses)
+    characters = jiwer.process_characters(references, hypotheses)
+    for count, theirs, rate in (
+        (word_errors, words, words.wer),
+        (character_errors, characters, characters.cer),
+    ):
+        ours = total(map(count, references, hypotheses))
+        assert ours.substitutions == theirs.substitutions
+        assert (ours.deletions, ours.insertions) == (theirs.deletions, theirs.insertions)
+        assert ours.percent == pytest.approx(100 * rate)

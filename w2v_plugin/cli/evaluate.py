@@ -1,0 +1,117 @@
+"""`w2v evaluate MODEL DATA --split NAME`"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from w2v_plugin.cli.recognition import add_model_arguments, clock, load_recognizer, progress_bar
+from w2v_plugin.decode.formats import printable, table_row
+from w2v_plugin.errors import InputError
+
+if TYPE_CHECKING:
+    from w2v_plugin.decode.evaluation import Evaluation
+    from w2v_plugin.decode.scoring import Errors
+
+_COLUMNS = ("words", "substitutions", "deletions", "insertions", "reference", "hypothesis")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("data", type=Path, metavar="DATA", help="the folder of manifests")
+    parser.add_argument("--split", default="valid", metavar="NAME", help="default: valid")
+    parser.add_argument(
+        "--labels", default="ltr", metavar="SUFFIX", help="of the label files (default: ltr)"
+    )
+    parser.add_argument(
+        "--worst", type=int, default=5, metavar="N", help="clips to show (default: 5)"
+    )
+    parser.add_argument(
+        "--hypotheses", type=Path, metavar="FILE", help="write every clip's result as a table"
+    )
+    parser.add_argument(
+        "--tune", metavar="SPLIT", help="first choose --lm-weight and --word-score on this split"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from w2v_plugin.data.corpus import load_split
+    from w2v_plugin.decode.evaluation import evaluate, tune
+
+    _check(args)
+    recognizer = load_recognizer(args)
+    rate = recognizer.sample_rate
+    names = dict.fromkeys(name for name in (args.split, args.tune) if name is not None)
+    splits = {name: load_split(args.data, name, args.labels, None, rate) for name in names}
+    seconds = {name: float(split.samples.sum()) / rate for name, split in splits.items()}
+    if args.tune is not None:
+        with logging_redirect_tqdm(), progress_bar("Tuning", seconds[args.tune]) as bar:
+            decoder = recognizer.decoder = tune(recognizer, splits[args.tune], bar.update)
+        print(
+            f"Tuned on {args.tune}: "
+            f"--lm-weight {decoder.weight:g} --word-score {decoder.word_score:g}"
+        )
+        if args.tune == args.split:
+            print("The score below is for the same clips, so it flatters the model.")
+    with logging_redirect_tqdm(), progress_bar("Evaluating", seconds[args.split]) as bar:
+        result = evaluate(recognizer, splits[args.split], bar.update)
+    if args.hypotheses:
+        _write_hypotheses(result, args.hypotheses)
+    print(f"{args.split}: {len(result.clips)} clips, {clock(seconds[args.split])} of audio")
+    _report(result, args.worst)
+    return 0
+
+
+def _check(args: argparse.Namespace) -> None:
+    """Finds now what would otherwise fail after the whole split has been decoded."""
+    if args.tune is not None and args.lm is None:
+        raise InputError("--tune chooses the weights of a language model. Give one with --lm.")
+    if args.worst < 0:
+        raise InputError(f"--worst is {args.worst}. It must be 0 or more.")
+    table = args.hypotheses
+    if table is None:
+        return
+    if table.is_dir() or not table.parent.is_dir():
+        raise InputError(f"--hypotheses {table}: give a file name in a folder that exists.")
+    if table.is_file():
+        with table.open("rb") as file:
+            start = file.read(200)
+        # Manifests end in .tsv too, and are easily named by mistake.
+        if start and not start.startswith(table_row("audio", *_COLUMNS).encode()):
+            raise InputError(
+                f"{table} exists and is not a table of hypotheses. Choose another name."
+            )
+
+
+def _report(result: Evaluation, worst: int) -> None:
+    print(f"WER {_summary(result.words, 'words')}")
+    print(f"CER {_summary(result.characters, 'characters')}")
+    if result.greedy is not None and result.unknown_words is not None:
+        share = 100 * result.unknown_words / max(result.words.length, 1)
+        print(f"Without the language model: WER {result.greedy.percent:.2f}%")
+        print(f"Out of its vocabulary: {share:.2f}% of the words ({result.unknown_words})")
+    if clips := result.worst(worst):
+        print("\nClips with the most word errors:")
+    for clip in clips:
+        print(f"{printable(clip.where)}: {clip.words.count} in {clip.words.length} words")
+        print(f"  reference:  {printable(clip.reference)}")
+        print(f"  hypothesis: {printable(clip.hypothesis)}")
+
+
+def _summary(errors: Errors, unit: str) -> str:
+    return (
+        f"{errors.percent:.2f}%  ({errors.substitutions} substitutions, {errors.deletions} "
+        f"deletions, {errors.insertions} insertions in {errors.length} {unit})"
+    )
+
+
+def _write_hypotheses(result: Evaluation, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(table_row("audio", *_COLUMNS))
+        for clip in result.clips:
+            words = clip.words
+            counts = (words.length, words.substitutions, words.deletions, words.insertions)
+            file.write(table_row(clip.location, *counts, clip.reference, clip.hypothesis))

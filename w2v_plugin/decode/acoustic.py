@@ -1,0 +1,131 @@
+"""Runs a fine-tuned network over a stream of recordings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from w2v_plugin.checkpoints import Checkpoint
+from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.data.collate import collate_audio
+from w2v_plugin.decode.batches import fitted_batches, static_batches
+from w2v_plugin.decode.loading import End, Piece, Source, prefetched, read_pools
+from w2v_plugin.decode.windows import OVERLAP, Emissions, join
+from w2v_plugin.devices import autocast, finish_step, to_host
+from w2v_plugin.errors import InputError
+from w2v_plugin.nn.layout import PackedAudio
+
+Progress = Callable[[float], object]  # is told the seconds of audio in each finished batch
+
+# Frames in a batch, and in the pool of clips that batches are chosen from. A CPU gains nothing
+# from batches beyond its caches.
+_CPU_BATCH, _CPU_POOL = 1000, 30_000
+_DEVICE_BATCH, _DEVICE_POOL = 8000, 100_000
+
+
+class Heard(NamedTuple):
+    emissions: Emissions
+    samples: int
+
+
+class _Batch(NamedTuple):
+    audio: PackedAudio
+    rows: list[list[int]]  # places in the pool
+    seconds: float
+
+
+class AcousticModel:
+    """Recordings in, the network's output for each of them out, in order."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.architecture = checkpoint.architecture
+        self.sample_rate = checkpoint.sample_rate
+        self._normalize = bool(checkpoint.normalize)
+        self._symbols = len(checkpoint.weights["proj.weight"])
+        self._device = device
+        self._dtype = dtype
+        self._network = build_network(checkpoint).eval().requires_grad_(False).to(device)
+        finish_step(device)
+
+    def listen(
+        self, sources: Iterable[Source], log_probs: bool, progress: Progress | None = None
+    ) -> Iterator[Heard | InputError]:
+        """One result for each source. A recording that cannot be read gives its error."""
+        size = _CPU_POOL if self._device.type == "cpu" else _DEVICE_POOL
+        pools = read_pools(sources, self.architecture, size)
+        windows: list[Emissions] = []
+        for ends, batches in prefetched(map(self._collate, pools)):
+            outputs = dict(self._run(batches, log_probs, progress))
+            for place, end in enumerate(ends):
+                if end is None:
+                    windows.append(outputs.pop(place))
+                else:
+                    yield end.error or Heard(self._joined(windows, log_probs), end.samples)
+                    windows = []
+
+    def _collate(self, pool: list[Piece]) -> tuple[list[End | None], list[_Batch]]:
+        clips = {place: piece for place, piece in enumerate(pool) if not isinstance(piece, End)}
+        places = list(clips)
+        frames = self.architecture.frames(np.array([len(c) for c in clips.values()], np.int64))
+        if self._device.type == "xla":
+            plan = static_batches(frames, self.architecture.gap)
+        else:
+            budget = _CPU_BATCH if self._device.type == "cpu" else _DEVICE_BATCH
+            plan = fitted_batches(frames, self.architecture.gap, budget)
+        # Audio that two windows share counts once.
+        shared = OVERLAP * self.architecture.hop
+        fresh = {p: len(clip) - shared * (p - 1 in clips) for p, clip in clips.items()}
+        batches = []
+        for shape, chosen in plan:
+            rows = [[places[clip] for clip in row] for row in chosen]
+            arrays = [[clips[place] for place in row] for row in rows]
+            audio = collate_audio(arrays, shape, self.architecture, self._normalize)
+            samples = sum(fresh[place] for row in rows for place in row)
+            batches.append(_Batch(audio, rows, samples / self.sample_rate))
+        return [piece if isinstance(piece, End) else None for piece in pool], batches
+
+    def _run(
+        self, batches: list[_Batch], log_probs: bool, progress: Progress | None
+    ) -> Iterator[tuple[int, Emissions]]:
+        launched = (self._launch(batch.audio, log_probs) for batch in batches)
+        current = next(launched, [])
+        for batch in batches:
+            # The device gets its next batch before the host waits for this one.
+            following = next(launched, [])
+            best, scores, *rest = (output.numpy() for output in to_host(current))
+            current = following
+            starts, lengths = batch.audio.starts.tolist(), batch.audio.lengths.tolist()
+            for row, places in enumerate(batch.rows):
+                for place, start, length in zip(places, starts[row], lengths[row], strict=False):
+                    at = (row, slice(start, start + length))
+                    yield place, Emissions(best[at], scores[at], rest[0][at] if rest else None)
+            if progress:
+                progress(batch.seconds)
+
+    @torch.no_grad()
+    def _launch(self, audio: PackedAudio, log_probs: bool) -> list[torch.Tensor]:
+        """Starts one batch, and leaves on the device only what the search reads."""
+        with autocast(self._device, self._dtype):
+            logits = self._network(audio.to(self._device)).float()
+        everything = logits.log_softmax(-1)
+        outputs = [logits.argmax(-1).int(), everything.amax(-1)]
+        if log_probs:
+            outputs.append(everything)
+        del logits, everything  # XLA would make an output of every tensor that is still alive
+        finish_step(self._device)
+        return outputs
+
+    def _joined(self, windows: list[Emissions], log_probs: bool) -> Emissions:
+        if not windows:
+            nothing = np.empty((0, self._symbols), np.float32)
+            return Emissions(np.empty(0, np.int32), nothing[:, 0], nothing if log_probs else None)
+        emissions = join(windows)
+        if np.isnan(emissions.scores).any():
+            raise InputError(
+                "The model's output is not a number, so its weights are probably damaged. "
+                "Use an earlier checkpoint."
+            )
+        return emissions

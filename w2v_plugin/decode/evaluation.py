@@ -1,0 +1,152 @@
+"""Scores a recogniser on a split, and tunes a language model's weights on one."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from w2v_plugin.data.corpus import Split
+from w2v_plugin.data.vocabulary import Vocabulary, join_symbols
+from w2v_plugin.decode.greedy import collapse
+from w2v_plugin.decode.lm import BeamDecoder
+from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+from w2v_plugin.decode.windows import LONGEST_WHOLE, Emissions
+from w2v_plugin.errors import InputError
+
+if TYPE_CHECKING:
+    from w2v_plugin.decode.acoustic import Progress
+    from w2v_plugin.decode.recognizer import Recognizer
+
+logger = logging.getLogger(__name__)
+
+_MARKS = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]|_EOW")  # symbols such as <unk>, which are not letters
+_TUNING_STEPS = ((1.0, 2.0), (0.5, 1.0), (0.25, 0.5))  # of the weight and the word score
+
+
+@dataclass(frozen=True)
+class Scored:
+    where: str
+    location: str
+    reference: str
+    hypothesis: str
+    words: Errors
+    characters: Errors
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    clips: list[Scored]
+    greedy: Errors | None = None  # with a language model: the word errors without it
+    unknown_words: int | None = None  # and the reference words that it cannot write
+
+    @property
+    def words(self) -> Errors:
+        return total(clip.words for clip in self.clips)
+
+    @property
+    def characters(self) -> Errors:
+        return total(clip.characters for clip in self.clips)
+
+    def worst(self, count: int) -> list[Scored]:
+        """The clips that add most to the word error rate."""
+        wrong = (clip for clip in self.clips if clip.words.count)
+        return sorted(wrong, key=lambda c: (-c.words.count, -c.characters.percent))[:count]
+
+
+def evaluate(recognizer: Recognizer, split: Split, progress: Progress | None = None) -> Evaluation:
+    """Scores every clip as validation does."""
+    vocabulary, decoder = recognizer.vocabulary, recognizer.decoder
+    references, recase = _references(split, vocabulary)
+    clips = []
+    greedy = Errors()
+    for index, emissions in enumerate(_listen(recognizer, split, progress)):
+        reference = references[index]
+        text = recase(vocabulary.text(collapse(emissions.best, vocabulary.blank)))
+        if decoder is not None and emissions.log_probs is not None:
+            greedy += word_errors(reference, text)
+            text = recase(decoder.text(emissions.log_probs))
+        errors = word_errors(reference, text), character_errors(reference, text)
+        clips.append(Scored(split.where(index), split.location(index), reference, text, *errors))
+    if decoder is None:
+        return Evaluation(clips)
+    known = set(map(recase, decoder.known_words))
+    unknown = sum(word not in known for reference in references for word in reference.split())
+    return Evaluation(clips, greedy, unknown)
+
+
+def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None) -> BeamDecoder:
+    """The recogniser's decoder with the weights that make the fewest word errors on the split.
+
+    The network runs once. The search walks downhill from the present weights in halving steps.
+    """
+    decoder = recognizer.decoder
+    assert decoder is not None
+    references, recase = _references(split, recognizer.vocabulary)
+    clips = [e.log_probs for e in _listen(recognizer, split, progress) if e.log_probs is not None]
+
+    @cache
+    def cost(point: tuple[float, float]) -> tuple[int, int]:
+        trial = decoder.reweighted(*point)
+        texts = [recase(trial.text(clip)) for clip in clips]
+        words = total(map(word_errors, references, texts))
+        logger.info("LM weight %g, word score %g: WER %.2f%%", *point, words.percent)
+        # On a small split many weights tie in words; the characters tell them apart.
+        return words.count, total(map(character_errors, references, texts)).count
+
+    best = (decoder.weight, decoder.word_score)
+    for steps in _TUNING_STEPS:
+        while (better := min(_around(best, *steps), key=cost)) != best:
+            best = better
+    return decoder.reweighted(*best)
+
+
+def _around(point: tuple[float, float], across: float, up: float) -> list[tuple[float, float]]:
+    """The point comes first, so that it wins a tie.
+
+    A heavier LM writes fewer words and a higher word score more, so the valley runs diagonally.
+    """
+    moves = ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1), (-1, -1), (1, 1))
+    return [(max(0.0, point[0] + x * across), point[1] + y * up) for x, y in moves]
+
+
+def _listen(recognizer: Recognizer, split: Split, progress: Progress | None) -> Iterator[Emissions]:
+    def read(index: int) -> list[np.ndarray]:
+        return [split.audio(index)]
+
+    frames = recognizer.acoustic.architecture.frames(split.samples)
+    for chosen, remark in (
+        (frames == 0, "too short for one frame, and scored with an empty hypothesis"),
+        (frames > LONGEST_WHOLE, "long enough to be decoded in windows, unlike in validation"),
+    ):
+        if chosen.any():
+            first = split.where(int(chosen.argmax()))
+            logger.warning("Clips %s: %d, the first at %s", remark, chosen.sum(), first)
+    sources = (partial(read, index) for index in range(len(split)))
+    for heard in recognizer.acoustic.listen(sources, recognizer.decoder is not None, progress):
+        if isinstance(heard, InputError):
+            raise heard
+        yield heard.emissions
+
+
+def _references(split: Split, vocabulary: Vocabulary) -> tuple[Sequence[str], Callable[[str], str]]:
+    """The split's texts, and the function that puts a hypothesis in their letter case."""
+    texts = [join_symbols(split.symbols(i), vocabulary.post_process) for i in range(len(split))]
+    ours, theirs = _case(vocabulary.symbols), _case(texts)
+    if ours is None or theirs is None or ours == theirs:
+        return texts, str
+    logger.info(
+        "The model writes %s case and the references are in %s case, so the case is matched.",
+        *(ours, theirs),
+    )
+    return texts, str.upper if theirs == "upper" else str.lower
+
+
+def _case(texts: Iterable[str]) -> str | None:
+    letters = _MARKS.sub("", " ".join(texts))
+    return "upper" if letters.isupper() else "lower" if letters.islower() else None

@@ -1,0 +1,115 @@
+"""Writes transcripts so that no terminal, spreadsheet or player takes their text for a command."""
+
+from __future__ import annotations
+
+import html
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from w2v_plugin.decode.transcript import Transcript, Word
+
+JSON_FORMAT = 1
+
+# Control characters, line separators, and the stand-ins for bytes of a file name that is not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_FORMULA_STARTS = ("=", "+", "-", "@", '"')
+# SubRip has no escapes, so markup characters become their full-width twins.
+_SUBRIP_MARKUP = re.compile(r"[<>{}\\]|&(?=#?\w+;)")
+_FULL_WIDTH = 0xFEE0
+
+_LINE_WIDTH = 42
+_LONGEST_CUE = 7.0  # seconds, as are the next two
+_PAUSE = 0.8
+_LINGER = 0.5
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters written as escapes."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def table_row(path: str, *cells: object) -> str:
+    """A line of tab-separated cells, none of which a spreadsheet reads as a formula."""
+    guarded = [_guarded(path, "./"), *(_guarded(str(cell), "'") for cell in cells)]
+    return "\t".join(guarded) + "\n"
+
+
+def _guarded(cell: str, prefix: str) -> str:
+    return printable(prefix + cell if cell.lstrip().startswith(_FORMULA_STARTS) else cell)
+
+
+def json_line(path: str, transcript: Transcript) -> str:
+    words = [
+        {
+            "word": word.text,
+            "start": round(word.start, 3),
+            "end": round(word.end, 3),
+            "confidence": round(word.confidence, 3),
+        }
+        for word in transcript.words
+    ]
+    record = {
+        "format": JSON_FORMAT,
+        "audio": path,
+        "duration": round(transcript.duration, 3),
+        "text": transcript.text,
+        "words": words,
+    }
+    line = json.dumps(record, ensure_ascii=False)
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
+
+
+def subrip(transcript: Transcript) -> str:
+    blocks = []
+    for number, (start, end, lines) in enumerate(_cues(transcript), 1):
+        text = _SUBRIP_MARKUP.sub(
+            lambda found: chr(ord(found[0]) + _FULL_WIDTH), "\n".join(map(printable, lines))
+        )
+        blocks.append(f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n{text}\n\n")
+    return "".join(blocks)
+
+
+def webvtt(transcript: Transcript) -> str:
+    blocks = ["WEBVTT\n\n"]
+    for start, end, lines in _cues(transcript):
+        text = html.escape("\n".join(map(printable, lines)), quote=False)
+        blocks.append(f"{_clock(start, '.')} --> {_clock(end, '.')}\n{text}\n\n")
+    return "".join(blocks)
+
+
+def _cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
+    """Up to two lines at a time. A cue stays a moment after its last word if there is room."""
+    groups: list[list[Word]] = []
+    for word in transcript.words:
+        if groups and _fits(groups[-1], word):
+            groups[-1].append(word)
+        else:
+            groups.append([word])
+    limits = [*(group[0].start for group in groups[1:]), transcript.duration]
+    for group, limit in zip(groups, limits, strict=False):
+        yield group[0].start, min(group[-1].end + _LINGER, limit), _lines(group)
+
+
+def _fits(cue: Sequence[Word], word: Word) -> bool:
+    return (
+        word.start - cue[-1].end < _PAUSE
+        and word.end - cue[0].start <= _LONGEST_CUE
+        and len(_lines([*cue, word])) <= 2
+    )
+
+
+def _lines(words: Iterable[Word]) -> list[str]:
+    lines: list[str] = []
+    for word in words:
+        if lines and len(lines[-1]) + 1 + len(word.text) <= _LINE_WIDTH:
+            lines[-1] += " " + word.text
+        else:
+            lines.append(word.text)
+    return lines
+
+
+def _clock(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    whole, fraction = divmod(milliseconds, 1000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{whole:02}{point}{fraction:03}"

@@ -1,0 +1,85 @@
+"""Reads recordings ahead of the network, in bounded memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from w2v_plugin.decode.windows import cut, samples_before
+from w2v_plugin.errors import InputError
+from w2v_plugin.nn.architecture import Architecture
+
+T = TypeVar("T")
+Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at the model's rate
+
+_READERS = 4
+
+
+class End(NamedTuple):
+    """Follows the last piece of a recording."""
+
+    samples: int
+    error: InputError | None = None
+
+
+Piece = np.ndarray | End
+
+
+def read_pools(
+    sources: Iterable[Source], architecture: Architecture, frames: int
+) -> Iterator[list[Piece]]:
+    """The pieces of all recordings in order, in pools of about so many frames."""
+    pool: list[Piece] = []
+    held = 0
+    for piece in _read_ahead(sources, architecture):
+        if not isinstance(piece, End) and held >= frames:
+            yield pool
+            pool, held = [], 0
+        pool.append(piece)
+        held += 1 if isinstance(piece, End) else len(piece) // architecture.hop
+    if pool:
+        yield pool
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """Makes the next item in another thread while the caller works on this one."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(lambda: list(islice(items, 1)))
+        while ready := coming.result():
+            coming = thread.submit(lambda: list(islice(items, 1)))
+            yield ready.pop()
+
+
+def _read_ahead(sources: Iterable[Source], architecture: Architecture) -> Iterator[Piece]:
+    """Decodes several recordings at once, but of a long one only its start."""
+
+    def begin(source: Source) -> Iterator[Piece]:
+        pieces = _pieces(source, architecture)
+        return chain([next(pieces)], pieces)
+
+    begun: deque[Future[Iterator[Piece]]] = deque()
+    with ThreadPoolExecutor(_READERS) as threads:
+        for source in sources:
+            begun.append(threads.submit(begin, source))
+            if len(begun) > 2 * _READERS:
+                yield from begun.popleft().result()
+        while begun:
+            yield from begun.popleft().result()
+
+
+def _pieces(source: Source, architecture: Architecture) -> Iterator[Piece]:
+    samples = 0
+    try:
+        for index, window in enumerate(cut(source(), architecture)):
+            samples = samples_before(index, architecture) + len(window)
+            if architecture.frames(len(window)):
+                yield window
+    except InputError as error:
+        yield End(samples, error)
+    else:
+        yield End(samples)

@@ -1,0 +1,163 @@
+"""Speech to text with a fine-tuned model."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+import torch
+
+from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
+from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
+from w2v_plugin.data.audio import convert, stream_audio
+from w2v_plugin.decode.acoustic import AcousticModel, Heard, Progress
+from w2v_plugin.decode.greedy import collapse, path_words
+from w2v_plugin.decode.lm import DEFAULT_BEAM, DEFAULT_WEIGHT, DEFAULT_WORD_SCORE, BeamDecoder
+from w2v_plugin.decode.transcript import Transcript, Word
+from w2v_plugin.devices import choose_precision, open_device
+from w2v_plugin.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Audio = str | os.PathLike | np.ndarray | torch.Tensor
+
+
+class Recognizer:
+    """Turns files or arrays into text.
+
+    >>> recognizer = Recognizer.load("checkpoints/checkpoint_best.pt")
+    >>> print(recognizer.transcribe("call.mp3"))
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        decoder: BeamDecoder | None,
+    ) -> None:
+        """Use `load`."""
+        assert checkpoint.vocabulary is not None
+        self.vocabulary = checkpoint.vocabulary
+        self.sample_rate = checkpoint.sample_rate
+        self.decoder = decoder
+        self.acoustic = AcousticModel(checkpoint, device, dtype)
+
+    @classmethod
+    def load(
+        cls,
+        model: str | os.PathLike,
+        *,
+        device: str = "auto",
+        bf16: bool = False,
+        lm: str | os.PathLike | None = None,
+        lexicon: str | os.PathLike | None = None,
+        beam: int | None = None,
+        lm_weight: float | None = None,
+        word_score: float | None = None,
+    ) -> Recognizer:
+        """Loads a checkpoint file, a folder or a hub name, and an n-gram model if one is given."""
+        if lm is None and any(x is not None for x in (lexicon, beam, lm_weight, word_score)):
+            raise InputError(
+                "The lexicon, beam, LM weight and word score apply only to a language model. "
+                "Give one, or leave them out."
+            )
+        place = open_device(device)
+        dtype, remark = choose_precision(place, torch.bfloat16 if bf16 else torch.float32)
+        if remark:
+            logger.warning(remark)
+        checkpoint = load_checkpoint(os.fspath(model))
+        vocabulary = require_vocabulary(checkpoint, model)
+        checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, model))
+        decoder = None
+        if lm is not None:
+            decoder = BeamDecoder(
+                vocabulary,
+                Path(lm),
+                DEFAULT_BEAM if beam is None else beam,
+                DEFAULT_WEIGHT if lm_weight is None else lm_weight,
+                DEFAULT_WORD_SCORE if word_score is None else word_score,
+                None if lexicon is None else Path(lexicon),
+            )
+        return cls(checkpoint, place, dtype, decoder)
+
+    @overload
+    def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript: ...
+
+    @overload
+    def transcribe(
+        self, audio: list | tuple | Iterator, sample_rate: int | None = None
+    ) -> list[Transcript]: ...
+
+    def transcribe(
+        self, audio: Audio | Iterable[Audio], sample_rate: int | None = None
+    ) -> Transcript | list[Transcript]:
+        """The transcript of a path or an array, or a list of them for a list.
+
+        `sample_rate` is that of the arrays, by default the model's; files carry their own.
+        Raises `InputError` at the first recording that cannot be read.
+        """
+        if isinstance(audio, Audio):
+            return self.transcribe([audio], sample_rate)[0]
+        transcripts = []
+        for result in self.stream(audio, sample_rate):
+            if isinstance(result, InputError):
+                raise result
+            transcripts.append(result)
+        return transcripts
+
+    def stream(
+        self,
+        audio: Iterable[Audio],
+        sample_rate: int | None = None,
+        progress: Progress | None = None,
+    ) -> Iterator[Transcript | InputError]:
+        """For each of any number of recordings, in order, its transcript or why it has none."""
+        if isinstance(audio, Audio):
+            raise TypeError("stream takes several recordings; give one to transcribe")
+        if sample_rate is not None and sample_rate <= 0:
+            raise InputError(f"The sample rate is {sample_rate}. It must be above 0.")
+        sources = (
+            partial(self._open, item, index, sample_rate or self.sample_rate)
+            for index, item in enumerate(audio)
+        )
+        for heard in self.acoustic.listen(sources, self.decoder is not None, progress):
+            yield heard if isinstance(heard, InputError) else self._transcript(heard)
+
+    def _open(self, audio: Audio, index: int, rate: int) -> Iterable[np.ndarray]:
+        if isinstance(audio, str | os.PathLike):
+            return stream_audio(os.fspath(audio), self.sample_rate)
+        if isinstance(audio, torch.Tensor):
+            audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
+        if not isinstance(audio, np.ndarray):
+            raise TypeError(f"expected a path, an array or a tensor, not {type(audio).__name__}")
+        if audio.ndim == 2 and audio.shape[0] < audio.shape[1]:
+            audio = audio.T  # torchaudio and librosa put the channels first, soundfile last
+        if audio.ndim == 2 and audio.shape[1] > 2:  # more likely a batch than surround sound
+            raise InputError(
+                f"array {index} is not mono or stereo. Mix it down, or give its clips as a list."
+            )
+        try:
+            return [convert(audio, rate, self.sample_rate)]
+        except InputError as error:
+            raise InputError(f"array {index}: {error}") from None
+
+    def _transcript(self, heard: Heard) -> Transcript:
+        best, scores, log_probs = heard.emissions
+        if self.decoder is None or log_probs is None:
+            spans = path_words(best, scores, self.vocabulary)
+            text = self.vocabulary.text(collapse(best, self.vocabulary.blank))
+        else:
+            spans = self.decoder.words(log_probs)
+            text = " ".join(span.text for span in spans)
+        hop, rate = self.acoustic.architecture.hop, self.sample_rate
+        words = (
+            Word(s.text, s.start * hop / rate, s.stop * hop / rate, s.confidence) for s in spans
+        )
+        return Transcript(text, tuple(words), heard.samples / rate)

@@ -1,0 +1,54 @@
+"""Word and character error rates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rapidfuzz.distance import Levenshtein
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The fewest edits that turn a reference of `length` words or characters into a hypothesis."""
+
+    length: int = 0
+    substitutions: int = 0
+    deletions: int = 0
+    insertions: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.substitutions + self.deletions + self.insertions
+
+    @property
+    def percent(self) -> float:
+        """Against an empty reference, each insertion counts as 100%, as in jiwer."""
+        return 100 * self.count / max(self.length, 1)
+
+    def __add__(self, other: Errors) -> Errors:
+        return Errors(
+            self.length + other.length,
+            self.substitutions + other.substitutions,
+            self.deletions + other.deletions,
+            self.insertions + other.insertions,
+        )
+
+
+def word_errors(reference: str, hypothesis: str) -> Errors:
+    return _errors(reference.split(), hypothesis.split())
+
+
+def character_errors(reference: str, hypothesis: str) -> Errors:
+    """The single space between two words counts as a character."""
+    return _errors(" ".join(reference.split()), " ".join(hypothesis.split()))
+
+
+def total(errors: Iterable[Errors]) -> Errors:
+    return sum(errors, Errors())
+
+
+def _errors(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
+    edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
+    return Errors(len(reference), edits["replace"], edits["delete"], edits["insert"])

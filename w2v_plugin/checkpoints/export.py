@@ -1,0 +1,83 @@
+"""Writes a model for another library, and has that library check it before it is put in place."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from w2v_plugin.checkpoints import to_fairseq, to_transformers
+from w2v_plugin.checkpoints.checkpoint import Checkpoint, normalizes, require_vocabulary
+from w2v_plugin.checkpoints.load import load_checkpoint
+from w2v_plugin.checkpoints.model import CtcModel
+from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.errors import InputError
+
+# Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
+_TOLERANCE = 5e-4
+_PROBE_FRAMES = 100
+
+
+def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
+    """The path written, and the largest difference between its logits and ours."""
+    if target == "transformers":
+        to_transformers.require_library()
+    elif out.suffix != ".pt":
+        out = out / "model.pt"
+    if out.exists() and not (target == "transformers" and out.is_dir() and not os.listdir(out)):
+        raise InputError(f"{out} exists and is never overwritten. Remove it or choose another.")
+
+    checkpoint = load_checkpoint(source)
+    vocabulary = require_vocabulary(checkpoint, source)
+    if twice := [symbol for symbol, count in Counter(vocabulary.symbols).items() if count > 1]:
+        raise InputError(
+            f"{source}: several outputs stand for {twice[0]!r}, which {target} cannot express. "
+            "Fine-tune it with a dictionary that has each symbol once."
+        )
+    checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, source))
+    probe = _probe(checkpoint)
+    ours = _logits(checkpoint, vocabulary, probe)
+
+    folder = out if target == "transformers" else out.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    # Inside the target, so that the files move within one file system.
+    with tempfile.TemporaryDirectory(prefix=".w2v-export-", dir=folder) as name:
+        staging = Path(name)
+        if target == "transformers":
+            to_transformers.write(checkpoint, vocabulary, staging)
+            theirs = to_transformers.run(staging, probe, checkpoint.sample_rate, vocabulary)
+        else:
+            to_fairseq.write(checkpoint, vocabulary, staging, out)
+            theirs = to_fairseq.run(staging / out.name, probe, vocabulary)
+        difference = float((theirs - ours).abs().max()) if theirs.shape == ours.shape else torch.inf
+        if not difference <= _TOLERANCE * max(1.0, float(ours.abs().max())):
+            raise InputError(
+                f"{out}: not written, because {target} gives logits that differ from ours by "
+                f"{difference:.2g}. Please report this, with the output of `w2v doctor`."
+            )
+        # The file that makes the result loadable moves last.
+        for file in sorted(staging.iterdir(), key=lambda f: f.name in ("config.json", out.name)):
+            os.replace(file, folder / file.name)
+    return out, difference
+
+
+def _probe(checkpoint: Checkpoint) -> Tensor:
+    """Swelling noise with an offset, so that a wrong normalisation shows.
+
+    It is loud because the libraries add different constants to the variance.
+    """
+    architecture = checkpoint.architecture
+    samples = architecture.field + (_PROBE_FRAMES - 1) * architecture.hop
+    noise = torch.randn(samples, generator=torch.Generator().manual_seed(0))
+    return noise * torch.linspace(0.2, 1.0, samples) + 0.2
+
+
+def _logits(checkpoint: Checkpoint, vocabulary: Vocabulary, probe: Tensor) -> Tensor:
+    model = CtcModel(checkpoint, vocabulary, bool(checkpoint.normalize), None).eval()
+    with torch.no_grad():
+        return model(probe[None])[0][0]

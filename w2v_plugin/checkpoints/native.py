@@ -1,0 +1,101 @@
+"""Our own format: fairseq's layout as plain data, with a header that makes it stand alone."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from w2v_plugin.checkpoints.atomic import replacing
+from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights
+from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.errors import InputError
+from w2v_plugin.nn.architecture import Architecture
+
+FORMAT = 1
+HEADER = "w2v_plugin"
+PREFIX = "w2v_encoder."
+
+
+def make_header(
+    architecture: Architecture, vocabulary: Vocabulary, normalize: bool, sample_rate: int
+) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "architecture": architecture.to_dict(),
+        "vocabulary": {
+            "symbols": list(vocabulary.symbols),
+            "blank": int(vocabulary.blank),
+            "post_process": str(vocabulary.post_process),
+        },
+        "normalize": bool(normalize),
+        "sample_rate": int(sample_rate),
+    }
+
+
+def parse_header(header: Any, where: object) -> Checkpoint:
+    """What the header describes, with no weights."""
+    try:
+        if header["format"] > FORMAT:
+            raise InputError(
+                f"it has format {header['format']}, and this w2v_plugin reads up to {FORMAT}. "
+                "Upgrade w2v_plugin."
+            )
+        alphabet = header["vocabulary"]
+        vocabulary = Vocabulary(
+            tuple(alphabet["symbols"]), alphabet["blank"], alphabet["post_process"]
+        )
+        if not all(isinstance(symbol, str) for symbol in vocabulary.symbols):
+            raise ValueError("a symbol is not text")
+        if vocabulary.blank not in range(len(vocabulary)) or header["sample_rate"] < 1:
+            raise ValueError("the blank or the sample rate is out of range")
+        architecture = Architecture.from_dict(header["architecture"])
+        return Checkpoint(architecture, {}, vocabulary, header["normalize"], header["sample_rate"])
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise InputError(
+            f"{where}: its header is damaged ({error!r}). Use an earlier checkpoint."
+        ) from None
+
+
+def from_native(state: dict[str, Any], where: object) -> Checkpoint:
+    described = parse_header(state[HEADER], where)
+    assert described.vocabulary is not None
+    weights = {
+        name.removeprefix(PREFIX): value for name, value in fields(state.get("model")).items()
+    }
+    weights = checked_weights(weights, described.architecture, len(described.vocabulary), where)
+    return replace(described, weights=weights)
+
+
+def read_state(path: str | Path) -> dict[str, Any]:
+    """Everything in one of our files, memory-mapped."""
+    state = read_pickle(Path(path))
+    if not isinstance(state, dict) or HEADER not in state:
+        raise InputError(
+            f"{path}: w2v_plugin did not write this file, so it cannot be resumed. To start from "
+            "its weights, give it as model.w2v_path and choose another checkpoint.save_dir."
+        )
+    parse_header(state[HEADER], path)
+    return state
+
+
+def write_state(state: dict[str, Any], path: str | Path) -> None:
+    """Save so that `path` is at every moment either the old file or the whole new one."""
+    with replacing(Path(path)) as temporary, temporary.open("wb") as file:
+        torch.save(state, file)
+
+
+def copy_state(source: str | Path, target: str | Path) -> None:
+    """A second name for a saved file. A hard link is safe, as no file is changed in place."""
+    with replacing(Path(target)) as temporary:
+        try:
+            os.link(source, temporary)
+        except OSError:
+            shutil.copyfile(source, temporary)

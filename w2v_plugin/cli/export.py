@@ -1,0 +1,30 @@
+"""`w2v export`: write a model for transformers or stock fairseq."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a fine-tuned file, folder or hub name")
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        type=Path,
+        help="the folder to write; for fairseq, also a file name that ends in .pt",
+    )
+    parser.add_argument(
+        "--to",
+        required=True,
+        choices=("transformers", "fairseq"),
+        help="the library that will load it",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from w2v_plugin.checkpoints.export import export
+
+    path, difference = export(args.model, args.out, args.to)
+    print(f"Wrote {path}. In {args.to} its logits are within {difference:.1e} of ours.")
+    return 0

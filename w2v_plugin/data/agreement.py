@@ -8,11 +8,12 @@ from w2v_plugin.data.labels import Labels
 from w2v_plugin.data.manifest import BLANK, Manifest
 from w2v_plugin.data.report import Report, counted, listed, quoted
 from w2v_plugin.data.textfile import tidy
-from w2v_plugin.data.vocabulary import UNKNOWN, Vocabulary
+from w2v_plugin.data.vocabulary import UNKNOWN, WORD_BOUNDARIES, Vocabulary
 
 # Shares of all labels above which unknown symbols are a mistake and not a few strays.
 _WITH_KNOWN_CAUSE = 0.05
 _WITH_ANY_CAUSE = 0.25
+_LONGEST_WORD = 30  # labels; a longer line is surely several words
 
 
 def check_pairing(manifest: Manifest, labels: Labels, report: Report) -> bool:
@@ -65,6 +66,16 @@ def check_symbols(labels: Labels, vocabulary: Vocabulary, report: Report) -> Non
                 f"{labels.path}:{line}: {symbol} is reserved for the CTC blank or for padding, "
                 "and cannot be a label. Delete it from the labels."
             )
+    boundary = WORD_BOUNDARIES["letter"]
+    if (
+        boundary in known
+        and boundary not in labels.frequencies
+        and labels.counts.max(initial=0) > _LONGEST_WORD
+    ):
+        report.warnings.append(
+            f"{labels.path.name}: no line has the dictionary's {boundary}, so the text has no "
+            f"word breaks. Write {boundary} after each word: more spaces do not separate words."
+        )
     unknown = [symbol for symbol, _ in labels.frequencies.most_common() if symbol not in known]
     if not unknown:
         return
@@ -79,12 +90,13 @@ def check_symbols(labels: Labels, vocabulary: Vocabulary, report: Report) -> Non
 
     folded = {symbol.casefold() for symbol in known}
     other_case = [symbol for symbol in unknown if symbol.casefold() in folded]
-    runs = [s for s in unknown if len(s) > 1 and sum(c in folded for c in s.casefold()) > 1]
+    runs = [s for s in unknown if s[0] not in "<[" and sum(c in folded for c in s.casefold()) > 1]
     # Word pieces and phones are runs of letters too, so this cause fits a dictionary of letters.
     of_letters = sum(len(symbol) == 1 for symbol in known) > 0.9 * sum(s[:1] != "<" for s in known)
     details = (
-        f"{quoted(s)} ({counted(labels.frequencies[s], 'time')}, first on line {labels.first_lines[s]})"
-        for s in unknown
+        f"{quoted(symbol)} ({counted(labels.frequencies[symbol], 'time')}, "
+        f"first on line {labels.first_lines[symbol]})"
+        for symbol in unknown
     )
     if of_letters and share(runs) > _WITH_KNOWN_CAUSE:
         report.errors.append(
@@ -95,13 +107,13 @@ def check_symbols(labels: Labels, vocabulary: Vocabulary, report: Report) -> Non
     elif share(other_case) > _WITH_KNOWN_CAUSE:
         report.errors.append(
             f"{first(other_case)} is in another letter case than the dictionary, as are "
-            f"{share(other_case):.0%} of the labels. Change the case of the labels or the dictionary."
+            f"{share(other_case):.0%} of the labels. Change the case of one of the two."
         )
     elif share(unknown) > _WITH_ANY_CAUSE or UNKNOWN not in known:
         report.errors.append(
             f"{labels.path}: the dictionary lacks {share(unknown):.0%} of the labels: "
             f"{listed(details, len(unknown), 20)}. Use the dictionary made for these labels, "
-            "or add the symbols to it."
+            "with a space after each symbol, or add the symbols to it."
         )
     else:
         most = None if report.examples is None else 20

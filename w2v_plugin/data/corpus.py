@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -145,12 +143,12 @@ def inspect_split(
         found = ", ".join(find_splits(data)) or "none"
         raise InputError(
             f"{path}: there is no split {split!r}. Splits found: {found}. Name one of them "
-            "(in training, with dataset.train_subset or dataset.valid_subset), or run `w2v prepare`."
+            "(in training, with dataset.train_subset or dataset.valid_subset)."
         )
     manifest = text = None
-    with _reporting(report):
+    with report.collecting():
         manifest = Manifest(path, report)
-    with _reporting(report):
+    with report.collecting():
         text = Labels(_label_file(data, split, labels), vocabulary)
     paired = manifest is not None and text is not None and check_pairing(manifest, text, report)
     if text is not None and vocabulary is not None:
@@ -159,14 +157,6 @@ def inspect_split(
         return None, text, None
     clips = _measure(manifest, sample_rate, check_headers, report)
     return clips, text, Split(clips, text, report.warnings) if text and paired else None
-
-
-@contextmanager
-def _reporting(report: Report) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        report.errors.append(str(error))
 
 
 def _label_file(data: Path, split: str, labels: str) -> Path:

@@ -17,18 +17,13 @@ from typing import IO, NamedTuple
 import numpy as np
 import soundfile
 
+from w2v_plugin.data.containers import Mp3Start, shortfall, zip_problem
 from w2v_plugin.data.limits import MIN_SAMPLE_RATE
 from w2v_plugin.errors import InputError
 
 BLOCK_VALUES = 1 << 19
 
 _SLICE = re.compile(r"(.+\.zip):(\d{1,18}):(\d{1,18})", re.IGNORECASE)
-# libsndfile reads a short file without complaint, and tells only its log.
-_SHORTFALL = re.compile(
-    r"^\s*(?:data|SSND|Data Size|riff|Riff size)\s*: (\d+) \(should be (\d+)\)", re.M
-)
-# Programs that write to a pipe cannot go back to fill in the size, and leave one near these.
-_PLACEHOLDER_SIZES = (1 << 31, 1 << 32, 1 << 63)
 _UNKNOWN_LENGTH = 1 << 62
 # Containers only: playlists and scripts would make ffmpeg open further files or addresses.
 _FFMPEG_FORMATS = "mov,matroska,aac,asf,amr,ogg,wav,w64,mp3,flac,aiff,caf,wv,ape,avi,nistsphere"
@@ -50,6 +45,12 @@ class Recording(NamedTuple):
     channels: int
     samples: int | None  # None where only decoding tells
     blocks: Iterator[np.ndarray]  # float32 of shape (samples, channels), none of them empty
+
+
+class _Sound(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Else soundfile seeks after each read, which jolts MP3 and fails on streamed FLAC."""
+        return False
 
 
 def file_of(location: str) -> str:
@@ -87,48 +88,50 @@ def _open(location: str, stack: ExitStack) -> Recording:
         raise AudioError(location, "is a folder, pipe or device. Name an audio file.")
     if status.st_size == 0:
         raise AudioError(location, "is empty: it has 0 bytes. Copy it again.")
-    file: IO[bytes] = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+    file: IO[bytes] = stack.enter_context(open(path, "rb"))  # noqa: SIM115
     if path != location:
         file = _read_slice(file, location, status.st_size)
     # soundfile opens one file at a time, so threads wait for slow storage here instead.
-    head = file.read(4096)
+    head = file.read(1024)
     file.seek(0)
     try:
-        sound = stack.enter_context(
-            soundfile.SoundFile(os.fsencode(path) if path == location else file)
-        )
+        # libsndfile gets bytes of its own, as it must keep its place in them.
+        source = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else os.fsencode(path)
+        sound = stack.enter_context(_Sound(source))
+        samples = sound.frames if sound.frames < _UNKNOWN_LENGTH else None
+        lack = shortfall(sound.extra_info, head, sound.frames)
+        if sound.format == "MP3":
+            start = Mp3Start(file)
+            size = file.seek(0, os.SEEK_END)
+            if not start.found:
+                return _open_with_ffmpeg(location, file, stack)
+            if size < 0.99 * start.stated_bytes:  # taggers leave the figure slightly off
+                lack = f"{size:,} of {start.stated_bytes:,} bytes are there"
+            if not start.states_length:
+                file.seek(start.offset)
+                content = start.endless_table(sound.samplerate) + file.read()
+                sound, samples = stack.enter_context(_Sound(io.BytesIO(content))), None
     except (soundfile.SoundFileError, TypeError):  # TypeError: a .raw file, which has no header
         return _open_with_ffmpeg(location, file, stack)
-    _refuse_truncated(sound, location)
-    samples = sound.frames if sound.frames < _UNKNOWN_LENGTH else None
+    if lack:
+        raise AudioError(location, f"is truncated: {lack}. Copy it again.")
     return Recording(sound.samplerate, sound.channels, samples, _sound_blocks(sound, location))
 
 
 def _read_slice(file: IO[bytes], location: str, size: int) -> io.BytesIO:
     offset, length = map(int, location.rsplit(":", 2)[1:])
-    if length == 0 or offset + length > size:
+    if problem := zip_problem(file, size, offset, length):
         raise AudioError(
             location,
-            f"has a wrong zip offset or length: the archive has {size:,} bytes. "
-            "Write the manifest again from this archive.",
+            f"has a wrong zip offset or length: {problem}. "
+            "Write the manifest again from the archive.",
         )
     file.seek(offset)
     return io.BytesIO(file.read(length))
 
 
-def _refuse_truncated(sound: soundfile.SoundFile, location: str) -> None:
-    for match in _SHORTFALL.finditer(sound.extra_info):
-        stated, present = int(match[1]), int(match[2])
-        placeholder = any(abs(stated - size) <= 1 << 16 for size in _PLACEHOLDER_SIZES)
-        if stated > present + 1 and not placeholder:  # writers disagree about one padding byte
-            raise AudioError(
-                location,
-                f"is truncated: {present:,} of {stated:,} bytes are there. Copy it again.",
-            )
-
-
 def _sound_blocks(sound: soundfile.SoundFile, location: str) -> Iterator[np.ndarray]:
-    size = BLOCK_VALUES // sound.channels
+    size = min(BLOCK_VALUES // sound.channels, sound.frames)
     try:
         while len(block := sound.read(size, dtype="float32", always_2d=True)):
             yield block
@@ -138,10 +141,6 @@ def _sound_blocks(sound: soundfile.SoundFile, location: str) -> Iterator[np.ndar
 
 def _open_with_ffmpeg(location: str, file: IO[bytes], stack: ExitStack) -> Recording:
     path, unreadable = location, "is not audio, or is damaged"
-    if isinstance(file, io.BytesIO):
-        unreadable = (
-            "is not audio: the zip offset is wrong, or the archive is compressed (use `zip -0`)"
-        )
     program = shutil.which("ffmpeg")
     if program is None:
         raise AudioError(
@@ -158,7 +157,7 @@ def _open_with_ffmpeg(location: str, file: IO[bytes], stack: ExitStack) -> Recor
     log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     command = [program, "-nostdin", "-loglevel", "error", "-xerror"]
     command += ["-protocol_whitelist", "file", "-format_whitelist", _FFMPEG_FORMATS]
-    command += ["-i", f"file:{os.path.abspath(path)}", "-map", "0:a:0"]
+    command += ["-i", f"file:{os.path.abspath(path)}", "-map", "0:a:0?"]
     command += ["-codec:a", "pcm_f32be", "-f", "au", "pipe:1"]
     process = stack.enter_context(
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
@@ -167,10 +166,13 @@ def _open_with_ffmpeg(location: str, file: IO[bytes], stack: ExitStack) -> Recor
     output = process.stdout
     assert output is not None
 
-    def failure(cause: str) -> AudioError:
+    def complaints() -> str:
         log.seek(0)
-        said = log.read(4096).decode(errors="replace").strip().rpartition(": ")[2]
-        return AudioError(location, f"{cause} (ffmpeg: {said.splitlines()[-1:]}). Export it again.")
+        return log.read(1 << 16).decode(errors="replace").strip()
+
+    def failure(cause: str) -> AudioError:
+        last = re.split(r"\n|: |\] ", complaints())[-1]
+        return AudioError(location, f"{cause} (ffmpeg: {last}). Export it again.")
 
     # The AU format states the rate and channels in six numbers, which saves a run of ffprobe.
     header = output.read(24)
@@ -185,7 +187,8 @@ def _open_with_ffmpeg(location: str, file: IO[bytes], stack: ExitStack) -> Recor
         while len(content := output.read(BLOCK_VALUES // channels * frame)) >= frame:
             values = np.frombuffer(content, ">f4", len(content) // frame * channels)
             yield values.astype(np.float32).reshape(-1, channels)
-        if process.wait():
+        # ffmpeg counts a Matroska file that is cut short as a success.
+        if process.wait() or "ended prematurely" in complaints():
             raise failure("is truncated or damaged")
 
     return Recording(rate, channels, None, blocks())

@@ -20,7 +20,6 @@ from w2v_plugin.data.report import Report, counted
 Result = TypeVar("Result")
 
 THREADS = 8  # more than the cores of a small machine, as most of the wait is for storage
-_MAX_BATCH = 256
 
 
 def read_headers(manifest: Manifest, rows: np.ndarray, report: Report) -> np.ndarray:
@@ -60,10 +59,10 @@ def read_headers(manifest: Manifest, rows: np.ndarray, report: Report) -> np.nda
 
 
 def in_batches(
-    work: Callable[[np.ndarray], Result], rows: np.ndarray, title: str
+    work: Callable[[np.ndarray], Result], rows: np.ndarray, title: str, largest: int = 256
 ) -> Iterable[Result]:
     """Runs `work` on slices of the rows in threads, and yields its results in order."""
-    size = min(_MAX_BATCH, len(rows) // (4 * THREADS) + 1)
+    size = min(largest, len(rows) // (4 * THREADS) + 1)
     # Few batches wait at a time, so that Ctrl-C is prompt.
     waiting: deque[Future[Result]] = deque()
     with (
@@ -74,7 +73,7 @@ def in_batches(
         def collect(keep: int) -> Iterator[Result]:
             while len(waiting) > keep:
                 yield waiting.popleft().result()
-                bar.update(min(size, bar.total - bar.n) if not bar.disable else 0)
+                bar.update(min(size, len(rows) - bar.n))
 
         for start in range(0, len(rows), size):
             waiting.append(pool.submit(work, rows[start : start + size]))

@@ -34,10 +34,14 @@ class Labels:
             self._ids = {tidy(symbol): index for index, symbol in enumerate(vocabulary.symbols)}
         codes = _Codes()
         counts, repeats = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
-        lines = 0
+        lines = newlines = 0
         for chunk in self._file.scan():
             stream, found, unspaced = _read_letters(chunk) or codes.read(chunk)
-            self.checksum = zlib.crc32(unspaced.replace(b"\n", b""), self.checksum)
+            # Newlines count only once text follows, so that blank lines at the end do not.
+            if body := unspaced.rstrip(b"\n"):
+                self.checksum = zlib.crc32(body, zlib.crc32(b"\n" * newlines, self.checksum))
+                newlines = 0
+            newlines += len(unspaced) - len(body)
             ends = np.flatnonzero(stream == _NEWLINE)
             symbols = {code: codes.symbol(code) for code in found}
             self._note_first_lines(symbols, stream, ends, lines)

@@ -95,6 +95,7 @@ class Manifest:
         roots = [
             locate(str(base), written)[0] for base in (self.path.absolute().parent, Path.cwd())
         ]
+        roots = [str(Path(root)) for root in roots]
         for name in self.names(0, min(len(self), 20)):
             for root in roots:
                 if name and locate(root, name)[1] is not None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -19,6 +20,14 @@ class Report:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     examples: int | None = EXAMPLES  # places that a warning lists; None for all
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Notes an `InputError` that ends the block, and carries on after it."""
+        try:
+            yield
+        except InputError as error:
+            self.errors.append(str(error))
 
     def raise_errors(self) -> None:
         if len(self.errors) == 1:

@@ -20,7 +20,7 @@ class Reason(Enum):
 
 _WAYS_OUT = {
     Reason.TOO_SHORT: "A clip needs one whole frame, and task.min_sample_size if that is set.",
-    Reason.TOO_LONG: "Cut them with their text, or raise dataset.max_tokens or task.max_sample_size.",
+    Reason.TOO_LONG: "Split them, or raise dataset.max_tokens or task.max_sample_size.",
     Reason.IMPOSSIBLE: "CTC cannot align them: check that the text belongs to the audio.",
 }
 

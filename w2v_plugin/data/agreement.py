@@ -29,7 +29,7 @@ def check_pairing(manifest: Manifest, labels: Labels, report: Report) -> bool:
         f"{manifest.path} has {counted(clips, 'clip')} and "
         f"{labels.path} has {counted(lines, 'line')}"
     )
-    for row in blanks:
+    for row in blanks.tolist():
         report.errors.append(
             f"{manifest.path}:{manifest.line(row)}: blank line among the clips, which could give "
             f"later clips the wrong text: {sizes}. Delete it, and its label line if it has one."

@@ -139,7 +139,7 @@ class _Levels:
 
 def _mix(block: np.ndarray) -> np.ndarray:
     # Several times faster than `mean`, which is slow over so short an axis.
-    return block[:, 0] if block.shape[1] == 1 else sum(block.T) / np.float32(block.shape[1])
+    return sum(block.T[1:], block[:, 0]) / np.float32(block.shape[1])
 
 
 def _blocks(recording: Recording, location: str) -> Iterator[np.ndarray]:

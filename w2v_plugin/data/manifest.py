@@ -48,7 +48,7 @@ class Manifest:
         self.counts = counts[: len(counts) - int(filled[::-1].argmax())]
         self.digest = names.digest()
         self.root = self._find_root()
-        for row in np.flatnonzero(self.counts == MALFORMED):
+        for row in np.flatnonzero(self.counts == MALFORMED).tolist():
             report.errors.append(
                 f"{path}:{self.line(row)}: {quoted(self._lines(row, row + 1)[0].strip())} is not "
                 "a path, a tab and a sample count. `w2v prepare` reads other tables."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,10 @@ def run(args: argparse.Namespace) -> int:
 
     values |= {"table": build(TableOptions), "text": build(TextOptions)}
     values |= {"split": build(SplitOptions)}
-    print(prepare(args.source, args.out, build(Options)))
+    report = prepare(args.source, args.out, build(Options))
+    # The alphabet may hold letters that the terminal's encoding lacks.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(report.encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 

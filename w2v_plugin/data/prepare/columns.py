@@ -43,7 +43,7 @@ class Table:
 
 
 def parse_table(text: str, path: Path, options: TableOptions) -> Table:
-    if is_json(text):
+    if is_json(text) or path.suffix.lower() == ".jsonl":
         return Table(path, *json_rows(text, path), title=[])
     lines = text.split("\n")
     tops = {mark: list(islice(split_rows(lines, mark), _ROWS_SEARCHED)) for mark in SEPARATORS}
@@ -137,7 +137,7 @@ def _keys(role: str, options: TableOptions) -> set[str]:
 
 def _key(name: str) -> str:
     # A unit of seconds, as in "Start (s)", is no part of the name.
-    return re.sub(r"\((s|sec|seconds)\)|[\W_]+", "", name.casefold())
+    return re.sub(r"\((s|sec|seconds)\)|[\W_]", "", name.casefold())
 
 
 def _numbered(options: TableOptions) -> bool:
@@ -150,4 +150,4 @@ def _sample(table: Table, column: int) -> list[str]:
 
 def _describe(table: Table, columns: Iterable[int] | None = None) -> str:
     shown = table.header if table.has_header else table.rows[0][1]
-    return ", ".join(f"{i + 1} {shown[i][:40]!r}" for i in columns or range(len(shown)))
+    return ", ".join(f"{i + 1} {shown[i][:40]!r}" for i in columns or range(len(shown))) or "none"

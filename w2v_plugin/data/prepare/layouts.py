@@ -52,6 +52,11 @@ def read_source(source: Path, options: TableOptions, findings: Findings) -> tupl
     [layout] = walk.layouts
     if layout != TABLE:
         _refuse_unused_options(options, layout, source)
+    # The walk also passes the folders in which a table or wav.scp keeps its audio.
+    used = {clip.audio for clip in walk.clips}
+    places = findings.left_out.pop("no transcript", [])
+    if places := [place for place in places if os.path.abspath(place) not in used]:
+        findings.left_out["no transcript"] = places
     findings.notes += [f"Not used: {error}" for error in walk.refused]
     return layout, walk.clips
 

@@ -50,6 +50,10 @@ def _read_quoted(lines: list[str], start: int, separator: str) -> tuple[list[str
         return None
     if any("\n" in cell and separator in cell and _AUDIO_NAME.search(cell) for cell in cells):
         return None
+    # Prose holds commas, but lines with the same number of tabs or bars are rows.
+    counts = {line.count(separator) for line in lines[start : start + reader.line_num] if line}
+    if reader.line_num > 1 and separator in "\t|" and len(counts) == 1:
+        return None
     return cells, reader.line_num
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -24,7 +25,7 @@ MAX_VALID_CLIPS = 3000
 
 def split_name(written: str) -> str:
     """A name fit for a file and for Hydra: `Dev` is `valid`, `dev-other` is `dev_other`."""
-    words = re.findall(r"[^\W_]+", written.lower())
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", written).lower())
     name = "_".join([word for word in words if word not in _FILLER] or words)
     return _ROLES.get(name, name)
 

@@ -14,7 +14,7 @@ from w2v_plugin.data.prepare.splits import split_name, split_of_folder
 from w2v_plugin.errors import InputError
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson", ".json"})
-_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:e-\d+)?|[.,]\d+)")
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d\d?)?|[.,]\d+)")
 # What a spreadsheet puts in place of a cell that it took for a formula.
 _FORMULA_ERROR = re.compile(r"#(NAME\?|REF!|VALUE!|N/A|DIV/0!)")
 
@@ -49,6 +49,8 @@ def read_table(path: Path, options: TableOptions, findings: Findings) -> list[Cl
                 f"{where}: the text is {row['text']}, a spreadsheet's error. Type the text again."
             )
         else:
+            if "\n" in row["text"]:
+                findings.notes.append(f"A text of several lines, read as one clip's: {where}")
             clip = Clip(row["audio"], row["text"], where, row.get("speaker", ""))
             clip.split = split_name(row.get("split", ""))
             try:
@@ -69,6 +71,8 @@ def parse_span(
     start: str | None, end: str | None, duration: str | None = None
 ) -> tuple[float, float | None] | None:
     """The part of a recording that the cells name. A duration alone describes the whole file."""
+    if start == "" and end:
+        raise InputError("the clip has an end and no start. Fill it in.")
     if not start:
         return None
     first = _seconds(start)

@@ -1,0 +1,37 @@
+import pytest
+
+from w2v_plugin.cli.main import main
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def prepare(out, capsys):
+    """Runs `w2v prepare SOURCE out`, which must succeed, and returns its report."""
+
+    def run(source, *options):
+        status = main(["prepare", str(source), str(out), *map(str, options)])
+        printed = capsys.readouterr()
+        assert status == 0, printed.err
+        return printed.out
+
+    return run
+
+
+@pytest.fixture
+def refusal(out, capsys):
+    """Runs `w2v prepare SOURCE out`, which must fail and write nothing, and returns why."""
+
+    def contents():
+        return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+    def run(source, *options):
+        before = contents()
+        assert main(["prepare", str(source), str(out), *map(str, options)]) == 1
+        assert contents() == before
+        return capsys.readouterr().err
+
+    return run

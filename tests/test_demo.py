@@ -1,8 +1,6 @@
 import gzip
 import importlib
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest

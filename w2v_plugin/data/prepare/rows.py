@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import json
 import re
@@ -40,18 +41,21 @@ def split_rows(lines: list[str], separator: str) -> Iterator[Row]:
 
 
 def _read_quoted(lines: list[str], start: int, separator: str) -> tuple[list[str], int] | None:
-    end = min(len(lines), start + _MAX_LINES_IN_CELL)
+    window = lines[start : start + _MAX_LINES_IN_CELL]
+    # The second try allows spaces after a closing mark, as people type them.
     padding = re.compile(rf'(?<=") +(?={re.escape(separator)}|$)')
-    feed = (padding.sub("", lines[i]) + "\n" for i in range(start, end))
-    reader = csv.reader(feed, delimiter=separator, strict=True, skipinitialspace=True)
-    try:
-        cells = next(reader)
-    except csv.Error:
+    for trim in (False, True):
+        feed = ((padding.sub("", line) if trim else line) + "\n" for line in window)
+        reader = csv.reader(feed, delimiter=separator, strict=True, skipinitialspace=True)
+        with contextlib.suppress(csv.Error):
+            cells = next(reader)
+            break
+    else:
         return None
     if any("\n" in cell and separator in cell and _AUDIO_NAME.search(cell) for cell in cells):
         return None
     # Prose holds commas, but lines with the same number of tabs or bars are rows.
-    counts = {line.count(separator) for line in lines[start : start + reader.line_num] if line}
+    counts = {line.count(separator) for line in window[: reader.line_num] if line}
     if reader.line_num > 1 and separator in "\t|" and len(counts) == 1:
         return None
     return cells, reader.line_num

@@ -1,8 +1,7 @@
 import gzip
-import shutil
-import subprocess
 import sys
 from itertools import groupby, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,8 @@ kenlm = pytest.importorskip("kenlm")
 pytest.importorskip("flashlight.lib.text.decoder")
 
 LETTERS = Vocabulary(("<s>", "|", "a", "b", "c"))
+# The `arpa` fixture after KenLM 0.3.0's `build_binary probing`, `trie` and `-v`.
+BINARIES = Path(__file__).with_name("binaries")
 
 
 def hear(frames, vocabulary=LETTERS):
@@ -106,11 +107,14 @@ def test_a_lexicon_turns_phones_into_words(tmp_path):
     assert [word[:3] for word in words] == [("too", 0, 2), ("oh", 3, 4), ("two", 5, 8)]
 
 
-@pytest.mark.skipif(not shutil.which("build_binary"), reason="needs KenLM's build_binary")
+def test_a_binary_without_its_words_is_refused():
+    with pytest.raises(InputError, match="without -v"):
+        BeamDecoder(LETTERS, BINARIES / "no_words.kenlm")
+
+
 @pytest.mark.parametrize("kind", ["probing", "trie"])
-def test_a_binary_gives_the_same_words(arpa, tmp_path, kind):
-    subprocess.run(["build_binary", kind, arpa, tmp_path / "lm.bin"], check=True)
-    decoder = BeamDecoder(LETTERS, tmp_path / "lm.bin")
+def test_a_binary_gives_the_same_words(kind):
+    decoder = BeamDecoder(LETTERS, BINARIES / f"{kind}.kenlm")
     assert decoder.known_words == {"ab", "ac", "b"}
     assert decoder.text(hear("b | a bc")) == "b ac"
 

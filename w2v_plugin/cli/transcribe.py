@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         for (location, _), target, result in zip(recordings, targets, results, strict=True):
             bar.clear()
             if isinstance(result, InputError):
-                _complain(result)
+                _complain(result if location in str(result) else f"{location}: {result}")
                 failures += 1
                 continue
             try:
@@ -131,5 +131,5 @@ def _write(text: str, target: Path | None) -> None:
         raise InputError(f"{target}: cannot be written ({error.strerror}).") from None
 
 
-def _complain(error: InputError) -> None:
+def _complain(error: InputError | str) -> None:
     print(f"w2v transcribe: {formats.printable(str(error))}", file=sys.stderr)

@@ -12,8 +12,8 @@ from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.network import build_network
 from w2v_plugin.data.collate import collate_audio
 from w2v_plugin.decode.batches import fitted_batches, static_batches
-from w2v_plugin.decode.loading import End, Piece, Source, prefetched, read_pools
-from w2v_plugin.decode.windows import OVERLAP, Emissions, join
+from w2v_plugin.decode.loading import End, Piece, Source, Window, prefetched, read_pools
+from w2v_plugin.decode.windows import Emissions, join
 from w2v_plugin.devices import autocast, finish_step, to_host
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
@@ -24,6 +24,7 @@ Progress = Callable[[float], object]  # is told the seconds of audio in each fin
 # from batches beyond its caches.
 _CPU_BATCH, _CPU_POOL = 1000, 30_000
 _DEVICE_BATCH, _DEVICE_POOL = 8000, 100_000
+_CPU_STRETCH = 100
 
 
 class Heard(NamedTuple):
@@ -63,27 +64,25 @@ class AcousticModel:
                 if end is None:
                     windows.append(outputs.pop(place))
                 else:
-                    yield end.error or Heard(self._joined(windows, log_probs), end.samples)
+                    yield end.error or self._heard(windows, end.samples, log_probs)
                     windows = []
 
     def _collate(self, pool: list[Piece]) -> tuple[list[End | None], list[_Batch]]:
-        clips = {place: piece for place, piece in enumerate(pool) if not isinstance(piece, End)}
+        clips = {place: piece for place, piece in enumerate(pool) if isinstance(piece, Window)}
         places = list(clips)
-        frames = self.architecture.frames(np.array([len(c) for c in clips.values()], np.int64))
+        sizes = np.array([len(clip.audio) for clip in clips.values()], np.int64)
+        frames = self.architecture.frames(sizes)
         if self._device.type == "xla":
             plan = static_batches(frames, self.architecture.gap)
         else:
             budget = _CPU_BATCH if self._device.type == "cpu" else _DEVICE_BATCH
             plan = fitted_batches(frames, self.architecture.gap, budget)
-        # Audio that two windows share counts once.
-        shared = OVERLAP * self.architecture.hop
-        fresh = {p: len(clip) - shared * (p - 1 in clips) for p, clip in clips.items()}
         batches = []
         for shape, chosen in plan:
             rows = [[places[clip] for clip in row] for row in chosen]
-            arrays = [[clips[place] for place in row] for row in rows]
+            arrays = [[clips[place].audio for place in row] for row in rows]
             audio = collate_audio(arrays, shape, self.architecture, self._normalize)
-            samples = sum(fresh[place] for row in rows for place in row)
+            samples = sum(clips[place].fresh for row in rows for place in row)
             batches.append(_Batch(audio, rows, samples / self.sample_rate))
         return [piece if isinstance(piece, End) else None for piece in pool], batches
 
@@ -109,7 +108,8 @@ class AcousticModel:
     def _launch(self, audio: PackedAudio, log_probs: bool) -> list[torch.Tensor]:
         """Starts one batch, and leaves on the device only what the search reads."""
         with autocast(self._device, self._dtype):
-            logits = self._network(audio.to(self._device)).float()
+            features = self._features(audio) if self._device.type == "cpu" else None
+            logits = self._network(audio, features).float()
         everything = logits.log_softmax(-1)
         outputs = [logits.argmax(-1).int(), everything.amax(-1)]
         if log_probs:
@@ -118,14 +118,32 @@ class AcousticModel:
         finish_step(self._device)
         return outputs
 
-    def _joined(self, windows: list[Emissions], log_probs: bool) -> Emissions:
+    def _features(self, audio: PackedAudio) -> torch.Tensor:
+        """The extractor's output for one clip a row, computed a short stretch at a time.
+
+        Its first layers hold 6.5 MB for each second of audio. Taken whole, that is fresh memory
+        from the system for every batch. The result is the same, as a clip brings its statistics.
+        """
+        hop, gap = self.architecture.hop, self.architecture.gap
+        rows = []
+        for row in range(len(audio.samples)):
+            clip = PackedAudio._make(x if x is None else x[row : row + 1] for x in audio)
+            stretches = []
+            for start in range(0, clip.samples.shape[1], _CPU_STRETCH * hop):
+                samples = clip.samples[:, start : start + (_CPU_STRETCH + gap) * hop]
+                features = self._network.w2v_model.feature_extractor(clip._replace(samples=samples))
+                stretches.append(features[:, :_CPU_STRETCH])
+            rows.append(torch.cat(stretches, 1))
+        return torch.cat(rows)
+
+    def _heard(self, windows: list[Emissions], samples: int, log_probs: bool) -> Heard | InputError:
         if not windows:
             nothing = np.empty((0, self._symbols), np.float32)
-            return Emissions(np.empty(0, np.int32), nothing[:, 0], nothing if log_probs else None)
+            windows = [Emissions(np.empty(0, int), nothing[:, 0], nothing if log_probs else None)]
         emissions = join(windows)
         if np.isnan(emissions.scores).any():
-            raise InputError(
-                "The model's output is not a number, so its weights are probably damaged. "
-                "Use an earlier checkpoint."
+            return InputError(
+                "the model's output is not a number. Check that the samples lie between -1 and 1; "
+                "if they do, use an earlier checkpoint."
             )
-        return emissions
+        return Heard(emissions, samples)

@@ -128,9 +128,11 @@ def _listen(recognizer: Recognizer, split: Split, progress: Progress | None) -> 
             first = split.where(int(chosen.argmax()))
             logger.warning("Clips %s: %d, the first at %s", remark, chosen.sum(), first)
     sources = (partial(read, index) for index in range(len(split)))
-    for heard in recognizer.acoustic.listen(sources, recognizer.decoder is not None, progress):
+    results = recognizer.acoustic.listen(sources, recognizer.decoder is not None, progress)
+    for index, heard in enumerate(results):
         if isinstance(heard, InputError):
-            raise heard
+            where = split.where(index)
+            raise heard if where in str(heard) else InputError(f"{where}: {heard}")
         yield heard.emissions
 
 

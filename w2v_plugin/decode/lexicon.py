@@ -6,11 +6,13 @@ import mmap
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from w2v_plugin.data.textfile import read_text
 from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, WORD_BOUNDARIES, Vocabulary, join_symbols
 from w2v_plugin.errors import InputError
+
+T = TypeVar("T")
 
 _KENLM_MAGIC = b"mmap lm "
 _COMPRESSED_MAGICS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
@@ -81,6 +83,7 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry
         )
     longest = max(map(len, ids), default=0)
     entries = []
+    spelling: tuple[int, ...] | None
     for word in words:
         composed = unicodedata.normalize("NFC", word)
         for text in (composed, composed.lower(), composed.upper()):
@@ -119,10 +122,10 @@ def read_lexicon(path: Path, words: Iterable[str], vocabulary: Vocabulary) -> li
         word, *symbols = line.split()
         if not symbols:
             raise InputError(f"{path}:{number}: {word!r} has no spelling. Write: WORD W O R D |")
-        found = [ids.get(symbol, ids.get(symbol.lower())) for symbol in symbols]
-        if None in found:
+        found = [ids.get(symbol, ids.get(symbol.lower(), -1)) for symbol in symbols]
+        if -1 in found:
             raise InputError(
-                f"{path}:{number}: the model has no symbol {symbols[found.index(None)]!r}. "
+                f"{path}:{number}: the model has no symbol {symbols[found.index(-1)]!r}. "
                 "Remove the line, or spell the word in the model's symbols."
             )
         spelling = tuple(found)
@@ -132,6 +135,6 @@ def read_lexicon(path: Path, words: Iterable[str], vocabulary: Vocabulary) -> li
     return entries
 
 
-def _by_any_case(table: dict) -> dict:
+def _by_any_case(table: dict[str, T]) -> dict[str, T]:
     """Adds the lower-case form of each key, without hiding a key that is there already."""
     return {**{key.lower(): value for key, value in table.items()}, **table}

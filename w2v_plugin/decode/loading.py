@@ -20,14 +20,21 @@ Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at th
 _READERS = 4
 
 
+class Window(NamedTuple):
+    """A short recording whole, or a part of a long one."""
+
+    audio: np.ndarray
+    fresh: int  # samples that the window before did not hold
+
+
 class End(NamedTuple):
-    """Follows the last piece of a recording."""
+    """Follows the last window of a recording."""
 
     samples: int
     error: InputError | None = None
 
 
-Piece = np.ndarray | End
+Piece = Window | End
 
 
 def read_pools(
@@ -37,11 +44,11 @@ def read_pools(
     pool: list[Piece] = []
     held = 0
     for piece in _read_ahead(sources, architecture):
-        if not isinstance(piece, End) and held >= frames:
+        if isinstance(piece, Window) and held >= frames:
             yield pool
             pool, held = [], 0
         pool.append(piece)
-        held += 1 if isinstance(piece, End) else len(piece) // architecture.hop
+        held += 1 if isinstance(piece, End) else len(piece.audio) // architecture.hop
     if pool:
         yield pool
 
@@ -76,9 +83,9 @@ def _pieces(source: Source, architecture: Architecture) -> Iterator[Piece]:
     samples = 0
     try:
         for index, window in enumerate(cut(source(), architecture)):
-            samples = samples_before(index, architecture) + len(window)
+            before, samples = samples, samples_before(index, architecture) + len(window)
             if architecture.frames(len(window)):
-                yield window
+                yield Window(window, samples - before)
     except InputError as error:
         yield End(samples, error)
     else:

@@ -1,0 +1,117 @@
+import csv
+import logging
+import re
+
+import jiwer
+import pytest
+import soundfile
+
+from tests.decode.models import write_audio
+from w2v_plugin.decode.recognizer import Recognizer
+
+LENGTHS = (1.0, 2.0, 0.6, 1.4)
+
+
+@pytest.fixture
+def clips(tmp_path):
+    return [write_audio(tmp_path / f"{i}.wav", seconds, i) for i, seconds in enumerate(LENGTHS)]
+
+
+def write_split(clips, texts, name="valid"):
+    folder = clips[0].parent
+    (folder / f"{name}.tsv").write_text("\n".join([str(folder), *(c.name for c in clips), ""]))
+    lines = [" ".join("".join(f"{word}|" for word in text.split())) + "\n" for text in texts]
+    (folder / f"{name}.ltr").write_text("".join(lines))
+    return folder
+
+
+def figures(out, name):
+    """The rate, substitutions, deletions, insertions and length on the line of WER or CER."""
+    return [float(x) for x in re.findall(r"[\d.]+", re.search(f"^{name} .*", out, re.M)[0])]
+
+
+def test_the_report_and_the_table_agree_with_jiwer(w2v, oracle, clips, tmp_path, caplog):
+    hypotheses = [*map(oracle.text, clips), ""]
+    clips.append(write_audio(tmp_path / "short.wav", 0.01))
+    references = [hypotheses[0], "A B", f"É {hypotheses[2]}", "", "=A1 C"]
+    table = tmp_path / "out.tsv"
+    data = write_split(clips, references)
+    status, out, _ = w2v("evaluate", oracle.folder, data, "--hypotheses", table, "--worst", 2)
+    assert status == 0 and "valid: 5 clips" in out
+    words = jiwer.process_words(references, hypotheses)
+    characters = jiwer.process_characters(references, hypotheses)
+    for name, result, rate in (("WER", words, words.wer), ("CER", characters, characters.cer)):
+        edits = [result.substitutions, result.deletions, result.insertions]
+        length = result.hits + result.substitutions + result.deletions
+        assert figures(out, name) == [round(100 * rate, 2), *edits, length]
+    assert re.search("too short for one frame.*short.wav", caplog.text)
+
+    rows = list(csv.DictReader(table.read_text().splitlines(), delimiter="\t"))
+    assert [row["audio"] for row in rows] == list(map(str, clips))
+    assert [row["hypothesis"] for row in rows] == hypotheses
+    assert [row["reference"] for row in rows] == [*references[:-1], "'=A1 C"]
+    kinds = ("substitutions", "deletions", "insertions")
+    errors = [sum(int(row[kind]) for kind in kinds) for row in rows]
+    assert sum(errors) == words.substitutions + words.deletions + words.insertions
+    shown = re.findall(r"^valid.tsv:\d+ .*: (\d+) in", out, re.M)
+    assert list(map(int, shown)) == sorted(errors, reverse=True)[:2]
+    assert w2v("evaluate", oracle.folder, data, "--hypotheses", table)[0] == 0
+
+
+@pytest.mark.parametrize(("case", "matched"), [(str.lower, True), (str.upper, False)])
+def test_the_other_letter_case_is_matched_and_said(w2v, oracle, clips, caplog, case, matched):
+    caplog.set_level(logging.INFO)
+    data = write_split(clips, [case(oracle.text(clip)) for clip in clips])
+    assert figures(w2v("evaluate", oracle.folder, data)[1], "CER")[0] == 0
+    assert ("the case is matched" in caplog.text) == matched
+
+
+def test_mixed_case_is_scored_as_written(w2v, oracle, clips):
+    data = write_split(clips, [oracle.text(clip).title() for clip in clips])
+    assert figures(w2v("evaluate", oracle.folder, data)[1], "CER")[0] > 0
+
+
+def test_a_language_model_is_compared_with_greedy_search(w2v, oracle, clips, lm):
+    references = ["a ab", "ca cc a", "bcb", "b a"]
+    out = w2v("evaluate", oracle.folder, write_split(clips, references), "--lm", lm)[1]
+    searched = [t.text.lower() for t in Recognizer.load(oracle.folder, lm=lm).transcribe(clips)]
+    greedy = [oracle.text(clip).lower() for clip in clips]
+    assert figures(out, "WER")[0] == round(100 * jiwer.wer(references, searched), 2)
+    assert f"Without the language model: WER {100 * jiwer.wer(references, greedy):.2f}%" in out
+    assert "Out of its vocabulary: 25.00% of the words (2)" in out
+
+
+def test_tuning_finds_weights_that_write_the_references(w2v, oracle, clips, lm):
+    ideal = Recognizer.load(oracle.folder, lm=lm, beam=20, lm_weight=0.5, word_score=3)
+    data = write_split(clips, [t.text for t in ideal.transcribe(clips)], "dev")
+    write_split(clips[:2], ["A", "CA"])
+    command = ["evaluate", oracle.folder, data, "--lm", lm, "--beam", 20]
+    out = w2v(*command, "--tune", "dev")[1]
+    chosen = re.search("Tuned on dev: (.*)", out)[1].split()
+    assert figures(out, "WER") == figures(w2v(*command, *chosen)[1], "WER")
+    assert figures(w2v(*command, "--split", "dev")[1], "WER")[0] > 20
+    assert figures(w2v(*command, "--split", "dev", *chosen)[1], "WER")[0] < 5
+    assert "flatters" not in out and "flatters" in w2v(*command, "--tune", "valid")[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--split dev_other", "Splits found: valid"),
+        ("--labels phn", "no such label file"),
+        ("--tune valid", "Give one with --lm"),
+        ("--worst -1", "0 or more"),
+        ("--hypotheses missing/out.tsv", "a folder that exists"),
+        ("--hypotheses valid.tsv", "is not a table of hypotheses"),
+    ],
+)
+def test_bad_options_are_refused(w2v, oracle, clips, monkeypatch, options, message):
+    monkeypatch.chdir(write_split(clips, "ABCA"))
+    status, out, errors = w2v("evaluate", oracle.folder, ".", *options.split())
+    assert (status, out) == (1, "") and message in errors
+
+
+def test_a_clip_that_cannot_be_read_gives_no_score(w2v, oracle, clips):
+    soundfile.write(clips[2], [float("nan")] * 9000, 16000, "FLOAT")
+    status, out, errors = w2v("evaluate", oracle.folder, write_split(clips, "ABCA"))
+    assert (status, out) == (1, "") and "valid.tsv:4" in errors

@@ -1,0 +1,157 @@
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from tests.decode.models import Oracle, noise, write_audio
+from w2v_plugin.decode import acoustic
+from w2v_plugin.decode.batches import fitted_batches
+from w2v_plugin.decode.lm import BeamDecoder
+from w2v_plugin.decode.recognizer import Recognizer
+from w2v_plugin.devices import xla_counters
+from w2v_plugin.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def recognizer(oracle):
+    return Recognizer.load(oracle.folder, device="cpu")
+
+
+def timed(transcript):
+    return [(word.text, word.start, word.end) for word in transcript.words]
+
+
+@pytest.mark.parametrize("kind", ["group", "layer"])
+def test_each_clip_gets_what_transformers_gives_it_alone(tmp_path, kind, device):
+    oracle = Oracle(tmp_path, kind)
+    lengths = [1.0, 0.025, 4.3, 1.01, 0.98, 2.0, 0.4, 4.2, 2.02]
+    clips = [noise(seconds, seed) for seed, seconds in enumerate(lengths)]
+    transcripts = Recognizer.load(tmp_path, device=device.type).transcribe(clips)
+    assert [t.duration for t in transcripts] == lengths
+    assert sum(len(t.words) for t in transcripts) > 20
+    for clip, transcript in zip(clips, transcripts, strict=True):
+        assert str(transcript) == oracle.text(clip)
+        assert timed(transcript) == oracle.words(clip)
+        chances = np.exp(oracle.log_probs(clip).max(1))
+        for word in transcript.words:
+            frames = chances[round(word.start * 50) : round(word.end * 50)]
+            assert np.abs(frames - word.confidence).min() < 1e-3
+
+
+def test_xla_compiles_two_graphs_whatever_the_clips(oracle, xla):
+    recognizer = Recognizer.load(oracle.folder, device="xla")
+    before, fallbacks = xla_counters()
+    recognizer.transcribe([noise(1), noise(25)])
+    warm, _ = xla_counters()
+    clips = [noise(0.1 + 0.03 * seed, seed) for seed in range(70)] + [noise(21), noise(0.01)]
+    transcripts = recognizer.transcribe(clips)
+    assert warm - before <= 2
+    assert xla_counters() == (warm, fallbacks)
+    assert [t.text for t in transcripts[-4:-1]] == [oracle.text(clip) for clip in clips[-4:-1]]
+
+
+def test_a_minute_is_heard_whole(oracle, recognizer):
+    clip = noise(60)
+    assert timed(recognizer.transcribe(clip)) == oracle.words(clip)
+
+
+def test_windows_give_what_the_whole_recording_gives_a_model_that_looks_nearby(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(acoustic, "_CPU_POOL", 1500)  # so that the recording spans several pools
+    oracle = Oracle(tmp_path, "local")
+    lengths = (1, 85.3, 2)
+    paths = [write_audio(tmp_path / f"{seconds}.flac", seconds) for seconds in lengths]
+    reported = []
+    transcripts = list(Recognizer.load(tmp_path).stream(paths, progress=reported.append))
+    assert [timed(t) for t in transcripts] == [oracle.words(path) for path in paths]
+    assert tuple(t.duration for t in transcripts) == lengths
+    assert sum(reported) == pytest.approx(sum(lengths), abs=0.1)
+
+
+def test_an_endless_stream_is_read_only_a_little_ahead_and_stops_cleanly(recognizer, monkeypatch):
+    monkeypatch.setattr(acoustic, "_CPU_POOL", 100)
+    threads = set(threading.enumerate())
+    seeds = itertools.count()
+    results = recognizer.stream(noise(1, seed) for seed in seeds)
+    assert len(list(itertools.islice(results, 10))) == 10
+    results.close()
+    assert next(seeds) < 30
+    assert set(threading.enumerate()) <= threads
+
+
+def test_every_form_of_the_same_audio_gives_the_same_text(oracle, recognizer, tmp_path):
+    path = write_audio(tmp_path / "a.wav")
+    clip = soundfile.read(path)[0]
+    stereo = np.stack([clip + 0.25, clip - 0.25])
+    forms = [path, str(path), clip, soundfile.read(path, dtype="int16")[0], stereo, stereo.T]
+    forms += [torch.tensor(clip, requires_grad=True), torch.tensor(clip)[None]]
+    assert {recognizer.transcribe(form).text for form in forms} == {oracle.text(path)}
+
+
+def test_an_array_is_resampled_as_a_file_is(recognizer, tmp_path):
+    clip = noise(2, rate=8000)
+    soundfile.write(tmp_path / "a.wav", clip, 8000, "FLOAT")
+    array, file = recognizer.transcribe([clip, tmp_path / "a.wav"], sample_rate=8000)
+    assert (array.text, array.duration) == (file.text, 2.0)
+
+
+def test_no_clips_and_clips_without_a_frame(recognizer):
+    assert recognizer.transcribe([]) == []
+    transcripts = recognizer.transcribe([np.zeros(0), np.ones(399)])
+    assert [(t.text, t.words) for t in transcripts] == [("", ())] * 2
+
+
+@pytest.mark.parametrize(
+    "bad", [np.full(900, np.nan), np.zeros((8, 900)), np.zeros((1, 1, 900)), np.array(["a"])]
+)
+def test_a_bad_array_is_named_and_spoils_no_other(oracle, recognizer, bad):
+    first, error, last = recognizer.stream([noise(1), bad, noise(1)])
+    assert first.text == last.text == oracle.text(noise(1))
+    assert isinstance(error, InputError)
+    with pytest.raises(InputError, match="array 1"):
+        recognizer.transcribe([noise(1), bad])
+
+
+def test_a_long_file_that_fails_late_leaves_nothing_behind(oracle, recognizer, tmp_path):
+    clip = noise(90)
+    clip[-5] = np.nan
+    soundfile.write(tmp_path / "late.wav", clip, 16000, "FLOAT")
+    error, after = recognizer.stream([tmp_path / "late.wav", noise(1)])
+    assert isinstance(error, InputError) and "late.wav" in str(error)
+    assert after.text == oracle.text(noise(1))
+
+
+def test_a_language_model_searches_the_same_log_probabilities(oracle, lm, device):
+    settings = {"beam": 20, "lm_weight": 0.5, "word_score": 1.0}
+    recognizer = Recognizer.load(oracle.folder, device=device.type, lm=lm, **settings)
+    decoder = BeamDecoder(recognizer.vocabulary, lm, *settings.values())
+    clips = [noise(1), noise(2, 1)]
+    *transcripts, empty = recognizer.transcribe([*clips, noise(0.01)])
+    assert [t.text for t in transcripts] == [decoder.text(oracle.log_probs(c)) for c in clips]
+    assert {"A", "AB", "CA", "BCB"} >= set(transcripts[1].text.split()) != set()
+    assert empty.text == ""
+
+
+def test_bf16_is_close_to_fp32_and_not_equal(oracle, monkeypatch):
+    monkeypatch.setenv("W2V_FORCE_PRECISION", "1")
+    recognizer = Recognizer.load(oracle.folder, device="cpu", bf16=True)
+    (heard,) = recognizer.acoustic.listen([lambda: [noise(3)]], log_probs=True)
+    assert 1e-4 < np.abs(heard.emissions.log_probs - oracle.log_probs(noise(3))).mean() < 0.1
+
+
+def test_a_model_without_an_output_layer_is_refused(oracle, tmp_path):
+    oracle.model.wav2vec2.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="Fine-tune it"):
+        Recognizer.load(tmp_path)
+
+
+def test_fitted_batches_hold_each_clip_once_with_little_padding():
+    frames = np.random.default_rng(0).lognormal(4.5, 0.7, 300).astype(int) + 1
+    batches = list(fitted_batches(frames, 1, 1000))
+    assert sorted(clip for _, rows in batches for (clip,) in rows) == list(range(300))
+    assert sum(shape.rows * shape.frames for shape, _ in batches) < 1.05 * frames.sum()
+    assert len(batches) < 100

@@ -80,16 +80,22 @@ class _Finder:
     """Finds the libraries' modules as Python would, and mends them as they run."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if sys.meta_path[0] is not self and self in sys.meta_path:
+            # pytest puts its finder first, and would load hydra, a plugin of its own, unmended.
+            sys.meta_path.sort(key=lambda finder: finder is not self)
         library = name.partition(".")[0]
         if library not in _VERSIONS and library != "fairseq_cli":
             return None
-        others = (other for other in sys.meta_path if other is not self)
+        from importlib.machinery import PathFinder
+
+        others = [PathFinder, *(other for other in sys.meta_path if other is not self)]
         found = (f.find_spec(name, path, target) for f in others if hasattr(f, "find_spec"))
         spec = next(filter(None, found), None)
         if spec is None or type(spec.loader).__name__ != "SourceFileLoader":
             return spec
-        if name in _VERSIONS and _has_known_version(name, spec):
-            _active.add(name)
+        top = getattr(sys.modules.get(library), "__spec__", None) or spec
+        if library in _VERSIONS.keys() - _active and _has_known_version(library, top):
+            _active.add(library)
         if library in _active or library == "fairseq_cli":
             self._wrap(spec.loader)
         return spec

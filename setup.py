@@ -58,6 +58,8 @@ setup(
         "editdistance",
         "safetensors",
         "huggingface_hub",
+        "rapidfuzz",
+        "regex",
         "tqdm",
         "setuptools",  # Inductor imports it, and an environment made by uv has none
     ],

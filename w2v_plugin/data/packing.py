@@ -98,7 +98,12 @@ def pack(
     if len(sizes) and sizes.max() > widths[-1]:
         raise ValueError(f"a clip of {sizes.max()} frames fits none of {shapes}")
     order, draw = np.random.default_rng(seed).permutation(len(sizes)), random.Random(seed)
-    clips, row_bounds, batch_bounds, kinds = array("i"), array("i", [0]), array("i", [0]), array("b")
+    clips, row_bounds, batch_bounds, kinds = (
+        array("i"),
+        array("i", [0]),
+        array("i", [0]),
+        array("b"),
+    )
     left: list[int] = []
     for first in range(0, len(order), _POOL):
         pool = _Pool(np.append(order[first : first + _POOL], left).astype(np.int64), sizes, labels)

@@ -81,7 +81,9 @@ class Wav2Vec(nn.Module):
         if settings.mask_prob:
             masked = time_mask(layout, settings.mask_prob, settings.mask_length)
             if settings.mask_dropout:
-                masked = masked & (torch.rand(masked.shape, device=x.device) >= settings.mask_dropout)
+                masked = masked & (
+                    torch.rand(masked.shape, device=x.device) >= settings.mask_dropout
+                )
             x = torch.where(masked[..., None], self.mask_emb, x)
         return x if kept is None else (x * kept).to(x.dtype)
 

@@ -112,6 +112,8 @@ class Transformer(nn.Module):
     def __init__(self, architecture: Architecture, regularisation: Regularisation) -> None:
         super().__init__()
         self.pos_conv = nn.ModuleList([PositionalConv(architecture)])
-        layers = [TransformerLayer(architecture, regularisation) for _ in range(architecture.layers)]
+        layers = [
+            TransformerLayer(architecture, regularisation) for _ in range(architecture.layers)
+        ]
         self.layers = nn.ModuleList(layers)
         self.layer_norm = LayerNorm(architecture.dim, architecture.norm_eps)

@@ -1,0 +1,28 @@
+# @package _global_
+# A large model on 1 hour of speech, with fairseq's published settings.
+
+defaults:
+  - shared/ctc
+  - shared/large
+  - device: gpu
+
+checkpoint:
+  save_interval: 1000
+  save_interval_updates: 50
+  keep_interval_updates: 1
+
+dataset:
+  validate_after_updates: 10000
+  validate_interval: 1000
+
+distributed_training:
+  distributed_world_size: 4
+
+optimization:
+  max_update: 13000
+  lr: [0.0003]
+  update_freq: [5]
+
+model:
+  mask_prob: 0.75
+  mask_channel_prob: 0.25

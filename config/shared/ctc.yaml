@@ -1,0 +1,57 @@
+# @package _global_
+# What every recipe has. Hydra 1.0 lets this file override the recipe, so the two share no key.
+
+common:
+  log_format: json
+
+checkpoint:
+  no_epoch_checkpoints: true
+  best_checkpoint_metric: wer
+
+task:
+  _name: static_audio_finetuning
+  data: ???
+  labels: ltr
+  normalize: null # as the checkpoint
+  max_shapes: null # 1 when compiled or on XLA, 8 otherwise
+  feature_cache_gb: null # 1, and none on XLA
+  min_sample_size: null
+  max_sample_size: null
+
+dataset:
+  num_workers: 6
+
+criterion:
+  _name: static_ctc
+  post_process: letter
+  wer_kenlm_model: null
+  wer_lexicon: null
+  wer_lm_weight: 2.0
+  wer_word_score: -1.0
+
+optimization:
+  sentence_avg: true
+
+optimizer:
+  _name: adam
+  adam_betas: (0.9,0.98)
+  adam_eps: 1e-08
+  weight_decay: 0.0
+
+lr_scheduler:
+  _name: tri_stage
+  phase_ratio: [0.1, 0.4, 0.5]
+  final_lr_scale: 0.05
+
+model:
+  _name: static_wav2vec_ctc
+  compile: false
+  checkpoint_activations: false
+  apply_mask: true
+  mask_length: 10
+  mask_channel_length: 64
+  dropout: 0.0
+  attention_dropout: 0.0
+  activation_dropout: 0.1
+  final_dropout: 0.0
+  feature_grad_mult: 0.0

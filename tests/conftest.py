@@ -1,0 +1,54 @@
+"""Fixtures shared by all tests."""
+
+import importlib.util
+import os
+
+import pytest
+
+# Without this torch-xla would look for a TPU. On a TPU machine, set PJRT_DEVICE=TPU yourself.
+os.environ.setdefault("PJRT_DEVICE", "CPU")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models are faster on one thread
+
+HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+
+
+def pytest_collection_finish(session):
+    """Open XLA first: once a backward pass has run on the CPU, none on XLA works."""
+    if HAS_XLA and any({"xla", "device"} & set(item.fixturenames) for item in session.items):
+        import torch_xla
+
+        torch_xla.device()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep remembered header checks out of the user's cache folder, but use their hub cache."""
+    home = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(home, "huggingface"))
+    os.environ.setdefault("UV_CACHE_DIR", os.path.join(home, "uv"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def xla():
+    if not HAS_XLA:
+        pytest.skip("needs torch-xla")
+    import torch_xla
+
+    return torch_xla.device()
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda")
+
+
+@pytest.fixture(params=["cpu", "xla", "cuda"])
+def device(request):
+    import torch
+
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue(request.param)

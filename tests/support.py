@@ -1,0 +1,196 @@
+"""Tiny models, a toy language of tones, and the real training command."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+
+from w2v_plugin.nn.architecture import Architecture
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+LETTERS = "abcde|"
+CONVOLUTIONS = ((16, 10, 5), *[(16, 3, 2)] * 4, *[(16, 2, 2)] * 2)
+
+
+def tiny_architecture(kind="base"):
+    large = kind == "large"
+    return Architecture(
+        conv_layers=CONVOLUTIONS,
+        extractor_norm="layer" if large else "group",
+        conv_bias=large,
+        pre_norm=large,
+        dim=32,
+        ffn_dim=64,
+        layers=2,
+        heads=2,
+        pos_kernel=16,
+        pos_groups=4,
+    )
+
+
+def write_pretrained(path, kind="base"):
+    """A random pre-trained checkpoint, made by stock fairseq, that stock can also fine-tune."""
+    from fairseq.models.wav2vec.wav2vec2 import Wav2Vec2Config, Wav2Vec2Model
+    from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
+    from omegaconf import OmegaConf
+
+    sizes = tiny_architecture(kind)
+    config = Wav2Vec2Config(
+        _name="wav2vec2",
+        conv_feature_layers=str(list(CONVOLUTIONS)),
+        extractor_mode="layer_norm" if kind == "large" else "default",
+        conv_bias=sizes.conv_bias,
+        layer_norm_first=sizes.pre_norm,
+        encoder_embed_dim=sizes.dim,
+        encoder_ffn_embed_dim=sizes.ffn_dim,
+        encoder_layers=sizes.layers,
+        encoder_attention_heads=sizes.heads,
+        conv_pos=sizes.pos_kernel,
+        conv_pos_groups=sizes.pos_groups,
+    )
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        weights = Wav2Vec2Model(config).state_dict()
+        for weight in weights.values():  # so that norms and biases are not all ones and zeros
+            weight += 0.05 * torch.randn_like(weight)
+    task = AudioPretrainingConfig(
+        _name="audio_pretraining", data="gone", normalize=kind == "large", tpu=False
+    )
+    cfg = {
+        name: OmegaConf.to_container(OmegaConf.structured(part), enum_to_str=True)
+        for name, part in (("model", config), ("task", task))
+    }
+    history = {
+        "criterion_name": "",
+        "optimizer_name": "",
+        "lr_scheduler_state": {},
+        "num_updates": 0,
+    }
+    state = {"cfg": cfg, "model": weights, "optimizer_history": [history]}
+    torch.save({**state, "extra_state": {"train_iterator": {"epoch": 1}}}, path)
+    return path
+
+
+def speak(text, rng, rate=16000):
+    """Each symbol is a tone of its own pitch, with a short pause after it."""
+    pieces = [np.zeros(int(rng.integers(rate // 20, rate // 10)))]
+    for symbol in text:
+        time = np.arange(int(rate * rng.uniform(0.10, 0.14))) / rate
+        pitch = 300 * 1.55 ** LETTERS.index(symbol)
+        pieces += [0.4 * np.sin(2 * np.pi * pitch * time), np.zeros(rate // 25)]
+    wave = np.concatenate(pieces)
+    return (wave + rng.normal(0, 0.003, len(wave))).astype(np.float32)
+
+
+def write_split(folder, name, texts, seed=0):
+    """`texts` are strings of LETTERS."""
+    rng, rows = np.random.default_rng(seed), [str(folder)]
+    for number, text in enumerate(texts):
+        wave = speak(text, rng)
+        soundfile.write(folder / f"{name}{number}.wav", wave, 16000)
+        rows.append(f"{name}{number}.wav\t{len(wave)}")
+    (folder / f"{name}.tsv").write_text("\n".join(rows) + "\n")
+    (folder / f"{name}.ltr").write_text("".join(" ".join(text) + "\n" for text in texts))
+
+
+def write_corpus(folder, train=24, valid=7, seed=0):
+    """A data folder with splits `train` and `valid` of clips from 0.4 to 1.7 s."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(seed)
+
+    def sentence():
+        words = (
+            rng.choice(list(LETTERS[:-1]), rng.integers(1, 5)) for _ in range(rng.integers(1, 3))
+        )
+        return "".join("".join(word) + "|" for word in words)
+
+    for name, count in (("train", train), ("valid", valid)):
+        write_split(folder, name, [sentence() for _ in range(count)], seed)
+    (folder / "dict.ltr.txt").write_text("".join(f"{symbol} 1\n" for symbol in LETTERS))
+    return folder
+
+
+@dataclass
+class Run:
+    status: int
+    output: str
+    save_dir: Path
+
+    def logged(self, tag):
+        """The JSON lines of `train_inner`, `train` or a validation split, with plain keys."""
+        lines = re.findall(rf"\[{tag}\]\[INFO\] - (\{{.*\}})", self.output)
+        return [
+            {key.removeprefix(f"{tag}_"): float(value) for key, value in json.loads(line).items()}
+            for line in lines
+        ]
+
+    def state(self, name="checkpoint_last.pt"):
+        return torch.load(self.save_dir / name, weights_only=True)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *options):
+    """The start of a command line for CPU ranks on loopback."""
+    where = options or ("--master-port", str(free_port()))
+    return [BIN / "torchrun", "--master-addr", "127.0.0.1", "--nproc-per-node", str(ranks), *where]
+
+
+def train_command(data, model, save_dir, *overrides, recipe="demo", ranks=1):
+    """Small fp32 batches on the CPU, logged at every update. Later overrides win."""
+    settings = {}
+    for override in (
+        "device=cpu",
+        "common.bf16=false",
+        "common.log_interval=1",
+        "dataset.max_tokens=64000",
+        "dataset.num_workers=1",
+        "optimization.max_update=4",
+        f"distributed_training.distributed_world_size={ranks}",
+        f"task.data={data}",
+        f"model.w2v_path={model}",
+        f"checkpoint.save_dir={save_dir}",
+        f"hydra.run.dir={save_dir}/hydra",
+        *overrides,
+    ):
+        settings[override.partition("=")[0]] = override
+    start = [*(torchrun(ranks) if ranks > 1 else []), BIN / "fairseq-hydra-train"]
+    return [*start, "--user-dir", "w2v_plugin", "--config-name", recipe, *settings.values()]
+
+
+def environment(**changes):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    return {**os.environ, **loopback, **{name: str(value) for name, value in changes.items()}}
+
+
+def execute(command, save_dir, check=True, cwd=None, env=None):
+    done = subprocess.run(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=cwd,
+        env=environment(**(env or {})),
+        timeout=900,
+    )
+    assert not check or done.returncode == 0, done.stdout[-5000:]
+    return Run(done.returncode, done.stdout, Path(save_dir))
+
+
+def train(data, model, save_dir, *overrides, recipe="demo", ranks=1, **options):
+    """Run `fairseq-hydra-train` in a process of its own."""
+    command = train_command(data, model, save_dir, *overrides, recipe=recipe, ranks=ranks)
+    return execute(command, save_dir, **options)

@@ -1,0 +1,103 @@
+"""The network as a fairseq model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from fairseq.models import BaseFairseqModel, register_model
+from omegaconf import OmegaConf
+from torch import Tensor
+
+from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.errors import InputError
+from w2v_plugin.nn.cache import ClipKey, FeatureCache
+from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.nn.network import CtcNetwork
+from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.plugin.options import MODEL, TASK, ModelConfig, refuse_unsupported
+from w2v_plugin.plugin.task import StaticAudioFinetuningTask
+
+logger = logging.getLogger(__name__)
+
+
+def _regularisation(cfg: ModelConfig) -> Regularisation:
+    settings = {field.name: getattr(cfg, field.name) for field in fields(Regularisation)}
+    if not cfg.apply_mask:
+        settings.update(mask_prob=0.0, mask_channel_prob=0.0)
+    try:
+        return Regularisation(**settings)
+    except InputError as error:
+        raise InputError(f"model.{error}.") from None
+
+
+@register_model(MODEL, dataclass=ModelConfig)
+class StaticWav2VecCtc(BaseFairseqModel):
+    def __init__(self, network: CtcNetwork, freeze_updates: int) -> None:
+        super().__init__()
+        self.w2v_encoder = network
+        self.freeze_updates, self.frozen = freeze_updates, False
+        self.feature_cache: FeatureCache | None = None
+
+    @classmethod
+    def build_model(cls, cfg: ModelConfig, task: Any) -> StaticWav2VecCtc:
+        if not isinstance(task, StaticAudioFinetuningTask):
+            raise InputError(f"The model {MODEL} needs task._name={TASK}.")
+        refuse_unsupported("model", cfg, ModelConfig)
+        regularisation, symbols = _regularisation(cfg), len(task.vocabulary)
+        if task.described is None:
+            if OmegaConf.is_missing(cfg, "w2v_path"):
+                raise InputError("Set model.w2v_path to a checkpoint, a folder or a hub name.")
+            start = load_checkpoint(cfg.w2v_path)
+            task.adopt(start, cfg.w2v_path)
+            if not cfg.no_pretrained_weights:
+                network = build_network(start, task.vocabulary, regularisation)
+                return cls(network, cfg.freeze_finetune_updates)
+        assert task.described is not None
+        network = CtcNetwork(task.described.architecture, symbols, regularisation)
+        return cls(network, cfg.freeze_finetune_updates)
+
+    def set_num_updates(self, num_updates: int) -> None:
+        """Freezing happens here: reading the count in `forward` would recompile at every step."""
+        frozen = num_updates < self.freeze_updates
+        if frozen != self.frozen:
+            self.frozen = frozen
+            self.w2v_encoder.freeze(frozen)
+
+    def forward(
+        self,
+        source: Tensor | PackedAudio,
+        padding_mask: Tensor | None = None,
+        keys: Sequence[ClipKey] | None = None,
+    ) -> dict[str, Any]:
+        """`encoder_out` is (frames, rows, symbols). Takes a packed batch, or stock's padded one."""
+        network = self.w2v_encoder
+        if isinstance(source, PackedAudio):
+            cache = self.feature_cache
+            features = cache.features(source, keys) if cache and keys is not None else None
+            return {"encoder_out": network(source, features).transpose(0, 1), "padding_mask": None}
+        model = network.architecture
+        audio = PackedAudio.from_padded(source, padding_mask, model).to(network.proj.weight.device)
+        frames = (source.shape[1] - model.field) // model.hop + 1
+        padding = torch.arange(frames, device=audio.lengths.device) >= audio.lengths
+        return {"encoder_out": network(audio)[:, :frames].transpose(0, 1), "padding_mask": padding}
+
+    def get_logits(self, net_output: dict[str, Any], normalize: bool = False) -> Tensor:
+        """As stock's: padded frames are certain to be blank."""
+        logits, padding = net_output["encoder_out"], net_output["padding_mask"]
+        if padding is not None:
+            blank = torch.arange(logits.shape[-1], device=logits.device) == 0
+            certain = torch.where(blank, 0, -torch.inf).to(logits.dtype)
+            logits = torch.where(padding.t()[..., None], certain, logits)
+        return F.log_softmax(logits.float(), -1) if normalize else logits
+
+    def get_normalized_probs(
+        self, net_output: dict[str, Any], log_probs: bool, sample: Any = None
+    ) -> Tensor:
+        normalised = self.get_logits(net_output, normalize=True)
+        return normalised if log_probs else normalised.exp()

@@ -1,0 +1,119 @@
+"""The options of the task, the criterion and the model: stock's, and the few that we add."""
+
+from dataclasses import dataclass, field
+from typing import Any, Optional
+
+from fairseq.criterions.ctc import CtcCriterionConfig
+from fairseq.models.wav2vec.wav2vec2_asr import Wav2Vec2CtcConfig
+from fairseq.tasks.audio_finetuning import AudioFinetuningConfig
+from omegaconf import II
+
+from w2v_plugin.errors import InputError
+
+TASK, CRITERION, MODEL = "static_audio_finetuning", "static_ctc", "static_wav2vec_ctc"
+
+# omegaconf 2.0 reads these annotations, and does not know `X | None`.
+# ruff: noqa: UP045
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class TaskConfig(AudioFinetuningConfig):
+    labels: Optional[str] = _option("ltr", "extension of the label files, such as ltr or phn")
+    normalize: Optional[bool] = _option(None, "standardise each clip; default: as the checkpoint")
+    max_shapes: Optional[int] = _option(
+        None, "batch shapes; default: 1 if compiled or on XLA, or 8"
+    )
+    feature_cache_gb: Optional[float] = _option(
+        None, "host memory a process for a frozen extractor's output; default: 1, and none on XLA"
+    )
+
+
+@dataclass
+class CriterionConfig(CtcCriterionConfig):
+    pass
+
+
+@dataclass
+class ModelConfig(Wav2Vec2CtcConfig):
+    compile: bool = _option(False, "compile the training step with torch.compile")
+    normalize: Optional[bool] = II("task.normalize")
+    require_same_masks: bool = _option(False, "must stay false: each clip gets its own count")
+
+
+_SEQ2SEQ = "It is for sequence-to-sequence models; validation reports wer, uer and cer without it."
+_SPANS = "Spans have one length and may overlap, as in every published recipe: that has one shape."
+_FROM_CHECKPOINT = "The network's sizes come from model.w2v_path."
+_BLANK = "The saved model would then decode differently outside fairseq."
+_ONE_TRAINER = "It needs fairseq's own trainer, which this task replaces."
+
+# Options that must keep their defaults, and why.
+REFUSED: dict[str, dict[str, str]] = {
+    "task": {
+        "binarized_dataset": "The .tsv manifest is read directly, and quickly.",
+        "num_batch_buckets": "Clips are packed, not bucketed: set task.max_shapes.",
+        "precompute_mask_indices": "Masks are drawn on the device.",
+        "text_compression_level": "Labels are held compactly already.",
+        **dict.fromkeys(
+            ["autoregressive", "eval_wer", "eval_wer_tokenizer", "eval_wer_post_process"], _SEQ2SEQ
+        ),
+        **dict.fromkeys(
+            [name for name in AudioFinetuningConfig.__dataclass_fields__ if "bleu" in name],
+            _SEQ2SEQ,
+        ),
+    },
+    "criterion": {
+        "wer_args": "Set wer_kenlm_model, wer_lexicon, wer_lm_weight and wer_word_score instead."
+    },
+    "model": {
+        **dict.fromkeys(["mask_selection", "mask_other", "no_mask_overlap"], _SPANS),
+        **dict.fromkeys(["mask_channel_selection", "mask_channel_other"], _SPANS),
+        **dict.fromkeys(["no_mask_channel_overlap", "mask_min_space"], _SPANS),
+        "mask_channel_min_space": _SPANS,
+        "require_same_masks": "It would thin every clip's masks to the shortest clip's count.",
+        **dict.fromkeys(["conv_feature_layers", "encoder_embed_dim", "w2v_args"], _FROM_CHECKPOINT),
+        **dict.fromkeys(["blank_weight", "blank_mode"], _BLANK),
+        "offload_activations": "Use model.checkpoint_activations=true.",
+        "min_params_to_wrap": "Every layer is checkpointed and sharded on its own.",
+    },
+    "common": {
+        "model_parallel_size": "Use distributed_training.ddp_backend=fully_sharded.",
+        "quantization_config_path": _ONE_TRAINER,
+        "fp16_scale_tolerance": "The loss scale is halved at every overflow.",
+        "empty_cache_freq": "The batch shapes are fixed, so memory does not fragment.",
+    },
+    "distributed_training": {
+        "pipeline_model_parallel": "Use distributed_training.ddp_backend=fully_sharded.",
+        "zero_sharding": "Use distributed_training.ddp_backend=fully_sharded.",
+        "cpu_offload": "It is fairscale's, and sharding here is torch's FSDP2.",
+        "use_sharded_state": "A checkpoint is one file, so that any mode can resume it.",
+        "ddp_comm_hook": "Gradients are averaged in fp32.",
+        "heartbeat_timeout": "A rank that fails ends the job without it.",
+    },
+    "dataset": {
+        "combine_valid_subsets": "List the splits in dataset.valid_subset, with commas.",
+        "grouped_shuffling": "Clips are packed and shuffled anew each epoch.",
+        "curriculum": "Clips are packed and shuffled anew each epoch.",
+    },
+    "optimization": {
+        "use_bmuf": _ONE_TRAINER,
+        "skip_remainder_batch": "Every clip is seen once an epoch; the last batch is padded.",
+    },
+    "checkpoint": {
+        "write_checkpoints_asynchronously": "A save must be whole before it replaces the last one.",
+        "checkpoint_shard_count": "A checkpoint is one file, so that any mode can resume it.",
+        "optimizer_overrides": "The optimizer's settings always come from the configuration.",
+    },
+    "ema": {"store_ema": _ONE_TRAINER},
+}
+
+
+def refuse_unsupported(group: str, cfg: Any, schema: Any) -> None:
+    """Raise if an option of this group that we cannot honour has left its default."""
+    for name, reason in REFUSED[group].items():
+        value, default = getattr(cfg, name), schema.__dataclass_fields__[name].default
+        if value != default and str(value) != str(default):
+            raise InputError(f"{group}.{name}={value} is not supported. {reason}")

@@ -1,0 +1,167 @@
+"""Every patch to fairseq and hydra. Runs of other tasks pass through to the stock code."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fairseq import utils
+from fairseq.distributed import utils as distributed_utils
+from fairseq.file_io import PathManager
+from hydra._internal import utils as hydra_utils
+from hydra.errors import CompactHydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from w2v_plugin.checkpoints.native import copy_state
+from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.launch import launch
+from w2v_plugin.plugin.setup import is_ours, set_up
+from w2v_plugin.plugin.trainer import StaticTrainer
+
+logger = logging.getLogger(__name__)
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def recipes() -> Path:
+    """Inside the package when it came from a wheel, and beside it in a checkout."""
+    packaged = PACKAGE / "recipes"
+    return packaged if packaged.is_dir() else PACKAGE.parent / "config"
+
+
+def _wrap(owner: Any, name: str, patch: Callable[..., Any]) -> None:
+    """Replace a function by `patch`, which gets the stock one as its first argument."""
+    stock = getattr(owner, name)
+    if getattr(stock, "func", None) is not patch:
+        setattr(owner, name, functools.partial(patch, stock))
+
+
+def _names_us(user_dir: str | None) -> bool:
+    return user_dir is not None and os.path.basename(os.path.normpath(user_dir)) == PACKAGE.name
+
+
+def accept_installed_package(stock: Callable[..., None], args: Any) -> None:
+    """Stock takes a user dir for a path, and looks for it after hydra has changed directory."""
+    user_dir = getattr(args, "user_dir", None)
+    if not _names_us(user_dir):
+        stock(args)
+    elif user_dir and user_dir != PACKAGE.name and Path(user_dir).resolve() != PACKAGE:
+        logger.warning(f"using the installed w2v_plugin in {PACKAGE}, not {user_dir}")
+
+
+def add_user_dir_flag(stock: Callable[[], None]) -> None:
+    """Stock `fairseq-hydra-train` rejects `--user-dir`, and does not know where the recipes are."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--user-dir")
+    parser.add_argument("--config-dir", "-cd")
+    known, words = parser.parse_known_args(sys.argv[1:])
+    keyed = [word.partition("=")[2] for word in words if word.startswith("common.user_dir=")]
+    if any(map(_names_us, [known.user_dir, *keyed])):
+        known.config_dir = known.config_dir or str(recipes())
+    if known.user_dir:
+        named = known.user_dir == PACKAGE.name
+        override = (
+            f"common.user_dir='{known.user_dir if named else os.path.abspath(known.user_dir)}'"
+        )
+        # Hydra takes its overrides in one run of words only.
+        first = next(
+            (n for n, word in enumerate(words) if "=" in word and word[0] != "-"), len(words)
+        )
+        words.insert(first, override)
+    sys.argv[1:] = [*(["--config-dir", known.config_dir] if known.config_dir else []), *words]
+    stock()
+
+
+def show_real_error(stock: Callable[..., Any], job: Callable[[], Any]) -> Any:
+    """Hydra 1.0's error printer itself fails on Python 3.10 and later, and hides the message."""
+    try:
+        return job()
+    except Exception as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        if isinstance(error, (InputError, CompactHydraException, OmegaConfBaseException)):
+            cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else ""
+            print(f"error: {error}\n{cause}".rstrip(), file=sys.stderr)
+        else:
+            traceback.print_exc()
+        sys.exit(1)
+
+
+def launch_our_way(stock: Callable[..., None], cfg: Any, main: Any, **kwargs: Any) -> None:
+    """Stock spawns TPU processes with functions that are gone, and insists on absent GPUs."""
+    if is_ours(cfg):
+        launch(cfg, stock)
+    else:
+        stock(cfg, main, **kwargs)
+
+
+def use_our_trainer(stock: Callable[[Any], None], cfg: Any) -> None:
+    """Wraps the last call before seeding starts XLA's runtime, after which SPMD would crash."""
+    from fairseq import trainer
+    from fairseq_cli import train
+
+    stock(cfg)
+    train.Trainer = (
+        functools.partial(StaticTrainer, set_up(cfg)) if is_ours(cfg) else trainer.Trainer
+    )
+
+
+def stay_finished(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> Any:
+    """Stock makes one more update each time that a finished run is started again."""
+    if isinstance(trainer, StaticTrainer) and trainer.finished:
+        logger.info("this run has reached optimization.max_update; raise it to train further")
+        return [None], True
+    return stock(cfg, trainer, *rest)
+
+
+def after_each_update(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> Any:
+    """Stock ignores SIGTERM, and would end an epoch with updates that are not yet read back."""
+    if isinstance(trainer, StaticTrainer):
+        trainer.after_update()
+    return stock(cfg, trainer, *rest)
+
+
+def copy_atomically(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> None:
+    """Stock writes `checkpoint_last.pt` as a plain copy, which a kill leaves cut short."""
+    if not isinstance(trainer, StaticTrainer):
+        stock(cfg, trainer, *rest)
+        return
+
+    def copy(source: str, target: str, overwrite: bool) -> bool:
+        copy_state(source, target)
+        return True
+
+    plain = PathManager.__dict__["copy"]
+    PathManager.copy = staticmethod(copy)
+    try:
+        stock(cfg, trainer, *rest)
+    finally:
+        PathManager.copy = plain
+
+
+def patch_training() -> None:
+    """Applied when the plugin is imported, in spawned ranks too."""
+    from fairseq import checkpoint_utils
+    from fairseq_cli import train
+
+    _wrap(utils, "import_user_module", accept_installed_package)
+    _wrap(train, "add_defaults", use_our_trainer)
+    _wrap(train, "train", stay_finished)
+    _wrap(train, "validate_and_save", after_each_update)
+    _wrap(checkpoint_utils, "save_checkpoint", copy_atomically)
+
+
+def patch_command(command: ModuleType) -> None:
+    """Applied by the start-up hook when one of fairseq's commands is imported."""
+    if command.__name__ == "fairseq_cli.hydra_train":
+        _wrap(command, "cli_main", add_user_dir_flag)
+        _wrap(hydra_utils, "run_and_report", show_real_error)
+        _wrap(distributed_utils, "call_main", launch_our_way)

@@ -1,0 +1,167 @@
+"""Turns a configuration into the facts of a run: its devices, its precision and its start."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq.dataclass.configs import FairseqConfig
+
+from w2v_plugin import devices
+from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.options import CRITERION, MODEL, REFUSED, TASK, refuse_unsupported
+
+logger = logging.getLogger(__name__)
+
+_BACKENDS = {
+    "pytorch_ddp": "pytorch_ddp",
+    "c10d": "pytorch_ddp",
+    "legacy_ddp": "legacy_ddp",
+    "no_c10d": "legacy_ddp",
+    "fully_sharded": "fully_sharded",
+}
+_SHARDABLE_OPTIMIZERS = ("adam", "sgd", "nag", "adagrad", "adadelta", "adamax")
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    dtype: torch.dtype  # of the products; weights, loss and optimizer state are fp32
+    devices: int
+    rank: int  # of this process; one process drives all XLA devices
+    backend: str
+    compiled: bool
+
+    @property
+    def on_xla(self) -> bool:
+        return self.device.type == "xla"
+
+    @property
+    def sharded(self) -> bool:
+        return self.backend == "fully_sharded" and self.devices > 1
+
+    @property
+    def traced(self) -> bool:
+        return self.on_xla or self.compiled
+
+
+def is_ours(cfg: Any) -> bool:
+    return getattr(cfg.task, "_name", None) == TASK
+
+
+def keep_global_batch(cfg: Any, present: int) -> None:
+    """Rescale `update_freq` for a number of devices other than the configured one."""
+    wanted, before = cfg.distributed_training.distributed_world_size, cfg.optimization.update_freq
+    if wanted == present:
+        return
+    after = [max(1, int(steps * wanted / present + 0.5)) for steps in before]
+    if os.environ.get("RANK", "0") == "0":
+        logger.warning(
+            f"distributed_world_size is {wanted}, but this run has {present} device(s): update_freq "
+            f"{list(before)} becomes {after}, so an update has {after[-1] * present} batches "
+            f"(configured: {before[-1] * wanted})"
+        )
+    cfg.optimization.update_freq = after
+    cfg.distributed_training.distributed_world_size = present
+
+
+def _open_spmd() -> tuple[torch.device, int]:
+    """SPMD must be switched on before anything, seeding included, starts XLA's runtime."""
+    several_hosts = InputError(
+        "This TPU has several hosts. One process drives all the devices and reads all the data, "
+        "so use a single host, such as a v4-8 or a v5e-8."
+    )
+    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        raise several_hosts
+    if devices.has_xla():
+        from torch_xla import runtime
+
+        runtime.use_spmd()
+    device = devices.open_device("xla")
+    if runtime.global_runtime_device_count() != runtime.addressable_runtime_device_count():
+        raise several_hosts
+    return device, runtime.global_runtime_device_count()
+
+
+def _check(cfg: Any) -> None:
+    for group, name in (("model", MODEL), ("criterion", CRITERION)):
+        if getattr(cfg[group], "_name", None) != name:
+            raise InputError(f"The task {TASK} makes packed batches: set {group}._name={name}.")
+    for group in REFUSED.keys() - {"task", "model", "criterion"}:
+        refuse_unsupported(group, cfg[group], FairseqConfig.__dataclass_fields__[group].default)
+    backend = str(cfg.distributed_training.ddp_backend)
+    if backend not in _BACKENDS:
+        raise InputError(f"ddp_backend={backend} is not supported. Use {', '.join(_BACKENDS)}.")
+    optimizer = getattr(cfg.optimizer, "_name", None)
+    if optimizer is None:
+        raise InputError("The configuration names no optimizer. Add optimizer._name: adam.")
+    if backend == "fully_sharded" and optimizer not in _SHARDABLE_OPTIMIZERS:
+        raise InputError(
+            f"The optimizer {optimizer} needs whole weights, and fully_sharded gives it parts. "
+            f"Use one of {', '.join(_SHARDABLE_OPTIMIZERS)}."
+        )
+    if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
+        raise InputError("Set dataset.max_tokens, the audio samples in one device's batch.")
+    if cfg.common.tpu and cfg.model.compile:
+        raise InputError("model.compile is for CPU and GPU: XLA compiles the step already.")
+    if cfg.common.tpu and cfg.task.feature_cache_gb:
+        raise InputError(
+            "task.feature_cache_gb is for CPU and GPU: on XLA the cache would need a second graph, "
+            "and a read from the device at every step."
+        )
+    scores = ("loss", "nll_loss", "wer", "raw_wer", "uer", "cer")
+    if cfg.checkpoint.best_checkpoint_metric not in scores:
+        raise InputError(f"checkpoint.best_checkpoint_metric must be one of {', '.join(scores)}.")
+
+
+def _wanted_type(common: Any) -> torch.dtype:
+    if common.bf16 or common.memory_efficient_bf16:
+        return torch.bfloat16
+    half = common.fp16 or common.memory_efficient_fp16 or common.amp
+    return torch.float16 if half else torch.float32
+
+
+def _start_from_saved(cfg: Any) -> None:
+    """A run that will resume takes its network from that file, and needs no other."""
+    options = cfg.checkpoint
+    suffix = options.checkpoint_suffix or ""
+    if options.restore_file != "checkpoint_last.pt":
+        candidates = [options.restore_file.replace(".pt", f"{suffix}.pt")]
+    else:
+        last = os.path.join(options.save_dir, f"checkpoint_last{suffix}.pt")
+        candidates = [last, options.continue_once, options.finetune_from_model]
+    saved = next((path for path in candidates if path and Path(path).exists()), None)
+    if saved:
+        cfg.model.w2v_path = saved
+        cfg.model.no_pretrained_weights = False
+    elif options.restore_file != "checkpoint_last.pt":
+        raise InputError(f"checkpoint.restore_file: there is no file {candidates[0]}.")
+    if saved == options.finetune_from_model:  # its weights are all that is wanted
+        options.finetune_from_model = None
+
+
+def set_up(cfg: Any) -> Setup:
+    """Also clears the settings that would send fairseq down its own XLA and fairscale paths."""
+    _check(cfg)
+    distributed = cfg.distributed_training
+    count, backend = distributed.distributed_world_size, _BACKENDS[str(distributed.ddp_backend)]
+    if cfg.common.tpu:
+        device, count = _open_spmd()
+        keep_global_batch(cfg, count)
+    elif torch.cuda.is_available() and not cfg.common.cpu:
+        device = torch.device("cuda", torch.cuda.current_device())
+    else:
+        device = torch.device("cpu")
+    dtype, change = devices.choose_precision(device, _wanted_type(cfg.common))
+    if change:
+        logger.info(change)
+    _start_from_saved(cfg)
+    cfg.common.tpu = cfg.task.tpu = distributed.tpu = False
+    distributed.ddp_backend = "pytorch_ddp"
+    cfg.dataset.ignore_unused_valid_subsets = True  # stock takes a file valid1.wav for a split
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    return Setup(device, dtype, count, rank, backend, cfg.model.compile)

@@ -1,0 +1,129 @@
+"""The task: a data folder's splits and dictionary, cut into batches for a model."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fairseq.data import Dictionary
+from fairseq.tasks import FairseqTask, register_task
+
+from w2v_plugin.checkpoints import Checkpoint
+from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
+from w2v_plugin.data.batches import Batching, PackedSplit
+from w2v_plugin.data.corpus import Split, load_split
+from w2v_plugin.data.dictionary import read_dictionary
+from w2v_plugin.data.shapes import MOST_SHAPES
+from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.iterator import EpochIterator
+from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported
+
+logger = logging.getLogger(__name__)
+
+EAGER_SHAPES = 8
+
+
+@register_task(TASK, dataclass=TaskConfig)
+class StaticAudioFinetuningTask(FairseqTask):
+    def __init__(self, cfg: TaskConfig) -> None:
+        super().__init__(cfg)
+        refuse_unsupported("task", cfg, TaskConfig)
+        if cfg.max_shapes is not None and not 1 <= cfg.max_shapes <= MOST_SHAPES:
+            raise InputError(f"task.max_shapes={cfg.max_shapes} must be from 1 to {MOST_SHAPES}.")
+        if (cfg.feature_cache_gb or 0) < 0:
+            raise InputError("task.feature_cache_gb must not be negative; 0 turns the cache off.")
+        # What the model is, without weights: from a saved task state, or else from `adopt`.
+        self.described: Checkpoint | None = None
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        if not self.cfg.labels:
+            raise InputError("task.labels is empty. Set it to the label files' extension: ltr.")
+        return read_dictionary(Path(self.cfg.data) / f"dict.{self.cfg.labels}.txt")
+
+    @functools.cached_property
+    def target_dictionary(self) -> Dictionary:
+        dictionary = Dictionary()
+        for symbol in self.vocabulary.symbols[len(FAIRSEQ_SPECIALS) :]:
+            dictionary.add_symbol(symbol)
+        return dictionary
+
+    @property
+    def source_dictionary(self) -> None:
+        return None
+
+    def adopt(self, start: Checkpoint, source: str) -> None:
+        """Prepare audio as the starting model expects it."""
+        if start.sample_rate != self.cfg.sample_rate:
+            raise InputError(
+                f"{source} takes {start.sample_rate} Hz audio, but task.sample_rate is "
+                f"{self.cfg.sample_rate}. Set it to {start.sample_rate}: files are resampled."
+            )
+        normalize = bool(start.normalize) if self.cfg.normalize is None else self.cfg.normalize
+        if start.normalize is None and self.cfg.normalize is None:
+            logger.warning(f"{source} does not say if it wants task.normalize; taking false")
+        elif start.normalize not in (None, normalize):
+            logger.warning(
+                f"task.normalize={normalize}, but {source} was trained with {start.normalize}. "
+                "Remove the setting to follow the checkpoint."
+            )
+        self.described = replace(start, weights={}, normalize=normalize)
+
+    def state_dict(self) -> dict[str, Any]:
+        model = self.described
+        assert model is not None
+        arguments = model.architecture, self.vocabulary, bool(model.normalize), model.sample_rate
+        return {HEADER: make_header(*arguments)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.described = parse_header(state_dict[HEADER], "the checkpoint")
+        assert self.described.vocabulary is not None
+        self.vocabulary = self.described.vocabulary
+
+    def load_dataset(self, split: str, combine: bool = False, **_: Any) -> None:
+        cfg = self.cfg
+        clips = load_split(Path(cfg.data), split, cfg.labels, self.vocabulary, cfg.sample_rate)
+        for warning in clips.warnings:
+            logger.warning(warning)
+        self.datasets[split] = clips
+
+    def dataset(self, split: str) -> Split:
+        if split not in self.datasets:
+            self.load_dataset(split)
+        return self.datasets[split]
+
+    def batching(self, max_tokens: int | None, max_clips: int | None, **rest: Any) -> Batching:
+        model, cfg = self.described, self.cfg
+        assert model is not None, "build the model first"
+        rest["max_shapes"] = cfg.max_shapes or rest.get("max_shapes", EAGER_SHAPES)
+        return Batching(
+            model.architecture,
+            bool(model.normalize),
+            max_tokens,
+            max_clips,
+            min_samples=cfg.min_sample_size,
+            max_samples=cfg.max_sample_size,
+            **rest,
+        )
+
+    def get_batch_iterator(
+        self,
+        dataset: Split,
+        max_tokens: int | None = None,
+        max_sentences: int | None = None,
+        num_shards: int = 1,
+        shard_id: int = 0,
+        num_workers: int = 0,
+        **_: Any,
+    ) -> EpochIterator:
+        """Batches for scoring, as `fairseq-validate` asks for them."""
+        name = next(name for name, split in self.datasets.items() if split is dataset)
+        batching = self.batching(max_tokens, max_sentences, devices=num_shards, rank=shard_id)
+        return EpochIterator(PackedSplit(name, dataset, batching, training=False), 0, num_workers)
+
+    def train_step(self, *_: Any, **__: Any) -> None:
+        raise InputError(f"{TASK} has its own trainer: start it with fairseq-hydra-train.")

@@ -1,10 +1,16 @@
 import gzip
 import importlib
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import soundfile
+import torch
 
+from tests import support
 from tests.prepare import sources
 from w2v_plugin.errors import InputError
 
@@ -87,3 +93,80 @@ def test_an_override_that_scoring_would_miss_is_refused(example, capsys):
     with pytest.raises(SystemExit):
         example("demo").main(["task.data=elsewhere"])
     assert "use --data" in capsys.readouterr().err
+
+
+def write_recogniser(folder):
+    """A random model that writes capitals, as the demo's real one does."""
+    from transformers import (
+        Wav2Vec2Config,
+        Wav2Vec2CTCTokenizer,
+        Wav2Vec2FeatureExtractor,
+        Wav2Vec2ForCTC,
+    )
+
+    symbols = ["<pad>", "<s>", "</s>", "<unk>", *"|AEILNOT"]
+    folder.mkdir()
+    (folder / "vocab.json").write_text(json.dumps({s: n for n, s in enumerate(symbols)}))
+    tokenizer = Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+    config = Wav2Vec2Config(
+        vocab_size=len(symbols),
+        conv_dim=[16] * 7,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_conv_pos_embeddings=16,
+        num_conv_pos_embedding_groups=4,
+    )
+    torch.manual_seed(0)
+    model = Wav2Vec2ForCTC(config).eval()
+    model.lm_head.bias.data[1:4] = -100
+    for part in (model, tokenizer, Wav2Vec2FeatureExtractor(do_normalize=False)):
+        part.save_pretrained(folder)
+
+    def transcribe(path):
+        audio = torch.from_numpy(soundfile.read(path, dtype="float32")[0])
+        best = torch.unique_consecutive(model(audio[None]).logits[0].argmax(-1))
+        return " ".join("".join(symbols[n] for n in best if n).replace("|", " ").split())
+
+    return transcribe
+
+
+def run_demo(folder, *arguments):
+    command = [sys.executable, EXAMPLES / "demo.py", "--updates", "3", *arguments]
+    small = ["dataset.max_tokens=64000", "common.bf16=false"]
+    result = subprocess.run([*command, *small], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    scores = re.findall(r"^  (\w+) +WER +([\d.]+)% +CER +([\d.]+)%$", result.stdout, re.MULTILINE)
+    return {name: (float(wer), float(cer)) for name, wer, cer in scores}
+
+
+def test_the_demo_on_a_users_recordings(tmp_path):
+    import jiwer
+
+    from w2v_plugin.decode.recognizer import Recognizer
+
+    sources.pairs(tmp_path / "my clips")
+    before = write_recogniser(tmp_path / "model")
+    out = tmp_path / "l'été, run 1"
+    scores = run_demo(tmp_path, "--data", "my clips", "--model", "model", "--out", out.name)
+
+    checkpoint = out / "checkpoints" / "checkpoint_last.pt"
+    assert torch.load(checkpoint, weights_only=True)["optimizer_history"][-1]["num_updates"] == 3
+    after = Recognizer.load(checkpoint, device="cpu").transcribe
+    paths, _, references = zip(*sources.read_rows(out / "data", "valid"), strict=True)
+    for name, transcribe in (("before", before), ("after", after)):
+        texts = list(references), [str(transcribe(path)).lower() for path in paths]
+        rates = 100 * jiwer.wer(*texts), 100 * jiwer.cer(*texts)
+        assert scores[name] == pytest.approx(rates, abs=0.051)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--device=cpu", "--device=tpu", "--compile"])
+def test_the_demo_on_a_prepared_folder_and_a_pretrained_model(option, tmp_path, request):
+    if option == "--device=tpu":
+        request.getfixturevalue("xla")
+    data = support.write_corpus(tmp_path / "data")
+    model = support.write_pretrained(tmp_path / "pretrained.pt")
+    assert set(run_demo(tmp_path, option, "--data", data, "--model", model)) == {"after"}
+    assert not (tmp_path / "runs/demo/data").exists()

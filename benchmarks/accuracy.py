@@ -217,9 +217,7 @@ def main() -> int:
             command.add_argument("--split", default="valid", help="the held-out split")
             continue
         command.add_argument("--model", default="facebook/wav2vec2-base-960h")
-        command.add_argument(
-            "--prompts", type=Path, default=Path.home() / ".cache/w2v_plugin/prompts"
-        )
+        command.add_argument("--prompts", type=Path, default=Path("runs/prompts"))
         command.add_argument("--clips", type=int, help="use only so many prompts")
         if check is long:
             command.add_argument("--minutes", type=float, default=60)

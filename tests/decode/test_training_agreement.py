@@ -1,0 +1,52 @@
+"""`w2v evaluate` gives the rates that real training logged for the same checkpoint."""
+
+import pytest
+import soundfile
+
+from tests.decode.models import noise
+from tests.decode.ngrams import write_arpa
+from tests.decode.test_evaluate import figures
+from tests.support import train, write_corpus, write_pretrained
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Validation also has a clip without a frame, an impossible one and an unknown letter."""
+    folder = write_corpus(tmp_path / "data", valid=20)
+    for name, seconds, labels in (("x", 0.01, "a |"), ("y", 0.1, "a a a a a |"), ("z", 1, "z a |")):
+        soundfile.write(folder / f"{name}.wav", noise(seconds), 16000)
+        with (folder / "valid.tsv").open("a") as manifest, (folder / "valid.ltr").open("a") as text:
+            print(f"{name}.wav\t{round(16000 * seconds)}", file=manifest)
+            print(labels, file=text)
+    return folder
+
+
+def trained(data, kind, *overrides):
+    """A few small updates, so that the model still writes many letters, most of them wrong."""
+    model = write_pretrained(data.parent / "model.pt", kind)
+    run = train(data, model, data.parent / "run", "optimization.lr=[0.0001]", *overrides)
+    return run.save_dir / "checkpoint_last.pt", run.logged("valid")[-1]
+
+
+def assert_agrees(out, logged):
+    assert figures(out, "WER")[0] == pytest.approx(logged["wer"], abs=0.011)
+    assert figures(out, "CER")[0] == pytest.approx(logged["cer"], abs=0.011)
+    assert figures(out, "CER")[1] > 0, "an all-blank model would agree under any decoding"
+
+
+def test_greedy_scores_agree(w2v, data):
+    checkpoint, logged = trained(data, "base")
+    assert_agrees(w2v("evaluate", checkpoint, data)[1], logged)
+
+
+@pytest.mark.slow
+def test_language_model_scores_agree(w2v, data):
+    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
+    lm = write_arpa(data / "lm.arpa", dict.fromkeys(["a", "b", "cd", "e", "ea", "dab"], -1))
+    settings = {"kenlm_model": lm, "lm_weight": 0.5, "word_score": -1.0}
+    checkpoint, logged = trained(
+        data, "large", *(f"criterion.wer_{name}={value}" for name, value in settings.items())
+    )
+    out = w2v("evaluate", checkpoint, data, "--lm", lm, "--lm-weight", 0.5, "--word-score", -1)[1]
+    assert_agrees(out, logged)
+    assert f"Without the language model: WER {logged['raw_wer']:.2f}%" in out

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.folders import Folder, tone
-from w2v_plugin.data import textfile
+from w2v_plugin.data import symbol_codes, textfile
 from w2v_plugin.data.audio import read_audio, read_header
 from w2v_plugin.data.corpus import load_split
 from w2v_plugin.data.labels import Labels
@@ -29,6 +29,8 @@ ALPHABETS = [
     ["ı", "İ", "é", "ж", "中", "ि", "한", "𠀀", "|"],
     ["AA1", "AA", "A", "t͡ʃ", "sil", "<unk>"],
     ["▁the", "▁", "ing", "é", "▁été", "x@@", "\x01"],
+    # Alike up to the 8 and 16 bytes that the table of symbols compares.
+    ["a" * size + last for size in (7, 8, 15, 16) for last in ("", "b")],
 ]
 savings = st.fixed_dictionaries(
     {
@@ -63,7 +65,11 @@ def test_labels_agree_with_splitting_each_line(data, alphabet, saving):
     lines = [unicodedata.normalize(form, space.join(row)) for row in rows]
     with saved({"plain": map(" ".join, rows)}, "\n", "utf-8", 1 << 18, 1 << 20) as folder:
         checksum = Labels(folder / "plain", None).checksum
-    with saved({"labels": lines}, **saving) as folder:
+    bits = data.draw(st.sampled_from([1, 18]))  # in a table of two slots, symbols collide
+    with (
+        saved({"labels": lines}, **saving) as folder,
+        mock.patch.object(symbol_codes, "_TABLE_BITS", bits),
+    ):
         labels = Labels(folder / "labels", Vocabulary(known))
         for number, row in enumerate(rows):
             ids = [known.index(symbol) if symbol in known else 3 for symbol in row]

@@ -52,3 +52,20 @@ def device(request):
     import torch
 
     return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A data folder that no test changes."""
+    from tests.support import write_corpus
+
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """Tiny pre-trained fairseq checkpoints, by kind."""
+    from tests.support import write_pretrained
+
+    folder = tmp_path_factory.mktemp("pretrained")
+    return {kind: write_pretrained(folder / f"{kind}.pt", kind) for kind in ("base", "large")}

@@ -1,11 +1,14 @@
 """Tiny models, a toy language of tones, and the real training command."""
 
 import json
+import multiprocessing
 import os
 import re
 import socket
 import subprocess
 import sys
+import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,9 +87,9 @@ def speak(text, rng, rate=16000):
     """Each symbol is a tone of its own pitch, with a short pause after it."""
     pieces = [np.zeros(int(rng.integers(rate // 20, rate // 10)))]
     for symbol in text:
-        time = np.arange(int(rate * rng.uniform(0.10, 0.14))) / rate
+        clock = np.arange(int(rate * rng.uniform(0.10, 0.14))) / rate
         pitch = 300 * 1.55 ** LETTERS.index(symbol)
-        pieces += [0.4 * np.sin(2 * np.pi * pitch * time), np.zeros(rate // 25)]
+        pieces += [0.4 * np.sin(2 * np.pi * pitch * clock), np.zeros(rate // 25)]
     wave = np.concatenate(pieces)
     return (wave + rng.normal(0, 0.003, len(wave))).astype(np.float32)
 
@@ -167,8 +170,8 @@ def train_command(data, model, save_dir, *overrides, recipe="demo", ranks=1):
         *overrides,
     ):
         settings[override.partition("=")[0]] = override
-    start = [*(torchrun(ranks) if ranks > 1 else []), BIN / "fairseq-hydra-train"]
-    return [*start, "--user-dir", "w2v_plugin", "--config-name", recipe, *settings.values()]
+    program = [*(torchrun(ranks) if ranks > 1 else []), BIN / "fairseq-hydra-train"]
+    return [*program, "--user-dir", "w2v_plugin", "--config-name", recipe, *settings.values()]
 
 
 def environment(**changes):
@@ -176,21 +179,77 @@ def environment(**changes):
     return {**os.environ, **loopback, **{name: str(value) for name, value in changes.items()}}
 
 
-def execute(command, save_dir, check=True, cwd=None, env=None):
-    done = subprocess.run(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        cwd=cwd,
-        env=environment(**(env or {})),
-        timeout=900,
-    )
-    assert not check or done.returncode == 0, done.stdout[-5000:]
-    return Run(done.returncode, done.stdout, Path(save_dir))
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["fairseq_cli.hydra_train", "torch._dynamo", __name__])
 
 
-def train(data, model, save_dir, *overrides, recipe="demo", ranks=1, **options):
-    """Run `fairseq-hydra-train` in a process of its own."""
+def _enter(command, log, cwd, env, prelude):
+    from fairseq_cli import hydra_train
+
+    file = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    if prelude:
+        prelude()
+    sys.argv = command
+    hydra_train.cli_main()
+
+
+class Job:
+    """A running command.
+
+    `fairseq-hydra-train` is forked from a process that has imported it, which saves seconds a
+    test, unless `fresh` is set. `prelude` runs in the fork first, to inject a fault.
+    """
+
+    def __init__(self, command, save_dir, cwd=None, env=None, fresh=False, prelude=None):
+        self.save_dir, self._folder = Path(save_dir), tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        command, env = [str(word) for word in command], environment(**(env or {}))
+        cwd = cwd or self._folder.name
+        with self._log.open("w") as log:
+            if fresh or not command[0].endswith("fairseq-hydra-train"):
+                self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, env=env)
+            else:
+                self.process = _FORKS.Process(
+                    target=_enter, args=(command, self._log, cwd, env, prelude)
+                )
+                self.process.start()
+
+    def status(self):
+        process = self.process
+        return process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
+
+    def wait_for(self, text=None, timeout=900):
+        """Until the output holds `text`; without one, until the end."""
+        deadline = time.monotonic() + timeout
+        while self.status() is None and not (text and text in self._log.read_text()):
+            if time.monotonic() > deadline:
+                self.process.terminate()
+                raise AssertionError(f"no end after {timeout} s:\n{self._log.read_text()[-5000:]}")
+            time.sleep(0.02)
+        output = self._log.read_text()
+        assert not text or text in output, output[-5000:]
+        return output
+
+    def finish(self, check=True):
+        output = self.wait_for()
+        assert not check or self.status() == 0, output[-5000:]
+        return Run(self.status(), output, self.save_dir)
+
+
+def start(data, model, save_dir, *overrides, recipe="demo", ranks=1, **options):
     command = train_command(data, model, save_dir, *overrides, recipe=recipe, ranks=ranks)
-    return execute(command, save_dir, **options)
+    return Job(command, save_dir, **options)
+
+
+def train(*arguments, check=True, **options):
+    """Run `fairseq-hydra-train` to its end, in a process of its own. Arguments as for `start`."""
+    return start(*arguments, **options).finish(check)
+
+
+def execute(command, save_dir, check=True, **options):
+    return Job(command, save_dir, **options).finish(check)

@@ -6,7 +6,7 @@ from typing import Any, Optional
 from fairseq.criterions.ctc import CtcCriterionConfig
 from fairseq.models.wav2vec.wav2vec2_asr import Wav2Vec2CtcConfig
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig
-from omegaconf import II
+from omegaconf import II, OmegaConf
 
 from w2v_plugin.errors import InputError
 
@@ -56,6 +56,8 @@ REFUSED: dict[str, dict[str, str]] = {
         "binarized_dataset": "The .tsv manifest is read directly, and quickly.",
         "num_batch_buckets": "Clips are packed, not bucketed: set task.max_shapes.",
         "precompute_mask_indices": "Masks are drawn on the device.",
+        "inferred_w2v_config": "Masks are drawn on the device.",
+        "eval_wer_config": _SEQ2SEQ,
         "text_compression_level": "Labels are held compactly already.",
         **dict.fromkeys(
             ["autoregressive", "eval_wer", "eval_wer_tokenizer", "eval_wer_post_process"], _SEQ2SEQ
@@ -113,7 +115,8 @@ REFUSED: dict[str, dict[str, str]] = {
 
 def refuse_unsupported(group: str, cfg: Any, schema: Any) -> None:
     """Raise if an option of this group that we cannot honour has left its default."""
+    defaults = OmegaConf.structured(schema)
     for name, reason in REFUSED[group].items():
-        value, default = getattr(cfg, name), schema.__dataclass_fields__[name].default
+        value, default = getattr(cfg, name), defaults[name]
         if value != default and str(value) != str(default):
             raise InputError(f"{group}.{name}={value} is not supported. {reason}")

@@ -200,6 +200,14 @@ class Spmd(OneDevice):
     def place(self, whole: Tensor, weight: Tensor) -> Tensor:
         return self._shard(whole.to(self.setup.device))
 
+    def collect(self, parts: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        if self.setup.sharded:  # reading a sharded tensor compiles every time; this, once
+            parts = [part.detach() * 1 for part in parts]
+            for part in parts:
+                self._spmd.mark_sharding(part, self._mesh, (None,) * part.dim())
+            devices.finish_step(self.setup.device)
+        return devices.to_host(parts)
+
 
 def spread(model: StaticWav2VecCtc, setup: Setup, cfg: Any) -> OneDevice:
     if setup.on_xla:

@@ -59,7 +59,7 @@ class Updater:
 
     def _zeros_like(self, part: Tensor) -> Tensor:
         weight = self._weight_of[part]
-        return self.parallel.place(torch.zeros(()).expand(weight.shape), weight).contiguous()
+        return self.parallel.place(torch.zeros(weight.shape), weight)
 
     def begin(self) -> None:
         self._loss = torch.zeros(1).to(self.setup.device, non_blocking=True)

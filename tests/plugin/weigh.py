@@ -1,0 +1,21 @@
+"""`fairseq-hydra-train`, printing the bytes of trained weights and Adam state that a rank holds."""
+
+from fairseq_cli import hydra_train
+
+from w2v_plugin.plugin.trainer import StaticTrainer
+
+
+def held(tensors):
+    return sum(getattr(x, "_local_tensor", x).untyped_storage().nbytes() for x in tensors)
+
+
+def weigh(trainer, epoch):
+    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    states = trainer.updater.optimizer.optimizer.state.values()
+    moments = [state[key] for state in states for key in ("exp_avg", "exp_avg_sq")]
+    print(f"holds {held(weights)} of weights and {held(moments)} of state\n", end="", flush=True)
+
+
+if __name__ == "__main__":
+    StaticTrainer.begin_valid_epoch = weigh
+    hydra_train.cli_main()

@@ -1,0 +1,35 @@
+# Each target sets up what it needs in .venv. On a TPU machine add EXTRAS=tpu.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),xla,export)
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+.PHONY: install demo lint test test-full bench
+
+install: $(VENV)/.has-export
+
+demo: $(VENV)/.has-export
+	$(BIN)/python examples/demo.py $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint $(VENV)/.has-lm
+	$(BIN)/pytest $(ARGS)
+
+test-full: lint $(VENV)/.has-lm $(VENV)/.has-deepspeed
+	$(BIN)/pytest -m "" $(ARGS)
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.has-%: setup.py | $(BIN)/uv
+	$(INSTALL) --editable ".[$(EXTRAS),$*]"
+	touch $@

@@ -1,0 +1,25 @@
+"""`w2v doctor`."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=["auto", "cpu", "gpu", "tpu"],
+        default="auto",
+        help="tpu is torch-xla on the devices that PJRT_DEVICE names (default: the fastest present)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from w2v_plugin.doctor import examine
+
+    faults = 0
+    for topic, text, sound in examine(args.device):
+        print(f"{'ok' if sound else 'FAULT':<6}{topic:<10}{text}", flush=True)
+        faults += not sound
+    print(f"{faults} fault(s). Paste this into a bug report." if faults else "No fault found.")
+    return int(faults > 0)

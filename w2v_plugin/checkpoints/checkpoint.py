@@ -75,7 +75,22 @@ def normalizes(checkpoint: Checkpoint, where: object) -> bool:
 def checked_weights(
     weights: Mapping[str, Any], architecture: Architecture, symbols: int | None, where: object
 ) -> dict[str, Tensor]:
-    """The weights in fp32, if they are exactly those of the architecture."""
+    """The weights in fp32, if they are finite and exactly those of the architecture."""
+    check_shapes(weights, architecture, symbols, where)
+    result = {}
+    for name, saved in weights.items():
+        # A copy: a mapped tensor would crash the process if someone then overwrote its file.
+        value = saved.detach().to("cpu", torch.float32, copy=True)
+        if torch.stack(value.aminmax()).isfinite().all():
+            result[name] = value
+        elif name != MASK_EMBEDDING:  # transformers can save this one uninitialised
+            raise InputError(f"{where}: {name} holds NaN or infinity. Use an earlier checkpoint.")
+    return result
+
+
+def check_shapes(
+    weights: Mapping[str, Any], architecture: Architecture, symbols: int | None, where: object
+) -> None:
     for name, value in weights.items():
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
             raise InputError(
@@ -100,19 +115,12 @@ def checked_weights(
         raise InputError(
             f"{where}: the weights {_some(missing)} are missing. Fetch or save the model again."
         )
-    result = {}
     for name, shape in shapes.items():
         if tuple(weights[name].shape) != shape:
             raise InputError(
                 f"{where}: {name} has shape {tuple(weights[name].shape)}, but the configuration "
                 f"implies {shape}. Use the configuration that was saved with these weights."
             )
-        value = weights[name].detach().float()
-        if torch.stack(value.aminmax()).isfinite().all():
-            result[name] = value
-        elif name != MASK_EMBEDDING:  # transformers can save this one uninitialised
-            raise InputError(f"{where}: {name} holds NaN or infinity. Use an earlier checkpoint.")
-    return result
 
 
 def output_size(weights: Mapping[str, Any]) -> int | None:

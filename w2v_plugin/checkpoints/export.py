@@ -21,6 +21,7 @@ from w2v_plugin.errors import InputError
 # Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
 _TOLERANCE = 5e-4
 _PROBE_FRAMES = 100
+_STAGING = ".w2v-export-"
 
 
 def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
@@ -29,7 +30,7 @@ def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
         to_transformers.require_library()
     elif out.suffix != ".pt":
         out = out / "model.pt"
-    if out.exists() and not (target == "transformers" and out.is_dir() and not os.listdir(out)):
+    if out.exists() and not (target == "transformers" and _is_empty_folder(out)):
         raise InputError(f"{out} exists and is never overwritten. Remove it or choose another.")
 
     checkpoint = load_checkpoint(source)
@@ -46,7 +47,7 @@ def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
     folder = out if target == "transformers" else out.parent
     folder.mkdir(parents=True, exist_ok=True)
     # Inside the target, so that the files move within one file system.
-    with tempfile.TemporaryDirectory(prefix=".w2v-export-", dir=folder) as name:
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
         staging = Path(name)
         if target == "transformers":
             to_transformers.write(checkpoint, vocabulary, staging)
@@ -64,6 +65,11 @@ def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
         for file in sorted(staging.iterdir(), key=lambda f: f.name in ("config.json", out.name)):
             os.replace(file, folder / file.name)
     return out, difference
+
+
+def _is_empty_folder(path: Path) -> bool:
+    """What a killed export left behind does not count."""
+    return path.is_dir() and all(name.startswith(_STAGING) for name in os.listdir(path))
 
 
 def _probe(checkpoint: Checkpoint) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -72,14 +72,13 @@ class CtcModel(nn.Module):
 
     def save(self, path: str | Path) -> None:
         """Write a file that every `w2v` command and `model.w2v_path` take."""
-        saved: Mapping[str, Tensor] = self.w2v_encoder.state_dict()
+        saved = self.w2v_encoder.state_dict()
         if any(value.numel() == 0 for value in saved.values()):
             raise InputError(
                 f"{path}: the weights are sharded. Save inside "
                 "`with deepspeed.zero.GatheredParameters(model.parameters())`."
             )
-        copies = {name: value.to("cpu", torch.float32, copy=True) for name, value in saved.items()}
-        weights = checked_weights(copies, self._architecture, len(self.vocabulary), path)
+        weights = checked_weights(saved, self._architecture, len(self.vocabulary), path)
         header = make_header(self._architecture, self.vocabulary, self.normalize, self.sample_rate)
         named = {PREFIX + name: value for name, value in weights.items()}
         write_state({HEADER: header, "model": named}, path)

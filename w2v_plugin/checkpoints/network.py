@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import unicodedata
-from typing import TYPE_CHECKING
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from w2v_plugin.checkpoints.checkpoint import (
     MASK_EMBEDDING,
@@ -14,13 +18,21 @@ from w2v_plugin.checkpoints.checkpoint import (
 )
 from w2v_plugin.data.vocabulary import Vocabulary
 from w2v_plugin.nn.network import CtcNetwork
-
-if TYPE_CHECKING:
-    from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.nn.regularisation import Regularisation
 
 logger = logging.getLogger(__name__)
 
 _LISTED = 20
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Drawing weights that are about to be overwritten takes longer than reading the file."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (nn.init.kaiming_uniform_, nn.init.normal_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 def build_network(
@@ -31,7 +43,9 @@ def build_network(
     """A network with the checkpoint's weights. What the checkpoint lacks comes from the seed."""
     if vocabulary is None:
         vocabulary = require_vocabulary(checkpoint, "the checkpoint")
-    network = CtcNetwork(checkpoint.architecture, len(vocabulary), regularisation)
+    as_it_is = vocabulary == checkpoint.vocabulary and regularisation is None
+    with _SkipInitialisation() if as_it_is else contextlib.nullcontext():
+        network = CtcNetwork(checkpoint.architecture, len(vocabulary), regularisation)
     initial = network.state_dict()
     weights = dict(checkpoint.weights)
     if MASK_EMBEDDING not in weights:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.checkpoints.checkpoint import checked_weights
+from w2v_plugin.checkpoints.checkpoint import check_shapes
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.architecture import Architecture
 
@@ -32,16 +32,11 @@ PUBLISHED = {
 
 def published_architecture(weights: Mapping[str, Any], path: Path, pointer: str) -> Architecture:
     conv_bias = "w2v_model.feature_extractor.conv_layers.0.0.bias" in weights
-    # Stand-ins with the same shapes and one shared zero: other faults get their own message later.
-    shapes = {
-        name: value.new_zeros(()).expand(value.shape) if hasattr(value, "new_zeros") else value
-        for name, value in weights.items()
-    }
     way_out = f"put that file beside this one, named {Path(pointer).name or 'as in w2v_path'}"
     for name, published in PUBLISHED.items():
         architecture = replace(published, conv_bias=conv_bias)
         try:
-            checked_weights(shapes, architecture, None, path)
+            check_shapes(weights, architecture, None, path)
         except InputError:
             continue
         logger.warning(

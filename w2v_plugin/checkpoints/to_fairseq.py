@@ -60,7 +60,7 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, staging: Path, out: Pa
     state = {
         "args": None,
         "cfg": config,
-        "model": {PREFIX + name: value.clone() for name, value in weights.items()},
+        "model": {PREFIX + name: value for name, value in weights.items()},
         "optimizer_history": [
             {
                 "criterion_name": "CtcCriterion",
@@ -77,7 +77,7 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, staging: Path, out: Pa
 
 def run(path: Path, probe: Tensor, vocabulary: Vocabulary) -> Tensor:
     """Stock fairseq's logits (frames, symbols), in our order of symbols."""
-    exchange = path.with_name(".probe")
+    exchange = path.with_name("probe.tensors")
     torch.save(probe, exchange)
     command = [sys.executable, "-c", _CHECK, str(path.absolute()), exchange.name]
     # In the staging folder, so that a folder named fairseq in the user's cannot shadow the package.

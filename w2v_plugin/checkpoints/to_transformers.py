@@ -37,7 +37,7 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
         weights["w2v_model.post_extract_proj.weight"] = torch.eye(architecture.dim)
         weights["w2v_model.post_extract_proj.bias"] = torch.zeros(architecture.dim)
     renamed = {
-        transformers_name(name, architecture, model_type): value.contiguous().clone()
+        transformers_name(name, architecture, model_type): value.contiguous()
         for name, value in weights.items()
     }
     try:

@@ -1,0 +1,100 @@
+"""Runs `fairseq-hydra-train`, with the plugin or without, and reads the times from its log."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from benchmarks import processes
+from benchmarks.bench import Bench
+from benchmarks.summary import Run
+
+OURS, STOCK = "w2v_plugin", "stock fairseq"
+
+# The base_100h recipe's, but for LayerDrop, which would make a short run's time a matter of luck.
+REGULARISATION = {
+    "mask_prob": 0.65,
+    "mask_length": 10,
+    "mask_channel_prob": 0.5,
+    "mask_channel_length": 64,
+    "activation_dropout": 0.1,
+    "attention_dropout": 0.0,
+    "dropout": 0.0,
+    "final_dropout": 0.0,
+    "layerdrop": 0.0,
+}
+_LINE = re.compile(r"^\[([\d-]+ [\d:,]+)\]\[([\w.]+)\]\[INFO\] - (.*)", re.MULTILINE)
+
+
+def read_log(text: str) -> dict[str, Any]:
+    """Each epoch from its first batch to its last result, and when each update was logged."""
+    epochs, marks, last = [], [], {}
+    start = end = datetime.min
+    updates = 0
+    for stamp, source, message in _LINE.findall(text):
+        now = datetime.strptime(stamp, "%Y-%m-%d %H:%M:%S,%f")
+        if message == "Start iterating over samples":
+            start = now
+        elif message.startswith("end of epoch"):
+            end = now
+        elif source in ("train", "train_inner", "valid"):
+            logged = json.loads(message).items()
+            stats = last[source] = {key.removeprefix(f"{source}_"): value for key, value in logged}
+            done = int(stats["num_updates"])
+            if source == "train_inner":
+                marks.append([done, now.timestamp()])
+            elif source == "train":
+                epoch = {"seconds": (end - start).total_seconds(), "updates": done - updates}
+                if "nsentences" in stats:  # on XLA, stock has figures at log steps only
+                    epoch["clips"] = round(float(stats["nsentences"]) * epoch["updates"])
+                    epoch["loss"] = float(stats["loss"])
+                epochs.append(epoch)
+                updates = done
+    return {"epochs": epochs, "marks": marks, "last": last}
+
+
+def train(
+    bench: Bench,
+    trainer: str,
+    model: Path,
+    data: Path,
+    settings: dict[str, Any],
+    log: Path,
+    xla: bool = False,
+    limit: float = processes.LIMIT,
+) -> Run:
+    """Nothing is saved, and nothing validated unless `settings` asks for it."""
+    xla = xla or bench.device == "tpu"
+    everything = {
+        "task.data": f"'{data}'",
+        "model.w2v_path": f"'{model}'",
+        "hydra.run.dir": f"'{bench.scratch / 'hydra'}'",
+        "checkpoint.save_dir": f"'{bench.scratch / 'checkpoints'}'",
+        "checkpoint.no_save": True,
+        "common.cpu": bench.device == "cpu" and not xla,
+        "common.tpu": xla,
+        "common.bf16": bench.bf16,
+        # Never reached: at a log step on XLA, stock asks for a memory figure that is gone.
+        "common.log_interval": 1_000_000,
+        "dataset.max_tokens": bench.max_tokens,
+        "dataset.valid_subset": "train",  # fairseq opens it even when it does not validate
+        "dataset.disable_validation": True,
+        # Stock forks its loaders anew each epoch, which these short epochs would overweight.
+        "dataset.num_workers": 0 if bench.device == "cpu" else 2,
+        "distributed_training.distributed_world_size": 1,
+        "optimization.update_freq": [1],
+        **{f"model.{key}": value for key, value in REGULARISATION.items()},
+        **settings,
+    }
+    command = [str(Path(sys.executable).with_name("fairseq-hydra-train"))]
+    if trainer == OURS:
+        command += ["--user-dir", "w2v_plugin", "--config-name", "base_100h"]
+    else:
+        command += ["--config-dir", str(Path(__file__).parent), "--config-name", "stock"]
+    command += [f"{key}={value}" for key, value in everything.items()]
+    run = processes.execute(command, log, limit=limit, **bench.process_options(xla))
+    return {**run, **read_log(log.read_text(encoding="utf-8", errors="replace"))}

@@ -1,0 +1,62 @@
+"""Transcribing a folder of clips, beside transformers' best setting that gives the same text."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+
+from benchmarks import speech
+from benchmarks.bench import Bench
+from benchmarks.processes import interleave
+from benchmarks.summary import Report, Run, Runs, contender_table, failure, highest, ratio, spreads
+from benchmarks.trainers import OURS
+
+REFERENCE = "transformers, one at a time, sdpa"
+
+
+def speed_table(runs: Runs, audio_seconds: float) -> str:
+    def changed(run: Run) -> int:
+        return sum(map(operator.ne, run["texts"], runs[REFERENCE][0]["texts"]))
+
+    speed = spreads(runs, lambda run: audio_seconds / run["seconds"])
+    start_up = spreads(runs, lambda run: run["wall"] - run["seconds"])
+    memory = spreads(runs, lambda run: run["memory"] / 1e9)
+    changes = {} if failure(runs[REFERENCE]) else spreads(runs, changed)
+    peer = highest(speed, (name for name in changes if name != OURS and not changes[name].high))
+
+    def cells(name: str) -> list[str]:
+        return [
+            f"{speed[name]:.1f}",
+            ratio(speed, name, peer),
+            f"{changes[name]:.0f}" if changes else "",
+            f"{start_up[name].median:.1f}",
+            f"{memory[name].median:.2f}",
+        ]
+
+    header = ["Audio s/s", "Times the best peer with the same text", "Clips with another text"]
+    return contender_table([*header, "Start-up and warm-up, s", "Peak memory, GB"], runs, cells)
+
+
+def run(bench: Bench) -> Report:
+    prompts = speech.read_prompts("en", bench.prompts)  # the model's language
+    clips = speech.sample(prompts, bench.max_tokens, 1 if bench.quick else 5)
+    folder = speech.write_corpus(bench.scratch / "english", clips)
+    peers = {
+        OURS: None,
+        REFERENCE: {"attention": "sdpa", "max_tokens": 0},
+        "transformers, one at a time, eager": {"attention": "eager", "max_tokens": 0},
+        "transformers, sorted batches, sdpa": {"attention": "sdpa", "max_tokens": bench.max_tokens},
+    }
+    shared = {"folder": str(folder), "model": bench.model, "bf16": bench.bf16}
+    contenders = {
+        name: partial(bench.work, "transcription", peer=peer, **shared)
+        for name, peer in peers.items()
+    }
+    runs = interleave("transcription", contenders, bench.rounds, bench.logs)
+    seconds = sum(speech.lengths(clips)) / speech.RATE
+    note = (
+        f"{bench.model} on {len(clips)} English prompts, {seconds:.0f} s, from files to text. "
+        "Texts are compared with transformers' for each clip alone."
+    )
+    text = f"{note}\n\n{speed_table(runs, seconds)}"
+    return Report(text, {"audio_seconds": seconds, "runs": runs})

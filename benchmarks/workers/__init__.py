@@ -1,0 +1,1 @@
+"""What runs in a contender's own process. Each module's `measure` takes and returns plain data."""

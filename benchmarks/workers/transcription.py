@@ -1,0 +1,61 @@
+"""From the files of a folder to their texts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import soundfile
+import torch
+
+from benchmarks.speech import RATE, sorted_batches
+from benchmarks.workers.clock import timed
+from w2v_plugin import devices
+
+Transcriber = Callable[[list[Path]], list[str]]
+
+
+def _ours(model: str, device: str, bf16: bool) -> Transcriber:
+    from w2v_plugin.decode.recognizer import Recognizer
+
+    recognizer = Recognizer.load(model, device=device, bf16=bf16)
+    return lambda paths: [transcript.text for transcript in recognizer.transcribe(paths)]
+
+
+def _transformers(
+    model: str, device: str, bf16: bool, attention: str, max_tokens: int
+) -> Transcriber:
+    """With `max_tokens` at 0, one clip at a time."""
+    from transformers import AutoModelForCTC, AutoProcessor
+
+    place, dtype = devices.open_device(device), torch.bfloat16 if bf16 else torch.float32
+    processor = AutoProcessor.from_pretrained(model)
+    network = AutoModelForCTC.from_pretrained(model, attn_implementation=attention).to(place).eval()
+
+    def transcribe(paths: list[Path]) -> list[str]:
+        waves = [soundfile.read(path, dtype="float32")[0] for path in paths]
+        texts = [""] * len(paths)
+        # One autocast for all clips, so that the weights are cast once.
+        with torch.no_grad(), devices.autocast(place, dtype):
+            for clips in sorted_batches([len(wave) for wave in waves], max_tokens):
+                audio = [waves[clip] for clip in clips]
+                inputs = processor(
+                    audio=audio, sampling_rate=RATE, padding=True, return_tensors="pt"
+                )
+                best = network(**inputs.to(place)).logits.argmax(-1).cpu()
+                for clip, text in zip(clips, processor.batch_decode(best), strict=True):
+                    texts[clip] = " ".join(text.split())
+        return texts
+
+    return transcribe
+
+
+def measure(folder: str, peer: dict[str, Any] | None, **common: Any) -> dict[str, Any]:
+    paths = sorted(Path(folder).glob("*.wav"))
+    transcribe = _transformers(**common, **peer) if peer else _ours(**common)
+    warm_up = timed(lambda: transcribe(paths[:1]))
+    start = time.perf_counter()
+    texts = transcribe(paths)
+    return {"seconds": time.perf_counter() - start, "warm_up": warm_up, "texts": texts}

@@ -109,6 +109,7 @@ distributed_training: {{distributed_world_size: 1}}
 criterion: {{_name: ctc}}
 optimization: {{max_update: 2, lr: [0.001]}}
 optimizer: {{_name: adam}}
+lr_scheduler: {{_name: fixed}}
 model: {{_name: wav2vec_ctc, w2v_path: {tmp_path / "pretrained.pt"}}}
 """
     )

@@ -96,6 +96,7 @@ def test_transformers_to_fairseq_puts_the_blank_and_specials_first(tmp_path, mon
     assert_close(our_output(tmp_path / "out" / "model.pt")[..., 3:], logits[..., 3:])
 
 
+@pytest.mark.slow
 def test_fairseq_file_beside_its_own_dictionary(tmp_path):
     theirs = write_finetuned(tmp_path / "model.pt")
     counted = "| 9\nA 7\nB 3\nC 2\nÈ 1\n".encode()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import reprlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from w2v_plugin.checkpoints.checkpoint import unsupported
 from w2v_plugin.errors import InputError
@@ -26,15 +26,15 @@ class Settings:
 
     def get(self, key: str, default: T) -> T:
         """The value, which must have the default's type. Null counts as absent."""
-        value = self.values.get(key)
+        value: Any = self.values.get(key)
         if value is None:
             return default
         kind: Any = type(default)
         if type(value) is int and (kind is float or (kind is bool and value in (0, 1))):
-            return kind(value)
+            value = kind(value)
         if type(value) is not kind:
             raise self.wrong(key, f"of type {kind.__name__}")
-        return value
+        return cast(T, value)
 
     def size(self, key: str, default: int) -> int:
         if (value := self.get(key, default)) < 1:

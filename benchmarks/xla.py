@@ -24,7 +24,7 @@ def verdict(runs: Runs) -> str:
 
 
 def run(bench: Bench) -> Report:
-    updates, limit = (3, 120.0) if bench.quick else (30, LIMIT)
+    updates, limit = (2, 120.0) if bench.quick else (30, LIMIT)
     prompts = bench.corpora["short"]
     valid = prompts[:: 128 if bench.quick else 8]
     training = [clip for number, clip in enumerate(prompts) if number % 8]

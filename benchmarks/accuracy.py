@@ -37,7 +37,7 @@ from prompts import fetch_prompts
 RATE = 16000
 CLOSE_CALL = 1e-2  # between transformers' top two logits
 MEMORY_LIMIT = 3e9
-WER_MARGIN = 2.0
+WER_MARGIN = 2.0  # points by which the long recording may be worse than its clips apart
 PAUSES = (0.2, 1.0)  # seconds between the clips of the long recording
 W2V = [sys.executable, "-c", "from w2v_plugin.cli.main import main; raise SystemExit(main())"]
 
@@ -134,7 +134,7 @@ def long(args: argparse.Namespace) -> bool:
     print(f"Mean confidence: right words {np.mean(right):.2f}, wrong {np.mean(mistaken):.2f}")
     return (
         memory < MEMORY_LIMIT
-        and abs(wer_whole - wer_apart) <= WER_MARGIN
+        and wer_whole - wer_apart <= WER_MARGIN
         and 100 * by_time.wer - wer_whole <= 0.5
         and outside <= 0.005 * len(whole["words"])
     )

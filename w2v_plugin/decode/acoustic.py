@@ -24,7 +24,6 @@ Progress = Callable[[float], object]  # is told the seconds of audio in each fin
 # from batches beyond its caches.
 _CPU_BATCH, _CPU_POOL = 1000, 30_000
 _DEVICE_BATCH, _DEVICE_POOL = 8000, 100_000
-_CPU_STRETCH = 100
 
 
 class Heard(NamedTuple):
@@ -119,22 +118,15 @@ class AcousticModel:
         return outputs
 
     def _features(self, audio: PackedAudio) -> torch.Tensor:
-        """The extractor's output for one clip a row, computed a short stretch at a time.
-
-        Its first layers hold 6.5 MB for each second of audio. Taken whole, that is fresh memory
-        from the system for every batch. The result is the same, as a clip brings its statistics.
-        """
-        hop, gap = self.architecture.hop, self.architecture.gap
-        rows = []
-        for row in range(len(audio.samples)):
-            clip = PackedAudio._make(x if x is None else x[row : row + 1] for x in audio)
-            stretches = []
-            for start in range(0, clip.samples.shape[1], _CPU_STRETCH * hop):
-                samples = clip.samples[:, start : start + (_CPU_STRETCH + gap) * hop]
-                features = self._network.w2v_model.feature_extractor(clip._replace(samples=samples))
-                stretches.append(features[:, :_CPU_STRETCH])
-            rows.append(torch.cat(stretches, 1))
-        return torch.cat(rows)
+        """The extractor's output for one clip a row, without the work on padding."""
+        extractor, model = self._network.w2v_model.feature_extractor, self.architecture
+        rows, samples = audio.samples.shape
+        features = torch.zeros(rows, samples // model.hop, model.feature_dim)
+        for row, frames in enumerate(audio.lengths[:, 0].tolist()):
+            if frames:
+                clip = PackedAudio._make(x if x is None else x[row : row + 1] for x in audio)
+                features[row, :frames] = extractor.in_stretches(clip, frames)
+        return features
 
     def _heard(self, windows: list[Emissions], samples: int, log_probs: bool) -> Heard | InputError:
         if not windows:

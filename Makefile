@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),xla,export)
+JOBS ?= 2
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
 .PHONY: install demo lint test test-full bench
 
@@ -18,10 +19,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 
 test: lint $(VENV)/.has-lm
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 test-full: lint $(VENV)/.has-lm $(VENV)/.has-deepspeed
-	$(BIN)/pytest -m "" $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "" $(ARGS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -70,6 +70,15 @@ setup(
         "export": ["transformers"],
         "deepspeed": ["deepspeed", "ninja"],
         "bench": ["transformers", "optax", "matplotlib"],
-        "dev": ["pytest", "hypothesis", "transformers", "jiwer", "tensorboardX", "ruff", "mypy"],
+        "dev": [
+            "pytest",
+            "pytest-xdist",
+            "hypothesis",
+            "transformers",
+            "jiwer",
+            "tensorboardX",
+            "ruff",
+            "mypy",
+        ],
     },
 )

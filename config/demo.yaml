@@ -19,7 +19,7 @@ distributed_training:
   distributed_world_size: 1
 
 optimization:
-  max_update: 150
+  max_update: 120
   lr: [0.0001]
   update_freq: [1]
 

@@ -78,7 +78,11 @@ def write_pretrained(path, kind="base"):
         "lr_scheduler_state": {},
         "num_updates": 0,
     }
-    state = {"cfg": cfg, "model": weights, "optimizer_history": [history]}
+    state = {
+        "cfg": {**cfg, "criterion": None, "lr_scheduler": None},
+        "model": weights,
+        "optimizer_history": [history],
+    }
     torch.save({**state, "extra_state": {"train_iterator": {"epoch": 1}}}, path)
     return path
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
 import os
@@ -57,6 +58,15 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def replicate(tensor: Tensor) -> None:
+    """Have each XLA device end the step with all of a result: reading a split one compiles anew."""
+    if tensor.device.type == "xla":
+        from torch_xla.distributed import spmd
+
+        if (mesh := spmd.get_global_mesh()) is not None:
+            spmd.mark_sharding(tensor, mesh, (None,) * tensor.dim())
+
+
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     """CPU copies. On XLA this is one transfer, which compiles nothing for finished tensors."""
     if tensors and tensors[0].device.type == "xla":
@@ -106,6 +116,17 @@ def describe(device: torch.device) -> str:
 def prefers_onednn() -> bool:
     """Whether fp32 products should go to oneDNN: torch's default, MKL, is tuned for Intel alone."""
     return torch.backends.mkldnn.is_available() and _cpu_info().get("vendor_id") == "AuthenticAMD"
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the system, for the rest of the process.
+
+    A step on a CPU frees gigabytes that the next one needs again, and every fresh page faults.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**30)
 
 
 def _native_types(device: torch.device) -> list[torch.dtype]:

@@ -101,13 +101,13 @@ def test_xla_is_ten_times_as_exact_as_fp32_torch_and_stays_on_the_device(xla):
 
 
 def test_the_pieces_of_a_tpu_product_survive_bf16(xla, monkeypatch):
-    from w2v_plugin.ctc.xla import split_bmm
+    from w2v_plugin.ctc.xla import split_product
 
     x = -30 * torch.rand(2, 50, 8, generator=torch.Generator().manual_seed(0))
     one_hot = torch.eye(8).expand(2, 8, 8)
-    on_xla = split_bmm(x.to(xla), one_hot.to(xla)).cpu()
-    monkeypatch.setattr(torch, "bmm", lambda a, b: a.bfloat16().float() @ b)
-    for result in (on_xla, split_bmm(x, one_hot)):
+    on_xla = split_product(x.to(xla), one_hot.to(xla)).cpu()
+    monkeypatch.setattr(torch, "einsum", lambda _, a, b: a.bfloat16().float() @ b)
+    for result in (on_xla, split_product(x, one_hot)):
         torch.testing.assert_close(result, x, rtol=0, atol=1e-5)
 
 

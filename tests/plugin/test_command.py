@@ -168,9 +168,13 @@ def test_every_stock_option_is_honoured_or_refused():
 
 
 def test_waits_longer_than_the_run_and_a_silent_model_are_explained(corpus, pretrained, tmp_path):
-    options = "model.freeze_finetune_updates=99", "optimization.lr=[0.3]"
-    run = train(corpus, pretrained["base"], tmp_path, *options, "optimization.max_update=24")
-    assert "freeze_finetune_updates=99 covers the whole run" in run.output
-    assert "the model gives only blanks" in run.output
-    run = train(corpus, pretrained["base"], tmp_path / "2", "dataset.validate_interval=50")
+    run = train(corpus, pretrained["base"], tmp_path / "first", "dataset.validate_interval=50")
     assert "validate_interval=50 epochs is longer than the run" in run.output
+    assert "only blanks" not in run.output
+    state = run.state()
+    state["model"]["w2v_encoder.proj.bias"][0] = 30
+    torch.save(state, tmp_path / "silent.pt")
+    options = "model.freeze_finetune_updates=99", "dataset.validate_interval_updates=2"
+    run = train(corpus, tmp_path / "silent.pt", tmp_path, *options)
+    assert "freeze_finetune_updates=99 covers the whole run" in run.output
+    assert re.search("the model gives only blanks.*frozen until update 99", run.output)

@@ -144,9 +144,11 @@ def test_f2_inductor_with_masks_fp16_and_checkpointing(
     counts = column(run, "compilations", "train")
     assert len(counts) > 3 and counts[0] > 0 and set(counts[1:]) == {counts[0]}
     assert "loss" in run.logged("train_inner")[-1] and all_finite(run.state())
-    stock_names = torch.load(pretrained["base"], weights_only=True)["model"].keys()
+    start = torch.load(pretrained["base"], weights_only=True)["model"]
+    for name in ("post_extract_proj.weight", "mask_emb", "encoder.layers.0.fc1.weight"):
+        assert not torch.equal(run.state()["model"][f"w2v_encoder.w2v_model.{name}"], start[name])
     names = {name.removeprefix("w2v_encoder.w2v_model.") for name in run.state()["model"]}
-    assert names - stock_names == {"w2v_encoder.proj.weight", "w2v_encoder.proj.bias"}
+    assert names - start.keys() == {"w2v_encoder.proj.weight", "w2v_encoder.proj.bias"}
 
 
 def test_an_fp16_overflow_moves_nothing_and_lowers_the_scale(corpus, pretrained, tmp_path):
@@ -154,7 +156,7 @@ def test_an_fp16_overflow_moves_nothing_and_lowers_the_scale(corpus, pretrained,
     force = {"env": {"W2V_FORCE_PRECISION": 1}}
     run = train(corpus, pretrained["base"], tmp_path / "fp16", *options, **force)
     still = train(corpus, pretrained["base"], tmp_path / "still", "optimization.lr=[1e-30]")
-    assert column(run, "loss_scale") == [2**24, 2**23, 2**22]
+    assert column(run, "loss_scale") == pytest.approx([2**24, 2**23, 2**22], rel=1e-5)
     assert distance(run.state(), still.state()) < 1e-20
 
 

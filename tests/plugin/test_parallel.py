@@ -91,6 +91,12 @@ def test_xla_devices_equal_one(xla, data, pretrained, one_device, tmp_path, coun
     assert_same(run, one_device, pretrained)
 
 
+@slow
+def test_compiled_equals_eager(data, pretrained, one_device, tmp_path):
+    run = train(data, pretrained["base"], tmp_path, *SAME_UPDATES, "model.compile=true")
+    assert_same(run, one_device, pretrained)
+
+
 def test_two_torchrun_nodes_equal_one_device(data, pretrained, one_device, tmp_path):
     command, port = train_command(data, pretrained["base"], tmp_path, *SAME_UPDATES), free_port()
     where = "--nnodes", "2", "--master-port", port, "--node-rank"
@@ -138,7 +144,7 @@ def test_ranks_draw_different_masks(pretrained, tmp_path):
     for name in ("train.tsv", "train.ltr"):
         lines = (data / name).read_text().splitlines(keepends=True)
         (data / name.replace("train", "twice")).write_text("".join([*lines, lines[-1]]))
-    options = "optimization.max_update=1", "dataset.batch_size=1", "model.mask_prob=0.6"
+    options = "optimization.max_epoch=1", "dataset.batch_size=1", "model.mask_prob=0.6"
     one = train(data, pretrained["base"], tmp_path / "one", *options)
     twice = "dataset.train_subset=twice"
     two = train(data, pretrained["base"], tmp_path / "two", *options, twice, ranks=2)

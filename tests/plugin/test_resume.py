@@ -80,20 +80,20 @@ def test_resumes_from_the_end_of_an_epoch(corpus, pretrained, tmp_path):
 def test_any_mode_resumes_any_other_and_repacks_the_unseen_clips(
     pretrained, tmp_path, modes, request
 ):
-    data, clips, state = write_corpus(tmp_path / "data", train=70), 0, None
+    data, clips, state = write_corpus(tmp_path / "data", train=110), 0, None
     options = *NO_RANDOMNESS, "optimization.max_epoch=1", "checkpoint.save_interval=1"
     for turn, mode in enumerate(modes, 1):
-        updates = f"optimization.max_update={99 if turn == len(modes) else turn}"
+        updates = f"optimization.max_update={99 if turn == len(modes) else 2 * turn}"
         run = run_in(mode, request, data, pretrained["base"], tmp_path, *options, updates)
         assert ("repacking the rest of epoch 1" in run.output) == (turn > 1)
         clips += sum(column(run, "nsentences"))
         previous, state = state, run.state()
         for name, now in state["last_optimizer_state"]["state"].items():
             assert now["step"] == state["optimizer_history"][-1]["num_updates"]
-            if previous and turn < len(modes):  # one update shrinks the second moment by 2% at most
+            if previous and turn < len(modes):  # two updates shrink the second moment by 4% at most
                 before = previous["last_optimizer_state"]["state"][name]["exp_avg_sq"]
-                assert (now["exp_avg_sq"] >= 0.979 * before).all()
-    assert clips == 70 and all_finite(state)
+                assert (now["exp_avg_sq"] >= 0.96 * before).all()
+    assert clips == 110 and all_finite(state)
 
 
 def test_a_changed_dictionary_is_refused_and_the_way_out_works(corpus, pretrained, tmp_path):

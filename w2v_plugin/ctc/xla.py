@@ -2,11 +2,11 @@
 
 A row is one lattice over its clips' labels end to end: blank 0, label 0, blank 1, ... blank L.
 A clip's frames may use only its own states, and an unused frame is held to the blank that the
-clips on either side share. Blanks and labels are kept in separate arrays of L + 1 states.
+clips on either side share. Blanks and labels are kept in separate arrays of W = L + 1 states.
 
 The backward recursion is the forward one on reversed time and labels, so the loop runs both at
-once on a leading axis of size 2. Each frame's largest value is subtracted, which keeps fp32
-accurate; the amounts subtracted add up to the log-likelihood.
+once on an axis of size 2. Each frame's largest value is subtracted, which keeps fp32 accurate;
+the amounts subtracted add up to the log-likelihood.
 """
 
 from __future__ import annotations
@@ -29,75 +29,58 @@ def _filled(like: Op, value: float, sizes: list[int]) -> Op:
 
 
 def _log_add(a: Op, b: Op) -> Op:
-    return a.max(b) + (a.min(b) - a.max(b)).exp().log1p()
+    larger = (a > b).select(a, b)
+    return larger + (a.ones_like() + ((a > b).select(b - a, a - b)).exp()).log()
 
 
 def _recurse(blank_scores: Op, label_scores: Op, low: Op, high: Op, may_skip: Op) -> Op:
-    """Both directions' values on entering each frame, and the amounts subtracted.
+    """Both directions' values on entering each frame, (T, 2, R, W), and the amounts subtracted.
 
-    Inputs are (T, R), (T, R, L + 1), (T, R), (T, R) and (2, R, L + 1). A frame may use blanks
-    `low` to `high` and the labels between them.
+    `label_scores` is (2, R, T, W), `may_skip` (2, R, W), and the others (T, 2, R). A frame may
+    use blanks `low` to `high` and the labels between them.
     """
-    builder = low.builder()
-    frames, rows, width = label_scores.shape().sizes
+    _, rows, frames, width = label_scores.shape().sizes
     states = [2, rows, width]
-
-    def index(value: int) -> Op:
-        return xb.Op.scalar(builder, value, dtype=xb.Type.S32)
+    numbering = xb.Shape.create(xb.Type.S32, states)
 
     def step(t: Op, blanks: Op, labels: Op, *carried: Op) -> Op:
         *inputs, all_blanks, all_labels, all_peaks = carried
         blank_scores, label_scores, low, high, may_skip = inputs
-        zero, one, last = (
-            xb.Op.scalar(t.builder(), n, dtype=xb.Type.S32) for n in (0, 1, frames - 1)
-        )
-
-        def frame(x: Op, time: Op) -> Op:
-            rest = list(x.shape().sizes[1:])
-            return x.dynamic_slice([time, *[zero] * len(rest)], [1, *rest])
-
-        def both(forward: Op, backward: Op) -> Op:
-            return xb.Op.concat_in_dim([forward, backward], 0)
+        zero, never = t.zeros_like(), _filled(blanks, _NEVER, states)
 
         def wide(x: Op) -> Op:
             return x.broadcast_in_dim(states, [0, 1])
+
+        def now(x: Op) -> Op:
+            return wide(x.dynamic_slice([t, zero, zero], [1, 2, rows]).reshape([2, rows]))
 
         def record(history: Op, x: Op) -> Op:
             sizes = list(x.shape().sizes)
             return history.dynamic_update_slice(x.reshape([1, *sizes]), [t, *[zero] * len(sizes)])
 
-        never, back = _filled(blanks, _NEVER, states), last - t
-        edge = never.slice_in_dim(0, 1, 2)
-        before = xb.Op.concat_in_dim([edge, labels.slice_in_dim(0, width - 1, 2)], 2)
-        into_blanks = _log_add(blanks, before)
+        state = xb.Op.iota(t.builder(), numbering, 2)
+        before = [never.slice_in_dim(0, 1, 2), labels.slice_in_dim(0, width - 1, 2)]
+        into_blanks = _log_add(blanks, xb.Op.concat_in_dim(before, 2))
         into_labels = _log_add(labels, may_skip.select(into_blanks, blanks))
-
-        top = _filled(low, width - 1, [1, rows])
-        first = wide(both(frame(low, t), top - frame(high, back)))
-        final = wide(both(frame(high, t), top - frame(low, back)))
-        state = xb.Op.iota(t.builder(), xb.Shape.create(xb.Type.S32, states), 2)
-        reversed_scores = frame(label_scores, back).slice_in_dim(0, width - 1, 2).rev([2])
-        reversed_scores = xb.Op.concat_in_dim([reversed_scores, edge.slice_in_dim(0, 1, 0)], 2)
-        blanks = into_blanks + wide(both(frame(blank_scores, t), frame(blank_scores, back)))
-        labels = into_labels + both(frame(label_scores, t), reversed_scores)
-        blanks = ((state >= first) & (state <= final)).select(blanks, never)
-        labels = ((state >= first) & (state < final)).select(labels, never)
-        peaks = blanks.max(labels).reduce(_filled(blanks, _NEVER, []), lambda a, b: a.max(b), [2])
+        into_blanks = ((state >= now(low)) & (state <= now(high))).select(into_blanks, never)
+        into_labels = ((state >= now(low)) & (state < now(high))).select(into_labels, never)
+        # Every live state leads into a blank, so the blanks alone show the frame's level.
+        peaks = into_blanks.reduce(_filled(blanks, _NEVER, []), lambda a, b: a.max(b), [2])
+        scores = label_scores.dynamic_slice([zero, zero, t, zero], [2, rows, 1, width])
+        blanks = into_blanks - wide(peaks) + now(blank_scores)
+        labels = into_labels - wide(peaks) + scores.reshape(states)
         histories = record(all_blanks, into_blanks), record(all_labels, into_labels)
-        blanks, labels = blanks - wide(peaks), labels - wide(peaks)
-        return xb.Op.tuple([t + one, blanks, labels, *inputs, *histories, record(all_peaks, peaks)])
-
-    def unfinished(t: Op, *_: Op) -> Op:
-        return t < xb.Op.scalar(t.builder(), frames, dtype=xb.Type.S32)
+        carried = (*inputs, *histories, record(all_peaks, peaks))
+        return xb.Op.tuple([t + t.ones_like(), blanks, labels, *carried])
 
     # Forwards, a path starts in blank 0. Backwards, the row's last frame, which is unused, picks.
-    shape = xb.Shape.create(xb.Type.S32, states)
-    opening = xb.Op.iota(builder, shape, 2) <= xb.Op.iota(builder, shape, 0) * index(width)
+    state, direction = (xb.Op.iota(low.builder(), numbering, axis) for axis in (2, 0))
+    opening = state <= direction * _filled(low, width, states)
     never, history = _filled(label_scores, _NEVER, states), [frames, *states]
-    start = [index(0), opening.select(_filled(never, 0, states), never), never]
+    start = [_filled(low, 0, []), opening.select(never.zeros_like(), never), never]
     empty = [_filled(never, 0, sizes) for sizes in (history, history, history[:3])]
-    inputs = [blank_scores, label_scores, low, high, may_skip]
-    end = start[0].mkwhile([*start, *inputs, *empty], unfinished, step)
+    carried = [*start, blank_scores, label_scores, low, high, may_skip, *empty]
+    end = low.mkwhile(carried, lambda t, *_: t < t.scalar_like(frames), step)
     return xb.Op.tuple([end.get_tuple_element(n) for n in (8, 9, 10)])
 
 
@@ -115,50 +98,60 @@ def xla_loss_and_gradient(
 ) -> tuple[Tensor, Tensor]:
     """(R, S) losses, and the (R, T, V) gradient of their sum."""
     _, frames, symbols = log_probs.shape
-    device = log_probs.device
+    device, most = log_probs.device, labels.shape[1]
     time = torch.arange(frames, device=device)[:, None, None]
     begun, ended = time >= starts, time >= starts + lengths  # (T, R, S)
     low, high = (counts * ended).sum(-1).int(), (counts * begun).sum(-1).int()
-    used = (begun & ~ended).any(-1)
+    used = (begun & ~ended).any(-1).t()[..., None]
 
     symbol = torch.arange(symbols, device=device)
-    one_hot = (F.pad(labels, (0, 1))[..., None] == symbol).to(log_probs.dtype)  # (R, L + 1, V)
-    log_probs = torch.where(used.t()[..., None], log_probs.clamp(min=_NEVER), 0)
-    blank_scores = log_probs[..., blank].t()
-    label_scores = _look_up(log_probs, one_hot.transpose(1, 2)).transpose(0, 1)
-    differs = labels[:, 1:] != labels[:, :-1]
-    may_skip = F.pad(torch.stack([differs, differs.flip(1)]), (1, 1), value=True)
-    blanks, others, peaks = _RECURSE(blank_scores, label_scores, low, high, may_skip)
+    labels = torch.stack([labels, labels.flip(1)])
+    one_hot = (F.pad(labels, (0, 1))[..., None] == symbol).to(log_probs.dtype)  # (2, R, W, V)
+    log_probs = torch.where(used, log_probs.clamp(min=_NEVER), 0)
+    log_probs = torch.stack([log_probs, log_probs.flip(1)])
+    blank_scores = log_probs[..., blank].permute(2, 0, 1)
+    label_scores = _look_up(log_probs, one_hot.transpose(2, 3))
+    blanks, others, peaks = _RECURSE(
+        blank_scores,
+        label_scores,
+        torch.stack([low, most - high.flip(0)], 1),
+        torch.stack([high, most - low.flip(0)], 1),
+        F.pad(labels[..., 1:] != labels[..., :-1], (1, 1), value=True),
+    )
 
     own = begun & (time <= starts + lengths) & ((lengths > 0) | (counts > 0))
     losses = -torch.where(own, peaks[:, 0, :, None], 0).sum(0)
     impossible = losses > -_NEVER / 2
 
-    state = torch.arange(labels.shape[1] + 1, device=device, dtype=low.dtype)
-    low, high = low[..., None], high[..., None]
-    blanks = blanks[:, 0] + blanks[:, 1].flip(0, 2) + blank_scores[..., None]
-    others = others[:, 0] + F.pad(others[:, 1, :, :-1].flip(0, 2), (0, 1)) + label_scores
-    blanks = torch.where((state >= low) & (state <= high), blanks, _NEVER)
-    others = torch.where((state >= low) & (state < high), others, _NEVER)
-    peak = torch.maximum(blanks, others).amax(-1, keepdim=True)
-    mass = _look_up((others - peak).exp().transpose(0, 1), one_hot)
-    mass = mass + (blanks - peak).exp().sum(-1).t()[..., None] * (symbol == blank)
-    gradient = torch.where(used.t()[..., None], -mass / mass.sum(-1, keepdim=True), 0)
+    # The peaks give each frame's total without a pass over its states, to within rounding.
+    forward, backward = peaks[:, 0].flip(0), peaks[:, 1]
+    total = ((forward - backward).cumsum(0) + backward).flip(0)[..., None]
+    blanks = blanks[:, 0] + blanks[:, 1].flip(0, 2) - total + blank_scores[:, 0, :, None]
+    others = others[:, 0, :, :-1] + others[:, 1, :, :-1].flip(0, 2) - total
+    mass = _look_up((others.transpose(0, 1) + label_scores[0, ..., :-1]).exp(), one_hot[0, :, :-1])
+    mass = mass + blanks.exp().sum(-1).t()[..., None] * (symbol == blank)
+    gradient = torch.where(used, -mass / mass.sum(-1, keepdim=True), 0)
 
     spoilt = (own & impossible).any(-1).t()[..., None]
-    losses = torch.where(impossible, 0 if zero_infinity else torch.inf, losses)
-    return losses, torch.where(spoilt, 0 if zero_infinity else torch.nan, gradient)
+    losses = losses.masked_fill(impossible, 0 if zero_infinity else torch.inf)
+    return losses, gradient.masked_fill(spoilt, 0 if zero_infinity else torch.nan)
 
 
 def _look_up(x: Tensor, one_hot: Tensor) -> Tensor:
     """`x @ one_hot` at full precision, even under autocast."""
     with torch.autocast("xla", enabled=False):
-        return torch.bmm(x, one_hot) if runtime.device_type() == "CPU" else split_bmm(x, one_hot)
+        return _product(x, one_hot) if runtime.device_type() == "CPU" else split_product(x, one_hot)
 
 
-def split_bmm(x: Tensor, one_hot: Tensor) -> Tensor:
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Unlike `@`, this never merges the sharded axis of rows with another."""
+    axes = "dr"[4 - a.dim() :]
+    return torch.einsum(f"{axes}ij,{axes}jk->{axes}ik", a, b)
+
+
+def split_product(x: Tensor, one_hot: Tensor) -> Tensor:
     """A TPU rounds a product's operands to bf16, so `x` goes in as pieces that bf16 holds."""
     whole = x.round()
     fraction = ((x - whole) * 256).round() / 256
-    pieces = torch.bmm(torch.cat([whole, fraction, x - whole - fraction], 1), one_hot)
-    return pieces.unflatten(1, (3, -1)).sum(1)
+    pieces = _product(torch.cat([whole, fraction, x - whole - fraction], -2), one_hot)
+    return pieces.unflatten(-2, (3, -1)).sum(-3)

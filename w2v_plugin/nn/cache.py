@@ -84,9 +84,8 @@ class FeatureCache:
             if key.digest in self._entries:
                 place.copy_(self._entries[key.digest])
             else:
-                # The class's own method: a compiled one would compile again for each length.
-                alone = Extractor.forward(self.extractor, _alone(audio, key, self.architecture))
-                self._keep(key, place.copy_(alone[0, : key.frames]))
+                alone = _alone(audio, key, self.architecture)
+                self._keep(key, place.copy_(self.extractor.in_stretches(alone, key.frames)))
         return features.to(device, non_blocking=True)
 
     def _has_room(self, key: ClipKey, dtype: torch.dtype) -> bool:

@@ -15,6 +15,7 @@ from w2v_plugin.nn.kernels import LayerNorm, compute_type, convolve
 from w2v_plugin.nn.layout import Layout, PackedAudio, take
 
 _EPSILON = 1e-5
+_STRETCH = 100  # frames
 
 
 class _WaveformConv(nn.Conv1d):
@@ -96,7 +97,7 @@ class Extractor(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.conv_layers = nn.ModuleList()
-        self.hop = architecture.hop
+        self.hop, self.gap = architecture.hop, architecture.gap
         width = 0
         for channels, taps, stride in architecture.conv_layers:
             conv: nn.Conv1d
@@ -116,3 +117,18 @@ class Extractor(nn.Module):
         for layer in list(self.conv_layers)[1:]:
             x = layer(x)
         return x
+
+    @torch.no_grad()
+    def in_stretches(self, clip: PackedAudio, frames: int) -> Tensor:
+        """The first (frames, features) of a batch of one clip with its moments, for a CPU.
+
+        The first layers hold 6.5 MB for each second of audio, and a short stretch stays in the
+        processor's cache. The result is the same, as the clip brings its statistics.
+        """
+        stretches = []
+        for start in range(0, frames, _STRETCH):
+            count = min(_STRETCH, frames - start)
+            samples = clip.samples[:, start * self.hop : (start + count + self.gap) * self.hop]
+            # The class's own method: a compiled one would compile again for each length.
+            stretches.append(Extractor.forward(self, clip._replace(samples=samples))[0, :count])
+        return torch.cat(stretches)

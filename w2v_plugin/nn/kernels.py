@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -63,27 +64,61 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _onednn_linear.register_autograd(_linear_backward, setup_context=_keep_operands)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.device.type == "xla":
+        # Given a weight itself, `F.linear` traces one graph before its first update and one after.
+        weight = weight * 1
+    if not (
+        _ONEDNN
+        and x.device.type == "cpu"
+        and compute_type(x) == torch.float32
+        and weight.numel() >= _SMALLEST_ONEDNN_WEIGHT
+    ):
+        return F.linear(x, weight, bias)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        y = _onednn_linear(rows, weight, bias)
+    else:  # a custom operator's first call imports the compiler, which takes seconds
+        y = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return y.view(*x.shape[:-1], -1)
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if (
-            _ONEDNN
-            and x.device.type == "cpu"
-            and x.dtype == torch.float32
-            and self.in_features * self.out_features >= _SMALLEST_ONEDNN_WEIGHT
-            and not torch.is_autocast_enabled("cpu")
-        ):
-            y = _onednn_linear(x.reshape(-1, self.in_features), self.weight, self.bias)
-            return y.view(*x.shape[:-1], self.out_features)
-        return F.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, groups: int = 1
 ) -> Tensor:
     """An unpadded convolution over time of (R, n, channels), with channels last throughout."""
+    if groups > 1 and stride == 1 and x.device.type == "xla":
+        y = _grouped_as_product(x, weight, groups)
+        return y if bias is None else y + bias
     image = x.unsqueeze(1).permute(0, 3, 1, 2)
     y = F.conv2d(image, weight.unsqueeze(2), bias, stride=(1, stride), groups=groups)
     return y.squeeze(2).transpose(1, 2)
+
+
+def _grouped_as_product(x: Tensor, weight: Tensor, groups: int) -> Tensor:
+    """XLA's grouped convolution is 100 times slower than this on a CPU, and narrow on a TPU.
+
+    Tap k is split as `near + nears * far`. The near shifts go side by side before one matrix
+    product for each group, and the far ones are added up after it.
+    """
+    (rows, count, _), (outputs, width, taps) = x.shape, weight.shape
+    fars = max(n for n in range(1, math.isqrt(taps) + 1) if taps % n == 0)
+    nears = taps // fars
+    span = count - nears + 1
+    x = x.view(rows, count, groups, width).transpose(1, 2)
+    shifted = torch.cat([x[:, :, near : near + span] for near in range(nears)], -1)
+    kernel = weight.view(groups, -1, width, fars, nears).permute(0, 4, 2, 3, 1)
+    y = torch.einsum("rgtk,gko->rgto", shifted, kernel.reshape(groups, nears * width, -1))
+    parts = y.chunk(fars, -1)
+    terms = [
+        parts[far][:, :, far * nears :][:, :, : count - taps + 1].float() for far in range(fars)
+    ]
+    return sum(terms[1:], terms[0]).transpose(1, 2).reshape(rows, -1, outputs).to(y.dtype)
 
 
 def compute_type(x: Tensor) -> torch.dtype:

@@ -107,9 +107,10 @@ class CtcNetwork(nn.Module):
         self.architecture = architecture
         self.regularisation = regularisation or Regularisation()
         self.w2v_model = Wav2Vec(architecture, self.regularisation)
-        self.proj = nn.Linear(architecture.dim, symbols)
+        self.proj = Linear(architecture.dim, symbols)
         nn.init.xavier_uniform_(self.proj.weight)
         nn.init.zeros_(self.proj.bias)
+        self._compiled = False
         self.freeze(False)
 
     def freeze(self, frozen: bool) -> None:
@@ -120,6 +121,9 @@ class CtcNetwork(nn.Module):
             not frozen and settings.feature_grad_mult > 0
         )
         self.w2v_model.mask_emb.requires_grad_(not frozen and settings.mask_prob > 0)
+        if self._compiled:
+            # Dynamo does not notice this change, and would go on with graphs that train nothing.
+            torch.compiler.reset()
 
     def forward(self, audio: PackedAudio, features: Tensor | None = None) -> Tensor:
         """`features`, if given, stand for the extractor's output on `audio`."""
@@ -134,7 +138,7 @@ class CtcNetwork(nn.Module):
         The weights keep their names, all layers share one compilation, and the hooks of DDP and
         FSDP stay outside the graphs.
         """
-        model = self.w2v_model
+        model, self._compiled = self.w2v_model, True
         regions: list[tuple[Any, str]] = [(layer, "forward") for layer in model.encoder.layers]
         regions += [(model.feature_extractor, "forward"), (model, "embed"), (self, "classify")]
         for owner, name in regions:

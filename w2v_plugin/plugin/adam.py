@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def adam_step(
-    optimizer: Any, factor: Tensor, sound: Tensor, zeros_like: Callable[[Tensor], Tensor]
-) -> None:
+def adam_step(optimizer: Any, factor: Tensor, sound: Tensor) -> None:
     """Update with each gradient times `factor`, unless `sound` is false.
 
     The host does not wait to learn that, so a skipped update still counts in the bias correction.
@@ -23,8 +20,6 @@ def adam_step(
     for weight in group["params"]:
         if weight.grad is not None:
             state = optimizer.state[weight]
-            if not state:
-                state.update(step=0, exp_avg=zeros_like(weight), exp_avg_sq=zeros_like(weight))
             state["step"] += 1
             by_age[state["step"]].append(weight)
 

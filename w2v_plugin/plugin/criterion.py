@@ -75,6 +75,7 @@ class StaticCtcCriterion(FairseqCriterion):
             return loss, size, {"clip_losses": losses.detach()}
         scores = logits.float().log_softmax(-1) if self.decoder else logits.argmax(-1)
         del logits, losses  # XLA would keep whatever is alive at the end of the graph
+        devices.replicate(scores)
         devices.finish_step(loss.device)
         total, scores = devices.to_host([loss, scores])
         log = {"loss": float(total), **self._score(sample, scores)}

@@ -73,13 +73,16 @@ class Ledger:
             seconds = sum(totals.seconds for entry in entries for totals in entry.totals)
             metrics.log_scalar("audio_s_per_s", seconds / elapsed, elapsed, priority=80, round=2)
             metrics.log_scalar("ups", len(entries) / elapsed, elapsed, priority=100, round=2)
-            if self.parallel.setup.compiled:
-                graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-                metrics.log_scalar("compilations", graphs, weight=0, priority=900)
-            if self.parallel.setup.on_xla:
-                compilations, fallbacks = devices.xla_counters()
-                metrics.log_scalar("compilations", compilations, weight=0, priority=900)
-                metrics.log_scalar("fallbacks", sum(fallbacks.values()), weight=0, priority=901)
+            self.count_compilations()
+
+    def count_compilations(self) -> None:
+        if self.parallel.setup.compiled:
+            graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+            metrics.log_scalar("compilations", graphs, weight=0, priority=900)
+        if self.parallel.setup.on_xla:
+            compilations, fallbacks = devices.xla_counters()
+            metrics.log_scalar("compilations", compilations, weight=0, priority=900)
+            metrics.log_scalar("fallbacks", sum(fallbacks.values()), weight=0, priority=901)
 
     def _log(self, entry: _Entry, loss: float, norm: float, scale: float) -> None:
         if self.least_scale is not None:

@@ -62,6 +62,9 @@ class StaticWav2VecCtc(BaseFairseqModel):
         network = CtcNetwork(task.described.architecture, symbols, regularisation)
         return cls(network, cfg.freeze_finetune_updates)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.w2v_encoder.architecture})"
+
     def set_num_updates(self, num_updates: int) -> None:
         """Freezing happens here: reading the count in `forward` would recompile at every step."""
         frozen = num_updates < self.freeze_updates

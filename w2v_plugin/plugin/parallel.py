@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -158,10 +158,11 @@ class Spmd(OneDevice):
 
         self._spmd, self.setup = spmd, setup
         self._mesh = spmd.Mesh(list(range(setup.devices)), (setup.devices,), ("data",))
+        spmd.set_global_mesh(self._mesh)
         super().__init__(model, setup, cfg)
+        for weight in model.parameters():
+            self._shard(weight)
         if setup.sharded:
-            for weight in model.parameters():
-                self._shard(weight)
             # Otherwise the compiler may split the activations as it does the weights.
             for layer in model.w2v_encoder.w2v_model.encoder.layers:
                 layer.register_forward_hook(self._split_rows)
@@ -170,11 +171,14 @@ class Spmd(OneDevice):
         return self._spmd.mark_sharding_with_gradients(output, self._mesh, ("data", None, None))
 
     def _shard(self, tensor: Tensor) -> Tensor:
-        """Along the first axis that divides evenly, if there is one."""
+        """Along the first axis that divides evenly, if sharding is on and there is one.
+
+        A whole tensor is marked too, or the first step would compile a graph of its own.
+        """
         even = [axis for axis, size in enumerate(tensor.shape) if size % self.setup.devices == 0]
-        if self.setup.sharded and even:
-            axes = tuple("data" if axis == even[0] else None for axis in range(tensor.dim()))
-            self._spmd.mark_sharding(tensor, self._mesh, axes)
+        split = even[:1] if self.setup.sharded else []
+        axes = tuple("data" if axis in split else None for axis in range(tensor.dim()))
+        self._spmd.mark_sharding(tensor, self._mesh, axes)
         return tensor
 
     def upload(self, batch: Batch) -> Batch:
@@ -191,11 +195,9 @@ class Spmd(OneDevice):
         return replace(batch, audio=audio, targets=targets)
 
     def finish_gradients(self) -> None:
-        for gradient in self._gradients():
-            self._shard(gradient)
-
-    def _gradients(self) -> Iterator[Tensor]:
-        return (weight.grad for weight in self.model.parameters() if weight.grad is not None)
+        for weight in self.model.parameters():
+            if self.setup.sharded and weight.grad is not None:
+                self._shard(weight.grad)
 
     def place(self, whole: Tensor, weight: Tensor) -> Tensor:
         return self._shard(whole.to(self.setup.device))
@@ -204,7 +206,7 @@ class Spmd(OneDevice):
         if self.setup.sharded:  # reading a sharded tensor compiles every time; this, once
             parts = [part.detach() * 1 for part in parts]
             for part in parts:
-                self._spmd.mark_sharding(part, self._mesh, (None,) * part.dim())
+                devices.replicate(part)
             devices.finish_step(self.setup.device)
         return devices.to_host(parts)
 

@@ -124,9 +124,12 @@ def stay_finished(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any)
 
 def after_each_update(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> Any:
     """Stock ignores SIGTERM, and would end an epoch with updates that are not yet read back."""
-    if isinstance(trainer, StaticTrainer):
-        trainer.after_update()
-    return stock(cfg, trainer, *rest)
+    if not isinstance(trainer, StaticTrainer):
+        return stock(cfg, trainer, *rest)
+    trainer.after_update()
+    result = stock(cfg, trainer, *rest)
+    trainer.ledger.count_compilations()  # those of validating and saving belong to this epoch
+    return result
 
 
 def copy_atomically(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> None:

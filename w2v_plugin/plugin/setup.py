@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from fairseq.dataclass.configs import FairseqConfig
+from fairseq.optim import OPTIMIZER_REGISTRY
 
 from w2v_plugin import devices
 from w2v_plugin.errors import InputError
@@ -99,11 +100,16 @@ def _check(cfg: Any) -> None:
     optimizer = getattr(cfg.optimizer, "_name", None)
     if optimizer is None:
         raise InputError("The configuration names no optimizer. Add optimizer._name: adam.")
+    if optimizer not in OPTIMIZER_REGISTRY or optimizer == "composite":
+        known = ", ".join(sorted(OPTIMIZER_REGISTRY.keys() - {"composite"}))
+        raise InputError(f"The optimizer {optimizer} is not supported. Use one of {known}.")
     if backend == "fully_sharded" and optimizer not in _SHARDABLE_OPTIMIZERS:
         raise InputError(
             f"The optimizer {optimizer} needs whole weights, and fully_sharded gives it parts. "
             f"Use one of {', '.join(_SHARDABLE_OPTIMIZERS)}."
         )
+    if getattr(cfg.lr_scheduler, "phase_ratio", None) and cfg.optimization.max_update < 2:
+        raise InputError("lr_scheduler.phase_ratio divides optimization.max_update: set 2 or more.")
     if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
         raise InputError("Set dataset.max_tokens, the audio samples in one device's batch.")
     if cfg.common.tpu and cfg.model.compile:
@@ -156,6 +162,7 @@ def set_up(cfg: Any) -> Setup:
         device = torch.device("cuda", torch.cuda.current_device())
     else:
         device = torch.device("cpu")
+        devices.keep_freed_memory()
     dtype, change = devices.choose_precision(device, _wanted_type(cfg.common))
     if change:
         logger.info(change)

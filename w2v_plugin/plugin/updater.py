@@ -5,6 +5,7 @@ All of it is decided on the device, so that the host need not wait for a step to
 
 from __future__ import annotations
 
+import argparse
 from typing import Any
 
 import torch
@@ -35,6 +36,18 @@ class LossScale:
         self.value, self.streak = changed.clamp(min=self.least), torch.where(due, 0, streak)
 
 
+def _optimizer_options(cfg: Any) -> Any:
+    """Optimizers from before hydra, such as `sgd`, get neither their defaults nor `lr` from it."""
+    if cfg.optimizer._name in optim.OPTIMIZER_DATACLASS_REGISTRY:
+        return cfg.optimizer
+    parser = argparse.ArgumentParser()
+    optim.OPTIMIZER_REGISTRY[cfg.optimizer._name].add_args(parser)
+    options = {**vars(parser.parse_args([])), "lr": cfg.optimization.lr}
+    for key in cfg.optimizer.keys() - options.keys() - {"_name"}:
+        raise InputError(f"{cfg.optimizer._name} has no option {key}: add '~optimizer.{key}'.")
+    return argparse.Namespace(**{**options, **cfg.optimizer, "optimizer": cfg.optimizer._name})
+
+
 class Updater:
     def __init__(self, cfg: Any, parallel: OneDevice) -> None:
         self.parallel, self.setup = parallel, parallel.setup
@@ -48,7 +61,7 @@ class Updater:
                 )
             cfg.optimizer.use_old_adam = True  # only its settings are used, so Apex's is no help
         parts = [part.requires_grad_() for part in self.parts.values()]
-        self.optimizer = optim.build_optimizer(cfg.optimizer, parts)
+        self.optimizer = optim.build_optimizer(_optimizer_options(cfg), parts)
         self.scheduler = lr_scheduler.build_lr_scheduler(cfg.lr_scheduler, self.optimizer)
         self.scale: LossScale | None = None
         if self.setup.dtype == torch.float16:
@@ -57,16 +70,20 @@ class Updater:
         self._keeps_gradients = self.setup.on_xla and max(cfg.optimization.update_freq) > 1
         self._weight_of = {self.parts[name]: weight for name, weight in self.weights.items()}
 
-    def _zeros_like(self, part: Tensor) -> Tensor:
-        weight = self._weight_of[part]
+    def _zeros_like(self, weight: Tensor) -> Tensor:
         return self.parallel.place(torch.zeros(weight.shape), weight)
 
     def begin(self) -> None:
+        """State is made before the step is traced, or XLA's first graph would differ from the rest."""
+        for part, weight in self._weight_of.items():
+            if not weight.requires_grad:
+                continue
+            if self.name == "adam" and not self.optimizer.optimizer.state[part]:
+                moments = {key: self._zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+                self.optimizer.optimizer.state[part].update(moments, step=0)
+            if self._keeps_gradients and weight.grad is None:
+                weight.grad = self._zeros_like(weight)
         self._loss = torch.zeros(1).to(self.setup.device, non_blocking=True)
-        if self._keeps_gradients:
-            for weight in self.weights.values():
-                if weight.requires_grad and weight.grad is None:
-                    weight.grad = self._zeros_like(weight)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.scale.value if self.scale else loss).backward()
@@ -88,7 +105,10 @@ class Updater:
                 if part is not weight:
                     part.grad = gradients[-1]
         if self.setup.on_xla:
-            squares = torch.stack([gradient.square().sum() for gradient in gradients])
+            # Every reduction is a kernel to compile, so the many small vectors share one.
+            vectors = torch.cat([gradient for gradient in gradients if gradient.dim() == 1])
+            pieces = [vectors, *(gradient for gradient in gradients if gradient.dim() != 1)]
+            squares = torch.stack([(piece * piece).sum() for piece in pieces])
         else:
             squares = torch.stack(torch._foreach_norm(gradients)).square()
         loss, squared_norm = parallel.totals(self._loss[0], squares.sum())
@@ -101,7 +121,7 @@ class Updater:
         if self.clip_norm > 0:
             factor = factor * (self.clip_norm / (norm + 1e-6)).clamp(max=1)
         if self.name == "adam":
-            adam_step(self.optimizer.optimizer, factor, sound, self._zeros_like)
+            adam_step(self.optimizer.optimizer, factor, sound)
         else:
             self._step_any(gradients, factor, sound)
         if self.scale:

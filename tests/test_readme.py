@@ -1,0 +1,39 @@
+"""The README's walk from recordings to a transcript, with a tiny model in place of the real one."""
+
+import re
+import shlex
+
+import numpy as np
+import soundfile
+
+from tests.support import BIN, ROOT, execute, speak
+from w2v_plugin.cli.main import main
+
+
+def test_from_a_folder_of_recordings_to_a_transcript(pretrained, tmp_path, monkeypatch, capsys):
+    rng, folder = np.random.default_rng(0), tmp_path / "recordings"
+    folder.mkdir()
+    for number in range(60):
+        words = ["".join(rng.permutation(list("abcde"))[:3]) for _ in range(2)]
+        soundfile.write(folder / f"{number}.wav", speak("|".join(words) + "|", rng), 16000)
+        (folder / f"{number}.txt").write_text(" ".join(words))
+    soundfile.write(tmp_path / "new.wav", speak("bad|ace|", rng), 16000)
+    monkeypatch.chdir(tmp_path)
+
+    (block,) = re.findall(r"```sh\n(w2v prepare.*?)```", (ROOT / "README.md").read_text(), re.S)
+    block = block.replace("\\\n", "").replace(
+        "facebook/wav2vec2-base-960h", str(pretrained["base"])
+    )
+    for program, *arguments in map(shlex.split, block.splitlines()):
+        if program == "w2v":
+            assert main(arguments) == 0
+        else:  # an untrained model needs larger steps and fewer masks
+            gentle = "optimization.lr=[0.01]", "model.apply_mask=false", "common.bf16=false"
+            execute([BIN / program, *arguments, *gentle], tmp_path, cwd=tmp_path)
+    assert capsys.readouterr().out.splitlines()[-1].endswith("bad ace")
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -67,12 +67,11 @@ def _check_loss(device: torch.device) -> Finding:
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(200, 4, 20, generator=generator)
     targets = torch.randint(1, 20, (4, 40), generator=generator)
+    lengths, counts = torch.tensor([[200, 150, 90, 9], [40, 30, 1, 0]])
     results = []
     for function, x in ((ctc_loss, logits.to(device, copy=True)), (F.ctc_loss, logits.double())):
         log_probs = x.requires_grad_().log_softmax(-1)
-        loss = function(
-            log_probs, targets.to(x.device), (200, 150, 90, 9), (40, 30, 1, 0), 0, "sum"
-        )
+        loss = function(log_probs, targets.to(x.device), lengths, counts, 0, "sum")
         (gradient,) = torch.autograd.grad(loss, x)
         devices.finish_step(x.device)
         results.append(devices.to_host([loss, gradient]))

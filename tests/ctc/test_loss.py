@@ -60,7 +60,7 @@ def test_any_blank_and_reduction(device, blank, reduction):
 
 
 def test_a_case_worked_out_on_paper(device):
-    """With two equally likely symbols, only `a-a` spells "aa" in 3 frames, and 6 paths spell "a"."""
+    """With two equal symbols, only `a-a` spells "aa" in 3 frames, and 6 paths spell "a"."""
     targets = torch.ones(2, 2, dtype=torch.long)
     loss, _ = run(
         ctc_loss, torch.zeros(3, 2, 2), targets, [3, 3], [2, 1], device=device, reduction="none"

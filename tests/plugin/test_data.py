@@ -65,7 +65,8 @@ def test_validation_can_use_a_language_model(corpus, pretrained, tmp_path):
     pytest.importorskip("flashlight.lib.text.decoder")
     lm = tmp_path / "lm.arpa"
     lm.write_text(
-        "\\data\\\nngram 1=4\nngram 2=1\n\n\\1-grams:\n-9\t<unk>\n-9\t<s>\t0\n-0.3\t</s>\n-0.3\tab\t0\n"
+        "\\data\\\nngram 1=4\nngram 2=1\n\n"
+        "\\1-grams:\n-9\t<unk>\n-9\t<s>\t0\n-0.3\t</s>\n-0.3\tab\t0\n"
         "\n\\2-grams:\n-0.1\t<s> ab\n\n\\end\\\n"
     )
     run = train(corpus, pretrained["base"], tmp_path, f"criterion.wer_kenlm_model={lm}")

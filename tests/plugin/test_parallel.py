@@ -43,7 +43,10 @@ slow = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("data"), train=70, valid=9)
+    folder = write_corpus(tmp_path_factory.mktemp("data"), train=70, valid=9)
+    with (folder / "dict.ltr.txt").open("a") as dictionary:
+        dictionary.write("z 1\n")  # eleven outputs do not shard evenly
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         choices=["auto", "cpu", "gpu", "tpu"],
         default="auto",
-        help="tpu is torch-xla on the devices that PJRT_DEVICE names (default: the fastest present)",
+        help="tpu is torch-xla on the devices that PJRT_DEVICE names (default: the best present)",
     )
 
 

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 
-@torch.library.custom_op(
-    "w2v_plugin::ctc_loss_and_gradient", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+@torch.library.custom_op("w2v_plugin::ctc_loss_and_gradient", mutates_args=())
 def native_loss_and_gradient(
     log_probs: Tensor,
     labels: Tensor,

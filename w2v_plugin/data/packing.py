@@ -7,6 +7,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Packing:
     def __getitem__(self, batch: int) -> tuple[Shape, list[list[int]]]:
         shape = self.shapes[self.batch_shapes[batch]]
         bounds = self.row_bounds[self.batch_bounds[batch] : self.batch_bounds[batch + 1] + 1]
-        return shape, [self.clips[a:b].tolist() for a, b in zip(bounds, bounds[1:], strict=False)]
+        return shape, [self.clips[a:b].tolist() for a, b in pairwise(bounds)]
 
     def clips_of(self, batch: int) -> np.ndarray:
         first, last = self.row_bounds[self.batch_bounds[batch : batch + 2]]

@@ -79,8 +79,8 @@ def _memory(setup: Setup, model: StaticWav2VecCtc, data: PackedSplit) -> str:
         else "at once"
     )
     return (
-        f"memory peaks {when}: a device holds about {4 * weights / 1e9:.1f} GB of weights, gradients "
-        f"and Adam state, and {activations / 1e9:.1f} GB of activations"
+        f"memory peaks {when}: a device holds about {4 * weights / 1e9:.1f} GB of weights, "
+        f"gradients and Adam state, and {activations / 1e9:.1f} GB of activations"
     )
 
 
@@ -101,8 +101,8 @@ def _warn_of_long_waits(cfg: Any, length: float, epoch: int) -> None:
         )
     elif min(filter(None, (dataset.validate_interval * epoch, *intervals))) > length:
         logger.warning(
-            f"dataset.validate_interval={dataset.validate_interval} epochs is longer than the run's "
-            f"{length} updates: set dataset.validate_interval_updates to see progress on the way"
+            f"dataset.validate_interval={dataset.validate_interval} epochs is longer than the "
+            f"run's {length} updates: set dataset.validate_interval_updates to see progress"
         )
 
 

@@ -1,4 +1,4 @@
-"""fairseq's epoch iterator over a packed split, with a position that survives a change of shapes."""
+"""fairseq's epoch iterator over a packed split, whose position survives a change of shapes."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class EpochIterator:
             yield batch
 
     def _load(self, steps: Steps, wanted: range) -> Iterator[Batch]:
-        """Threads suffice: decoding and resampling release the GIL, and XLA does not survive a fork."""
+        """In threads: decoding and resampling release the GIL, and XLA does not survive a fork."""
         if not self.workers:
             yield from (self.data.load(steps, step) for step in wanted)
             return

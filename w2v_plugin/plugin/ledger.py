@@ -60,7 +60,7 @@ class Ledger:
         self._clock = time.perf_counter()
 
     def settle(self) -> None:
-        """Wait for the device, log every update since the last call, and stop if they keep failing."""
+        """Wait for the device, log the updates since the last call, and stop if they all fail."""
         entries, self._entries = self._entries, []
         if not entries:
             return

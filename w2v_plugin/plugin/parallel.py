@@ -128,7 +128,7 @@ class Fsdp(_Ranks):
         return contextlib.nullcontext()
 
     def own_part(self, tensor: Tensor) -> Tensor:
-        return getattr(tensor, "_local_tensor", tensor)
+        return tensor._local_tensor.detach() if hasattr(tensor, "_local_tensor") else tensor
 
     def place(self, whole: Tensor, weight: Tensor) -> Tensor:
         if hasattr(weight, "device_mesh"):
@@ -142,7 +142,7 @@ class Fsdp(_Ranks):
         wholes = []
         for part, weight in zip(parts, weights, strict=True):
             if isinstance(weight, DTensor):
-                layout = {"shape": weight.shape, "stride": weight.stride()}
+                layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
                 part = DTensor.from_local(part, weight.device_mesh, weight.placements, **layout)
                 part = part.full_tensor()
             if self.setup.rank == 0:
@@ -191,7 +191,8 @@ class Spmd(OneDevice):
             split = rows if self.setup.devices > 1 else None
             return xla_model.send_cpu_data_to_device(tensor, self.setup.device, split)[0]
 
-        audio, targets = (x._make(map(send, x)) for x in (batch.audio, batch.targets))
+        audio = batch.audio._make(map(send, batch.audio))
+        targets = batch.targets._make(map(send, batch.targets))
         return replace(batch, audio=audio, targets=targets)
 
     def finish_gradients(self) -> None:

@@ -62,9 +62,9 @@ def keep_global_batch(cfg: Any, present: int) -> None:
     after = [max(1, int(steps * wanted / present + 0.5)) for steps in before]
     if os.environ.get("RANK", "0") == "0":
         logger.warning(
-            f"distributed_world_size is {wanted}, but this run has {present} device(s): update_freq "
-            f"{list(before)} becomes {after}, so an update has {after[-1] * present} batches "
-            f"(configured: {before[-1] * wanted})"
+            f"distributed_world_size is {wanted}, but this run has {present} device(s): "
+            f"update_freq {list(before)} becomes {after}, so an update has {after[-1] * present} "
+            f"batches (configured: {before[-1] * wanted})"
         )
     cfg.optimization.update_freq = after
     cfg.distributed_training.distributed_world_size = present

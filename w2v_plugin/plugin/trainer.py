@@ -56,8 +56,8 @@ class StaticTrainer:
         self._tune_model()
         self.parallel = spread(model, setup, cfg)
         self.updater = Updater(cfg, self.parallel)
-        scale = self.updater.scale
-        self.ledger = Ledger(self.parallel, cfg.optimization.clip_norm, scale and scale.least)
+        least_scale = self.updater.scale.least if self.updater.scale else None
+        self.ledger = Ledger(self.parallel, cfg.optimization.clip_norm, least_scale)
         task.post_validate = briefing.Listener(model, criterion.examples)
 
         self._epochs = self._iterator(cfg.dataset.train_subset, training=True)

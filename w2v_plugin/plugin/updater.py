@@ -74,7 +74,7 @@ class Updater:
         return self.parallel.place(torch.zeros(weight.shape), weight)
 
     def begin(self) -> None:
-        """State is made before the step is traced, or XLA's first graph would differ from the rest."""
+        """State is made before the step is traced, or XLA's first graph would be a new one."""
         for part, weight in self._weight_of.items():
             if not weight.requires_grad:
                 continue
@@ -95,7 +95,7 @@ class Updater:
 
     @torch.no_grad()
     def step(self, sample_size: int) -> Tensor:
-        """Returns the update's summed loss, its gradient norm before clipping, and its loss scale."""
+        """Returns the summed loss, the gradient norm before clipping, and the loss scale."""
         parallel, device = self.parallel, self.setup.device
         parallel.finish_gradients()
         gradients = []
@@ -103,7 +103,8 @@ class Updater:
             if weight.grad is not None:
                 gradients.append(parallel.own_part(weight.grad))
                 if part is not weight:
-                    part.grad = gradients[-1]
+                    # FSDP may have moved an uneven shard into padded memory since it was built.
+                    part.data, part.grad = parallel.own_part(weight), gradients[-1]
         if self.setup.on_xla:
             # Every reduction is a kernel to compile, so the many small vectors share one.
             vectors = torch.cat([gradient for gradient in gradients if gradient.dim() == 1])

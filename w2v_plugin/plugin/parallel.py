@@ -13,7 +13,9 @@ from fairseq.distributed import LegacyDistributedDataParallel
 from torch import Tensor, nn
 
 from w2v_plugin import devices
+from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.data.batches import Batch
+from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.plugin.model import StaticWav2VecCtc
 from w2v_plugin.plugin.setup import Setup
 
@@ -191,8 +193,8 @@ class Spmd(OneDevice):
             split = rows if self.setup.devices > 1 else None
             return xla_model.send_cpu_data_to_device(tensor, self.setup.device, split)[0]
 
-        audio = batch.audio._make(map(send, batch.audio))
-        targets = batch.targets._make(map(send, batch.targets))
+        audio = PackedAudio(*map(send, batch.audio))
+        targets = PackedTargets(*map(send, batch.targets))
         return replace(batch, audio=audio, targets=targets)
 
     def finish_gradients(self) -> None:

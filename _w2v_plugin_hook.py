@@ -1,4 +1,4 @@
-"""Start-up hook that lets fairseq 0.12 and hydra 1.0 load on current Pythons.
+"""Start-up hook that lets fairseq 0.12 and hydra 1.0 load on current Python and torch.
 
 A user dir loads too late for this, so `w2v_plugin_hook.pth` imports this module as Python starts.
 It imports nothing and does nothing until one of the two libraries is imported.
@@ -50,6 +50,18 @@ def _allowing_dataclass_defaults(get_field: "Any") -> "Any":
             kind.__hash__ = None
 
     return get_field_leniently
+
+
+def _lend_jit_script(module: "ModuleType") -> "Any":
+    """fairseq decorates a few functions with `torch.jit.script`, which torch 2.16 lacks.
+
+    They work as plain Python. Returns `torch.jit` if the name has to be taken back.
+    """
+    jit: Any = sys.modules.get("torch.jit")
+    if jit is None or hasattr(jit, "script") or not module.__name__.startswith("fairseq."):
+        return None
+    jit.script = lambda function: function
+    return jit
 
 
 def _mend_plugin_scan(plugins: "Any") -> None:
@@ -110,10 +122,13 @@ class _Finder:
             outermost = get_field.__module__ != __name__
             if outermost:
                 dataclasses._get_field = _allowing_dataclass_defaults(get_field)
+            lent = _lend_jit_script(module)
             try:
                 execute(module)
             finally:
                 dataclasses._get_field = get_field
+                if lent:
+                    del lent.script
             if module.__name__.partition(".")[0].removesuffix("_cli") in _active:
                 _after_import(module)
 

@@ -49,7 +49,7 @@ def finish_step(device: torch.device) -> None:
 
 
 def wait_for(device: torch.device) -> None:
-    """Return when the device has done all the work given to it."""
+    """Wait for the device. XLA on a CPU can return early: to time it, read a result as well."""
     if device.type == "xla":
         import torch_xla
 

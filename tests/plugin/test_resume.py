@@ -1,6 +1,7 @@
 """A stopped run continues as if it had not been stopped, in any mode."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,8 +43,7 @@ def stopped_copy(run, name, folder):
     [
         "eager",
         "fp16",
-        "fsdp",
-        *(pytest.param(m, marks=slow) for m in ("ddp", "xla", "sharded xla")),
+        *(pytest.param(m, marks=slow) for m in ("ddp", "fsdp", "xla", "sharded xla")),
     ],
 )
 def test_resumed_equals_unbroken(corpus, pretrained, tmp_path, mode, request):
@@ -108,3 +108,11 @@ def test_a_changed_dictionary_is_refused_and_the_way_out_works(corpus, pretraine
     moved = train(data, start, tmp_path / "new", "optimization.lr=[1e-30]")
     old, new = (x.state()["model"]["w2v_encoder.proj.weight"] for x in (first, moved))
     torch.testing.assert_close(new[5:], old[4:])
+
+
+def test_a_checkpoint_of_format_1_still_resumes(corpus, tmp_path):
+    """Never rewrite this file: it stands for those that users have stored."""
+    shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
+    run = train(corpus, "no/longer/there.pt", tmp_path, "optimization.max_update=5")
+    assert column(run, "num_updates") == [4, 5]
+    assert {x["step"] for x in run.state()["last_optimizer_state"]["state"].values()} >= {5}

@@ -54,7 +54,9 @@ def test_twenty_updates_follow_stock_fairseq(ten_clips, pretrained, tmp_path, wh
         assert column(ours, key, "valid") == pytest.approx(column(stock, key, "valid"), rel=1e-3)
 
 
-@pytest.mark.parametrize("mode", ["eager", *(pytest.param(m, marks=pytest.mark.slow) for m in ("xla", "compiled"))])
+@pytest.mark.parametrize(
+    "mode", ["eager", *(pytest.param(m, marks=pytest.mark.slow) for m in ("xla", "compiled"))]
+)
 def test_learns_ten_clips(ten_clips, pretrained, tmp_path, mode, request):
     if mode == "xla":
         request.getfixturevalue("xla")
@@ -79,7 +81,9 @@ def test_learns_ten_clips(ten_clips, pretrained, tmp_path, mode, request):
 def test_xla_compiles_a_few_times_in_a_whole_run(xla, corpus, pretrained, tmp_path):
     options = "device=tpu", "common.bf16=true", "optimization.max_update=30", *ALL_RANDOMNESS
     boards = f"common.tensorboard_logdir={tmp_path / 'boards'}"
-    run = train(corpus, pretrained["large"], tmp_path, *options, "checkpoint.save_interval=1", boards)
+    run = train(
+        corpus, pretrained["large"], tmp_path, *options, "checkpoint.save_interval=1", boards
+    )
     assert b"fallbacks" in next((tmp_path / "boards/train_inner").iterdir()).read_bytes()
     last = run.logged("train")[-1]
     assert "precision bf16" in run.output and last["epoch"] > 3

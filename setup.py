@@ -55,7 +55,7 @@ setup(
         "numpy",
         "soundfile>=0.13",
         "soxr",
-        "editdistance",
+        "editdistance",  # for stock fairseq's own criterion, which does not declare it
         "safetensors",
         "huggingface_hub",
         "rapidfuzz",

@@ -27,9 +27,9 @@ import numpy as np
 import soundfile
 from ngram import write_arpa
 
-from w2v_plugin.data.audio import read_audio
-from w2v_plugin.data.corpus import load_split
-from w2v_plugin.data.vocabulary import join_symbols
+from w2v_plugin.audio.reading import read_audio
+from w2v_plugin.corpus.split import load_split
+from w2v_plugin.corpus.vocabulary import join_symbols
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from prompts import fetch_prompts
@@ -62,17 +62,17 @@ def parity(args: argparse.Namespace) -> bool:
     prompts = english_prompts(args)
     clips = [read_audio(str(path), RATE) for path, _ in prompts]
     recognizer = Recognizer.load(args.model, device=args.device)
-    ours = list(recognizer.acoustic.listen([lambda c=c: [c] for c in clips], log_probs=True))
+    ours = list(recognizer.acoustic.emissions([lambda c=c: [c] for c in clips], log_probs=True))
     vocabulary = recognizer.vocabulary
     processor = AutoProcessor.from_pretrained(args.model)
     model = AutoModelForCTC.from_pretrained(args.model).eval()
     frames = close = excused = wrong = same_texts = wrong_texts = 0
     largest = 0.0
     texts = []
-    for clip, heard in zip(clips, ours, strict=True):
+    for clip, emissions in zip(clips, ours, strict=True):
         with torch.inference_mode():
             logits = model(**processor(clip, sampling_rate=RATE, return_tensors="pt")).logits[0]
-        best, _, log_probs = heard.emissions
+        best, log_probs = emissions.best, emissions.log_probs
         first, second = logits.topk(2).values.numpy().T
         near, differs = first - second < CLOSE_CALL, logits.argmax(-1).numpy() != best
         frames += len(best)

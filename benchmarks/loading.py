@@ -62,12 +62,12 @@ def write_corpus(folder: Path, rows: int, kind: str) -> None:
 
 
 def import_plugin() -> Callable[[Path, str], int]:
-    from w2v_plugin.data.corpus import load_split
-    from w2v_plugin.data.dictionary import read_dictionary
-    from w2v_plugin.data.packing import pack
-    from w2v_plugin.data.selection import left_out
-    from w2v_plugin.data.shapes import plan_shapes
-    from w2v_plugin.nn.architecture import Architecture
+    from w2v_plugin.batching.packing import pack
+    from w2v_plugin.batching.shapes import plan_shapes
+    from w2v_plugin.corpus.dictionary import read_dictionary
+    from w2v_plugin.corpus.selection import left_out
+    from w2v_plugin.corpus.split import load_split
+    from w2v_plugin.encoders.wav2vec2.config import Architecture
 
     def load(folder: Path, kind: str) -> int:
         architecture = Architecture()

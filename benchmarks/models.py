@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 SMALL = Architecture(
     conv_layers=((32, 10, 5), *[(32, 3, 2)] * 4, *[(32, 2, 2)] * 2),
@@ -24,7 +24,7 @@ def write_pretrained(path: Path, source: str | None) -> Architecture:
     from omegaconf import OmegaConf
 
     from w2v_plugin.checkpoints import load_checkpoint
-    from w2v_plugin.nn.network import CtcNetwork
+    from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 
     torch.manual_seed(0)
     if source is None:

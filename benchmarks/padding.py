@@ -7,9 +7,9 @@ import numpy as np
 from benchmarks import speech
 from benchmarks.bench import Bench
 from benchmarks.summary import Report, spread, table
-from w2v_plugin.data.packing import Packing, pack
-from w2v_plugin.data.shapes import plan_shapes
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.batching.packing import Packing, pack
+from w2v_plugin.batching.shapes import plan_shapes
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 _EPOCHS = 5
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 Run = dict[str, Any]  # one process's results; it has an "error" if it failed
 Runs = dict[str, list[Run]]  # by contender

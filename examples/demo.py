@@ -109,7 +109,7 @@ def prepare_data(source: Path | None, out: Path) -> Path:
 def transcribe(model: str, data: Path, device: str) -> list[tuple[str, str]] | None:
     """Each validation clip's reference and hypothesis in lower case; None if it writes no text."""
     from w2v_plugin.checkpoints import load_checkpoint
-    from w2v_plugin.data.corpus import load_split
+    from w2v_plugin.corpus.split import load_split
     from w2v_plugin.decode.evaluation import evaluate
     from w2v_plugin.decode.recognizer import Recognizer
 

@@ -16,7 +16,7 @@ import numpy as np
 import soundfile
 import torch
 
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

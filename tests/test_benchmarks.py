@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import summary, training, transcription, xla
 from benchmarks.trainers import OURS, STOCK, read_log
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 
 def rows(table):

@@ -18,9 +18,9 @@ from w2v_plugin import load_model
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.native import make_header, write_state
 from w2v_plugin.cli.main import main
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
-from w2v_plugin.nn.architecture import Architecture
-from w2v_plugin.nn.network import CtcNetwork
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 
 pytestmark = [
     pytest.mark.slow,  # DeepSpeed compiles an extension on its first run
@@ -114,7 +114,7 @@ def test_two_ranks_train_as_one_process_does(folder, capsys):
 
 
 @pytest.mark.parametrize("precision", [[], ["--bf16"]], ids=["fp32", "bf16"])
-def test_f4_weight_norm_trains_under_zero3(folder, precision):
+def test_weight_norm_trains_under_zero3(folder, precision):
     """With masking, LayerDrop, activation checkpointing and a frozen extractor."""
     log = run_example(folder, 12, *precision)
     assert np.isfinite(log).all()

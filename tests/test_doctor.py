@@ -1,6 +1,6 @@
 import torch
 
-from w2v_plugin import doctor
+from w2v_plugin.cli import checkup
 from w2v_plugin.cli.main import main
 
 
@@ -13,8 +13,8 @@ def test_a_sound_machine(device, capsys):
 
 
 def test_a_wrong_loss_and_a_failed_run_are_faults(monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "ctc_loss", lambda *x: 1.001 * torch.nn.functional.ctc_loss(*x))
-    monkeypatch.setattr(doctor, "_TRAIN", "raise SystemExit('no driver')")
+    monkeypatch.setattr(checkup, "ctc_loss", lambda *x: 1.001 * torch.nn.functional.ctc_loss(*x))
+    monkeypatch.setattr(checkup, "_TRAIN", "raise SystemExit('no driver')")
     assert main(["doctor", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert "FAULT loss" in report and "FAULT training" in report and "no driver" in report

@@ -36,10 +36,11 @@ def _optax_step(logits: np.ndarray, labels: np.ndarray) -> Step:
 def _torch_step(logits: np.ndarray, labels: np.ndarray, kind: str, device: str) -> Step:
     import torch
 
-    from w2v_plugin import devices
+    from w2v_plugin.backends import open_backend
     from w2v_plugin.ctc import ctc_loss
 
-    place = devices.open_device(device)
+    backend = open_backend(device)
+    place = backend.device
     function = torch.nn.functional.ctc_loss if kind == "torch" else ctc_loss
     # Each library gets the layout that it asks for, and torch's kernel reads lengths on the host.
     scores = torch.tensor(logits).transpose(0, 1).contiguous().to(place).requires_grad_()
@@ -47,7 +48,7 @@ def _torch_step(logits: np.ndarray, labels: np.ndarray, kind: str, device: str) 
     lengths = [torch.full((BATCH,), array.shape[1]) for array in (logits, labels)]
     if device == "xla":
         lengths = [length.to(place) for length in lengths]
-    devices.wait_for(place)
+    backend.wait()
 
     def forward(scores: torch.Tensor) -> torch.Tensor:
         return function(scores.log_softmax(-1), targets, *lengths, reduction="sum")
@@ -57,8 +58,8 @@ def _torch_step(logits: np.ndarray, labels: np.ndarray, kind: str, device: str) 
     def step() -> tuple[float, Any]:
         loss = run(scores)
         (gradient,) = torch.autograd.grad(loss, scores)
-        devices.wait_for(place)
-        return float(devices.to_host([loss])[0]), gradient
+        backend.wait()
+        return float(backend.to_host([loss])[0]), gradient
 
     return step
 

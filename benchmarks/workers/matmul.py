@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.workers.clock import first_and_steady
-from w2v_plugin import devices
+from w2v_plugin.backends import open_backend
 
 _INPUTS, _OUTPUTS = 768, 3072
 _TRIES = 3  # the best counts: a busy moment must not lower the ceiling
 
 
 def measure(device: str, bf16: bool, rows: int) -> dict[str, Any]:
-    place, dtype = devices.open_device(device), torch.bfloat16 if bf16 else torch.float32
+    backend = open_backend(device)
+    place, dtype = backend.device, torch.bfloat16 if bf16 else torch.float32
     x = torch.randn(rows, _INPUTS).to(place, dtype)
     weight = torch.randn(_OUTPUTS, _INPUTS).to(place, dtype)
     kernels = {"F.linear": lambda: F.linear(x, weight)}
@@ -27,11 +28,11 @@ def measure(device: str, bf16: bool, rows: int) -> dict[str, Any]:
     def rate(kernel: Any) -> float:
         def call() -> torch.Tensor:
             product = kernel()  # XLA computes only what is still referred to
-            devices.wait_for(place)
+            backend.wait()
             return product
 
         seconds = min(first_and_steady(call, 0.4)[1] for _ in range(_TRIES))
         return 2 * rows * _INPUTS * _OUTPUTS / seconds
 
     rates = {name: rate(kernel) for name, kernel in kernels.items()}
-    return {"device": devices.describe(place), "flops": rates}
+    return {"device": backend.describe(), "flops": rates}

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.speech import RATE, sorted_batches
 from benchmarks.workers.clock import timed
-from w2v_plugin import devices
+from w2v_plugin.backends import open_backend
 
 Transcriber = Callable[[list[Path]], list[str]]
 
@@ -30,7 +30,8 @@ def _transformers(
     """With `max_tokens` at 0, one clip at a time."""
     from transformers import AutoModelForCTC, AutoProcessor
 
-    place, dtype = devices.open_device(device), torch.bfloat16 if bf16 else torch.float32
+    backend = open_backend(device)
+    place, dtype = backend.device, torch.bfloat16 if bf16 else torch.float32
     processor = AutoProcessor.from_pretrained(model)
     network = AutoModelForCTC.from_pretrained(model, attn_implementation=attention).to(place).eval()
 
@@ -38,7 +39,7 @@ def _transformers(
         waves = [soundfile.read(path, dtype="float32")[0] for path in paths]
         texts = [""] * len(paths)
         # One autocast for all clips, so that the weights are cast once.
-        with torch.no_grad(), devices.autocast(place, dtype):
+        with torch.no_grad(), backend.autocast(dtype):
             for clips in sorted_batches([len(wave) for wave in waves], max_tokens):
                 audio = [waves[clip] for clip in clips]
                 inputs = processor(

@@ -17,9 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoFeatureExtractor, AutoModelForCTC
 
 from benchmarks.speech import RATE, sorted_batches
-from w2v_plugin import devices
-from w2v_plugin.data.corpus import load_split
-from w2v_plugin.data.dictionary import read_dictionary
+from w2v_plugin.backends import open_backend
+from w2v_plugin.corpus.dictionary import read_dictionary
+from w2v_plugin.corpus.split import load_split
 
 _NAMES = {
     "mask_prob": "mask_time_prob",
@@ -58,7 +58,8 @@ def measure(
 ) -> dict[str, Any]:
     torch.manual_seed(1)
     np.random.seed(1)
-    place, dtype = devices.open_device(device), torch.bfloat16 if bf16 else torch.float32
+    backend = open_backend(device)
+    place, dtype = backend.device, torch.bfloat16 if bf16 else torch.float32
     vocabulary = read_dictionary(Path(data) / "dict.ltr.txt")
     split = load_split(Path(data), "train", "ltr", vocabulary)
     extractor = AutoFeatureExtractor.from_pretrained(model)
@@ -71,19 +72,19 @@ def measure(
         inputs = extractor(waves, sampling_rate=RATE, padding=True, return_tensors="pt")
         labels = [torch.tensor(split.labels(clip), dtype=torch.long) for clip in clips]
         targets = pad_sequence(labels, batch_first=True, padding_value=-100)
-        with devices.autocast(place, dtype):
+        with backend.autocast(dtype):
             loss = network(**inputs.to(place), labels=targets.to(place)).loss
         (loss / len(clips)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        devices.finish_step(place)
+        backend.finish_step()
         return loss.detach()
 
     batches, results = sorted_batches(split.samples, max_tokens), []
     for _ in range(epochs):
         start = time.perf_counter()
         losses = [update(batches[index]) for index in np.random.permutation(len(batches))]
-        devices.wait_for(place)
+        backend.wait()
         seconds = time.perf_counter() - start
         loss = float(sum(losses)) / len(split) / np.log(2)  # fairseq logs bits a clip
         results.append(

@@ -8,7 +8,7 @@ import torch
 
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.nn.layout import PackedAudio
 
 LETTERS = ("|", "A", "B", "C", "È")
@@ -30,7 +30,8 @@ def shaken(model):
 def our_output(source, hidden=False):
     checkpoint = load_checkpoint(source)
     network = build_network(checkpoint, ALPHABET if hidden else None).eval()
-    audio = PackedAudio.from_padded(CLIP, None, checkpoint.architecture)
+    sizes = checkpoint.architecture
+    audio = PackedAudio.from_padded(CLIP, None, sizes.hop, sizes.receptive_field)
     frames = checkpoint.architecture.frames(CLIP.shape[1])
     return (network.w2v_model(audio) if hidden else network(audio))[:, :frames]
 

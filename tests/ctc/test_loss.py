@@ -1,5 +1,6 @@
 """The loss and its gradient at the logits, against torch's kernel in float64."""
 
+import itertools
 import math
 import subprocess
 import sys
@@ -11,13 +12,20 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin import devices
+from w2v_plugin.backends import backend_of
 from w2v_plugin.ctc import ctc_loss
 from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss
 
 PROPERTY = settings(
     derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
+
+
+@pytest.fixture
+def device(device, monkeypatch):
+    """Eagerly, off XLA, `ctc_loss` is torch's own, which is the oracle. Take the compiled path."""
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    return device
 
 
 def problem(frames, labels, batch=4, symbols=6, blank=0, seed=0):
@@ -36,8 +44,8 @@ def run(function, logits, *arguments, device="cpu", **options):
     targets, *lengths = arguments
     loss = function(logits.log_softmax(-1), targets.to(device), *lengths, **options)
     loss.sum().backward()
-    devices.finish_step(logits.device)
-    return devices.to_host([loss, logits.grad])
+    backend_of(logits.device).finish_step()
+    return backend_of(logits.device).to_host([loss, logits.grad])
 
 
 def agree(function, logits, *arguments, device="cpu", atol=2e-5, **options):
@@ -68,6 +76,30 @@ def test_a_case_worked_out_on_paper(device):
     assert loss.tolist() == pytest.approx([math.log(8), math.log(8 / 6)], abs=1e-6)
 
 
+@pytest.mark.parametrize("blank,reduction", [(0, "sum"), (2, "mean"), (1, "none")])
+def test_the_eager_loss_is_the_sum_over_every_path(blank, reduction):
+    def by_definition(log_probs, targets, lengths, counts, blank, reduction):
+        losses = []
+        for clip, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+            scores = [
+                log_probs[range(length), clip, path].sum()
+                for path in itertools.product(range(3), repeat=length)
+                if [x for x, _ in itertools.groupby(path) if x != blank]
+                == targets[clip, :count].tolist()
+            ]
+            losses.append(-torch.stack(scores).logsumexp(0))
+        losses = torch.stack(losses)
+        return {"none": losses, "sum": losses.sum(), "mean": (losses / counts.clamp(min=1)).mean()}[
+            reduction
+        ]
+
+    arguments, options = (
+        problem(5, 2, symbols=3, blank=blank),
+        {"blank": blank, "reduction": reduction},
+    )
+    torch.testing.assert_close(*(run(f, *arguments, **options) for f in (ctc_loss, by_definition)))
+
+
 def test_joined_targets_and_unbatched_input(device):
     logits, targets, lengths, counts = problem(20, 7)
     joined = torch.cat([row[:count] for row, count in zip(targets, counts, strict=True)])
@@ -92,9 +124,9 @@ def test_an_impossible_pair_affects_itself_alone(device, zero_infinity):
 
 def test_xla_is_ten_times_as_exact_as_fp32_torch_and_stays_on_the_device(xla):
     logits, *rest = problem(1500, 400, symbols=32)
-    compiled, fallbacks = devices.xla_counters()
+    before = backend_of(xla).counters()
     _, ours = run(ctc_loss, logits, *rest, device=xla, reduction="sum")
-    assert devices.xla_counters() == (compiled + 1, fallbacks)
+    assert backend_of(xla).counters() == {**before, "compilations": before["compilations"] + 1}
     _, exact = run(F.ctc_loss, logits.double(), *rest, reduction="sum")
     _, theirs = run(F.ctc_loss, logits, *rest, reduction="sum")
     assert (ours - exact).abs().max() <= (theirs - exact).abs().max() / 10
@@ -146,7 +178,7 @@ def test_packed_clips_get_their_own_losses(device, seed):
     logits = logits.to(device).requires_grad_()
     losses = packed_ctc_loss(logits.log_softmax(-1), PackedTargets(*(x.to(device) for x in packed)))
     (losses * weights.to(device)).sum().backward()
-    devices.finish_step(device)
+    backend_of(device).finish_step()
     torch.testing.assert_close(losses.cpu(), expected.float())
     torch.testing.assert_close(logits.grad.cpu(), exact.grad.float())
 

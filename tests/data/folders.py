@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from w2v_plugin.data.corpus import load_split
-from w2v_plugin.data.dictionary import read_dictionary
+from w2v_plugin.corpus.dictionary import read_dictionary
+from w2v_plugin.corpus.split import load_split
 from w2v_plugin.errors import InputError
 
 NAMES = ["a.wav", "b.wav", "c.wav"]

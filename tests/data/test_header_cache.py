@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from tests.data.folders import SAMPLES, assert_clean, tone
-from w2v_plugin.data import header_cache, headers
+from w2v_plugin.corpus import header_cache, headers
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +112,7 @@ def test_long_unused_files_are_removed(folder, cache):
 
 def test_ranks_write_at_once(folder, load, cache):
     script = (
-        "import sys; from w2v_plugin.data.corpus import load_split; print(flush=True); input()\n"
+        "import sys; from w2v_plugin.corpus.split import load_split; print(flush=True); input()\n"
         "print(load_split(sys.argv[1], 'train', 'ltr', None).samples.tolist())"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.folders import Folder, tone
-from w2v_plugin.data import symbol_codes, textfile
-from w2v_plugin.data.audio import read_audio, read_header
-from w2v_plugin.data.corpus import load_split
-from w2v_plugin.data.labels import Labels
-from w2v_plugin.data.survey import survey
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.audio.reading import read_audio, read_header
+from w2v_plugin.corpus import symbol_codes, textfile
+from w2v_plugin.corpus.labels import Labels
+from w2v_plugin.corpus.split import load_split
+from w2v_plugin.corpus.survey import survey
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)

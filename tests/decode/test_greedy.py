@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.decode.greedy import collapse, path_words
 
 UNITS = {

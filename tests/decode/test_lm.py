@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.decode.ngrams import write_arpa
-from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.lm import BeamDecoder
 from w2v_plugin.errors import InputError
 

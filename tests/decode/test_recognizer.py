@@ -7,11 +7,11 @@ import soundfile
 import torch
 
 from tests.decode.models import Oracle, noise, write_audio
+from w2v_plugin.backends import backend_of
 from w2v_plugin.decode import acoustic
 from w2v_plugin.decode.batches import fitted_batches
 from w2v_plugin.decode.lm import BeamDecoder
 from w2v_plugin.decode.recognizer import Recognizer
-from w2v_plugin.devices import xla_counters
 from w2v_plugin.errors import InputError
 
 
@@ -43,13 +43,13 @@ def test_each_clip_gets_what_transformers_gives_it_alone(tmp_path, kind, device)
 
 def test_xla_compiles_two_graphs_whatever_the_clips(oracle, xla):
     recognizer = Recognizer.load(oracle.folder, device="xla")
-    before, fallbacks = xla_counters()
+    before = backend_of(xla).counters()
     recognizer.transcribe([noise(1), noise(25)])
-    warm, _ = xla_counters()
+    warm = backend_of(xla).counters()
     clips = [noise(0.1 + 0.03 * seed, seed) for seed in range(70)] + [noise(21), noise(0.01)]
     transcripts = recognizer.transcribe(clips)
-    assert warm - before <= 2
-    assert xla_counters() == (warm, fallbacks)
+    assert warm["compilations"] - before["compilations"] <= 2
+    assert backend_of(xla).counters() == {**warm, "fallbacks": before["fallbacks"]}
     assert [t.text for t in transcripts[-4:-1]] == [oracle.text(clip) for clip in clips[-4:-1]]
 
 
@@ -139,8 +139,8 @@ def test_a_language_model_searches_the_same_log_probabilities(oracle, lm, device
 def test_bf16_is_close_to_fp32_and_not_equal(oracle, monkeypatch):
     monkeypatch.setenv("W2V_FORCE_PRECISION", "1")
     recognizer = Recognizer.load(oracle.folder, device="cpu", bf16=True)
-    (heard,) = recognizer.acoustic.listen([lambda: [noise(3)]], log_probs=True)
-    assert 1e-4 < np.abs(heard.emissions.log_probs - oracle.log_probs(noise(3))).mean() < 0.1
+    (emissions,) = recognizer.acoustic.emissions([lambda: [noise(3)]], log_probs=True)
+    assert 1e-4 < np.abs(emissions.log_probs - oracle.log_probs(noise(3))).mean() < 0.1
 
 
 def test_a_model_without_an_output_layer_is_refused(oracle, tmp_path):

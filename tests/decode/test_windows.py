@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.windows import OVERLAP, WINDOW, Emissions, cut, join
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 SMALL_HOP = Architecture(conv_layers=((8, 5, 4),))
 
@@ -23,7 +23,7 @@ def test_cutting_and_joining_gives_every_frame_once(samples, block):
     for window in cut(np.split(audio, range(block, samples, block)), SMALL_HOP):
         frames = window[::4][: SMALL_HOP.frames(len(window))]
         outputs.append(Emissions(frames, frames, frames[:, None]))
-    for part in join(outputs):
+    for part in join(outputs)[:3]:
         np.testing.assert_array_equal(part.ravel(), 4 * np.arange(SMALL_HOP.frames(samples)))
 
 

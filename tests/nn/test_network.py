@@ -9,23 +9,23 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import speak, tiny_architecture
-from w2v_plugin import devices
+from w2v_plugin.backends import backend_of
+from w2v_plugin.batching.collate import collate_audio, collate_targets, standardise
+from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network
 from w2v_plugin.ctc.packed import packed_ctc_loss
-from w2v_plugin.data.collate import collate_audio, collate_targets, standardise
-from w2v_plugin.data.packing import Shape
-from w2v_plugin.nn.network import CtcNetwork
+from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.nn.transforms import checkpoint_layers
 
 SHAPE = Shape(rows=3, frames=120, slots=4, labels=16)
-F2 = Regularisation(
+EVERYTHING = Regularisation(
     mask_prob=0.65,
     mask_channel_prob=0.5,
     mask_channel_length=4,
     layerdrop=0.1,
     activation_dropout=0.1,
-    checkpoint_activations=True,
 )
 
 
@@ -80,7 +80,7 @@ def test_logits_equal_stock_fairseq(device, pretrained, kind, monkeypatch):
 def test_logits_equal_transformers(kind, tmp_path):
     from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
-    from w2v_plugin.data.vocabulary import Vocabulary
+    from w2v_plugin.corpus.vocabulary import Vocabulary
 
     sizes, rows = tiny_architecture(kind), clip_rows()
     config = Wav2Vec2Config(
@@ -121,7 +121,8 @@ def test_the_real_base_model_equals_transformers():
 @pytest.mark.parametrize("kind", ["base", "large"])
 def test_gradients_equal_stock_with_a_trained_extractor(pretrained, kind):
     stock, rows = stock_model(pretrained[kind], kind, feature_grad_mult=0.1), clip_rows()
-    network = twin_of(stock, kind, feature_grad_mult=0.1, checkpoint_activations=True)
+    network = twin_of(stock, kind, feature_grad_mult=0.1)
+    checkpoint_layers(network.layers)
     sum(logits.square().mean() for logits in packed_logits(network, rows)).backward()
     sum(alone(stock, clip).square().mean() for row in rows for clip in row).backward()
     for name, theirs in stock.w2v_encoder.named_parameters():
@@ -149,7 +150,7 @@ def test_takes_stocks_padded_call(device, pretrained, kind):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @torch.no_grad()
-def test_f5_a_half_precision_model_takes_an_fp32_batch_from_the_host(device, pretrained, dtype):
+def test_a_half_precision_model_takes_an_fp32_batch_from_the_host(device, pretrained, dtype):
     network, rows = twin_of(stock_model(pretrained["base"], "base"), "base"), clip_rows()[:1]
     expected = packed_logits(network, rows)[0]
     logits = packed_logits(network.to(device, dtype), rows)[0]
@@ -157,9 +158,10 @@ def test_f5_a_half_precision_model_takes_an_fp32_batch_from_the_host(device, pre
     assert F.cosine_similarity(logits.float().flatten(), expected.flatten(), 0) > 0.995
 
 
-def test_f2_model_and_loss_compile_as_a_single_graph():
+def test_model_and_loss_compile_as_a_single_graph():
     torch.manual_seed(0)
-    network, rows = CtcNetwork(tiny_architecture(), 10, F2), clip_rows()
+    network, rows = CtcNetwork(tiny_architecture(), 10, EVERYTHING), clip_rows()
+    checkpoint_layers(network.layers)
     audio = collate_audio(rows, SHAPE, network.architecture, False)
     labels = [[np.array([4, 5, 5]), np.array([6]), np.array([7])], [np.array([8]), None]]
     targets = collate_targets(labels, audio, SHAPE)
@@ -182,10 +184,15 @@ def test_checkpointed_layers_draw_the_same_dropout_again(device):
     gradients = []
     for checkpointed in (False, True):
         torch.manual_seed(0)
-        settings = Regularisation(dropout=0.3, layerdrop=0.01, checkpoint_activations=checkpointed)
+        settings = Regularisation(dropout=0.3, layerdrop=0.01)
         network = CtcNetwork(tiny_architecture(), 10, settings).to(device)
-        devices.seed_device(device, 1)
-        network(collate_audio(clip_rows(), SHAPE, network.architecture, False)).sum().backward()
+        checkpoint_layers(network.layers if checkpointed else [])
+        audio, backend = (
+            collate_audio(clip_rows(), SHAPE, network.architecture, False),
+            backend_of(device),
+        )
+        with backend.seeded(backend.seed(1)):
+            network(audio).square().sum().backward()
         gradients.append(network.w2v_model.encoder.layers[0].fc1.weight.grad.cpu())
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 

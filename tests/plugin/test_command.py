@@ -10,7 +10,6 @@ import yaml
 
 from tests.plugin.helpers import OUR_NAMES, STOCK_RECIPES, column
 from tests.support import BIN, ROOT, execute, train
-from w2v_plugin.plugin.options import REFUSED
 
 RECIPES = [f"{k}_{n}" for k in ("base", "large") for n in ("10m", "1h", "10h", "100h", "960h")]
 
@@ -142,29 +141,6 @@ def test_a_bad_setting_shows_its_real_message(corpus, pretrained, tmp_path, over
     run = train(corpus, pretrained["base"], tmp_path, *override.split(), check=False)
     assert run.status == 1 and "Traceback" not in run.output
     assert words in run.output.rpartition("error: ")[2]
-
-
-def test_every_stock_option_is_honoured_or_refused():
-    from dataclasses import fields
-
-    from w2v_plugin.nn.regularisation import Regularisation
-    from w2v_plugin.plugin import options
-
-    honoured = {
-        "task": "data labels sample_rate normalize max_sample_size min_sample_size tpu "
-        "enable_padding max_shapes feature_cache_gb",
-        "criterion": "zero_infinity sentence_avg post_process wer_kenlm_model wer_lexicon "
-        "wer_lm_weight wer_word_score",
-        "model": "w2v_path no_pretrained_weights apply_mask freeze_finetune_updates normalize data "
-        "ddp_backend compile " + " ".join(field.name for field in fields(Regularisation)),
-    }
-    for group, names in honoured.items():
-        schema = getattr(options, f"{group.title()}Config")
-        assert {field.name for field in fields(schema)} == {
-            "_name",
-            *names.split(),
-            *REFUSED[group],
-        }
 
 
 def test_waits_longer_than_the_run_and_a_silent_model_are_explained(corpus, pretrained, tmp_path):

@@ -99,7 +99,9 @@ def test_xla_compiles_a_few_times_in_a_whole_run(xla, corpus, pretrained, tmp_pa
         pytest.param(8, "fully_sharded", marks=pytest.mark.slow),
     ],
 )
-def test_f1_the_second_epoch_on_xla_compiles_nothing(xla, pretrained, tmp_path, count, backend):
+def test_the_second_epoch_on_xla_compiles_nothing_and_never_falls_back(
+    xla, pretrained, tmp_path, count, backend
+):
     """fairseq's own base_100h recipe, with an unfreeze and accumulation."""
     data = write_corpus(tmp_path / "data", train=100)
     command = [
@@ -126,7 +128,7 @@ def test_f1_the_second_epoch_on_xla_compiles_nothing(xla, pretrained, tmp_path, 
 
 
 @pytest.mark.parametrize("where", ["cpu", "gpu"])
-def test_f2_inductor_with_masks_fp16_and_checkpointing(
+def test_no_graph_break_with_masks_fp16_and_checkpointing(
     corpus, pretrained, tmp_path, where, request
 ):
     """Every region is compiled with fullgraph=True, so a graph break would end the run."""
@@ -166,8 +168,26 @@ def test_an_fp16_overflow_moves_nothing_and_lowers_the_scale(corpus, pretrained,
     assert distance(run.state(), still.state()) < 1e-20
 
 
-def test_the_feature_cache_changes_nothing(corpus, pretrained, tmp_path):
-    options = "optimization.max_update=20", *ALL_RANDOMNESS
-    cached = train(corpus, pretrained["base"], tmp_path / "on", *options)
-    plain = train(corpus, pretrained["base"], tmp_path / "off", *options, "task.feature_cache_gb=0")
+def announce_decoding():
+    from w2v_plugin.corpus.split import Split
+
+    audio = Split.audio
+    Split.audio = lambda *x: print("decoding a clip", flush=True) or audio(*x)
+
+
+def test_the_feature_cache_saves_decoding_and_changes_nothing(corpus, pretrained, tmp_path):
+    options = "optimization.max_update=99", "optimization.max_epoch=3", *ALL_RANDOMNESS
+    options += ("dataset.num_workers=0", "checkpoint.save_interval=3")
+    cached, plain = (
+        train(
+            corpus,
+            pretrained["base"],
+            tmp_path / size,
+            *options,
+            f"task.feature_cache_gb={size}",
+            prelude=announce_decoding,
+        )
+        for size in "10"
+    )
+    assert [run.output.count("decoding a clip") for run in (cached, plain)] == [31, 3 * 31]
     assert distance(cached.state(), plain.state()) == 0

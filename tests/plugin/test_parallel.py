@@ -29,7 +29,7 @@ SAME_UPDATES = (
     "optimization.clip_norm=50",
     "optimization.max_update=6",
 )
-F3 = (
+HARD_FOR_DDP = (
     *ALL_RANDOMNESS,
     "model.checkpoint_activations=true",
     "model.freeze_finetune_updates=2",
@@ -114,7 +114,7 @@ def test_ranks_that_fairseq_spawns_on_gpus(data, pretrained, one_device, tmp_pat
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     options = *SAME_UPDATES, "device=gpu", f"distributed_training.ddp_backend={backend}"
-    exact = {"NVIDIA_TF32_OVERRIDE": 0}
+    exact = {"NVIDIA_THARD_FOR_DDP2_OVERRIDE": 0}
     run = train(data, pretrained["base"], tmp_path, *options, fresh=True, env=exact)
     assert_same(run, one_device, pretrained)
 
@@ -129,10 +129,14 @@ def test_ranks_that_fairseq_spawns_on_gpus(data, pretrained, one_device, tmp_pat
         pytest.param(2, "fully_sharded", True, marks=slow),
     ],
 )
-def test_f3_layerdrop_checkpointing_and_fp16(
+def test_reduction_finishes_with_layerdrop_checkpointing_and_fp16(
     corpus, pretrained, tmp_path, ranks, backend, compiled
 ):
-    options = *F3, f"distributed_training.ddp_backend={backend}", f"model.compile={compiled}"
+    options = (
+        *HARD_FOR_DDP,
+        f"distributed_training.ddp_backend={backend}",
+        f"model.compile={compiled}",
+    )
     force = {"W2V_FORCE_PRECISION": 1}
     run = train(corpus, pretrained["base"], tmp_path, *options, ranks=ranks, env=force)
     assert "precision fp16" in run.output and len(column(run, "loss")) == 8

@@ -11,7 +11,7 @@ def held(tensors):
 
 def weigh(trainer, epoch):
     weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    states = trainer.updater.optimizer.optimizer.state.values()
+    states = trainer.step.optimizer.inner.state.values()
     moments = [state[key] for state in states for key in ("exp_avg", "exp_avg_sq")]
     print(f"holds {held(weights)} of weights and {held(moments)} of state\n", end="", flush=True)
 

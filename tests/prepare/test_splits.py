@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 from tests.prepare import sources
 from tests.prepare.sources import CORPUS, expected, read_clips, write_clips, write_csv
-from w2v_plugin.data.prepare.clips import Clip, Findings
-from w2v_plugin.data.prepare.options import SplitOptions
-from w2v_plugin.data.prepare.splits import make_splits
+from w2v_plugin.prepare.clips import Clip, Findings
+from w2v_plugin.prepare.options import SplitOptions
+from w2v_plugin.prepare.splits import make_splits
 
 
 def clips_of(sizes):

@@ -16,9 +16,9 @@ from tests.prepare.sources import (
     write_csv,
     write_text,
 )
-from w2v_plugin.data.prepare.columns import find_columns, parse_table
-from w2v_plugin.data.prepare.options import TableOptions
 from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.columns import find_columns, parse_table
+from w2v_plugin.prepare.options import TableOptions
 
 ROWS = [(f"{u.name}.wav", u.written) for u in CORPUS]
 

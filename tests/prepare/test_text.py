@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tests.prepare.sources import read_rows, write_audio, write_csv
 from w2v_plugin.cli.main import main
-from w2v_plugin.data.prepare.options import TextOptions
-from w2v_plugin.data.prepare.text import Cleaner
+from w2v_plugin.prepare.options import TextOptions
+from w2v_plugin.prepare.text import Cleaner
 
 SCRIPTS = {
     "Hello,   WORLD!": "hello world",
@@ -45,8 +45,8 @@ def cleaned(tmp_path, out, prepare):
 
 
 def test_every_script_survives_into_the_labels(cleaned, out):
-    from w2v_plugin.data.corpus import load_split
-    from w2v_plugin.data.dictionary import read_dictionary
+    from w2v_plugin.corpus.dictionary import read_dictionary
+    from w2v_plugin.corpus.split import load_split
 
     assert cleaned(SCRIPTS) == list(SCRIPTS.values())
     assert main(["check", str(out)]) == 0

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 
 MASK_EMBEDDING = "w2v_model.mask_emb"
 OUTPUT_LAYER = ("proj.weight", "proj.bias")
 FAMILIES = "wav2vec 2.0, XLSR-53, XLS-R, pre-trained MMS and HuBERT"
-
-_Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,13 @@ def check_shapes(
             f"{where}: {len(weights)} weights cannot fill the {architecture.layers} layers of "
             "its configuration. Fetch or save the model again."
         )
-    shapes = dict(_encoder_shapes(architecture))
-    if MASK_EMBEDDING in weights:
-        shapes[MASK_EMBEDDING] = (architecture.dim,)
     if symbols is None:
         symbols = output_size(weights)
-    if symbols is not None:
-        shapes.update(_affine("proj", symbols, architecture.dim))
+    shapes = _expected_shapes(architecture, symbols or 1)
+    if MASK_EMBEDDING not in weights:
+        del shapes[MASK_EMBEDDING]
+    if symbols is None:
+        shapes = {name: shape for name, shape in shapes.items() if name not in OUTPUT_LAYER}
 
     if extra := weights.keys() - shapes.keys():
         raise unsupported(where, f"a network with the extra weights {_some(extra)}")
@@ -133,37 +133,19 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join([first, *rest[:2]]) + (f" and {len(rest) - 2} more" if len(rest) > 2 else "")
 
 
-def _affine(name: str, *shape: int) -> _Shapes:
-    yield f"{name}.weight", shape
-    yield f"{name}.bias", shape[:1]
+class SkipInitialisation(TorchFunctionMode):
+    """Drawing weights that are about to be overwritten takes longer than reading the file."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (nn.init.kaiming_uniform_, nn.init.normal_, Tensor.normal_):
+            return args[0] if args else kwargs["tensor"]
+        if func is Tensor.uniform_ and args[0].is_meta:  # it would import sympy, in a second
+            return args[0]
+        return func(*args, **kwargs)
 
 
-def _encoder_shapes(architecture: Architecture) -> _Shapes:
-    dim, inputs = architecture.dim, 1
-    for index, (channels, taps, _) in enumerate(architecture.conv_layers):
-        block = f"w2v_model.feature_extractor.conv_layers.{index}"
-        yield f"{block}.0.weight", (channels, inputs, taps)
-        if architecture.conv_bias:
-            yield f"{block}.0.bias", (channels,)
-        if architecture.extractor_norm == "layer":
-            yield from _affine(f"{block}.2.1", channels)
-        elif index == 0:
-            yield from _affine(f"{block}.2", channels)
-        inputs = channels
-    if architecture.feature_norm:
-        yield from _affine("w2v_model.layer_norm", inputs)
-    if architecture.project:
-        yield from _affine("w2v_model.post_extract_proj", dim, inputs)
-    position, taps = "w2v_model.encoder.pos_conv.0", architecture.pos_kernel
-    yield f"{position}.weight_g", (1, 1, taps)
-    yield f"{position}.weight_v", (dim, dim // architecture.pos_groups, taps)
-    yield f"{position}.bias", (dim,)
-    yield from _affine("w2v_model.encoder.layer_norm", dim)
-    for index in range(architecture.layers):
-        layer = f"w2v_model.encoder.layers.{index}"
-        for part in ("q", "k", "v", "out"):
-            yield from _affine(f"{layer}.self_attn.{part}_proj", dim, dim)
-        yield from _affine(f"{layer}.self_attn_layer_norm", dim)
-        yield from _affine(f"{layer}.fc1", architecture.ffn_dim, dim)
-        yield from _affine(f"{layer}.fc2", dim, architecture.ffn_dim)
-        yield from _affine(f"{layer}.final_layer_norm", dim)
+def _expected_shapes(architecture: Architecture, symbols: int) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"), SkipInitialisation():
+        network = CtcNetwork(architecture, symbols)
+    return {name: tuple(weight.shape) for name, weight in network.named_parameters()}

@@ -15,7 +15,7 @@ from w2v_plugin.checkpoints import to_fairseq, to_transformers
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, normalizes, require_vocabulary
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.model import CtcModel
-from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
 
 # Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
@@ -78,7 +78,7 @@ def _probe(checkpoint: Checkpoint) -> Tensor:
     It is loud because the libraries add different constants to the variance.
     """
     architecture = checkpoint.architecture
-    samples = architecture.field + (_PROBE_FRAMES - 1) * architecture.hop
+    samples = architecture.receptive_field + (_PROBE_FRAMES - 1) * architecture.hop
     noise = torch.randn(samples, generator=torch.Generator().manual_seed(0))
     return noise * torch.linspace(0.2, 1.0, samples) + 0.2
 

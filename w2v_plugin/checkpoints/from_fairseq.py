@@ -15,12 +15,12 @@ from torch import Tensor
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights, output_size, unsupported
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
 from w2v_plugin.checkpoints.published import published_architecture
-from w2v_plugin.checkpoints.renames import plain_weight_norm
 from w2v_plugin.checkpoints.settings import Settings
-from w2v_plugin.data.dictionary import read_dictionary
-from w2v_plugin.data.vocabulary import POST_PROCESSES, Vocabulary
+from w2v_plugin.corpus.dictionary import read_dictionary
+from w2v_plugin.corpus.vocabulary import POST_PROCESSES, Vocabulary
+from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
+from w2v_plugin.encoders.wav2vec2.renames import plain_weight_norm
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.architecture import STANDARD_CONVOLUTIONS, Architecture
 
 logger = logging.getLogger(__name__)
 

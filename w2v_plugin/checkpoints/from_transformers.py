@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights, output_size, unsupported
 from w2v_plugin.checkpoints.folders import Folder
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
-from w2v_plugin.checkpoints.renames import our_name
 from w2v_plugin.checkpoints.settings import Settings
-from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
+from w2v_plugin.encoders.wav2vec2.renames import our_name
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.architecture import STANDARD_CONVOLUTIONS, Architecture
 
 logger = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from w2v_plugin.checkpoints.checkpoint import (
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_state
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.nn.transforms import checkpoint_layers
 
 
 class CtcModel(nn.Module):
@@ -36,6 +36,8 @@ class CtcModel(nn.Module):
     ) -> None:
         super().__init__()
         self.w2v_encoder = build_network(checkpoint, vocabulary, regularisation)
+        if self.w2v_encoder.regularisation.checkpoint_activations:
+            checkpoint_layers(self.w2v_encoder.layers)
         self._architecture = checkpoint.architecture
         self.vocabulary = vocabulary
         self.normalize = normalize
@@ -52,10 +54,10 @@ class CtcModel(nn.Module):
                 f"source must be floating-point audio of shape (batch, samples), "
                 f"not {source.dtype} of shape {tuple(source.shape)}."
             )
-        if source.shape[1] < self._architecture.field:
+        if source.shape[1] < self._architecture.receptive_field:
             raise InputError(
                 f"source has {source.shape[1]} samples a clip, and one frame needs "
-                f"{self._architecture.field}. Pad the batch, or leave such clips out."
+                f"{self._architecture.receptive_field}. Pad the batch, or leave such clips out."
             )
         if padding_mask is not None and (
             padding_mask.shape != source.shape or padding_mask.dtype != torch.bool
@@ -66,9 +68,7 @@ class CtcModel(nn.Module):
             )
         if self.normalize:
             source = _standardised(source, padding_mask)
-        audio = PackedAudio.from_padded(source, padding_mask, self._architecture)
-        frames = (source.shape[1] - self._architecture.field) // self._architecture.hop + 1
-        return self.w2v_encoder(audio)[:, :frames], audio.lengths[:, 0]
+        return self.w2v_encoder.on_padded(source, padding_mask)
 
     def save(self, path: str | Path) -> None:
         """Write a file that every `w2v` command and `model.w2v_path` take."""

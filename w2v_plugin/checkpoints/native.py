@@ -13,9 +13,9 @@ import torch
 from w2v_plugin.checkpoints.atomic import replacing
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
-from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.architecture import Architecture
 
 FORMAT = 1
 HEADER = "w2v_plugin"
@@ -65,13 +65,13 @@ def parse_header(header: Any, where: object) -> Checkpoint:
 
 
 def from_native(state: dict[str, Any], where: object) -> Checkpoint:
-    described = parse_header(state[HEADER], where)
-    assert described.vocabulary is not None
+    model_spec = parse_header(state[HEADER], where)
+    assert model_spec.vocabulary is not None
     weights = {
         name.removeprefix(PREFIX): value for name, value in fields(state.get("model")).items()
     }
-    weights = checked_weights(weights, described.architecture, len(described.vocabulary), where)
-    return replace(described, weights=weights)
+    weights = checked_weights(weights, model_spec.architecture, len(model_spec.vocabulary), where)
+    return replace(model_spec, weights=weights)
 
 
 def read_state(path: str | Path) -> dict[str, Any]:

@@ -5,34 +5,21 @@ from __future__ import annotations
 import contextlib
 import logging
 import unicodedata
-from typing import Any
-
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from w2v_plugin.checkpoints.checkpoint import (
     MASK_EMBEDDING,
     OUTPUT_LAYER,
     Checkpoint,
+    SkipInitialisation,
     require_vocabulary,
 )
-from w2v_plugin.data.vocabulary import Vocabulary
-from w2v_plugin.nn.network import CtcNetwork
+from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.nn.regularisation import Regularisation
 
 logger = logging.getLogger(__name__)
 
 _LISTED = 20
-
-
-class _SkipInitialisation(TorchFunctionMode):
-    """Drawing weights that are about to be overwritten takes longer than reading the file."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (nn.init.kaiming_uniform_, nn.init.normal_):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs)
 
 
 def build_network(
@@ -44,7 +31,7 @@ def build_network(
     if vocabulary is None:
         vocabulary = require_vocabulary(checkpoint, "the checkpoint")
     as_it_is = vocabulary == checkpoint.vocabulary and regularisation is None
-    with _SkipInitialisation() if as_it_is else contextlib.nullcontext():
+    with SkipInitialisation() if as_it_is else contextlib.nullcontext():
         network = CtcNetwork(checkpoint.architecture, len(vocabulary), regularisation)
     initial = network.state_dict()
     weights = dict(checkpoint.weights)

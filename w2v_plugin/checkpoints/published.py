@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from w2v_plugin.checkpoints.checkpoint import check_shapes
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from w2v_plugin.checkpoints.checkpoint import unsupported
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.architecture import Architecture
 
 T = TypeVar("T")
 

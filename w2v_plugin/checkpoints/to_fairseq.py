@@ -12,7 +12,7 @@ from torch import Tensor
 
 from w2v_plugin.checkpoints.checkpoint import MASK_EMBEDDING, Checkpoint
 from w2v_plugin.checkpoints.native import PREFIX, write_state
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_accurate", "relu": "relu"}

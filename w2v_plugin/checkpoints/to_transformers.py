@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from w2v_plugin.checkpoints.checkpoint import MASK_EMBEDDING, Checkpoint
-from w2v_plugin.checkpoints.renames import transformers_name
-from w2v_plugin.data.vocabulary import CONTINUATIONS, UNKNOWN, WORD_BOUNDARIES, Vocabulary
+from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary, written
+from w2v_plugin.encoders.wav2vec2.renames import transformers_name
 from w2v_plugin.errors import InputError
 
 _ACTIVATIONS = {"gelu_tanh": "gelu_new"}
@@ -144,9 +144,5 @@ def _tokens(vocabulary: Vocabulary) -> list[str]:
 
 def _spelling(symbol: str, post_process: str) -> str:
     """transformers joins tokens with nothing between them, so a piece carries its own space."""
-    if post_process in WORD_BOUNDARIES:
-        boundary = WORD_BOUNDARIES[post_process]
-        return "|" if symbol == boundary else symbol.replace(boundary, " ")
-    if post_process in CONTINUATIONS and symbol.endswith(CONTINUATIONS[post_process]):
-        return symbol.removesuffix(CONTINUATIONS[post_process])
-    return "|" if (post_process, symbol) == ("silence", "<SIL>") else symbol + " "
+    share = written(symbol, post_process)
+    return "|" if share == " " else share

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from w2v_plugin.data.survey import SplitSummary
+    from w2v_plugin.corpus.survey import SplitSummary
 
 _BIN_SECONDS = (1, 2, 5, 10, 15, 20, 30, 60)
 _BAR_WIDTH = 30
@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.data.report import counted
-    from w2v_plugin.data.survey import survey
+    from w2v_plugin.corpus.report import counted
+    from w2v_plugin.corpus.survey import survey
 
     result = survey(args.data, args.labels, args.split, args.decode)
     errors, warnings = result.report.errors, result.report.warnings
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 def _split_lines(split: SplitSummary) -> list[str]:
     import numpy as np
 
-    from w2v_plugin.data.report import counted
+    from w2v_plugin.corpus.report import counted
 
     seconds = split.seconds
     if not len(seconds):

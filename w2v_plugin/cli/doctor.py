@@ -15,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.doctor import examine
+    from w2v_plugin.cli.checkup import examine
 
     faults = 0
-    for topic, text, sound in examine(args.device):
-        print(f"{'ok' if sound else 'FAULT':<6}{topic:<10}{text}", flush=True)
-        faults += not sound
+    for topic, text, passed in examine(args.device):
+        print(f"{'ok' if passed else 'FAULT':<6}{topic:<10}{text}", flush=True)
+        faults += not passed
     print(f"{faults} fault(s). Paste this into a bug report." if faults else "No fault found.")
     return int(faults > 0)

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.data.corpus import load_split
+    from w2v_plugin.corpus.split import load_split
     from w2v_plugin.decode.evaluation import evaluate, tune
 
     _check(args)

@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.data.prepare.options import Options, SplitOptions, TableOptions, TextOptions
+from w2v_plugin.prepare.options import Options, SplitOptions, TableOptions, TextOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.data.prepare.pipeline import prepare
+    from w2v_plugin.prepare.pipeline import prepare
 
     values = vars(args) | {"replace": tuple(args.replace)}
 

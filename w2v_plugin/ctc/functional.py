@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss
+from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
 
 
 def ctc_loss(
@@ -42,18 +42,18 @@ def ctc_loss(
         raise ValueError(f"log_probs must be (frames, [batch,] symbols), not {log_probs.shape}")
     if not 0 <= blank < log_probs.shape[-1]:
         raise ValueError(f"blank must be one of the {log_probs.shape[-1]} symbols, not {blank}")
-    batched, on_xla = log_probs.dim() == 3, log_probs.device.type == "xla"
+    batched, on_device = log_probs.dim() == 3, reads_lengths_on_device(log_probs)
     if not batched:
         log_probs, targets = log_probs[:, None], targets.reshape(1, -1)
     if log_probs.dtype != torch.float64:
         log_probs = log_probs.float()
     frames, batch, _ = log_probs.shape
     lengths, counts = _lengths(input_lengths, batch), _lengths(target_lengths, batch)
-    if not (on_xla or torch.compiler.is_compiling()):
+    if not (on_device or torch.compiler.is_compiling()):
         loss = F.ctc_loss(log_probs, targets, lengths, counts, blank, reduction, zero_infinity)
         return loss if batched else loss.reshape(())
 
-    if on_xla:
+    if on_device:
         _check_range(lengths, frames, "input_lengths")
         _check_range(counts, targets.shape[-1], "target_lengths")
         targets, lengths, counts = (x.to(log_probs.device) for x in (targets, lengths, counts))

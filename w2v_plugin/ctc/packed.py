@@ -27,6 +27,11 @@ class PackedTargets(NamedTuple):
     lengths: Tensor  # (R, S) frames of each clip; 0 for a slot that has no loss
 
 
+def reads_lengths_on_device(log_probs: Tensor) -> bool:
+    """The loss's table of back ends: XLA has one of ours, and the rest use torch's kernel."""
+    return log_probs.device.type == "xla"
+
+
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -40,7 +45,7 @@ class _Loss(torch.autograd.Function):
         zero_infinity: bool,
     ) -> Tensor:
         arguments = log_probs, labels, counts, starts, lengths, blank, zero_infinity
-        if log_probs.device.type == "xla":
+        if reads_lengths_on_device(log_probs):
             from w2v_plugin.ctc.xla import xla_loss_and_gradient
 
             losses, gradient = xla_loss_and_gradient(*arguments)

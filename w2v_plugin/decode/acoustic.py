@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from w2v_plugin.backends import Backend
+from w2v_plugin.batching.collate import collate_audio
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.data.collate import collate_audio
 from w2v_plugin.decode.batches import fitted_batches, static_batches
 from w2v_plugin.decode.loading import End, Piece, Source, Window, prefetched, read_pools
 from w2v_plugin.decode.windows import Emissions, join
-from w2v_plugin.devices import autocast, finish_step, to_host
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
 
@@ -26,11 +26,6 @@ _CPU_BATCH, _CPU_POOL = 1000, 30_000
 _DEVICE_BATCH, _DEVICE_POOL = 8000, 100_000
 
 
-class Heard(NamedTuple):
-    emissions: Emissions
-    samples: int
-
-
 class _Batch(NamedTuple):
     audio: PackedAudio
     rows: list[list[int]]  # places in the pool
@@ -40,21 +35,21 @@ class _Batch(NamedTuple):
 class AcousticModel:
     """Recordings in, the network's output for each of them out, in order."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, dtype: torch.dtype) -> None:
         self.architecture = checkpoint.architecture
         self.sample_rate = checkpoint.sample_rate
         self._normalize = bool(checkpoint.normalize)
         self._symbols = len(checkpoint.weights["proj.weight"])
-        self._device = device
+        self._backend = backend
         self._dtype = dtype
-        self._network = build_network(checkpoint).eval().requires_grad_(False).to(device)
-        finish_step(device)
+        self._network = build_network(checkpoint).eval().requires_grad_(False).to(backend.device)
+        backend.finish_step()
 
-    def listen(
+    def emissions(
         self, sources: Iterable[Source], log_probs: bool, progress: Progress | None = None
-    ) -> Iterator[Heard | InputError]:
+    ) -> Iterator[Emissions | InputError]:
         """One result for each source. A recording that cannot be read gives its error."""
-        size = _CPU_POOL if self._device.type == "cpu" else _DEVICE_POOL
+        size = _CPU_POOL if self._backend.is_host else _DEVICE_POOL
         pools = read_pools(sources, self.architecture, size)
         windows: list[Emissions] = []
         for ends, batches in prefetched(map(self._collate, pools)):
@@ -63,7 +58,7 @@ class AcousticModel:
                 if end is None:
                     windows.append(outputs.pop(place))
                 else:
-                    yield end.error or self._heard(windows, end.samples, log_probs)
+                    yield end.error or self._whole(windows, end.samples, log_probs)
                     windows = []
 
     def _collate(self, pool: list[Piece]) -> tuple[list[End | None], list[_Batch]]:
@@ -71,10 +66,10 @@ class AcousticModel:
         places = list(clips)
         sizes = np.array([len(clip.audio) for clip in clips.values()], np.int64)
         frames = self.architecture.frames(sizes)
-        if self._device.type == "xla":
+        if self._backend.compiles_shapes:
             plan = static_batches(frames, self.architecture.gap)
         else:
-            budget = _CPU_BATCH if self._device.type == "cpu" else _DEVICE_BATCH
+            budget = _CPU_BATCH if self._backend.is_host else _DEVICE_BATCH
             plan = fitted_batches(frames, self.architecture.gap, budget)
         batches = []
         for shape, chosen in plan:
@@ -93,7 +88,7 @@ class AcousticModel:
         for batch in batches:
             # The device gets its next batch before the host waits for this one.
             following = next(launched, [])
-            best, scores, *rest = (output.numpy() for output in to_host(current))
+            best, scores, *rest = (output.numpy() for output in self._backend.to_host(current))
             current = following
             starts, lengths = batch.audio.starts.tolist(), batch.audio.lengths.tolist()
             for row, places in enumerate(batch.rows):
@@ -106,29 +101,19 @@ class AcousticModel:
     @torch.no_grad()
     def _launch(self, audio: PackedAudio, log_probs: bool) -> list[torch.Tensor]:
         """Starts one batch, and leaves on the device only what the search reads."""
-        with autocast(self._device, self._dtype):
-            features = self._features(audio) if self._device.type == "cpu" else None
-            logits = self._network(audio, features).float()
+        with self._backend.autocast(self._dtype):
+            logits = self._network(audio).float()
         everything = logits.log_softmax(-1)
         outputs = [logits.argmax(-1).int(), everything.amax(-1)]
         if log_probs:
             outputs.append(everything)
         del logits, everything  # XLA would make an output of every tensor that is still alive
-        finish_step(self._device)
+        self._backend.finish_step()
         return outputs
 
-    def _features(self, audio: PackedAudio) -> torch.Tensor:
-        """The extractor's output for one clip a row, without the work on padding."""
-        extractor, model = self._network.w2v_model.feature_extractor, self.architecture
-        rows, samples = audio.samples.shape
-        features = torch.zeros(rows, samples // model.hop, model.feature_dim)
-        for row, frames in enumerate(audio.lengths[:, 0].tolist()):
-            if frames:
-                clip = PackedAudio._make(x if x is None else x[row : row + 1] for x in audio)
-                features[row, :frames] = extractor.in_stretches(clip, frames)
-        return features
-
-    def _heard(self, windows: list[Emissions], samples: int, log_probs: bool) -> Heard | InputError:
+    def _whole(
+        self, windows: list[Emissions], samples: int, log_probs: bool
+    ) -> Emissions | InputError:
         if not windows:
             nothing = np.empty((0, self._symbols), np.float32)
             windows = [Emissions(np.empty(0, int), nothing[:, 0], nothing if log_probs else None)]
@@ -138,4 +123,4 @@ class AcousticModel:
                 "the model's output is not a number. Check that the samples lie between -1 and 1; "
                 "if they do, use an earlier checkpoint."
             )
-        return Heard(emissions, samples)
+        return emissions._replace(samples=samples)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from w2v_plugin.data.packing import Shape, pack
+from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.decode.windows import LONGEST_WHOLE, WINDOW
 
 Batch = tuple[Shape, list[list[int]]]  # the clips of each row

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from w2v_plugin.data.corpus import Split
-from w2v_plugin.data.vocabulary import Vocabulary, join_symbols
+from w2v_plugin.corpus.split import Split
+from w2v_plugin.corpus.vocabulary import Vocabulary, join_symbols
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.lm import BeamDecoder
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
@@ -65,7 +65,7 @@ def evaluate(recognizer: Recognizer, split: Split, progress: Progress | None = N
     references, recase = _references(split, vocabulary)
     clips = []
     greedy = Errors()
-    for index, emissions in enumerate(_listen(recognizer, split, progress)):
+    for index, emissions in enumerate(_emissions(recognizer, split, progress)):
         reference = references[index]
         text = recase(vocabulary.text(collapse(emissions.best, vocabulary.blank)))
         if decoder is not None and emissions.log_probs is not None:
@@ -88,7 +88,9 @@ def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None)
     decoder = recognizer.decoder
     assert decoder is not None
     references, recase = _references(split, recognizer.vocabulary)
-    clips = [e.log_probs for e in _listen(recognizer, split, progress) if e.log_probs is not None]
+    clips = [
+        e.log_probs for e in _emissions(recognizer, split, progress) if e.log_probs is not None
+    ]
 
     @cache
     def cost(point: tuple[float, float]) -> tuple[int, int]:
@@ -115,7 +117,9 @@ def _around(point: tuple[float, float], across: float, up: float) -> list[tuple[
     return [(max(0.0, point[0] + x * across), point[1] + y * up) for x, y in moves]
 
 
-def _listen(recognizer: Recognizer, split: Split, progress: Progress | None) -> Iterator[Emissions]:
+def _emissions(
+    recognizer: Recognizer, split: Split, progress: Progress | None
+) -> Iterator[Emissions]:
     def read(index: int) -> list[np.ndarray]:
         return [split.audio(index)]
 
@@ -128,12 +132,12 @@ def _listen(recognizer: Recognizer, split: Split, progress: Progress | None) -> 
             first = split.where(int(chosen.argmax()))
             logger.warning("Clips %s: %d, the first at %s", remark, chosen.sum(), first)
     sources = (partial(read, index) for index in range(len(split)))
-    results = recognizer.acoustic.listen(sources, recognizer.decoder is not None, progress)
-    for index, heard in enumerate(results):
-        if isinstance(heard, InputError):
+    results = recognizer.acoustic.emissions(sources, recognizer.decoder is not None, progress)
+    for index, result in enumerate(results):
+        if isinstance(result, InputError):
             where = split.where(index)
-            raise heard if where in str(heard) else InputError(f"{where}: {heard}")
-        yield heard.emissions
+            raise result if where in str(result) else InputError(f"{where}: {result}")
+        yield result
 
 
 def _references(split: Split, vocabulary: Vocabulary) -> tuple[Sequence[str], Callable[[str], str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from w2v_plugin.data.audio import AUDIO_SUFFIXES
+from w2v_plugin.audio.reading import AUDIO_SUFFIXES
 from w2v_plugin.errors import InputError
 
 

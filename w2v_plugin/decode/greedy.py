@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from w2v_plugin.data.vocabulary import CONTINUATIONS, WORD_BOUNDARIES, Vocabulary
+from w2v_plugin.corpus.vocabulary import Vocabulary, written
 from w2v_plugin.decode.transcript import Span
 
 
@@ -30,8 +30,8 @@ def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> 
     words: list[Span] = []
     inside_word = False
     for index, start, stop, confidence in spoken_runs(path, scores, vocabulary):
-        written = _written(vocabulary.symbols[index], vocabulary.post_process)
-        for part in re.findall(r"\s+|\S+", written):
+        share = written(vocabulary.symbols[index], vocabulary.post_process)
+        for part in re.findall(r"\s+|\S+", share):
             if part.isspace():
                 inside_word = False
             elif inside_word:
@@ -57,12 +57,3 @@ def spoken_runs(
     ):
         if vocabulary.is_spoken(index):
             yield index, start, stop, math.exp(peak)
-
-
-def _written(symbol: str, post_process: str) -> str:
-    """A symbol's share of the text, with a space wherever it ends a word."""
-    if post_process in WORD_BOUNDARIES:
-        return symbol.replace(WORD_BOUNDARIES[post_process], " ")
-    if post_process in CONTINUATIONS:
-        return (symbol + " ").replace(CONTINUATIONS[post_process] + " ", "")
-    return (symbol.replace("<SIL>", "") if post_process == "silence" else symbol) + " "

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from w2v_plugin.data.textfile import read_text
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, WORD_BOUNDARIES, Vocabulary, join_symbols
+from w2v_plugin.corpus.textfile import read_text
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, WORD_BOUNDARIES, Vocabulary, join_symbols
 from w2v_plugin.errors import InputError
 
 T = TypeVar("T")

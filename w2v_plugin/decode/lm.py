@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.data.vocabulary import UNKNOWN, Vocabulary
+from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary
 from w2v_plugin.decode.greedy import path_words, spoken_runs
 from w2v_plugin.decode.lexicon import generate_lexicon, lm_words, read_lexicon, word_separator
 from w2v_plugin.decode.transcript import Span

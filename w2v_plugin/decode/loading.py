@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from w2v_plugin.decode.windows import cut, samples_before
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.threads import map_ahead
 
 T = TypeVar("T")
 Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at the model's rate
@@ -55,11 +54,10 @@ def read_pools(
 
 def prefetched(items: Iterator[T]) -> Iterator[T]:
     """Makes the next item in another thread while the caller works on this one."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(lambda: list(islice(items, 1)))
-        while ready := coming.result():
-            coming = thread.submit(lambda: list(islice(items, 1)))
-            yield ready.pop()
+    for ready in map_ahead(lambda _: list(islice(items, 1)), count(), threads=1):
+        if not ready:
+            return
+        yield ready.pop()
 
 
 def _read_ahead(sources: Iterable[Source], architecture: Architecture) -> Iterator[Piece]:
@@ -69,14 +67,7 @@ def _read_ahead(sources: Iterable[Source], architecture: Architecture) -> Iterat
         pieces = _pieces(source, architecture)
         return chain([next(pieces)], pieces)
 
-    begun: deque[Future[Iterator[Piece]]] = deque()
-    with ThreadPoolExecutor(_READERS) as threads:
-        for source in sources:
-            begun.append(threads.submit(begin, source))
-            if len(begun) > 2 * _READERS:
-                yield from begun.popleft().result()
-        while begun:
-            yield from begun.popleft().result()
+    return chain.from_iterable(map_ahead(begin, sources, _READERS, 2 * _READERS))
 
 
 def _pieces(source: Source, architecture: Architecture) -> Iterator[Piece]:

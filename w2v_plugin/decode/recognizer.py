@@ -13,14 +13,15 @@ from typing import overload
 import numpy as np
 import torch
 
+from w2v_plugin.audio.reading import convert, stream_audio
+from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
-from w2v_plugin.data.audio import convert, stream_audio
-from w2v_plugin.decode.acoustic import AcousticModel, Heard, Progress
+from w2v_plugin.decode.acoustic import AcousticModel, Progress
 from w2v_plugin.decode.greedy import collapse, path_words
 from w2v_plugin.decode.lm import DEFAULT_BEAM, DEFAULT_WEIGHT, DEFAULT_WORD_SCORE, BeamDecoder
 from w2v_plugin.decode.transcript import Transcript, Word
-from w2v_plugin.devices import choose_precision, open_device
+from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Recognizer:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        device: torch.device,
+        backend: Backend,
         dtype: torch.dtype,
         decoder: BeamDecoder | None,
     ) -> None:
@@ -47,7 +48,7 @@ class Recognizer:
         self.vocabulary = checkpoint.vocabulary
         self.sample_rate = checkpoint.sample_rate
         self.decoder = decoder
-        self.acoustic = AcousticModel(checkpoint, device, dtype)
+        self.acoustic = AcousticModel(checkpoint, backend, dtype)
 
     @classmethod
     def load(
@@ -68,8 +69,8 @@ class Recognizer:
                 "The lexicon, beam, LM weight and word score apply only to a language model. "
                 "Give one, or leave them out."
             )
-        place = open_device(device)
-        dtype, remark = choose_precision(place, torch.bfloat16 if bf16 else torch.float32)
+        backend = open_backend(device)
+        dtype, remark = backend.choose_precision(torch.bfloat16 if bf16 else torch.float32)
         if remark:
             logger.warning(remark)
         checkpoint = load_checkpoint(os.fspath(model))
@@ -85,7 +86,7 @@ class Recognizer:
                 DEFAULT_WORD_SCORE if word_score is None else word_score,
                 None if lexicon is None else Path(lexicon),
             )
-        return cls(checkpoint, place, dtype, decoder)
+        return cls(checkpoint, backend, dtype, decoder)
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript: ...
@@ -127,8 +128,8 @@ class Recognizer:
             partial(self._open, item, index, sample_rate or self.sample_rate)
             for index, item in enumerate(audio)
         )
-        for heard in self.acoustic.listen(sources, self.decoder is not None, progress):
-            yield heard if isinstance(heard, InputError) else self._transcript(heard)
+        for result in self.acoustic.emissions(sources, self.decoder is not None, progress):
+            yield result if isinstance(result, InputError) else self._transcript(result)
 
     def _open(self, audio: Audio, index: int, rate: int) -> Iterable[np.ndarray]:
         if isinstance(audio, str | os.PathLike):
@@ -148,8 +149,8 @@ class Recognizer:
         except InputError as error:
             raise InputError(f"array {index}: {error}") from None
 
-    def _transcript(self, heard: Heard) -> Transcript:
-        best, scores, log_probs = heard.emissions
+    def _transcript(self, emissions: Emissions) -> Transcript:
+        best, scores, log_probs, samples = emissions
         if self.decoder is None or log_probs is None:
             spans = path_words(best, scores, self.vocabulary)
             text = self.vocabulary.text(collapse(best, self.vocabulary.blank))
@@ -160,4 +161,4 @@ class Recognizer:
         words = (
             Word(s.text, s.start * hop / rate, s.stop * hop / rate, s.confidence) for s in spans
         )
-        return Transcript(text, tuple(words), heard.samples / rate)
+        return Transcript(text, tuple(words), samples / rate)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from rapidfuzz.distance import Levenshtein
@@ -37,18 +37,18 @@ class Errors:
 
 
 def word_errors(reference: str, hypothesis: str) -> Errors:
-    return _errors(reference.split(), hypothesis.split())
+    return edit_errors(reference.split(), hypothesis.split())
 
 
 def character_errors(reference: str, hypothesis: str) -> Errors:
     """The single space between two words counts as a character."""
-    return _errors(" ".join(reference.split()), " ".join(hypothesis.split()))
+    return edit_errors(" ".join(reference.split()), " ".join(hypothesis.split()))
 
 
 def total(errors: Iterable[Errors]) -> Errors:
     return sum(errors, Errors())
 
 
-def _errors(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
+def edit_errors(reference: Sequence[Hashable], hypothesis: Sequence[Hashable]) -> Errors:
     edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
     return Errors(len(reference), edits["replace"], edits["delete"], edits["insert"])

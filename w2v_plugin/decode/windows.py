@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 # In frames, of which published models have 50 a second.
 LONGEST_WHOLE = 3000
@@ -23,11 +23,12 @@ class Emissions(NamedTuple):
     best: np.ndarray  # the likeliest symbol
     scores: np.ndarray  # its log-probability
     log_probs: np.ndarray | None  # of every symbol; only a beam search needs them
+    samples: int = 0  # of a whole recording
 
 
 def cut(blocks: Iterable[np.ndarray], architecture: Architecture) -> Iterator[np.ndarray]:
     """The audio whole if it is short enough, else its windows, which lie on one grid of frames."""
-    size = (WINDOW - 1) * architecture.hop + architecture.field
+    size = (WINDOW - 1) * architecture.hop + architecture.receptive_field
     step = (WINDOW - OVERLAP) * architecture.hop
     limit = LONGEST_WHOLE
     held = np.empty(0, dtype=np.float32)

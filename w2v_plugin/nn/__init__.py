@@ -1,4 +1,1 @@
-"""The network as ordinary PyTorch. Nothing here imports fairseq.
-
-This module imports nothing, so that `architecture` is usable without loading torch.
-"""
+"""What the families of encoders share: the layout, attention, masking and small layers."""

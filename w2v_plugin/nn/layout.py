@@ -12,23 +12,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v_plugin.nn.architecture import Architecture
+from w2v_plugin.backends import kernels_for
 
 
 class PackedAudio(NamedTuple):
     """A batch of audio. Clips fill a row's slots in order, and unused frames follow each clip.
 
-    `mean` and `spread` describe each clip's K-sample windows, whose covariance is
-    `spread @ spread.T`. A group-norm extractor takes its statistics from them. Without them a row
-    must hold one clip, and `sizes` gives its samples.
+    `mean` and `root` describe each clip's K-sample windows, whose covariance is `root @ root.T`.
+    A group-norm extractor takes its statistics from them. Without them a row must hold one clip,
+    and `sizes` gives its samples. A batch from the feature cache has `features` and no samples.
     """
 
-    samples: Tensor  # (R, N)
+    samples: Tensor | None  # (R, N)
     starts: Tensor  # (R, S) first frame of each clip
     lengths: Tensor  # (R, S) frames of each clip; 0 in an empty slot
     mean: Tensor | None = None  # (R, S, K)
-    spread: Tensor | None = None  # (R, S, K, K)
+    root: Tensor | None = None  # (R, S, K, K)
     sizes: Tensor | None = None  # (R,)
+    features: Tensor | None = None  # (R, T, C) the extractor's output
 
     def to(self, device: torch.device | str) -> PackedAudio:
         moved: list[Any] = [x if x is None else x.to(device, non_blocking=True) for x in self]
@@ -36,7 +37,7 @@ class PackedAudio(NamedTuple):
 
     @staticmethod
     def from_padded(
-        source: Tensor, padding_mask: Tensor | None, architecture: Architecture
+        source: Tensor, padding_mask: Tensor | None, hop: int, receptive_field: int
     ) -> PackedAudio:
         """One clip a row, from (batch, samples) audio and a mask that is true on its padding."""
         if source.dim() != 2 or (padding_mask is not None and padding_mask.shape != source.shape):
@@ -48,8 +49,7 @@ class PackedAudio(NamedTuple):
             padding_mask = padding_mask.to(source.device).bool()
             sizes = (~padding_mask).sum(1)
             source = source.masked_fill(padding_mask, 0)
-        hop, field = architecture.hop, architecture.field
-        lengths = ((sizes + (hop - field)).clamp(min=0) // hop)[:, None]
+        lengths = ((sizes + (hop - receptive_field)).clamp(min=0) // hop)[:, None]
         samples = F.pad(source, (0, -width % hop))
         return PackedAudio(samples, torch.zeros_like(lengths), lengths, sizes=sizes)
 
@@ -61,6 +61,7 @@ class Layout(NamedTuple):
     lengths: Tensor  # (R, S)
     slot: Tensor  # (R, T) the last clip that starts at or before the frame
     used: Tensor  # (R, T) whether the frame lies inside that clip
+    mask: Any = None  # for attention, in the back end's own form
 
     @staticmethod
     def of(starts: Tensor, lengths: Tensor, frames: int) -> Layout:
@@ -74,29 +75,11 @@ class Layout(NamedTuple):
         slots = torch.arange(values.shape[1], device=values.device)
         return (values[:, None] * (self.slot[..., None] == slots)).sum(-1)
 
-    def attention_mask(self) -> Tensor:
-        """(R, 1, T, T), true within a clip. Unused frames see each other, so no row is empty."""
-        clip = (self.slot + 1) * self.used
-        return (clip[:, :, None] == clip[:, None, :])[:, None]
+    def for_attention(self, dtype: torch.dtype) -> Layout:
+        """With the back end's mask, made once for all layers.
 
-
-def take(x: Tensor, index: Tensor) -> Tensor:
-    """`x[r, index[r, i]]` for x of shape (R, n, D)."""
-    rows, count, width = x.shape
-    if x.device.type == "xla":
-        # A product shards by row and suits a TPU; a gather's gradient is a slow scatter.
-        one_hot = index[..., None] == torch.arange(count, device=x.device)
-        return torch.bmm(one_hot.to(x.dtype), x)
-    flat = index + count * torch.arange(rows, device=x.device)[:, None]
-    return x.reshape(-1, width).index_select(0, flat.flatten()).view(rows, -1, width)
-
-
-def put(x: Tensor, index: Tensor, count: int) -> Tensor:
-    """Zeros of shape (R, count, D) with `x[r, i]` at `index[r, i]`; a row's indices differ."""
-    rows, _, width = x.shape
-    if x.device.type == "xla":
-        one_hot = index[:, None] == torch.arange(count, device=x.device)[:, None]
-        return torch.bmm(one_hot.to(x.dtype), x)
-    flat = index + count * torch.arange(rows, device=x.device)[:, None]
-    spread = x.new_zeros(rows * count, width).index_copy(0, flat.flatten(), x.reshape(-1, width))
-    return spread.view(rows, count, width)
+        Unused frames see each other, so that no frame sees nothing.
+        """
+        segments = (self.slot + 1) * self.used
+        mask = kernels_for(segments).attention_mask(segments, dtype)
+        return Layout(self.starts, self.lengths, self.slot, self.used, mask)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from w2v_plugin.backends import kernels_for
 from w2v_plugin.nn.layout import Layout
 
 _FEWEST_TIME_SPANS = 2
@@ -28,25 +29,26 @@ def _lowest(scores: Tensor, rivals: Tensor, count: Tensor) -> Tensor:
 
 def time_mask(layout: Layout, prob: float, length: int) -> Tensor:
     """(R, T), true on masked frames."""
-    device = layout.slot.device
-    rounding = torch.rand(layout.lengths.shape, device=device)
+    device, kernels = layout.slot.device, kernels_for(layout.slot)
+    rounding = kernels.uniform(layout.lengths.shape, device)
     spans = (layout.lengths * (prob / length) + rounding).floor().clamp(min=_FEWEST_TIME_SPANS)
     # Only starts whose span ends inside the clip count, so no span reaches a neighbour, and a
     # clip no longer than one span is left as it is.
     last = layout.per_frame(layout.starts + layout.lengths - length)
     may_start = layout.used & (torch.arange(layout.slot.shape[1], device=device) < last)
     rivals = (layout.slot[:, :, None] == layout.slot[:, None, :]) & may_start[:, None, :]
-    scores = torch.rand(layout.slot.shape, device=device)
+    scores = kernels.uniform(layout.slot.shape, device)
     return _widen(may_start & _lowest(scores, rivals, layout.per_frame(spans)), length)
 
 
 def channel_mask(layout: Layout, channels: int, prob: float, length: int) -> Tensor:
     """(R, S, channels), true on each clip's masked channels."""
     shape, device = layout.lengths.shape, layout.slot.device
-    spans = (prob * channels / length + torch.rand(*shape, 1, device=device)).floor()
+    kernels = kernels_for(layout.slot)
+    spans = (prob * channels / length + kernels.uniform((*shape, 1), device)).floor()
     most = int(prob * channels / length) + 1
     places = min(channels, max(channels - length, most + 1))
-    scores = torch.rand(*shape, places, device=device)
+    scores = kernels.uniform((*shape, places), device)
     # Spans are few, so the highest scores that can count are found without ranking them all.
     best = scores.topk(min(most, places)).indices[..., None]
     wanted = (torch.arange(best.shape[2], device=device) < spans)[..., None]

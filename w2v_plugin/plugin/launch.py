@@ -12,6 +12,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
+from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.setup import keep_global_batch
 
@@ -55,7 +56,7 @@ def launch(cfg: Any, call_main: Callable[..., None]) -> None:
             raise InputError("One process drives every XLA device: start it without torchrun.")
         _train(cfg)
         return
-    gpus = 0 if cfg.common.cpu else torch.cuda.device_count()
+    gpus = 0 if cfg.common.cpu else Cuda.present()
     if not gpus:
         distributed.distributed_backend = "gloo"
     if under_torchrun:

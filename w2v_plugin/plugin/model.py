@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -15,11 +14,11 @@ from torch import Tensor
 
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.cache import ClipKey, FeatureCache
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.nn.network import CtcNetwork
 from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.nn.transforms import checkpoint_layers, train_only
 from w2v_plugin.plugin.options import MODEL, TASK, ModelConfig, refuse_unsupported
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 
@@ -42,7 +41,8 @@ class StaticWav2VecCtc(BaseFairseqModel):
         super().__init__()
         self.w2v_encoder = network
         self.freeze_updates, self.frozen = freeze_updates, False
-        self.feature_cache: FeatureCache | None = None
+        if network.regularisation.checkpoint_activations:
+            checkpoint_layers(network.layers)
 
     @classmethod
     def build_model(cls, cfg: ModelConfig, task: Any) -> StaticWav2VecCtc:
@@ -50,7 +50,7 @@ class StaticWav2VecCtc(BaseFairseqModel):
             raise InputError(f"The model {MODEL} needs task._name={TASK}.")
         refuse_unsupported("model", cfg, ModelConfig)
         regularisation, symbols = _regularisation(cfg), len(task.vocabulary)
-        if task.described is None:
+        if task.model_spec is None:
             if OmegaConf.is_missing(cfg, "w2v_path"):
                 raise InputError("Set model.w2v_path to a checkpoint, a folder or a hub name.")
             start = load_checkpoint(cfg.w2v_path)
@@ -58,8 +58,8 @@ class StaticWav2VecCtc(BaseFairseqModel):
             if not cfg.no_pretrained_weights:
                 network = build_network(start, task.vocabulary, regularisation)
                 return cls(network, cfg.freeze_finetune_updates)
-        assert task.described is not None
-        network = CtcNetwork(task.described.architecture, symbols, regularisation)
+        assert task.model_spec is not None
+        network = CtcNetwork(task.model_spec.architecture, symbols, regularisation)
         return cls(network, cfg.freeze_finetune_updates)
 
     def __repr__(self) -> str:
@@ -70,25 +70,18 @@ class StaticWav2VecCtc(BaseFairseqModel):
         frozen = num_updates < self.freeze_updates
         if frozen != self.frozen:
             self.frozen = frozen
-            self.w2v_encoder.freeze(frozen)
+            train_only(self.w2v_encoder, self.w2v_encoder.trained_weights(frozen))
 
     def forward(
-        self,
-        source: Tensor | PackedAudio,
-        padding_mask: Tensor | None = None,
-        keys: Sequence[ClipKey] | None = None,
+        self, source: Tensor | PackedAudio, padding_mask: Tensor | None = None
     ) -> dict[str, Any]:
         """`encoder_out` is (frames, rows, symbols). Takes a packed batch, or stock's padded one."""
-        network = self.w2v_encoder
         if isinstance(source, PackedAudio):
-            cache = self.feature_cache
-            features = cache.features(source, keys) if cache and keys is not None else None
-            return {"encoder_out": network(source, features).transpose(0, 1), "padding_mask": None}
-        model = network.architecture
-        audio = PackedAudio.from_padded(source, padding_mask, model).to(network.proj.weight.device)
-        frames = (source.shape[1] - model.field) // model.hop + 1
-        padding = torch.arange(frames, device=audio.lengths.device) >= audio.lengths
-        return {"encoder_out": network(audio)[:, :frames].transpose(0, 1), "padding_mask": padding}
+            return {"encoder_out": self.w2v_encoder(source).transpose(0, 1), "padding_mask": None}
+        logits, lengths = self.w2v_encoder.on_padded(source, padding_mask)
+        time = torch.arange(logits.shape[1], device=logits.device)
+        padding = time >= lengths.to(logits.device)[:, None]
+        return {"encoder_out": logits.transpose(0, 1), "padding_mask": padding}
 
     def get_logits(self, net_output: dict[str, Any], normalize: bool = False) -> Tensor:
         """As stock's: padded frames are certain to be blank."""

@@ -128,7 +128,7 @@ def after_each_update(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: 
         return stock(cfg, trainer, *rest)
     trainer.after_update()
     result = stock(cfg, trainer, *rest)
-    trainer.ledger.count_compilations()  # those of validating and saving belong to this epoch
+    trainer.log_counters()  # those of validating and saving belong to this epoch
     return result
 
 

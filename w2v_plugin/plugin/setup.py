@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,15 @@ import torch
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.optim import OPTIMIZER_REGISTRY
 
-from w2v_plugin import devices
+from w2v_plugin.backends import open_backend
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION, MODEL, REFUSED, TASK, refuse_unsupported
+from w2v_plugin.train.plan import Schedule
+from w2v_plugin.train.settings import LossScaling, Settings
 
 logger = logging.getLogger(__name__)
 
-_BACKENDS = {
+_STRATEGIES = {
     "pytorch_ddp": "pytorch_ddp",
     "c10d": "pytorch_ddp",
     "legacy_ddp": "legacy_ddp",
@@ -26,28 +27,6 @@ _BACKENDS = {
     "fully_sharded": "fully_sharded",
 }
 _SHARDABLE_OPTIMIZERS = ("adam", "sgd", "nag", "adagrad", "adadelta", "adamax")
-
-
-@dataclass(frozen=True)
-class Setup:
-    device: torch.device
-    dtype: torch.dtype  # of the products; weights, loss and optimizer state are fp32
-    devices: int
-    rank: int  # of this process; one process drives all XLA devices
-    backend: str
-    compiled: bool
-
-    @property
-    def on_xla(self) -> bool:
-        return self.device.type == "xla"
-
-    @property
-    def sharded(self) -> bool:
-        return self.backend == "fully_sharded" and self.devices > 1
-
-    @property
-    def traced(self) -> bool:
-        return self.on_xla or self.compiled
 
 
 def is_ours(cfg: Any) -> bool:
@@ -70,24 +49,6 @@ def keep_global_batch(cfg: Any, present: int) -> None:
     cfg.distributed_training.distributed_world_size = present
 
 
-def _open_spmd() -> tuple[torch.device, int]:
-    """SPMD must be switched on before anything, seeding included, starts XLA's runtime."""
-    several_hosts = InputError(
-        "This TPU has several hosts. One process drives all the devices and reads all the data, "
-        "so use a single host, such as a v4-8 or a v5e-8."
-    )
-    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
-        raise several_hosts
-    if devices.has_xla():
-        from torch_xla import runtime
-
-        runtime.use_spmd()
-    device = devices.open_device("xla")
-    if runtime.global_runtime_device_count() != runtime.addressable_runtime_device_count():
-        raise several_hosts
-    return device, runtime.global_runtime_device_count()
-
-
 def _check(cfg: Any) -> None:
     for group, name in (("model", MODEL), ("criterion", CRITERION)):
         if getattr(cfg[group], "_name", None) != name:
@@ -95,8 +56,8 @@ def _check(cfg: Any) -> None:
     for group in REFUSED.keys() - {"task", "model", "criterion"}:
         refuse_unsupported(group, cfg[group], FairseqConfig.__dataclass_fields__[group].default)
     backend = str(cfg.distributed_training.ddp_backend)
-    if backend not in _BACKENDS:
-        raise InputError(f"ddp_backend={backend} is not supported. Use {', '.join(_BACKENDS)}.")
+    if backend not in _STRATEGIES:
+        raise InputError(f"ddp_backend={backend} is not supported. Use {', '.join(_STRATEGIES)}.")
     optimizer = getattr(cfg.optimizer, "_name", None)
     if optimizer is None:
         raise InputError("The configuration names no optimizer. Add optimizer._name: adam.")
@@ -150,25 +111,57 @@ def _start_from_saved(cfg: Any) -> None:
         options.finetune_from_model = None
 
 
-def set_up(cfg: Any) -> Setup:
+def _loss_scaling(cfg: Any, devices: int) -> LossScaling:
+    common = cfg.common
+    window = common.fp16_scale_window or 2**14 // devices // cfg.optimization.update_freq[0]
+    least = max(common.threshold_loss_scale or 0, common.min_loss_scale)
+    return LossScaling(float(common.fp16_init_scale), least, window)
+
+
+def schedule_of(cfg: Any) -> Schedule:
+    dataset = cfg.dataset
+    return Schedule(
+        batches_an_update=cfg.optimization.update_freq[-1],
+        max_update=cfg.optimization.max_update,
+        max_epoch=cfg.optimization.max_epoch,
+        freeze_updates=cfg.model.freeze_finetune_updates,
+        validates=not dataset.disable_validation,
+        validate_after_updates=dataset.validate_after_updates,
+        validate_interval=dataset.validate_interval,
+        update_intervals=(dataset.validate_interval_updates, cfg.checkpoint.save_interval_updates),
+    )
+
+
+def set_up(cfg: Any) -> Settings:
     """Also clears the settings that would send fairseq down its own XLA and fairscale paths."""
     _check(cfg)
     distributed = cfg.distributed_training
-    count, backend = distributed.distributed_world_size, _BACKENDS[str(distributed.ddp_backend)]
-    if cfg.common.tpu:
-        device, count = _open_spmd()
-        keep_global_batch(cfg, count)
-    elif torch.cuda.is_available() and not cfg.common.cpu:
-        device = torch.device("cuda", torch.cuda.current_device())
-    else:
-        device = torch.device("cpu")
-        devices.keep_freed_memory()
-    dtype, change = devices.choose_precision(device, _wanted_type(cfg.common))
+    strategy = _STRATEGIES[str(distributed.ddp_backend)]
+    name = "xla" if cfg.common.tpu else "cpu" if cfg.common.cpu else "auto"
+    backend = open_backend(name, for_training=True)
+    if backend.drives_all_devices:
+        keep_global_batch(cfg, backend.device_count())
+    devices = distributed.distributed_world_size
+    dtype, change = backend.choose_precision(_wanted_type(cfg.common))
     if change:
         logger.info(change)
     _start_from_saved(cfg)
     cfg.common.tpu = cfg.task.tpu = distributed.tpu = False
     distributed.ddp_backend = "pytorch_ddp"
     cfg.dataset.ignore_unused_valid_subsets = True  # stock takes a file valid1.wav for a split
-    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-    return Setup(device, dtype, count, rank, backend, cfg.model.compile)
+    return Settings(
+        backend=backend,
+        dtype=dtype,
+        devices=devices,
+        rank=torch.distributed.get_rank() if torch.distributed.is_initialized() else 0,
+        strategy=strategy,
+        compiled=cfg.model.compile,
+        seed=cfg.common.seed,
+        accumulates=max(cfg.optimization.update_freq) > 1,
+        sentence_avg=cfg.criterion.sentence_avg,
+        clip_norm=cfg.optimization.clip_norm,
+        loss_scaling=_loss_scaling(cfg, devices) if dtype == torch.float16 else None,
+        bucket_cap_mb=distributed.bucket_cap_mb,
+        gradient_as_bucket_view=distributed.gradient_as_bucket_view,
+        reshard_after_forward=not distributed.no_reshard_after_forward,
+    )

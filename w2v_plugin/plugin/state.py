@@ -7,34 +7,31 @@ from typing import Any
 from fairseq_cli import train
 from omegaconf import OmegaConf
 
-from w2v_plugin.checkpoints.native import HEADER, parse_header
-from w2v_plugin.data.vocabulary import Vocabulary
+from w2v_plugin.checkpoints.native import HEADER, PREFIX, parse_header
+from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
-from w2v_plugin.plugin.updater import Updater
+from w2v_plugin.train.step import Step
 
 
 def gather_state(
-    cfg: Any, task: StaticAudioFinetuningTask, updater: Updater, num_updates: int
+    cfg: Any, task: StaticAudioFinetuningTask, step: Step, scheduler: Any, num_updates: int
 ) -> dict[str, Any]:
     """All ranks call this. Rank 0's result is whole."""
-    parallel = updater.parallel
-    weights = dict(parallel.model.named_parameters())
-    parts = [parallel.own_part(weight) for weight in weights.values()]
-    wholes = parallel.collect(parts, list(weights.values()))
+    weights = step.parallel.whole_weights()
     settings: Any = OmegaConf.to_container(cfg, resolve=True, enum_to_str=True)
     settings.pop("job_logging_cfg", None)
     state = {
         HEADER: task.state_dict()[HEADER],
         "cfg": settings,
-        "model": dict(zip(weights, wholes, strict=False)),
+        "model": {PREFIX + name: weight for name, weight in weights.items()},
         "task_state": task.state_dict(),
         "optimizer_history": [
             {
                 "criterion_name": CRITERION,
-                "optimizer_name": updater.name,
-                "lr_scheduler_state": updater.scheduler.state_dict(),
+                "optimizer_name": step.optimizer.name,
+                "lr_scheduler_state": scheduler.state_dict(),
                 "num_updates": num_updates,
             }
         ],
@@ -42,7 +39,7 @@ def gather_state(
         "extra_state": {"patience": dict(vars(train.should_stop_early))},
     }
     if not cfg.checkpoint.no_save_optimizer_state:
-        state["last_optimizer_state"] = updater.state_dict()
+        state["last_optimizer_state"] = step.state_dict()
     return state
 
 
@@ -60,18 +57,18 @@ def check_dictionary(state: dict[str, Any], path: str, vocabulary: Vocabulary) -
 
 
 def restore_optimizer(
-    state: dict[str, Any], path: str, updater: Updater, with_schedule: bool
+    state: dict[str, Any], path: str, step: Step, scheduler: Any, with_schedule: bool
 ) -> int:
     """Returns the number of updates made. The weights came with the model."""
     history = state["optimizer_history"][-1]
-    if history["optimizer_name"] != updater.name:
+    if history["optimizer_name"] != step.optimizer.name:
         raise InputError(
             f"{path} was trained with the optimizer {history['optimizer_name']}, not "
-            f"{updater.name}. Set checkpoint.reset_optimizer=true to start that anew."
+            f"{step.optimizer.name}. Set checkpoint.reset_optimizer=true to start that anew."
         )
     if "last_optimizer_state" in state:
-        updater.load_state_dict(state["last_optimizer_state"])
+        step.load_state_dict(state["last_optimizer_state"])
     if with_schedule:
-        updater.scheduler.load_state_dict(history["lr_scheduler_state"])
+        scheduler.load_state_dict(history["lr_scheduler_state"])
     vars(train.should_stop_early).update(state["extra_state"]["patience"])
     return history["num_updates"]

@@ -11,13 +11,13 @@ from typing import Any
 from fairseq.data import Dictionary
 from fairseq.tasks import FairseqTask, register_task
 
+from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
-from w2v_plugin.data.batches import Batching, PackedSplit
-from w2v_plugin.data.corpus import Split, load_split
-from w2v_plugin.data.dictionary import read_dictionary
-from w2v_plugin.data.shapes import MOST_SHAPES
-from w2v_plugin.data.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.corpus.dictionary import read_dictionary
+from w2v_plugin.corpus.split import Split, load_split
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.iterator import EpochIterator
 from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported
@@ -37,7 +37,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         if (cfg.feature_cache_gb or 0) < 0:
             raise InputError("task.feature_cache_gb must not be negative; 0 turns the cache off.")
         # What the model is, without weights: from a saved task state, or else from `adopt`.
-        self.described: Checkpoint | None = None
+        self.model_spec: Checkpoint | None = None
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -71,18 +71,18 @@ class StaticAudioFinetuningTask(FairseqTask):
                 f"task.normalize={normalize}, but {source} was trained with {start.normalize}. "
                 "Remove the setting to follow the checkpoint."
             )
-        self.described = replace(start, weights={}, normalize=normalize)
+        self.model_spec = replace(start, weights={}, normalize=normalize)
 
     def state_dict(self) -> dict[str, Any]:
-        model = self.described
+        model = self.model_spec
         assert model is not None
         arguments = model.architecture, self.vocabulary, bool(model.normalize), model.sample_rate
         return {HEADER: make_header(*arguments)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.described = parse_header(state_dict[HEADER], "the checkpoint")
-        assert self.described.vocabulary is not None
-        self.vocabulary = self.described.vocabulary
+        self.model_spec = parse_header(state_dict[HEADER], "the checkpoint")
+        assert self.model_spec.vocabulary is not None
+        self.vocabulary = self.model_spec.vocabulary
 
     def load_dataset(self, split: str, combine: bool = False, **_: Any) -> None:
         cfg = self.cfg
@@ -97,7 +97,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         return self.datasets[split]
 
     def batching(self, max_tokens: int | None, max_clips: int | None, **rest: Any) -> Batching:
-        model, cfg = self.described, self.cfg
+        model, cfg = self.model_spec, self.cfg
         assert model is not None, "build the model first"
         rest["max_shapes"] = cfg.max_shapes or rest.get("max_shapes", EAGER_SHAPES)
         return Batching(

@@ -9,29 +9,29 @@ import threading
 import time
 from typing import Any
 
-import numpy as np
-import torch
 from fairseq import checkpoint_utils, metrics
 
-from w2v_plugin import devices
+from w2v_plugin.batching.batches import Batch, PackedSplit
 from w2v_plugin.checkpoints.native import read_state, write_state
-from w2v_plugin.data.batches import Batch, PackedSplit
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.cache import FeatureCache
-from w2v_plugin.plugin import briefing, state
+from w2v_plugin.plugin import meters, state
 from w2v_plugin.plugin.criterion import StaticCtcCriterion
 from w2v_plugin.plugin.iterator import EpochIterator
 from w2v_plugin.plugin.launch import STOPPED
-from w2v_plugin.plugin.ledger import Ledger
+from w2v_plugin.plugin.legacy_ddp import LegacyDdp
 from w2v_plugin.plugin.model import StaticWav2VecCtc
-from w2v_plugin.plugin.parallel import spread
-from w2v_plugin.plugin.setup import Setup
+from w2v_plugin.plugin.optimizers import build_optimizer
+from w2v_plugin.plugin.setup import schedule_of
 from w2v_plugin.plugin.task import EAGER_SHAPES, StaticAudioFinetuningTask
-from w2v_plugin.plugin.updater import Updater
+from w2v_plugin.train import plan
+from w2v_plugin.train.features import Features
+from w2v_plugin.train.metrics import DeferredMetrics
+from w2v_plugin.train.parallel import parallelize
+from w2v_plugin.train.settings import Settings
+from w2v_plugin.train.step import Step
+from w2v_plugin.train.validation import ValidationReporter, capture_validation
 
 logger = logging.getLogger(__name__)
-
-_CACHE_GB = 1.0
 
 
 class StaticTrainer:
@@ -41,31 +41,33 @@ class StaticTrainer:
 
     def __init__(
         self,
-        setup: Setup,
+        settings: Settings,
         cfg: Any,
         task: StaticAudioFinetuningTask,
         model: StaticWav2VecCtc,
         criterion: StaticCtcCriterion,
         quantizer: None = None,
     ) -> None:
-        self.setup, self.cfg, self.task = setup, cfg, task
+        self.settings, self.cfg, self.task = settings, cfg, task
         self.model, self.criterion = model, criterion
-        self.data_parallel_rank = setup.rank
-        self.should_save_checkpoint_on_current_rank = setup.rank == 0
+        self.data_parallel_rank = settings.rank
+        self.should_save_checkpoint_on_current_rank = settings.rank == 0
         self.checkpoint_suffix = cfg.checkpoint.checkpoint_suffix or ""
-        self._tune_model()
-        self.parallel = spread(model, setup, cfg)
-        self.updater = Updater(cfg, self.parallel)
-        least_scale = self.updater.scale.least if self.updater.scale else None
-        self.ledger = Ledger(self.parallel, cfg.optimization.clip_norm, least_scale)
-        task.post_validate = briefing.Listener(model, criterion.examples)
+        self.parallel = parallelize(model.w2v_encoder, settings, legacy_ddp=LegacyDdp)
+        optimizer, self.scheduler = build_optimizer(cfg, self.parallel)
+        self.step = Step(optimizer)
+        self.features = Features(model.w2v_encoder, settings, cfg.task.feature_cache_gb)
+        self.deferred = DeferredMetrics(self.parallel)
+        self._validate = capture_validation(self.step, criterion.scorer)
+        self._reporter = ValidationReporter(criterion.scorer)
+        task.post_validate = self._after_validation
 
         self._epochs = self._iterator(cfg.dataset.train_subset, training=True)
         self._validation: dict[str, EpochIterator] = {}
         if not cfg.dataset.disable_validation:
             for name in cfg.dataset.valid_subset.split(","):
                 self._validation[name] = self._iterator(name, training=False)
-        self._wrapped_frozen: bool | None = None
+        self._log_interval = cfg.common.log_interval
         self._gathered: dict[str, Any] = {}
         self._planned = self._terminated = False
         self._started = time.time()
@@ -74,90 +76,54 @@ class StaticTrainer:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
 
-    def _tune_model(self) -> None:
-        setup, network = self.setup, self.model.w2v_encoder
-        network.w2v_model.skips_dropped_layers = setup.devices == 1 and not setup.traced
-        size = self.cfg.task.feature_cache_gb
-        if network.regularisation.feature_grad_mult and size:
-            raise InputError("task.feature_cache_gb needs a frozen extractor: feature_grad_mult=0.")
-        if not (setup.on_xla or network.regularisation.feature_grad_mult):
-            limit = int(1e9 * (_CACHE_GB if size is None else size))
-            extractor = network.w2v_model.feature_extractor
-            self.model.feature_cache = FeatureCache(extractor, network.architecture, limit)
-        if setup.compiled:
-            # Each shape is compiled frozen, unfrozen and for validation.
-            torch._dynamo.config.recompile_limit = 8 * (self.cfg.task.max_shapes or 1)
-            network.compile_regions()
-            loss = self.criterion.clip_losses
-            self.criterion.clip_losses = torch.compile(loss, fullgraph=True, dynamic=False)
-
     def _iterator(self, name: str, training: bool) -> EpochIterator:
-        options, setup = self.cfg.dataset, self.setup
+        options, settings = self.cfg.dataset, self.settings
         batching = self.task.batching(
             options.max_tokens if training else options.max_tokens_valid,
             options.batch_size if training else options.batch_size_valid,
-            max_shapes=1 if setup.traced else EAGER_SHAPES,
-            devices=setup.devices,
-            rank=None if setup.on_xla else setup.rank,
-            with_keys=self.model.feature_cache is not None,
+            max_shapes=1 if settings.compiles_shapes else EAGER_SHAPES,
+            devices=settings.devices,
+            rank=None if settings.backend.drives_all_devices else settings.rank,
         )
         data = PackedSplit(name, self.task.dataset(name), batching, training)
-        return EpochIterator(data, self.cfg.common.seed, options.num_workers)
+        return EpochIterator(data, self.cfg.common.seed, options.num_workers, self.step.upload)
 
     # Steps
 
     def train_step(self, samples: list[Batch]) -> dict[str, Any]:
+        self._set_training(True)
+        for batch in samples:
+            self.features.complete(batch)
+        outcome = self.step(samples, self._num_updates, self.model.frozen)
         with metrics.aggregate("train"):
-            self._update(samples)
+            self._set_num_updates(self._num_updates + 1)
+            self.deferred.add(self._num_updates, outcome, samples)
             # On a CPU there is nothing to wait for, so a fault is seen at once.
-            if (
-                self.setup.device.type == "cpu"
-                or not self._num_updates % self.cfg.common.log_interval
-            ):
-                self.ledger.settle()
+            if self.settings.backend.is_host or not self._num_updates % self._log_interval:
+                meters.log_updates(self.deferred)
         return {}
 
-    def _update(self, samples: list[Batch]) -> None:
-        setup, parallel = self.setup, self.parallel
-        entropy = [self.cfg.common.seed, self._num_updates, setup.rank]
-        devices.seed_device(setup.device, int(np.random.SeedSequence(entropy).generate_state(1)[0]))
-        self._set_training(True)
-        if self._wrapped_frozen != self.model.frozen:
-            self._wrapped_frozen = self.model.frozen
-            parallel.rewrap()
-        self.updater.begin()
-        clip_losses, sample_size = [], 0
-        for number, batch in enumerate(samples, 1):
-            with parallel.accumulating(number < len(samples)):
-                with devices.autocast(setup.device, setup.dtype):
-                    loss, size, log = self.criterion(parallel.wrapped, parallel.upload(batch))
-                self.updater.backward(loss)
-            del loss
-            clip_losses.append(log["clip_losses"])
-            sample_size += size
-            self.updater.end_batch(clip_losses[-1])
-        result = self.updater.step(sample_size)
-        devices.finish_step(setup.device)
-        self._set_num_updates(self._num_updates + 1)
-        self.ledger.add(self._num_updates, result, sample_size, samples, clip_losses)
-
-    @torch.no_grad()
     def valid_step(self, sample: Batch) -> None:
         self._set_training(False)
+        self.features.complete(sample)
+        results = self.settings.backend.to_host(self._validate(sample.audio, sample.targets))
         with metrics.aggregate("valid"):
-            with devices.autocast(self.setup.device, self.setup.dtype):
-                *_, log = self.criterion(self.model, self.parallel.upload(sample))
-            self.criterion.reduce_metrics(self.parallel.gather(log))
-        self.ledger.restart_clock()
+            meters.log_losses(self.parallel.gather(self.criterion.log(sample, *results)))
+        self.deferred.restart_clock()
+
+    def _after_validation(self, model: StaticWav2VecCtc, stats: dict[str, Any], _: Any) -> None:
+        self._reporter.report(stats["blanks"], model.freeze_updates if model.frozen else None)
 
     def _set_training(self, training: bool) -> None:
         if self.model.training != training:
             self.model.train(training)
-            self.criterion.train(training)
+
+    def log_counters(self) -> None:
+        meters.log_counters(self.deferred)
 
     def after_update(self) -> None:
         if self._epochs.end_of_epoch() or self.finished:
-            self.ledger.settle()
+            meters.log_updates(self.deferred)
         if not self.finished and any(self.parallel.gather(self._terminated)):
             logger.warning(f"SIGTERM: saving at update {self._num_updates}; rerun to resume")
             checkpoint_utils.save_checkpoint(self.cfg.checkpoint, self, self._epochs, None)
@@ -175,23 +141,25 @@ class StaticTrainer:
     def begin_epoch(self, epoch: int) -> None:
         if not self._planned:
             self._planned = True
-            briefing.show_plan(self.cfg, self.setup, self.model, self._epochs)
+            plan.show_plan(self.step, self._epochs, schedule_of(self.cfg), self.model.frozen)
             for validation in self._validation.values():
-                briefing.show_validation_plan(validation.data)
-        self.updater.scheduler.step_begin_epoch(epoch)
+                plan.show_validation_plan(validation.data)
+            for epochs in (self._epochs, *self._validation.values()):
+                self.features.start(epochs.data)
+        self.scheduler.step_begin_epoch(epoch)
         self._set_num_updates(self._num_updates)
-        self.ledger.restart_clock()
+        self.deferred.restart_clock()
 
     def begin_valid_epoch(self, epoch: int) -> None:
-        self.ledger.settle()
+        meters.log_updates(self.deferred)
 
     def lr_step(self, epoch: int, val_loss: float | None = None) -> float:
-        self.updater.scheduler.step(epoch, val_loss)
+        self.scheduler.step(epoch, val_loss)
         self._set_num_updates(self._num_updates)
         return self.get_lr()
 
     def get_lr(self) -> float:
-        return self.updater.optimizer.get_lr()
+        return self.scheduler.optimizer.get_lr()
 
     def get_model(self) -> StaticWav2VecCtc:
         return self.model
@@ -202,7 +170,7 @@ class StaticTrainer:
     def _set_num_updates(self, count: int) -> None:
         self._num_updates = count
         self.model.set_num_updates(count)
-        self.updater.scheduler.step_update(count)
+        self.scheduler.step_update(count)
         metrics.log_scalar("num_updates", count, weight=0, priority=200)
         metrics.log_scalar("lr", self.get_lr(), weight=0, priority=300)
 
@@ -221,14 +189,16 @@ class StaticTrainer:
 
     def consolidate_optimizer(self) -> None:
         """The one call before a save that every rank makes."""
-        self.ledger.settle()
-        self._gathered = state.gather_state(self.cfg, self.task, self.updater, self._num_updates)
+        meters.log_updates(self.deferred)
+        self._gathered = state.gather_state(
+            self.cfg, self.task, self.step, self.scheduler, self._num_updates
+        )
 
     def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
         gathered, self._gathered = self._gathered, {}
         gathered["extra_state"].update(extra_state, training_time=time.time() - self._started)
         write_state(gathered, filename)
-        self.ledger.restart_clock()
+        self.deferred.restart_clock()
 
     def load_checkpoint(
         self,
@@ -248,7 +218,7 @@ class StaticTrainer:
         if not reset_optimizer:
             with_schedule = not reset_lr_scheduler
             self._set_num_updates(
-                state.restore_optimizer(saved, filename, self.updater, with_schedule)
+                state.restore_optimizer(saved, filename, self.step, self.scheduler, with_schedule)
             )
         self._started -= saved["extra_state"]["training_time"]
         logger.info(f"resuming {filename} at update {self._num_updates}")

@@ -1,0 +1,50 @@
+"""The feature cache serves what the extractor would compute, within its limit."""
+
+import pytest
+import torch
+
+from tests.support import tiny_architecture
+from w2v_plugin.backends import backend_of
+from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.corpus.dictionary import read_dictionary
+from w2v_plugin.corpus.split import load_split
+from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
+from w2v_plugin.train.features import Features
+from w2v_plugin.train.settings import Settings
+
+
+def packed(corpus, network, name="train"):
+    split = load_split(corpus, name, "ltr", read_dictionary(corpus / "dict.ltr.txt"))
+    return PackedSplit(name, split, Batching(network.architecture, False, 96000, None, 1), True)
+
+
+def read_epoch(features, data, seed, atol=1e-4):
+    """Checks every clip against the extractor, and gives the number that had to be decoded."""
+    steps, decoded = data.steps(seed, shuffle=True), 0
+    for step in range(len(steps)):
+        batch = data.load(steps, step)
+        features.complete(batch)
+        decoded += len(batch.uncached)
+        audio = data.collate(batch.rows, data.shapes[0])
+        fresh = features.extractor(audio.to(features.settings.backend.device)).cpu()
+        for _, row, frames, _ in batch.places:
+            served = batch.audio.features[row, frames]
+            torch.testing.assert_close(served, fresh[row, frames], rtol=0, atol=atol)
+    return decoded
+
+
+@pytest.mark.parametrize("kind", ["base", "large"])
+def test_clips_are_found_again_in_any_place_and_splits_are_kept_apart(corpus, kind):
+    network = CtcNetwork(tiny_architecture(kind), 10)
+    features = Features(network, Settings(backend=backend_of(torch.device("cpu"))), None)
+    for name, clips in (("train", 24), ("valid", 7)):
+        features.start(data := packed(corpus, network, name))
+        assert [read_epoch(features, data, seed) for seed in (0, 1)] == [clips, 0]
+
+
+def test_a_cpu_keeps_what_fits(corpus):
+    network = CtcNetwork(tiny_architecture(), 10)
+    features = Features(network, Settings(backend=backend_of(torch.device("cpu"))), 2e-5)
+    features.start(data := packed(corpus, network))
+    assert read_epoch(features, data, 0) > read_epoch(features, data, 1) > 0
+    assert 0 < features.cache.size <= 20_000

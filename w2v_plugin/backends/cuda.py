@@ -1,0 +1,43 @@
+"""NVIDIA GPUs, with torch's own kernels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from w2v_plugin.backends.base import Backend
+from w2v_plugin.errors import InputError
+
+
+class Cuda(Backend):
+    @classmethod
+    def open(cls, name: str, for_training: bool) -> Backend:
+        if not torch.cuda.is_available():
+            raise InputError("torch sees no GPU here. Check the driver, or use the CPU.")
+        if for_training:  # fairseq has chosen this rank's GPU
+            name = f"cuda:{torch.cuda.current_device()}"
+        return super().open(name, for_training)
+
+    @staticmethod
+    def present() -> int:
+        """The number of GPUs. Asking starts nothing, so ranks can still be spawned."""
+        return torch.cuda.device_count()
+
+    def describe(self) -> str:
+        return f"GPU ({torch.cuda.get_device_name(self.device)})"
+
+    def native_types(self) -> list[torch.dtype]:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return [torch.bfloat16, torch.float16] if has_bf16 else [torch.float16]
+
+    @contextlib.contextmanager
+    def seeded(self, seed: Tensor) -> Iterator[None]:
+        torch.cuda.manual_seed(int(seed))
+        with super().seeded(seed):
+            yield
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.device)

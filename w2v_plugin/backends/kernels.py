@@ -1,0 +1,113 @@
+"""The operations that a back end may do its own way, in plain torch. Letters: see `nn.layout`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_CORRECTED = 2**30  # a step count at which torch's Adam applies no bias correction of its own
+
+
+def compute_type(x: Tensor) -> torch.dtype:
+    """The type in which a matrix product of `x` would run."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, enabled=False)
+
+
+class AdamGroup(NamedTuple):
+    """Weights that have had the same number of updates."""
+
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    means: list[Tensor]
+    squares: list[Tensor]
+    betas: tuple[float, float]
+    eps: float
+
+
+class Kernels:
+    works_in_stretches = False  # faster on short stretches of one clip than on a whole batch
+
+    def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        return torch.rand(tuple(shape), device=device)
+
+    def dropout(self, x: Tensor, p: float) -> Tensor:
+        return F.dropout(x, p)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+    def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
+        """(R, N) samples through (C, K) filters, as (R, steps, C), in full precision."""
+        return samples.unfold(1, weight.shape[1], stride) @ weight.t()
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, groups: int = 1
+    ) -> Tensor:
+        """An unpadded convolution over time of (R, n, channels), with channels last throughout."""
+        image = x.unsqueeze(1).permute(0, 3, 1, 2)
+        y = F.conv2d(image, weight.unsqueeze(2), bias, stride=(1, stride), groups=groups)
+        return y.squeeze(2).transpose(1, 2)
+
+    def take(self, x: Tensor, index: Tensor) -> Tensor:
+        """`x[r, index[r, i]]` for x of shape (R, n, D)."""
+        rows, count, width = x.shape
+        flat = index + count * torch.arange(rows, device=x.device)[:, None]
+        return x.reshape(-1, width).index_select(0, flat.flatten()).view(rows, -1, width)
+
+    def put(self, x: Tensor, index: Tensor, count: int) -> Tensor:
+        """Zeros of shape (R, count, D) with `x[r, i]` at `index[r, i]`; a row's indices differ."""
+        rows, _, width = x.shape
+        flat = (index + count * torch.arange(rows, device=x.device)[:, None]).flatten()
+        placed = x.new_zeros(rows * count, width).index_copy(0, flat, x.reshape(-1, width))
+        return placed.view(rows, count, width)
+
+    def attention_mask(self, segments: Tensor, dtype: torch.dtype) -> Any:
+        """What `attend` needs, so that frames see only those of their own (R, T) segment."""
+        same = (segments[:, :, None] == segments[:, None, :])[:, None]
+        return torch.where(same, 0, -torch.inf).to(dtype)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
+        """All are (R, T, heads, width). `p` is the dropout of the attention weights."""
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, mask, p).transpose(1, 2)
+
+    def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+        """`function(x, *rest)`, run again in the backward pass with the same random numbers."""
+        return checkpoint(function, x, *rest, use_reentrant=False)
+
+    def squared_norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(torch._foreach_norm(list(tensors))).square().sum()
+
+    def adam(self, group: AdamGroup, size: Tensor, factor: Tensor, is_finite: Tensor) -> None:
+        """Updates the moments with `factor` times the gradients, and moves the weights by
+        `size * mean / (sqrt(square) + eps)`, all in place and only if `is_finite`."""
+        torch._fused_adamw_(
+            group.weights,
+            group.gradients,
+            group.means,
+            group.squares,
+            [],
+            [size.new_full((), _CORRECTED)] * len(group.weights),
+            lr=size,
+            beta1=group.betas[0],
+            beta2=group.betas[1],
+            weight_decay=0.0,
+            eps=group.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=1 / factor,
+            found_inf=(~is_finite).float(),
+        )

@@ -1,0 +1,256 @@
+"""A split as steps: the batches that all devices work on at the same time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from w2v_plugin.batching.cache import FeatureCache, Key
+from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out
+from w2v_plugin.batching.packing import Packing, Shape, pack
+from w2v_plugin.batching.shapes import plan_shapes
+from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
+from w2v_plugin.corpus.split import Split
+from w2v_plugin.ctc.packed import PackedTargets
+from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.errors import InputError
+from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.threads import map_ahead
+
+_NO_CLIPS = np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How to cut a split up. The limits are for one device."""
+
+    encoder: EncoderSpec
+    normalize: bool
+    max_tokens: int | None
+    max_clips: int | None
+    max_shapes: int
+    min_samples: int | None = None
+    max_samples: int | None = None
+    devices: int = 1
+    rank: int | None = 0  # the device that this process feeds; None for all, in one tensor
+
+
+class Totals(NamedTuple):
+    """Over the clips of a step that have a loss, on all devices."""
+
+    clips: int
+    labels: int
+    seconds: float
+
+
+class Place(NamedTuple):
+    """Where a clip lies in its batch."""
+
+    clip: int
+    row: int
+    frames: slice
+    has_loss: bool
+
+
+class Uncached(NamedTuple):
+    """A clip whose features are missing from a batch of features."""
+
+    key: Key
+    audio: PackedAudio  # the clip alone
+    features: Tensor  # the part of the batch's that they belong in
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This process's share of a step."""
+
+    audio: PackedAudio
+    targets: PackedTargets
+    rows: list[list[int]]  # the clips, as indices into `split`
+    places: list[Place]
+    uncached: list[Uncached]
+    split: Split
+    totals: Totals
+    # On one batch of a validation pass: clips too short for a frame, and how many are too long.
+    frameless: Sequence[int] = ()
+    unscored: int = 0
+
+
+@dataclass(frozen=True)
+class Steps:
+    """An epoch's order. Each step names a batch of `packing` for every device, or -1 for none."""
+
+    clips: np.ndarray  # what the packing's clip numbers stand for
+    packing: Packing
+    table: np.ndarray  # (steps, devices)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def clips_of(self, step: int) -> np.ndarray:
+        batches = self.table[step]
+        return self.clips[np.concatenate([self.packing.clips_of(b) for b in batches[batches >= 0]])]
+
+    def covered(self, steps: int, size: int) -> np.ndarray:
+        """A mask over the split: the clips in the first so many steps."""
+        done = np.isin(np.arange(len(self.packing)), self.table[:steps])
+        counts = np.diff(self.packing.row_bounds[self.packing.batch_bounds])
+        mask = np.zeros(size, bool)
+        mask[self.clips[self.packing.clips[np.repeat(done, counts)]]] = True
+        return mask
+
+
+class PackedSplit:
+    """Plans a split's shapes once, and packs it anew for each epoch."""
+
+    def __init__(self, name: str, split: Split, batching: Batching, training: bool) -> None:
+        self.name, self.split, self.batching, self.training = name, split, batching, training
+        self.cache: FeatureCache | None = None  # if set, batches hold features and no samples
+        model = batching.encoder
+        self.frames = model.frames(split.samples)
+        self.left_out = left_out(split, model, *self._size_limits())
+        self.has_loss = np.ones(len(split), bool)
+        for clips in self.left_out.values():
+            self.has_loss[clips] = False
+        if not self.has_loss.any():
+            causes = " ".join(describe_left_out(split, self.left_out))
+            raise InputError(f"The split {name!r} has no usable clip. {causes}")
+        # Validation decodes and scores a clip that CTC cannot align, and gives it no loss.
+        self.packed = self.has_loss.copy()
+        if not training:
+            self.packed[self.left_out.get(Reason.IMPOSSIBLE, _NO_CLIPS)] = True
+        self.label_counts = split.label_counts * self.has_loss
+        frames, labels = self.frames[self.packed], self.label_counts[self.packed]
+        budget = self._budget(frames + model.gap)
+        self.shapes = plan_shapes(
+            frames, labels, budget, model, batching.max_shapes, batching.max_clips
+        )
+
+    def _size_limits(self) -> tuple[int | None, int | None]:
+        batching, model = self.batching, self.batching.encoder
+        limits = [batching.max_samples] if self.training else []
+        if batching.max_tokens:
+            limits.append(
+                (batching.max_tokens // model.hop - model.gap) * model.hop
+                + model.receptive_field
+                - 1
+            )
+        shortest = batching.min_samples if self.training else None
+        return shortest, min(filter(None, limits), default=None)
+
+    def _budget(self, sizes: np.ndarray) -> int:
+        """Frames a device. A small split is shared by all devices, not left on the first."""
+        batching, longest = self.batching, int(sizes.max())
+        limits = [max(longest, int(1.1 * sizes.sum() / batching.devices))]
+        if batching.max_tokens:
+            limits.append(batching.max_tokens // batching.encoder.hop)
+        if batching.max_clips:
+            limits.append(batching.max_clips * longest)
+        return min(limits)
+
+    def steps(self, seed: int, shuffle: bool, seen: np.ndarray | None = None) -> Steps:
+        """Every clip that is not yet `seen`, once."""
+        batching = self.batching
+        clips = np.flatnonzero(self.packed if seen is None else self.packed & ~seen)
+        sizes = self.frames[clips], self.label_counts[clips]
+        packing = pack(*sizes, self.shapes, batching.encoder.gap, seed, batching.max_clips)
+        rng = np.random.default_rng(seed)
+        order = rng.permutation(len(packing)) if shuffle else np.arange(len(packing))
+        runs = [order]
+        if batching.rank is None and batching.devices > 1:  # one tensor can have one shape only
+            runs = [order[packing.batch_shapes[order] == kind] for kind in range(len(self.shapes))]
+        padded = [
+            np.pad(run, (0, -len(run) % batching.devices), constant_values=-1) for run in runs
+        ]
+        table = np.concatenate(padded).reshape(-1, batching.devices)
+        return Steps(clips, packing, rng.permutation(table) if shuffle and runs[1:] else table)
+
+    def padding(self, steps: Steps) -> float:
+        """The share of an epoch's frames that belong to no clip."""
+        packing = steps.packing
+        sizes = np.array([shape.rows * shape.frames for shape in packing.shapes])
+        batches = np.where(steps.table >= 0, steps.table, steps.table[:, :1])
+        return float(
+            1 - self.frames[steps.clips].sum() / sizes[packing.batch_shapes[batches]].sum()
+        )
+
+    def load(self, steps: Steps, step: int, threads: int = 0) -> Batch:
+        """`threads` read and collate the rows side by side."""
+        batching, split = self.batching, self.split
+        batches = steps.table[step]
+        own = batches if batching.rank is None else batches[batching.rank : batching.rank + 1]
+        shape: Shape = steps.packing[own[0] if own[0] >= 0 else batches[0]][0]
+        rows: list[list[int]] = []
+        for batch in own:
+            filled = steps.packing[batch][1] if batch >= 0 else []
+            rows += [steps.clips[row].tolist() for row in filled]
+            rows += [[] for _ in range(shape.rows - len(filled))]
+        shape = shape._replace(rows=len(rows))
+        starts, lengths = lay_out(
+            [self.frames[row].tolist() for row in rows], shape, batching.encoder
+        )
+        places = [
+            Place(clip, row, slice(start, start + length), bool(self.has_loss[clip]))
+            for row, clips in enumerate(rows)
+            for clip, start, length in zip(clips, starts[row], lengths[row], strict=False)
+        ]
+        uncached: list[Uncached] = []
+        if self.cache is None:
+            audio = self.collate(rows, shape, threads)
+        else:
+            features, uncached = self._features(self.cache, places, shape)
+            audio = PackedAudio(
+                None, torch.tensor(starts), torch.tensor(lengths), features=features
+            )
+        labels = [
+            [split.labels(clip) if self.has_loss[clip] else None for clip in row] for row in rows
+        ]
+
+        everyone = steps.clips_of(step)
+        everyone = everyone[self.has_loss[everyone]]
+        seconds = float(split.samples[everyone].sum() / split.sample_rate)
+        first = not (self.training or step or batching.rank)
+        rest = self.left_out if first else {}
+        return Batch(
+            audio,
+            collate_targets(labels, audio, shape),
+            rows,
+            places,
+            uncached,
+            split,
+            Totals(len(everyone), int(self.label_counts[everyone].sum()), seconds),
+            rest.get(Reason.TOO_SHORT, _NO_CLIPS).tolist(),
+            len(rest.get(Reason.TOO_LONG, _NO_CLIPS)),
+        )
+
+    def collate(self, rows: list[list[int]], shape: Shape, threads: int = 0) -> PackedAudio:
+        """The audio of these clips."""
+
+        def some(rows: list[list[int]]) -> PackedAudio:
+            waves = [[self.split.audio(clip) for clip in row] for row in rows]
+            own = shape._replace(rows=len(rows))
+            return collate_audio(waves, own, self.batching.encoder, self.batching.normalize)
+
+        if threads < 2 or len(rows) < 2:
+            return some(rows)
+        parts = zip(*map_ahead(some, ([row] for row in rows), threads, len(rows)), strict=True)
+        return PackedAudio._make(None if x[0] is None else torch.cat(x) for x in parts)
+
+    def _features(
+        self, cache: FeatureCache, places: list[Place], shape: Shape
+    ) -> tuple[Tensor, list[Uncached]]:
+        features = torch.zeros(shape.rows, shape.frames, cache.width, dtype=cache.dtype)
+        uncached = []
+        for place in places:
+            key, own = (self.name, place.clip), features[place.row, place.frames]
+            if (found := cache.get(key)) is not None:
+                own.copy_(found)
+            else:
+                alone = Shape(1, len(own) + self.batching.encoder.gap, 1, 1)
+                uncached.append(Uncached(key, self.collate([[place.clip]], alone), own))
+        return features, uncached

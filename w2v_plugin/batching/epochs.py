@@ -1,0 +1,139 @@
+"""A packed split's batches, epoch after epoch, from a position that survives a change of shapes."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from w2v_plugin.batching.batches import Batch, PackedSplit, Steps
+from w2v_plugin.threads import map_ahead
+
+logger = logging.getLogger(__name__)
+
+
+class Epochs:
+    """Epochs count from 1. `position` counts the steps handed out, not those loaded ahead.
+
+    Loading is in threads: decoding and resampling release the GIL, and XLA does not survive a
+    fork. `finish` is applied to each batch there.
+    """
+
+    def __init__(
+        self,
+        data: PackedSplit,
+        seed: int,
+        workers: int,
+        finish: Callable[[Batch], Batch] = lambda batch: batch,
+    ) -> None:
+        self.data, self.seed, self.workers, self.finish = data, seed, workers, finish
+        self._start(1, np.zeros(len(data.split), bool))
+
+    def _start(self, epoch: int, seen: np.ndarray) -> None:
+        self.epoch, self.position = epoch, 0
+        self._seen_before = seen  # when this epoch's packing was made
+        self._packed: dict[int, Steps] = {}  # this epoch, and those that the loader has reached
+        self._loader: Iterator[Batch] | None = None
+
+    def _steps_of(self, epoch: int) -> Steps:
+        if epoch not in self._packed:
+            seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
+            seen = self._seen_before if epoch == self.epoch else None
+            self._packed[epoch] = self.data.steps(seed, self.data.training, seen)
+        return self._packed[epoch]
+
+    @property
+    def steps(self) -> Steps:
+        return self._steps_of(self.epoch)
+
+    def end_of_epoch(self) -> bool:
+        return self.position == len(self.steps)
+
+    def next_epoch(self) -> Iterator[Batch]:
+        """The rest of this epoch, or all of the next. A validation split starts again."""
+        if not self.data.training:
+            self.position, self._loader = 0, None
+        elif self.end_of_epoch():
+            del self._packed[self.epoch]
+            self.epoch, self.position = self.epoch + 1, 0
+            self._seen_before = np.zeros_like(self._seen_before)
+        return self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        if self._loader is None:
+            self._loader = self._load(self._coming(self.epoch, self.position))
+        for batch in itertools.islice(self._loader, len(self.steps) - self.position):
+            self.position += 1
+            yield batch
+
+    def _coming(self, first_epoch: int, position: int) -> Iterator[tuple[Steps, int]]:
+        """In training this has no end, so an epoch's first batches load during the one before."""
+        for epoch in itertools.count(first_epoch) if self.data.training else [first_epoch]:
+            steps = self._steps_of(epoch)
+            yield from ((steps, step) for step in range(position, len(steps)))
+            position = 0
+
+    def _load(self, wanted: Iterator[tuple[Steps, int]]) -> Iterator[Batch]:
+        """Workers share the rows of a step that feeds several devices, or take a step each."""
+        batching = self.data.batching
+        shared = batching.rank is None and batching.devices > 1
+        outer, inner = (min(self.workers, 2), self.workers) if shared else (self.workers, 0)
+
+        def load(place: tuple[Steps, int]) -> Batch:
+            return self.finish(self.data.load(*place, inner))
+
+        return map_ahead(load, wanted, outer, self.workers)
+
+    def _plan(self) -> list[Any]:
+        """All that decides the packing, but for the clips."""
+        batching = self.data.batching
+        shapes = [list(shape) for shape in self.data.shapes]
+        usable = int(self.data.packed.sum())
+        return [
+            shapes,
+            usable,
+            self.seed,
+            batching.max_clips,
+            batching.devices,
+            batching.rank is None,
+        ]
+
+    def _seen(self) -> np.ndarray:
+        return self._seen_before | self.steps.covered(self.position, len(self._seen_before))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "epoch": self.epoch,
+            "iterations_in_epoch": self.position,
+            "corpus": self.data.split.fingerprint,
+            "plan": self._plan(),
+            "seen_before": torch.from_numpy(np.packbits(self._seen_before)),
+            "seen": torch.from_numpy(np.packbits(self._seen())),
+            "finished": self.end_of_epoch(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        nothing = np.zeros_like(self._seen_before)
+        if state["finished"]:
+            self._start(state["epoch"] + 1, nothing)
+            return
+        if state["corpus"] != self.data.split.fingerprint:
+            logger.warning(f"the training data has changed, so epoch {state['epoch']} starts again")
+            self._start(state["epoch"], nothing)
+            return
+        before, seen = (
+            np.unpackbits(state[key].numpy(), count=len(nothing)).astype(bool)
+            for key in ("seen_before", "seen")
+        )
+        if state["plan"] == self._plan():
+            self._start(state["epoch"], before)
+            self.position = min(state["iterations_in_epoch"], len(self.steps))
+            if np.array_equal(self._seen(), seen):  # another release may pack differently
+                return
+        logger.info(f"the batch shapes have changed: repacking the rest of epoch {state['epoch']}")
+        self._start(state["epoch"], seen)

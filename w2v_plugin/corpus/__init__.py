@@ -1,0 +1,1 @@
+"""The data folder: its manifests, labels and vocabulary, and their checks."""

@@ -1,1 +1,0 @@
-"""Manifests, audio, text, shape planning and packing."""

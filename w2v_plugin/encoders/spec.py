@@ -1,0 +1,38 @@
+"""All that batching knows of an encoder: its frame geometry, host-side front end and cost."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class EncoderSpec(Protocol):
+    @property
+    def hop(self) -> int:
+        """Samples from one frame to the next."""
+
+    @property
+    def receptive_field(self) -> int:
+        """Samples that one frame sees."""
+
+    @property
+    def gap(self) -> int:
+        """Unused frames after each clip of a row."""
+
+    @property
+    def feature_dim(self) -> int:
+        """The width of the extractor's output."""
+
+    @property
+    def statistics_shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of what `statistics` returns."""
+
+    def frames(self, samples: Any) -> Any:
+        """Frames in a clip of so many samples; takes a number or a numpy array."""
+
+    def statistics(self, clip: np.ndarray) -> list[np.ndarray]:
+        """What the extractor needs to know of a clip as a whole."""
+
+    def row_cost(self, frames: Any, slots: Any) -> Any:
+        """The work on a row, in units of one frame's pass through the linear layers."""

@@ -1,0 +1,38 @@
+"""Builds fairseq's optimizer and scheduler, and wraps the optimizer for the step."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from fairseq import optim
+from fairseq.optim import lr_scheduler
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.train.adam import Adam
+from w2v_plugin.train.optimizer import Optimizer, trainable_weights
+from w2v_plugin.train.parallel import OneDevice
+
+
+def _options(cfg: Any) -> Any:
+    """Optimizers from before hydra, such as `sgd`, get neither their defaults nor `lr` from it."""
+    if cfg.optimizer._name in optim.OPTIMIZER_DATACLASS_REGISTRY:
+        return cfg.optimizer
+    parser = argparse.ArgumentParser()
+    optim.OPTIMIZER_REGISTRY[cfg.optimizer._name].add_args(parser)
+    options = {**vars(parser.parse_args([])), "lr": cfg.optimization.lr}
+    for key in cfg.optimizer.keys() - options.keys() - {"_name"}:
+        raise InputError(f"{cfg.optimizer._name} has no option {key}: add '~optimizer.{key}'.")
+    return argparse.Namespace(**{**options, **cfg.optimizer, "optimizer": cfg.optimizer._name})
+
+
+def build_optimizer(cfg: Any, parallel: OneDevice) -> tuple[Optimizer, Any]:
+    """The optimizer, and the scheduler that sets its learning rate."""
+    name, weights = cfg.optimizer._name, trainable_weights(parallel)
+    if name == "adam":
+        if cfg.optimizer.fp16_adam_stats:
+            raise InputError("optimizer.fp16_adam_stats is not supported: Adam's state is fp32.")
+        cfg.optimizer.use_old_adam = True  # only its settings are used, so Apex's is no help
+    theirs = optim.build_optimizer(_options(cfg), [weight.part for weight in weights])
+    ours = (Adam if name == "adam" else Optimizer)(name, theirs.optimizer, weights, parallel)
+    return ours, lr_scheduler.build_lr_scheduler(cfg.lr_scheduler, theirs)

@@ -1,0 +1,75 @@
+"""Reads a Kaldi data folder: wav.scp and text, with utt2spk and segments where present."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.clips import Clip, Findings
+from w2v_plugin.prepare.encodings import read_source_text
+from w2v_plugin.prepare.locate import choose_root, find_audio
+from w2v_plugin.prepare.options import TableOptions
+from w2v_plugin.prepare.table import parse_span
+
+# Id -> (file and line, the rest of the line).
+Entries = dict[str, tuple[str, str]]
+
+
+def read_kaldi(folder: Path, options: TableOptions, findings: Findings) -> list[Clip]:
+    def read(name: str) -> Entries:
+        path = folder / name
+        return read_entries(path, options.encoding, findings) if path.is_file() else {}
+
+    if not (folder / "text").is_file():
+        raise InputError(f"{folder} has wav.scp but no `text`. Add it, with lines `ID the words`.")
+    recordings, texts, speakers, segments = map(read, ("wav.scp", "text", "utt2spk", "segments"))
+    for where, path in recordings.values():
+        if path.endswith("|") or path.startswith("|"):
+            raise InputError(
+                f"{where}: this is a piped command, and commands are never run. "
+                "Convert the audio to files, and put their paths in wav.scp."
+            )
+    paths = {key: path.strip("\"'") for key, (_, path) in recordings.items()}
+    root = choose_root(folder / "wav.scp", list(paths.values()), options.audio_root)
+
+    for key, (where, _) in (segments or recordings).items():
+        if key not in texts:
+            findings.left_out["no transcript"].append(where)
+    clips = []
+    for key, (where, text) in texts.items():
+        try:
+            recording, span = _segment(key, segments) if segments else (key, None)
+            if not paths.get(recording):
+                raise InputError(f"wav.scp has no path for {recording!r}. Add its line.")
+        except InputError as error:
+            findings.errors.append(f"{where}: {error}")
+            continue
+        speaker = speakers[key][1] if key in speakers else ""
+        clips.append(Clip(find_audio(root, paths[recording]), text, where, speaker, span=span))
+    return clips
+
+
+def read_entries(path: Path, encoding: str | None, findings: Findings) -> Entries:
+    """The lines of a file in Kaldi's form, `ID rest`, which LibriSpeech's transcripts share."""
+    entries: Entries = {}
+    for number, line in enumerate(read_source_text(path, encoding, findings).split("\n"), 1):
+        if line.strip():
+            key, *rest = line.split(maxsplit=1)
+            if key in entries:
+                raise InputError(
+                    f"{path}:{number}: the id {key!r} is already at {entries[key][0]}. "
+                    "Give each line an id of its own."
+                )
+            entries[key] = f"{path}:{number}", "".join(rest).strip()
+    return entries
+
+
+def _segment(key: str, segments: Entries) -> tuple[str, tuple[float, float | None] | None]:
+    if key not in segments:
+        raise InputError(f"`segments` has no line for {key!r}. Add it.")
+    where, rest = segments[key]
+    if len(rest.split()) != 3:
+        raise InputError(f"write {where} as `UTTERANCE RECORDING START END`.")
+    recording, start, end = rest.split()
+    # Kaldi writes -1 for the end of the recording.
+    return recording, parse_span(start, None if end in ("-1", "-1.0") else end)

@@ -1,0 +1,77 @@
+"""Cleans transcripts. It takes away only what is not spoken, whatever the script."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+
+import regex
+
+from w2v_plugin.prepare.options import TextOptions
+
+# Unicode counts these as punctuation, but they are read aloud, so they stay and are reported.
+_SPOKEN_MARKS = "%‰٪％&＆@#§"
+# Parts of a word when letters surround them: Catalan l·l, Hebrew acronyms, and the joiners that
+# Persian and the Indic scripts spell with.
+_INSIDE_WORDS = "·״\u200c\u200d"
+# Armenian writes its stress, exclamation and question marks over a vowel inside the word.
+_OVER_VOWELS = "՛՜՞"
+_HEBREW_GERESH = "׳"
+
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
+_LETTER = r"[\p{L}\p{M}]"
+_APOSTROPHES = str.maketrans(dict.fromkeys("’‘`´＇", "'"))
+_QUOTATION = regex.compile(rf"(?<!{_LETTER})'({_LETTER}.*?)'(?!{_LETTER})")
+
+
+class Cleaner:
+    def __init__(self, options: TextOptions, turkish_i: bool) -> None:
+        self._options = options
+        self._turkish_i = turkish_i
+        self._replace = [(_composed(old), new) for old, new in options.replace]
+        self._apostrophes = {k: v for k, v in _APOSTROPHES.items() if chr(k) not in options.keep}
+
+        # The bar is the labels' word boundary, so it can never stay.
+        kept = regex.escape(_SPOKEN_MARKS + _HEBREW_GERESH + options.keep.replace("|", ""))
+        stays = (
+            rf"(?![{kept}]|(?<={_LETTER})[{_INSIDE_WORDS}]{_LETTER}"
+            rf"|(?<={_LETTER})'|'{_LETTER})"
+        )
+        self._invisible = regex.compile(rf"{stays}(?!\u200b)[\p{{Cf}}\p{{Cs}}{_OVER_VOWELS}]")
+        marks = rf"(?:{stays}[\p{{P}}\p{{Cc}}|\u200b])+"
+        self._marks = regex.compile(marks)
+        self._marks_in_unspaced = regex.compile(rf"(?<={_UNSPACED}){marks}(?={_UNSPACED})")
+
+    def __call__(self, text: str) -> str:
+        text = " ".join(_composed(text).split())
+        for old, new in self._replace:
+            text = text.replace(old, new)
+        text = self._invisible.sub("", text.translate(self._apostrophes))
+        if "'" not in self._options.keep:
+            text = _QUOTATION.sub(r" \1 ", text)
+        text = self._marks.sub(" ", self._marks_in_unspaced.sub("", text))
+        return " ".join(_composed(self._set_case(_composed(text))).split())
+
+    def _set_case(self, text: str) -> str:
+        if self._options.case == "lower":
+            # Python lowers İ to an i with a second dot above it, which no language writes.
+            return (text.replace("I", "ı") if self._turkish_i else text).replace("İ", "i").lower()
+        if self._options.case == "upper":
+            return (text.replace("i", "İ") if self._turkish_i else text).upper()
+        return text
+
+
+def has_turkish_i(texts: Iterable[str]) -> bool:
+    """Whether ı and İ are ordinary letters here, as in Turkish and Azerbaijani.
+
+    They are a third of Turkish's i-like letters, so a few foreign names do not decide it.
+    """
+    turkish = plain = 0
+    for text in texts:
+        turkish += text.count("ı") + text.count("İ")
+        plain += text.count("i") + text.count("I")
+    return turkish > 0.1 * (turkish + plain)
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)

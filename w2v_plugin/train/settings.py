@@ -1,0 +1,44 @@
+"""The facts of a run that the step needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from w2v_plugin.backends import Backend
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """For fp16: halved at an overflow, and doubled after `window` updates without one."""
+
+    start: float
+    least: float
+    window: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    backend: Backend
+    dtype: torch.dtype = torch.float32  # of the products; weights, loss and Adam's state are fp32
+    devices: int = 1
+    rank: int = 0  # of this process; one process drives all XLA devices
+    strategy: str = "pytorch_ddp"  # or legacy_ddp, or fully_sharded
+    compiled: bool = False
+    seed: int = 1
+    accumulates: bool = False  # whether an update can have several batches a device
+    sentence_avg: bool = True  # average over clips, and not over labels
+    clip_norm: float = 0.0
+    loss_scaling: LossScaling | None = None
+    bucket_cap_mb: int = 25
+    gradient_as_bucket_view: bool = False
+    reshard_after_forward: bool = True
+
+    @property
+    def sharded(self) -> bool:
+        return self.strategy == "fully_sharded" and self.devices > 1
+
+    @property
+    def compiles_shapes(self) -> bool:
+        return self.backend.compiles_shapes or self.compiled

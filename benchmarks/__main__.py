@@ -15,7 +15,17 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import ctc, padding, plot, scaling, training, transcription, xla
+from benchmarks import (
+    captured,
+    ctc,
+    padding,
+    plot,
+    precision,
+    scaling,
+    training,
+    transcription,
+    xla,
+)
 from benchmarks.bench import DEVICES, Bench
 from benchmarks.summary import Report
 from w2v_plugin.errors import InputError
@@ -25,6 +35,11 @@ BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {
     "training": ("Steady training", training.speed),
     "memory": ("Peak memory in training", training.memory),
     "xla": ("A short run on XLA", xla.run),
+    "xla-host": ("The host's time for an update on XLA", captured.host_time),
+    "xla-thin": ("Thin layers, on XLA and in eager mode", captured.thin_layers),
+    "xla-partition": ("Each device's share of an update", captured.partition),
+    "xla-memory": ("The memory estimate", captured.memory),
+    "precision": ("Half precision", precision.run),
     "ctc-xla": ("CTC on XLA", ctc.on_xla),
     "ctc-compile": ("CTC's compile time on XLA", ctc.compile_time),
     "ctc": ("CTC in eager mode and compiled", ctc.native),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import subprocess
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks.summary import Run
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
 
+RELEASE_COMMIT = "3665c8a"
 DEVICES = {"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}
 
 
@@ -74,7 +76,21 @@ class Bench:
         return path, models.write_pretrained(path, self.model)
 
     @cached_property
+    def release(self) -> Path | None:
+        """Release 0.1's package and recipes, if this is a clone that has them."""
+        command = ["git", "archive", RELEASE_COMMIT, "w2v_plugin", "config"]
+        try:
+            archive = subprocess.check_output(
+                command, cwd=processes.ROOT, stderr=subprocess.DEVNULL
+            )
+        except (OSError, subprocess.CalledProcessError):
+            return None
+        (folder := self.scratch / "release").mkdir()
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        return folder
+
+    @cached_property
     def small_model(self) -> Path:
         path = self.scratch / "small.pt"
-        models.write_pretrained(path, None)
+        models.write_pretrained(path, models.SMALL)
         return path

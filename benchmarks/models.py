@@ -13,11 +13,19 @@ SMALL = Architecture(
     layers=2,
     heads=4,
 )
+THIN = Architecture(
+    tuple((8, taps, stride) for _, taps, stride in SMALL.conv_layers),
+    dim=16,
+    ffn_dim=32,
+    heads=2,
+    pos_kernel=16,
+    pos_groups=2,
+)
 SMALL_TEXT = f"A random model of {SMALL.layers} layers of width {SMALL.dim}"
 
 
-def write_pretrained(path: Path, source: str | None) -> Architecture:
-    """The encoder of `source`, or a random `SMALL` one."""
+def write_pretrained(path: Path, source: str | Architecture) -> Architecture:
+    """The encoder of `source`, or a random one of those sizes."""
     import torch
     from fairseq.models.wav2vec.wav2vec2 import Wav2Vec2Config
     from fairseq.tasks.audio_pretraining import AudioPretrainingConfig
@@ -27,8 +35,8 @@ def write_pretrained(path: Path, source: str | None) -> Architecture:
     from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 
     torch.manual_seed(0)
-    if source is None:
-        sizes, weights = SMALL, CtcNetwork(SMALL, 1).state_dict()
+    if isinstance(source, Architecture):
+        sizes, weights = source, CtcNetwork(source, 1).state_dict()
     else:
         checkpoint = load_checkpoint(source)
         sizes, weights = checkpoint.architecture, checkpoint.weights

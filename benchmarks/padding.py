@@ -1,4 +1,4 @@
-"""The share of frames that belong to no clip when every batch has one shape."""
+"""The share of frames that belong to no clip in the shapes that XLA gets."""
 
 from __future__ import annotations
 
@@ -8,33 +8,39 @@ from benchmarks import speech
 from benchmarks.bench import Bench
 from benchmarks.summary import Report, spread, table
 from w2v_plugin.batching.packing import Packing, pack
-from w2v_plugin.batching.shapes import plan_shapes
+from w2v_plugin.batching.shapes import Hardware, plan_shapes
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 _EPOCHS = 5
 
 
-def padding(packing: Packing, frames: np.ndarray, batches: int) -> float:
-    """In the first so many batches. The gap after each clip counts as padding."""
-    used = sum(frames[packing.clips_of(batch)].sum() for batch in range(batches))
-    shapes = (packing[batch][0] for batch in range(batches))
-    return float(1 - used / sum(shape.rows * shape.frames for shape in shapes))
+def padding(packing: Packing, frames: np.ndarray) -> float:
+    """Over all batches, the last included. The gap after each clip counts as padding."""
+    shapes = (packing[batch][0] for batch in range(len(packing)))
+    return float(1 - frames.sum() / sum(shape.rows * shape.frames for shape in shapes))
 
 
 def run(bench: Bench) -> Report:
     model, rows, raw = Architecture(), [], {}
-    for corpus, clips in bench.corpora.items():
-        frames = model.frames(np.array(speech.lengths(clips)))
-        labels = np.array([len(clip.letters) for clip in clips])
+    corpora = {
+        name: model.frames(np.array(speech.lengths(clips))) for name, clips in bench.corpora.items()
+    }
+    corpora["one word each, made up"] = np.random.default_rng(0).integers(10, 30, 20_000)
+    corpora["the same and one of 15 s"] = np.append(corpora["one word each, made up"], 749)
+    corpora["short x 20 and one of 120 s"] = np.append(np.tile(corpora["short"], 20), 5999)
+    hardware = Hardware(multiple=128, common_shapes=1)  # as on XLA
+    for corpus, frames in corpora.items():
         for max_tokens in (3_200_000, 320_000):
-            shapes = plan_shapes(frames, labels, max_tokens // model.hop, model, max_shapes=1)
+            if frames.max() >= (budget := max_tokens // model.hop):
+                continue
+            labels = frames // 4
+            shapes = plan_shapes(frames, labels, budget, model, 3, hardware=hardware)
             packings = [pack(frames, labels, shapes, model.gap, seed) for seed in range(_EPOCHS)]
-            shares = {
-                key: [padding(packing, frames, len(packing) - aside) for packing in packings]
-                for key, aside in (("last_aside", 1), ("all", 0))
-            }
-            raw[f"{corpus} {max_tokens}"] = {"shape": shapes[0], **shares}
-            setting = [f"{corpus} ({len(clips)})", str(max_tokens), "{} x {}".format(*shapes[0])]
-            rows.append([*setting, *(f"{spread(values):.1%}" for values in shares.values())])
-    header = ["Clips", "max_tokens", "Rows x frames", "Padding, last batch aside", "With it"]
-    return Report(f"One shape, over {_EPOCHS} packings.\n\n{table(header, rows)}", raw)
+            shares = [padding(packing, frames) for packing in packings]
+            raw[f"{corpus} {max_tokens}"] = {"shapes": shapes, "padding": shares}
+            written = ", ".join("{} x {} x {}".format(*shape) for shape in shapes)
+            rows.append(
+                [f"{corpus} ({len(frames):,})", str(max_tokens), written, f"{spread(shares):.1%}"]
+            )
+    header = ["Clips", "max_tokens", "Rows x frames x clips", "Padding"]
+    return Report(f"XLA's shapes, over {_EPOCHS} packings.\n\n{table(header, rows)}", raw)

@@ -79,7 +79,11 @@ def _read(log: Path) -> str:
 def work(module: str, arguments: dict[str, Any], log: Path, **options: Any) -> Run:
     """`execute` for the `measure` function of a module in `benchmarks.workers`."""
     command = [sys.executable, "-m", "benchmarks.workers", module, json.dumps(arguments)]
-    run = execute(command, log, **options)
+    return add_result(execute(command, log, **options), log)
+
+
+def add_result(run: Run, log: Path) -> Run:
+    """Adds what a worker printed."""
     if "error" not in run:
         run.update(json.loads(re.findall(r"^result: (.*)", _read(log), re.MULTILINE)[-1]))
     return run

@@ -76,9 +76,16 @@ def sample(clips: Sequence[Clip], max_tokens: int, count: int) -> list[Clip]:
 
 
 def write_corpus(
-    folder: Path, train: Sequence[Clip], valid: Sequence[Clip] = (), copies: int = 1
+    folder: Path,
+    train: Sequence[Clip],
+    valid: Sequence[Clip] = (),
+    copies: int = 1,
+    symbols: int = 0,
 ) -> Path:
-    """A data folder of 16 kHz files that every contender reads. `copies` repeats the rows."""
+    """A data folder of 16 kHz files that every contender reads.
+
+    `copies` repeats the rows, and `symbols` fills the dictionary up with unused ones.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     for split, clips in (("train", train), ("valid", valid)):
         rows, labels = "", ""
@@ -90,5 +97,6 @@ def write_corpus(
             (folder / f"{split}.tsv").write_text(f"{folder}\n{rows * copies}", encoding="utf-8")
             (folder / f"{split}.ltr").write_text(labels * copies, encoding="utf-8")
     counts = Counter("".join(clip.letters for clip in (*train, *valid)))
+    counts.update(chr(0x4E00 + number) for number in range(symbols - len(counts)))
     write_dictionary(folder / "dict.ltr.txt", counts)
     return folder

@@ -66,8 +66,13 @@ def train(
     log: Path,
     xla: bool = False,
     limit: float = processes.LIMIT,
+    watch: str | None = None,
+    environment: dict[str, str] | None = None,
 ) -> Run:
-    """Nothing is saved, and nothing validated unless `settings` asks for it."""
+    """Nothing is saved, and nothing validated unless `settings` asks for it.
+
+    `watch` is a mode of `workers.training`, whose result is added to the run.
+    """
     xla = xla or bench.device == "tpu"
     everything = {
         "task.data": f"'{data}'",
@@ -91,10 +96,16 @@ def train(
         **settings,
     }
     command = [str(Path(sys.executable).with_name("fairseq-hydra-train"))]
+    if watch:
+        command = [sys.executable, "-m", "benchmarks.workers.training", watch]
     if trainer == OURS:
         command += ["--user-dir", "w2v_plugin", "--config-name", "base_100h"]
     else:
         command += ["--config-dir", str(Path(__file__).parent), "--config-name", "stock"]
     command += [f"{key}={value}" for key, value in everything.items()]
-    run = processes.execute(command, log, limit=limit, **bench.process_options(xla))
+    options = bench.process_options(xla)
+    options["environment"] |= environment or {}
+    run = processes.execute(command, log, limit=limit, **options)
+    if watch:
+        processes.add_result(run, log)
     return {**run, **read_log(log.read_text(encoding="utf-8", errors="replace"))}

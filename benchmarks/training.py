@@ -14,6 +14,7 @@ from benchmarks.summary import Report, Run, contender_table, ratio, spreads
 from benchmarks.trainers import OURS, REGULARISATION, STOCK, train
 
 UNCACHED, COMPILED, TRANSFORMERS = f"{OURS}, no cache", f"{OURS}, compiled", "transformers"
+RELEASE = "release 0.1"
 PEERS = STOCK, TRANSFORMERS
 _MATCH = 0.1  # how far the audio per update may differ without a warning
 
@@ -35,25 +36,25 @@ def _measure_corpus(bench: Bench, corpus: str) -> dict[str, Any]:
     model, architecture = bench.base_model
     epochs = 2 if bench.device == "cpu" else 4 if bench.quick else 20
 
-    def fairseq(trainer: str, changes: dict[str, Any], log: Path) -> Run:
+    def fairseq(trainer: str, changes: dict[str, Any], log: Path, **options: Any) -> Run:
         settings = {"optimization.max_epoch": epochs, **changes}
-        return _checked(train(bench, trainer, model, data, settings, log), len(clips))
+        return _checked(train(bench, trainer, model, data, settings, log, **options), len(clips))
 
     def transformers(log: Path) -> Run:
         shared = {"max_tokens": bench.max_tokens, "regularisation": REGULARISATION}
         inputs = {"model": bench.model, "data": str(data), "bf16": bench.bf16, "epochs": epochs}
         return _checked(bench.work("transformers_training", log, **shared, **inputs), len(clips))
 
-    on_xla = bench.device == "tpu"  # which has neither the cache nor torch.compile
-    modes: dict[str, dict[str, Any]] = {OURS: {}}
-    if not on_xla:
-        modes[UNCACHED] = {"task.feature_cache_gb": 0}
-        if bench.compiled:
-            modes[COMPILED] = {"model.compile": True}
+    modes: dict[str, dict[str, Any]] = {OURS: {}, UNCACHED: {"task.feature_cache_gb": 0}}
+    if bench.compiled:
+        modes[COMPILED] = {"model.compile": True}
     contenders = {name: functools.partial(fairseq, OURS, modes[name]) for name in modes}
+    if bench.release:
+        old = {"PYTHONPATH": str(bench.release)}
+        contenders[RELEASE] = functools.partial(fairseq, OURS, {}, environment=old)
     contenders |= {STOCK: functools.partial(fairseq, STOCK, {}), TRANSFORMERS: transformers}
     lengths = speech.lengths(clips)
-    cached = () if on_xla else (OURS, COMPILED)
+    cached = [OURS, COMPILED, *([] if bench.device == "tpu" else [RELEASE])]
     return {
         "clips": len(clips),
         "audio_seconds": sum(lengths) / speech.RATE,
@@ -94,6 +95,8 @@ def speed_table(result: dict[str, Any], matmul_rate: float) -> str:
 
     header = ["Audio s/s", "Times the faster peer", "Audio s an update", "Share of matmul rate"]
     text = contender_table([*header, "Warm-up and compiling, s", "Start-up, s"], runs, cells)
+    if against := ratio(speed, OURS, RELEASE):
+        text += f"\n\n{OURS} has {against} times the speed of {RELEASE}."
     sizes = [size.median for size in batch.values()]
     if sizes and max(sizes) > (1 + _MATCH) * min(sizes):
         text += f"\n\nThe audio per update differs by {max(sizes) / min(sizes) - 1:.0%} here."

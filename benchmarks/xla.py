@@ -17,10 +17,7 @@ def verdict(runs: Runs) -> str:
     wall = spreads(runs, lambda run: run["wall"])
     if OURS in wall and STOCK in wall:
         return f"{OURS} is {ratio(wall, STOCK, OURS)} times as fast."
-    if OURS in wall and (limit := runs[STOCK][-1].get("limit")):
-        bound = int(10 * limit / wall[OURS].median) / 10  # a lower bound rounds down
-        return f"{OURS} is more than {bound} times as fast."
-    return "A contender failed, so there is no ratio."
+    return "A contender did not finish, so there is no ratio."
 
 
 def run(bench: Bench) -> Report:

@@ -51,10 +51,10 @@ def test_epochs_are_read_from_the_log():
     assert read_log(log)["epochs"] == epochs
 
 
-def test_only_a_peer_that_ran_out_of_time_gives_a_bound():
+def test_only_a_peer_that_finished_gives_a_ratio():
     ours = {OURS: [{"wall": 20}, {"wall": 26}, {"wall": 40}]}
     assert "is 10.00 times" in xla.verdict({**ours, STOCK: [{"wall": 260}]})
-    assert "more than 23.0 times" in xla.verdict({**ours, STOCK: [{"error": "late", "limit": 600}]})
+    assert "no ratio" in xla.verdict({**ours, STOCK: [{"error": "late", "limit": 600}]})
     assert "no ratio" in xla.verdict({**ours, STOCK: [{"error": "failed"}]})
 
 

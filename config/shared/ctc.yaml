@@ -13,8 +13,8 @@ task:
   data: ???
   labels: ltr
   normalize: null # as the checkpoint
-  max_shapes: null # 1 when compiled or on XLA, 8 otherwise
-  feature_cache_gb: null # 1, and none on XLA
+  max_shapes: null # 8; when compiled or on XLA, 1 and up to 2 more for outliers
+  feature_cache_gb: null # 1 on a CPU, 4 on an accelerator
   min_sample_size: null
   max_sample_size: null
 

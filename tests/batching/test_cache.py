@@ -26,7 +26,7 @@ def read_epoch(features, data, seed, atol=1e-4):
         features.complete(batch)
         decoded += len(batch.uncached)
         audio = data.collate(batch.rows, data.shapes[0])
-        fresh = features.extractor(audio.to(features.settings.backend.device)).cpu()
+        fresh = features.extractor(audio.to(features.backend.device)).cpu()
         for _, row, frames, _ in batch.places:
             served = batch.audio.features[row, frames]
             torch.testing.assert_close(served, fresh[row, frames], rtol=0, atol=atol)
@@ -38,13 +38,13 @@ def test_clips_are_found_again_in_any_place_and_splits_are_kept_apart(corpus, ki
     network = CtcNetwork(tiny_architecture(kind), 10)
     features = Features(network, Settings(backend=backend_of(torch.device("cpu"))), None)
     for name, clips in (("train", 24), ("valid", 7)):
-        features.start(data := packed(corpus, network, name))
+        features.choose([data := packed(corpus, network, name)])
         assert [read_epoch(features, data, seed) for seed in (0, 1)] == [clips, 0]
 
 
 def test_a_cpu_keeps_what_fits(corpus):
     network = CtcNetwork(tiny_architecture(), 10)
     features = Features(network, Settings(backend=backend_of(torch.device("cpu"))), 2e-5)
-    features.start(data := packed(corpus, network))
+    features.choose([data := packed(corpus, network)])
     assert read_epoch(features, data, 0) > read_epoch(features, data, 1) > 0
     assert 0 < features.cache.size <= 20_000

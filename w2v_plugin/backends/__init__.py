@@ -34,6 +34,12 @@ def _import_xla() -> type[Backend]:
                 "torch-xla is not installed. Install w2v_plugin with its `tpu` extra on a TPU, "
                 "or with its `xla` extra to run XLA on the CPU."
             ) from None
+        if "libpython" in str(error):
+            raise InputError(
+                f"torch-xla cannot load Python's shared library ({error}). Add the folder that "
+                "holds it to LD_LIBRARY_PATH: with conda that is $CONDA_PREFIX/lib. A Python that "
+                "you built yourself needs --enable-shared."
+            ) from None
         raise
     return Xla
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -28,6 +28,8 @@ class Backend:
     compiles_shapes = False  # each new shape is compiled
     drives_all_devices = False  # from one process, with a batch's rows split over them
     emulates_types = True  # so that W2V_FORCE_PRECISION can keep one that it lacks
+    frame_multiple = 8  # that a row's width should have
+    log_error = 1e-7  # of its `log`, relative
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -42,6 +44,10 @@ class Backend:
     def device_count(self) -> int:
         """The devices that this process drives."""
         return 1
+
+    def memory(self) -> int | None:
+        """The bytes on one device that shapes are planned for."""
+        return None
 
     def counters(self) -> dict[str, int]:
         """Running totals for the log."""
@@ -98,11 +104,10 @@ class Backend:
         """What `seeded` takes."""
         return torch.tensor([number])
 
-    @contextlib.contextmanager
-    def seeded(self, seed: Tensor) -> Iterator[None]:
+    def seeded(self, seed: Tensor) -> contextlib.AbstractContextManager[None]:
         """The block's random numbers follow from `seed` alone."""
         torch.default_generator.manual_seed(int(seed))
-        yield
+        return contextlib.nullcontext()
 
     def capture(self, function: Program, state: Sequence[Tensor], fixed: bool = True) -> Program:
         """`function`, in the form in which this device runs it fastest, again and again.
@@ -112,6 +117,10 @@ class Backend:
         that changes, as a back end may run its Python only once for each shape.
         """
         return function
+
+    def plan(self, replayable: bool, optimizer: str) -> list[str]:
+        """Lines for the user on how `capture` will run the update."""
+        return []
 
     def finish_step(self) -> None:
         """Start what has been queued, on a device that waits to be told."""

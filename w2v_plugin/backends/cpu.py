@@ -74,6 +74,11 @@ class CpuKernels(Kernels):
         keep = _keep_mask(torch.randint(2**31 - 1, ()), x.numel(), round(p * 2**16) - 2**15)
         return x * (keep.view(x.shape).to(x.dtype) * (1 / (1 - p)))
 
+    def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
+        """With dropout torch has no fused kernel here, and keeps three fp32 arrays a head."""
+        kept = 3 * 4 * layers * heads * rows * frames**2 if p else 0
+        return kept + super().attention_bytes(rows, frames, heads, layers, p)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         large = weight.numel() >= _SMALLEST_ONEDNN_WEIGHT
         if not (_ONEDNN and large and compute_type(x) == torch.float32):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,6 +12,8 @@ from w2v_plugin.errors import InputError
 
 
 class Cuda(Backend):
+    frame_multiple = 16  # or SDPA pads its mask again in every layer
+
     @classmethod
     def open(cls, name: str, for_training: bool) -> Backend:
         if not torch.cuda.is_available():
@@ -29,15 +30,16 @@ class Cuda(Backend):
     def describe(self) -> str:
         return f"GPU ({torch.cuda.get_device_name(self.device)})"
 
+    def memory(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory
+
     def native_types(self) -> list[torch.dtype]:
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return [torch.bfloat16, torch.float16] if has_bf16 else [torch.float16]
 
-    @contextlib.contextmanager
-    def seeded(self, seed: Tensor) -> Iterator[None]:
+    def seeded(self, seed: Tensor) -> contextlib.AbstractContextManager[None]:
         torch.cuda.manual_seed(int(seed))
-        with super().seeded(seed):
-            yield
+        return super().seeded(seed)
 
     def wait(self) -> None:
         torch.cuda.synchronize(self.device)

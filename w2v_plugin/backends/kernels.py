@@ -36,6 +36,7 @@ class AdamGroup(NamedTuple):
 
 class Kernels:
     works_in_stretches = False  # faster on short stretches of one clip than on a whole batch
+    rounds_fp32_products = False
 
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return torch.rand(tuple(shape), device=device)
@@ -83,6 +84,10 @@ class Kernels:
         """All are (R, T, heads, width). `p` is the dropout of the attention weights."""
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, mask, p).transpose(1, 2)
+
+    def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
+        """What `attend` holds at the peak of a step, of arrays that have two axes of time."""
+        return 2 * 4 * rows * frames**2  # the mask; fused kernels keep no scores
 
     def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
         """`function(x, *rest)`, run again in the backward pass with the same random numbers."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.batching.cache import FeatureCache, Key
-from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out
+from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out, starts_of
 from w2v_plugin.batching.packing import Packing, Shape, pack
-from w2v_plugin.batching.shapes import plan_shapes
+from w2v_plugin.batching.shapes import Hardware, plan_shapes, round_up
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.ctc.packed import PackedTargets
@@ -38,6 +38,7 @@ class Batching:
     max_samples: int | None = None
     devices: int = 1
     rank: int | None = 0  # the device that this process feeds; None for all, in one tensor
+    hardware: Hardware = field(default_factory=Hardware)
 
 
 class Totals(NamedTuple):
@@ -128,7 +129,13 @@ class PackedSplit:
         frames, labels = self.frames[self.packed], self.label_counts[self.packed]
         budget = self._budget(frames + model.gap)
         self.shapes = plan_shapes(
-            frames, labels, budget, model, batching.max_shapes, batching.max_clips
+            frames,
+            labels,
+            budget,
+            model,
+            batching.max_shapes,
+            batching.max_clips,
+            batching.hardware,
         )
 
     def _size_limits(self) -> tuple[int | None, int | None]:
@@ -145,10 +152,11 @@ class PackedSplit:
 
     def _budget(self, sizes: np.ndarray) -> int:
         """Frames a device. A small split is shared by all devices, not left on the first."""
-        batching, longest = self.batching, int(sizes.max())
-        limits = [max(longest, int(1.1 * sizes.sum() / batching.devices))]
-        if batching.max_tokens:
-            limits.append(batching.max_tokens // batching.encoder.hop)
+        batching = self.batching
+        most = batching.max_tokens // batching.encoder.hop if batching.max_tokens else 2**31
+        multiple = batching.hardware.multiple_within(most)
+        longest = round_up(sizes.max(), multiple)
+        limits = [most, max(longest, round_up(1.1 * sizes.sum() / batching.devices, multiple))]
         if batching.max_clips:
             limits.append(batching.max_clips * longest)
         return min(limits)
@@ -179,34 +187,46 @@ class PackedSplit:
             1 - self.frames[steps.clips].sum() / sizes[packing.batch_shapes[batches]].sum()
         )
 
+    def rows_of(self, steps: Steps, batches: np.ndarray) -> tuple[Shape, list[list[int]]]:
+        """Some batches of one shape as a single one, and the clips of its rows. -1 is empty."""
+        shape: Shape = steps.packing[max(batches)][0]
+        rows: list[list[int]] = []
+        for batch in batches:
+            filled = steps.packing[batch][1] if batch >= 0 else []
+            rows += [steps.clips[row].tolist() for row in filled]
+            rows += [[] for _ in range(shape.rows - len(filled))]
+        return shape._replace(rows=len(rows)), rows
+
+    def places(self, rows: list[list[int]]) -> list[Place]:
+        places = []
+        for row, clips in enumerate(rows):
+            frames = self.frames[clips].tolist()
+            starts = starts_of(frames, self.batching.encoder.gap)
+            for clip, start, length in zip(clips, starts, frames, strict=True):
+                own = slice(start, start + length)
+                places.append(Place(clip, row, own, bool(self.has_loss[clip])))
+        return places
+
     def load(self, steps: Steps, step: int, threads: int = 0) -> Batch:
         """`threads` read and collate the rows side by side."""
         batching, split = self.batching, self.split
         batches = steps.table[step]
-        own = batches if batching.rank is None else batches[batching.rank : batching.rank + 1]
-        shape: Shape = steps.packing[own[0] if own[0] >= 0 else batches[0]][0]
-        rows: list[list[int]] = []
-        for batch in own:
-            filled = steps.packing[batch][1] if batch >= 0 else []
-            rows += [steps.clips[row].tolist() for row in filled]
-            rows += [[] for _ in range(shape.rows - len(filled))]
-        shape = shape._replace(rows=len(rows))
-        starts, lengths = lay_out(
-            [self.frames[row].tolist() for row in rows], shape, batching.encoder
-        )
-        places = [
-            Place(clip, row, slice(start, start + length), bool(self.has_loss[clip]))
-            for row, clips in enumerate(rows)
-            for clip, start, length in zip(clips, starts[row], lengths[row], strict=False)
-        ]
+        if batching.rank is None:
+            shape, rows = self.rows_of(steps, batches)
+        elif batches[batching.rank] >= 0:
+            shape, rows = self.rows_of(steps, batches[batching.rank, None])
+        else:
+            shape = steps.packing[batches[0]][0]
+            rows = [[] for _ in range(shape.rows)]
+        places = self.places(rows)
         uncached: list[Uncached] = []
         if self.cache is None:
             audio = self.collate(rows, shape, threads)
         else:
             features, uncached = self._features(self.cache, places, shape)
-            audio = PackedAudio(
-                None, torch.tensor(starts), torch.tensor(lengths), features=features
-            )
+            frames = [self.frames[row].tolist() for row in rows]
+            starts, lengths = map(torch.from_numpy, lay_out(frames, shape, batching.encoder))
+            audio = PackedAudio(None, starts, lengths, features=features)
         labels = [
             [split.labels(clip) if self.has_loss[clip] else None for clip in row] for row in rows
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -19,6 +20,11 @@ def standardise(clip: np.ndarray) -> np.ndarray:
     return (clip - np.float32(clip.mean(dtype=np.float64))) * np.float32(scale)
 
 
+def starts_of(frames: Sequence[int], gap: int) -> list[int]:
+    """The first frame of each clip of a row."""
+    return list(accumulate((length + gap for length in frames), initial=0))[:-1]
+
+
 def lay_out(
     rows: Sequence[Sequence[int]], shape: Shape, encoder: EncoderSpec
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -26,7 +32,7 @@ def lay_out(
     starts, lengths = np.zeros((2, shape.rows, shape.slots), np.int64)
     for row, frames in enumerate(rows):
         lengths[row, : len(frames)] = frames
-        starts[row, 1 : len(frames)] = np.cumsum(np.add(frames[:-1], encoder.gap))
+        starts[row, : len(frames)] = starts_of(frames, encoder.gap)
     return starts, lengths
 
 

@@ -6,76 +6,105 @@ Long rows waste less on padding and more on attention; each slot widens the posi
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 
 from w2v_plugin.batching.packing import Packing, Shape, pack
 from w2v_plugin.encoders.spec import EncoderSpec
 
 _SAMPLE = 800  # clips
-_MOST_SLOTS = 64
 _ALIGN = 8  # frames and labels; matrix units work in tiles
+_FEWEST_TILES = 4  # in a batch, for rounding to the hardware's multiple to be worth its padding
 _BATCH_OVERHEAD = 100  # frames' worth of work that a batch costs whatever it holds
 _SMALLEST_GAIN = 0.003  # of the cost, for which another shape is worth having
+_OUTLIER_GAIN = 0.15  # the same, for a shape that may have to be compiled
+_OUTLIER_RATIO = 1.5  # of the longest clip to the longest that is no outlier, at least
 MOST_SHAPES = 64
 
 
-def _align(value: float) -> int:
-    return -(-int(value) // _ALIGN) * _ALIGN
+@dataclass(frozen=True)
+class Hardware:
+    """What a device asks of its shapes."""
+
+    multiple: int = _ALIGN  # of a row's frames
+    common_shapes: int = MOST_SHAPES  # the most shapes for the clips that are not outliers
+    in_step: int = 1  # devices that must have the same shape at the same time
+    fits: Callable[[Shape], bool] = lambda _: True  # in the device's memory
+
+    def multiple_within(self, budget: int) -> int:
+        return self.multiple if budget >= _FEWEST_TILES * self.multiple else _ALIGN
+
+
+def round_up(value: float, multiple: int) -> int:
+    return -(-int(value) // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class _Limits:
+    budget: int  # frames a batch
+    encoder: EncoderSpec
+    max_clips: int | None
+    hardware: Hardware
 
 
 class _Planner:
-    def __init__(
-        self,
-        frames: np.ndarray,
-        labels: np.ndarray,
-        budget: int,
-        encoder: EncoderSpec,
-        max_clips: int | None,
-    ) -> None:
-        self.budget, self.encoder, self.max_clips = budget, encoder, max_clips
-        self.longest = int(frames.max()) + encoder.gap
-        self.corpus = frames, labels
-        self.sampled = len(frames) > _SAMPLE
-        chosen = np.arange(len(frames))
-        if self.sampled:
-            chosen = np.random.default_rng(0).choice(len(frames), _SAMPLE, replace=False)
+    """Shapes for some clips. A cost is that of all of them, from a sample."""
+
+    def __init__(self, frames: np.ndarray, labels: np.ndarray, limits: _Limits) -> None:
+        self.limits, self.budget, self.gap = limits, limits.budget, limits.encoder.gap
+        self.longest, self.count = int(frames.max()) + self.gap, len(frames)
+        chosen = np.arange(self.count)
+        if self.count > _SAMPLE:
+            chosen = np.random.default_rng(0).choice(self.count, _SAMPLE, replace=False)
         self.frames, self.labels = frames[chosen], labels[chosen]
-        self.sizes = self.frames + encoder.gap
+        self.sizes = self.frames + self.gap
+        self.scale = (frames.sum() + self.count * self.gap) / self.sizes.sum()
 
     def _pack(self, shapes: list[Shape]) -> Packing:
-        return pack(self.frames, self.labels, shapes, self.encoder.gap, 0, self.max_clips)
+        return pack(self.frames, self.labels, shapes, self.gap, 0, self.limits.max_clips)
 
     def cost(self, shapes: list[Shape]) -> float:
-        packing = self._pack(shapes)
-        total = 0.0
+        packing, total = self._pack(shapes), 0.0
         for kind, shape in enumerate(packing.shapes):
             rows = np.diff(packing.batch_bounds)[packing.batch_shapes == kind]
-            batches = float(len(rows))
-            if self.sampled and batches:  # the whole corpus would fill the sample's last batch
-                batches -= 1 - rows[-1] / shape.rows
-            total += batches * (shape.rows * self.encoder.row_cost(*shape[1:3]) + _BATCH_OVERHEAD)
+            batches: float = round_up(len(rows), self.limits.hardware.in_step)
+            if self.count > _SAMPLE and batches:  # the whole corpus would fill the last batch
+                batches = self.scale * (len(rows) - 1 + rows[-1] / shape.rows)
+            row = self.limits.encoder.row_cost(shape.frames, shape.slots)
+            total += batches * (shape.rows * row + _BATCH_OVERHEAD)
         return total
 
-    def shape(self, width: int) -> Shape:
+    def _shape(self, width: int) -> Shape:
         """As many rows of this width as fit, with slots for a typical row and no label limit."""
-        width = min(_align(width), self.budget // (self.budget // width))
         fitting = self.sizes[self.sizes <= width]
-        rows = min(self.budget // width, self.max_clips or self.budget, len(self.corpus[0]))
-        slots = int(np.ceil(1.25 * width / fitting.mean()))
-        return Shape(rows, width, min(slots, _MOST_SLOTS, len(fitting)), 2**31)
+        rows = min(self.budget // width, self.limits.max_clips or self.budget, self.count)
+        slots = min(int(np.ceil(1.25 * width / fitting.mean())), len(fitting))
+        return Shape(rows, width, slots, 2**31)
 
-    def widths(self, low: int, high: int, count: int) -> list[int]:
-        """Widths between the two: some that use the whole budget, and some evenly spaced."""
+    def _widths(self, low: int, high: int, count: int) -> list[int]:
+        """From `low` to about `high`: some that use the whole budget, and some evenly spaced."""
         spaced = np.geomspace(low, high, count).round().astype(int)
-        return sorted({*spaced.tolist(), *(self.budget // (self.budget // spaced)).tolist()})
+        filling = self.budget // (self.budget // spaced)
+        # A clip that nearly fills the budget may leave no room to round up.
+        for multiple in (self.limits.hardware.multiple_within(self.budget), _ALIGN, 1):
+            rounded = {round_up(x, multiple) for x in spaced} | {*(filling // multiple * multiple)}
+            if widths := sorted(int(x) for x in rounded if low <= x <= self.budget):
+                break
+        return widths
 
-    def trim(self, shapes: list[Shape], index: int, cost: float) -> float:
+    def _fits(self, shape: Shape) -> bool:
+        labels = shape.frames * self.labels.sum() // self.sizes.sum()
+        return self.limits.hardware.fits(shape._replace(labels=int(labels)))
+
+    def _trim(self, shapes: list[Shape], index: int, cost: float) -> float:
         """Vary the slots and rows of one shape, in place, while that pays."""
         for field, step in (("slots", -1), ("slots", 1), ("rows", -1)):
             while True:
                 size = getattr(shapes[index], field)
                 size += step * max(1, size // 8)
-                if size < 1 or (field == "slots" and size > _MOST_SLOTS):
+                if size < 1:
                     break
                 trial = [*shapes]
                 trial[index] = shapes[index]._replace(**{field: size})
@@ -85,17 +114,83 @@ class _Planner:
                 shapes[index], cost = trial[index], trial_cost
         return cost
 
-    def with_label_room(self, shapes: list[Shape]) -> list[Shape]:
+    def plan(self, max_shapes: int) -> tuple[float, list[Shape]]:
+        widths = self._widths(self.longest, min(self.budget, 4 * self.longest), 20)
+        shapes = [self._shape(width) for width in widths]
+        # Attention's memory grows with the width. Fewer rows would change the audio in an update.
+        shapes = list(filter(self._fits, shapes)) or shapes
+        plans = sorted(([shape] for shape in shapes), key=self.cost)[:3]
+        best = min((self._trim(plan, 0, self.cost(plan)), plan) for plan in plans)
+        return best if max_shapes == 1 else min(best, self._grow(shapes[0], max_shapes))
+
+    def _grow(self, widest: Shape, max_shapes: int) -> tuple[float, list[Shape]]:
+        """Start from a shape that holds every clip, and add the best narrower one in turn."""
+        shapes, cost = [widest], self.cost([widest])
+        typical = int(np.quantile(self.sizes, 0.1, method="higher"))
+        widths = self._widths(typical, self.longest, 12)
+        candidates = {self._shape(width) for width in widths if width < self.longest}
+        while len(shapes) < max_shapes:
+            trials = [(self.cost([*shapes, c]), c) for c in candidates]
+            if not trials or min(trials)[0] > cost * (1 - _SMALLEST_GAIN):
+                break
+            cost, best = min(trials)
+            shapes.append(best)
+            candidates.remove(best)
+        for index in range(len(shapes)):
+            cost = self._trim(shapes, index, cost)
+        return cost, shapes
+
+    def labels_a_row(self, shapes: list[Shape]) -> dict[int, int]:
+        """By width, the most that a row of the sample has."""
         packing = self._pack(shapes)
         per_row = np.add.reduceat(self.labels[packing.clips], packing.row_bounds[:-1])
         kind_of_row = np.repeat(packing.batch_shapes, np.diff(packing.batch_bounds))
-        frames, labels = self.corpus
-        sized = []
-        for kind, shape in enumerate(packing.shapes):
-            single = labels.max(where=frames + self.encoder.gap <= shape.frames, initial=1)
-            seen = per_row.max(where=kind_of_row == kind, initial=0)
-            sized.append(shape._replace(labels=_align(max(single, 1.05 * seen))))
-        return sized
+        return {
+            shape.frames: per_row.max(where=kind_of_row == kind, initial=0)
+            for kind, shape in enumerate(packing.shapes)
+        }
+
+
+def _outliers(frames: np.ndarray, limits: _Limits) -> np.ndarray:
+    """A mask of the longest clips, cut where rows of two widths would cost least. It may be empty.
+
+    They are looked for among all the clips, as a sample would miss them.
+    """
+    lengths, counts = np.unique(frames, return_counts=True)
+    widths, longest = lengths + limits.encoder.gap, lengths[-1] + limits.encoder.gap
+    below = np.cumsum(widths * counts)
+    above = np.maximum(below[-1] - below, longest * limits.hardware.in_step)
+    a_frame = limits.encoder.row_cost(widths.astype(float), 1) / widths
+    costs = (below * a_frame + above * a_frame[-1])[widths * _OUTLIER_RATIO <= longest]
+    return frames > lengths[costs.argmin() if len(costs) else -1]
+
+
+def outlier_cost(frames: np.ndarray, encoder: EncoderSpec) -> tuple[np.ndarray, float]:
+    """A mask of the outliers, and how many times the work grows if all rows have their width."""
+    long = _outliers(frames, _Limits(0, encoder, None, Hardware()))
+    widths = np.array([frames.max(), frames[~long].max()], float) + encoder.gap
+    wide, narrow = encoder.row_cost(widths, 1) / widths
+    return long, wide / np.average(
+        [wide, narrow], weights=[frames[long].sum(), frames[~long].sum()]
+    )
+
+
+def _plan(
+    frames: np.ndarray, labels: np.ndarray, limits: _Limits, max_shapes: int
+) -> tuple[float, list[Shape]]:
+    planner = _Planner(frames, labels, limits)
+    cost, shapes = planner.plan(min(max_shapes, limits.hardware.common_shapes))
+    seen = planner.labels_a_row(shapes)
+    shapes = [shape._replace(labels=int(1.05 * seen[shape.frames])) for shape in shapes]
+    if max_shapes > 1 and (long := _outliers(frames, limits)).any():
+        own_cost, own = _plan(frames[long], labels[long], limits, 1)
+        rest_cost, rest = _plan(frames[~long], labels[~long], limits, max_shapes - 1)
+        # The packer gives a clip the narrowest shape that holds it.
+        apart = max(shape.frames for shape in rest) < frames[long].max()
+        apart &= own[0].frames not in (shape.frames for shape in rest)
+        if apart and own_cost + rest_cost < cost * (1 - _OUTLIER_GAIN):
+            return own_cost + rest_cost, [*rest, *own]
+    return cost, shapes
 
 
 def plan_shapes(
@@ -105,34 +200,17 @@ def plan_shapes(
     encoder: EncoderSpec,
     max_shapes: int = 1,
     max_clips: int | None = None,
+    hardware: Hardware | None = None,
 ) -> list[Shape]:
     """At most `max_shapes` shapes of at most `budget` frames that between them hold every clip."""
-    planner = _Planner(frames, labels, budget, encoder, max_clips)
-    if planner.longest > budget:
-        raise ValueError(f"a clip takes {planner.longest} frames, over the budget of {budget}")
-    widest = min(budget, 4 * planner.longest)
-    plans = [[planner.shape(width)] for width in planner.widths(planner.longest, widest, 20)]
-    plans = sorted(plans, key=planner.cost)[:3]
-    cost, shapes = min((planner.trim(plan, 0, planner.cost(plan)), plan) for plan in plans)
-    if max_shapes > 1:
-        cost, shapes = min((cost, shapes), _grow(planner, min(max_shapes, MOST_SHAPES)))
-    return planner.with_label_room(shapes)
+    sizes = frames + encoder.gap
+    if sizes.max() > budget:
+        raise ValueError(f"a clip takes {sizes.max()} frames, over the budget of {budget}")
+    limits = _Limits(budget, encoder, max_clips, hardware or Hardware())
+    _, shapes = _plan(frames, labels, limits, min(max_shapes, MOST_SHAPES))
 
+    def with_room_for_any_clip(shape: Shape) -> Shape:
+        single = labels.max(where=sizes <= shape.frames, initial=1)
+        return shape._replace(labels=round_up(max(single, shape.labels), _ALIGN))
 
-def _grow(planner: _Planner, max_shapes: int) -> tuple[float, list[Shape]]:
-    """Start from the shortest shape that holds every clip, and add the best other in turn."""
-    shapes = [planner.shape(planner.longest)]
-    cost = planner.cost(shapes)
-    typical = int(np.quantile(planner.sizes, 0.1, method="higher"))
-    widths = planner.widths(typical, planner.longest, 12)
-    candidates = {planner.shape(width) for width in widths if width < planner.longest}
-    while len(shapes) < max_shapes:
-        used = {shape.frames for shape in shapes}
-        trials = [(planner.cost([*shapes, c]), c) for c in candidates if c.frames not in used]
-        if not trials or min(trials)[0] > cost * (1 - _SMALLEST_GAIN):
-            break
-        cost, best = min(trials)
-        shapes.append(best)
-    for index in range(len(shapes)):
-        cost = planner.trim(shapes, index, cost)
-    return cost, shapes
+    return sorted(map(with_room_for_any_clip, shapes), key=lambda shape: shape.frames)

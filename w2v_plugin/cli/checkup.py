@@ -81,7 +81,11 @@ def _check_loss(backend: Backend) -> Finding:
     (loss, gradient), (exact, exact_gradient) = results
     errors = float(abs(loss / exact - 1)), float((gradient - exact_gradient).abs().max())
     text = "against float64, loss off by {:.0e} of itself and gradient by {:.0e}".format(*errors)
-    return Finding("loss", text, errors[0] < 1e-5 and errors[1] < 1e-3)
+    # A path's score is a sum of 200 logarithms, whose errors add up like a random walk.
+    passed = errors[0] < max(1e-5, backend.log_error) and errors[1] < max(
+        1e-3, 30 * backend.log_error
+    )
+    return Finding("loss", text, passed)
 
 
 def _write_task(folder: Path) -> None:

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
+from w2v_plugin.cache_folder import cache_folder
+
 logger = logging.getLogger(__name__)
 
 FORMAT = 1  # raise it too when `read_header` comes to judge any file differently
@@ -38,11 +40,8 @@ class HeaderCache:
     """The file is a CRC-32, then the entries in the order of their keys."""
 
     def __init__(self, manifest: Path) -> None:
-        base = os.environ.get("XDG_CACHE_HOME", "")
-        if not os.path.isabs(base):  # the XDG specification says to ignore a relative one
-            base = os.path.expanduser("~/.cache")
         name = hashlib.sha256(os.fsencode(manifest.resolve())).hexdigest()[:32]
-        self._path = Path(base, "w2v_plugin", f"headers-v{FORMAT}", name)
+        self._path = cache_folder(f"headers-v{FORMAT}") / name
         self._entries = self._load()
         self._keys = np.ascontiguousarray(self._entries["key"])
 

@@ -59,7 +59,7 @@ class _Loss(torch.autograd.Function):
         gradient, starts, lengths = ctx.saved_tensors
         device = gradient.device
         starts, ends = (x.to(device, non_blocking=True) for x in (starts, starts + lengths))
-        time = torch.arange(gradient.shape[1], device=device)[:, None]
+        time = torch.arange(gradient.shape[1], dtype=starts.dtype, device=device)[:, None]
         inside = (time >= starts[:, None]) & (time < ends[:, None])
         weights = torch.where(inside, grad_losses[:, None], 0).sum(-1, keepdim=True)
         return gradient * weights, None, None, None, None, None, None

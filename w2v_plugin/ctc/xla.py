@@ -99,12 +99,12 @@ def xla_loss_and_gradient(
     """(R, S) losses, and the (R, T, V) gradient of their sum."""
     _, frames, symbols = log_probs.shape
     device, most = log_probs.device, labels.shape[1]
-    time = torch.arange(frames, device=device)[:, None, None]
+    time = torch.arange(frames, dtype=starts.dtype, device=device)[:, None, None]
     begun, ended = time >= starts, time >= starts + lengths  # (T, R, S)
-    low, high = (counts * ended).sum(-1).int(), (counts * begun).sum(-1).int()
+    low, high = ((counts * x).sum(-1, dtype=torch.int32) for x in (ended, begun))
     used = (begun & ~ended).any(-1).t()[..., None]
 
-    symbol = torch.arange(symbols, device=device)
+    symbol = torch.arange(symbols, dtype=labels.dtype, device=device)
     labels = torch.stack([labels, labels.flip(1)])
     one_hot = (F.pad(labels, (0, 1))[..., None] == symbol).to(log_probs.dtype)  # (2, R, W, V)
     log_probs = torch.where(used, log_probs.clamp(min=_NEVER), 0)

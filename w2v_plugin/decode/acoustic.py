@@ -67,7 +67,7 @@ class AcousticModel:
         sizes = np.array([len(clip.audio) for clip in clips.values()], np.int64)
         frames = self.architecture.frames(sizes)
         if self._backend.compiles_shapes:
-            plan = static_batches(frames, self.architecture.gap)
+            plan = static_batches(frames, self.architecture.gap, self._backend.frame_multiple)
         else:
             budget = _CPU_BATCH if self._backend.is_host else _DEVICE_BATCH
             plan = fitted_batches(frames, self.architecture.gap, budget)
@@ -102,7 +102,7 @@ class AcousticModel:
     def _launch(self, audio: PackedAudio, log_probs: bool) -> list[torch.Tensor]:
         """Starts one batch, and leaves on the device only what the search reads."""
         with self._backend.autocast(self._dtype):
-            logits = self._network(audio).float()
+            logits = self._network(self._backend.upload_rows(audio)).float()
         everything = logits.log_softmax(-1)
         outputs = [logits.argmax(-1).int(), everything.amax(-1)]
         if log_probs:

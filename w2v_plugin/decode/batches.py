@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from w2v_plugin.batching.packing import Shape, pack
+from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.decode.windows import LONGEST_WHOLE, WINDOW
 
 Batch = tuple[Shape, list[list[int]]]  # the clips of each row
@@ -31,19 +32,14 @@ def fitted_batches(frames: np.ndarray, gap: int, budget: int) -> Iterator[Batch]
         yield Shape(len(clips), longest + gap, 1, 1), [[clip] for clip in clips]
 
 
-def static_batches(frames: np.ndarray, gap: int) -> Iterator[Batch]:
+def static_batches(frames: np.ndarray, gap: int, multiple: int) -> Iterator[Batch]:
     """Clips packed end to end into two shapes, so that XLA compiles twice at most."""
     short = frames <= WINDOW
     for shape, chosen in (
-        (Shape(4, _rounded(WINDOW + gap), 16, 128), np.flatnonzero(short)),
-        (Shape(1, _rounded(LONGEST_WHOLE + gap), 2, 128), np.flatnonzero(~short)),
+        (Shape(4, round_up(WINDOW + gap, multiple), 16, 128), np.flatnonzero(short)),
+        (Shape(1, round_up(LONGEST_WHOLE + gap, multiple), 2, 128), np.flatnonzero(~short)),
     ):
         if len(chosen):
             packing = pack(frames[chosen], np.zeros_like(chosen), [shape], gap, 0)
             for index in range(len(packing)):
                 yield shape, [chosen[row].tolist() for row in packing[index][1]]
-
-
-def _rounded(frames: int) -> int:
-    """A TPU pads to a multiple of 128 anyway."""
-    return -(-frames // 128) * 128

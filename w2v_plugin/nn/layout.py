@@ -15,6 +15,11 @@ from torch import Tensor
 from w2v_plugin.backends import kernels_for
 
 
+def count_to(end: int, like: Tensor) -> Tensor:
+    """`arange` in the type of `like`: on XLA indices are int32, as a TPU only emulates int64."""
+    return torch.arange(end, dtype=like.dtype, device=like.device)
+
+
 class PackedAudio(NamedTuple):
     """A batch of audio. Clips fill a row's slots in order, and unused frames follow each clip.
 
@@ -65,15 +70,23 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(starts: Tensor, lengths: Tensor, frames: int) -> Layout:
-        time = torch.arange(frames, device=starts.device)[:, None]
+        time = count_to(frames, starts)[:, None]
         begun = (time >= starts[:, None]) & (lengths[:, None] > 0)
         used = (begun & (time < (starts + lengths)[:, None])).any(-1)
-        return Layout(starts, lengths, (begun.sum(-1) - 1).clamp(min=0), used)
+        return Layout(starts, lengths, begun[..., 1:].sum(-1, dtype=starts.dtype), used)
+
+    def _in_slot(self) -> Tensor:
+        return self.slot[..., None] == count_to(self.starts.shape[1], self.slot)
 
     def per_frame(self, values: Tensor) -> Tensor:
         """(R, S) values, one for each clip, as (R, T)."""
-        slots = torch.arange(values.shape[1], device=values.device)
-        return (values[:, None] * (self.slot[..., None] == slots)).sum(-1)
+        return (values[:, None] * self._in_slot()).sum(-1, dtype=values.dtype)
+
+    def clip_means(self, x: Tensor) -> Tensor:
+        """For each frame of (R, T, D), the mean over its clip; zero on unused frames."""
+        members = (self._in_slot() & self.used[..., None]).to(x.dtype)
+        shares = members / self.lengths.clamp(min=1)[:, None].to(x.dtype)
+        return torch.bmm(members, torch.bmm(shares.transpose(1, 2), x))
 
     def for_attention(self, dtype: torch.dtype) -> Layout:
         """With the back end's mask, made once for all layers.

@@ -6,12 +6,11 @@ starts are distinct and drawn from the first `n - length` positions; spans may o
 
 from __future__ import annotations
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from w2v_plugin.backends import kernels_for
-from w2v_plugin.nn.layout import Layout
+from w2v_plugin.nn.layout import Layout, count_to
 
 _FEWEST_TIME_SPANS = 2
 
@@ -24,7 +23,9 @@ def _widen(starts: Tensor, length: int) -> Tensor:
 
 def _lowest(scores: Tensor, rivals: Tensor, count: Tensor) -> Tensor:
     """True where fewer than `count` of a position's rivals score lower than it does."""
-    return ((scores[..., None, :] < scores[..., :, None]) & rivals).sum(-1) < count
+    return ((scores[..., None, :] < scores[..., :, None]) & rivals).sum(
+        -1, dtype=count.dtype
+    ) < count
 
 
 def time_mask(layout: Layout, prob: float, length: int) -> Tensor:
@@ -35,7 +36,7 @@ def time_mask(layout: Layout, prob: float, length: int) -> Tensor:
     # Only starts whose span ends inside the clip count, so no span reaches a neighbour, and a
     # clip no longer than one span is left as it is.
     last = layout.per_frame(layout.starts + layout.lengths - length)
-    may_start = layout.used & (torch.arange(layout.slot.shape[1], device=device) < last)
+    may_start = layout.used & (count_to(layout.slot.shape[1], last) < last)
     rivals = (layout.slot[:, :, None] == layout.slot[:, None, :]) & may_start[:, None, :]
     scores = kernels.uniform(layout.slot.shape, device)
     return _widen(may_start & _lowest(scores, rivals, layout.per_frame(spans)), length)
@@ -50,7 +51,7 @@ def channel_mask(layout: Layout, channels: int, prob: float, length: int) -> Ten
     places = min(channels, max(channels - length, most + 1))
     scores = kernels.uniform((*shape, places), device)
     # Spans are few, so the highest scores that can count are found without ranking them all.
-    best = scores.topk(min(most, places)).indices[..., None]
-    wanted = (torch.arange(best.shape[2], device=device) < spans)[..., None]
-    starts = (wanted & (best == torch.arange(channels, device=device))).any(2)
+    best = scores.topk(min(most, places)).indices.int()[..., None]
+    wanted = (count_to(best.shape[2], best) < spans)[..., None]
+    starts = (wanted & (best == count_to(channels, best))).any(2)
     return _widen(starts, length)

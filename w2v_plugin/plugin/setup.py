@@ -75,11 +75,6 @@ def _check(cfg: Any) -> None:
         raise InputError("Set dataset.max_tokens, the audio samples in one device's batch.")
     if cfg.common.tpu and cfg.model.compile:
         raise InputError("model.compile is for CPU and GPU: XLA compiles the step already.")
-    if cfg.common.tpu and cfg.task.feature_cache_gb:
-        raise InputError(
-            "task.feature_cache_gb is for CPU and GPU: on XLA the cache would need a second graph, "
-            "and a read from the device at every step."
-        )
     scores = ("loss", "nll_loss", "wer", "raw_wer", "uer", "cer")
     if cfg.checkpoint.best_checkpoint_metric not in scores:
         raise InputError(f"checkpoint.best_checkpoint_metric must be one of {', '.join(scores)}.")

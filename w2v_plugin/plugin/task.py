@@ -25,6 +25,7 @@ from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported
 logger = logging.getLogger(__name__)
 
 EAGER_SHAPES = 8
+COMPILED_SHAPES = 3  # one for most clips, and two more if there are outliers
 
 
 @register_task(TASK, dataclass=TaskConfig)

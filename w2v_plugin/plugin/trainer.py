@@ -7,11 +7,13 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 from typing import Any
 
 from fairseq import checkpoint_utils, metrics
 
 from w2v_plugin.batching.batches import Batch, PackedSplit
+from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.checkpoints.native import read_state, write_state
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
@@ -22,9 +24,10 @@ from w2v_plugin.plugin.legacy_ddp import LegacyDdp
 from w2v_plugin.plugin.model import StaticWav2VecCtc
 from w2v_plugin.plugin.optimizers import build_optimizer
 from w2v_plugin.plugin.setup import schedule_of
-from w2v_plugin.plugin.task import EAGER_SHAPES, StaticAudioFinetuningTask
+from w2v_plugin.plugin.task import COMPILED_SHAPES, EAGER_SHAPES, StaticAudioFinetuningTask
 from w2v_plugin.train import plan
 from w2v_plugin.train.features import Features
+from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.metrics import DeferredMetrics
 from w2v_plugin.train.parallel import parallelize
 from w2v_plugin.train.settings import Settings
@@ -78,12 +81,22 @@ class StaticTrainer:
 
     def _iterator(self, name: str, training: bool) -> EpochIterator:
         options, settings = self.cfg.dataset, self.settings
+        backend = settings.backend
+        hardware = Hardware(
+            multiple=backend.frame_multiple,
+            in_step=backend.device_count(),
+            fits=MemoryModel(self.model.w2v_encoder, settings).fits,
+        )
+        max_shapes = COMPILED_SHAPES if settings.compiles_shapes else EAGER_SHAPES
+        if settings.compiles_shapes and not self.cfg.task.max_shapes:
+            hardware = replace(hardware, common_shapes=1)
         batching = self.task.batching(
             options.max_tokens if training else options.max_tokens_valid,
             options.batch_size if training else options.batch_size_valid,
-            max_shapes=1 if settings.compiles_shapes else EAGER_SHAPES,
+            max_shapes=max_shapes,
+            hardware=hardware,
             devices=settings.devices,
-            rank=None if settings.backend.drives_all_devices else settings.rank,
+            rank=None if backend.drives_all_devices else settings.rank,
         )
         data = PackedSplit(name, self.task.dataset(name), batching, training)
         return EpochIterator(data, self.cfg.common.seed, options.num_workers, self.step.upload)
@@ -141,14 +154,21 @@ class StaticTrainer:
     def begin_epoch(self, epoch: int) -> None:
         if not self._planned:
             self._planned = True
-            plan.show_plan(self.step, self._epochs, schedule_of(self.cfg), self.model.frozen)
-            for validation in self._validation.values():
-                plan.show_validation_plan(validation.data)
-            for epochs in (self._epochs, *self._validation.values()):
-                self.features.start(epochs.data)
+            self._start()
         self.scheduler.step_begin_epoch(epoch)
         self._set_num_updates(self._num_updates)
         self.deferred.restart_clock()
+
+    def _start(self) -> None:
+        validation = [epochs.data for epochs in self._validation.values()]
+        cached = self.features.choose([self._epochs.data, *validation])
+        plan.show_plan(self.step, self._epochs, schedule_of(self.cfg), self.model.frozen)
+        for data in validation:
+            plan.show_validation_plan(data)
+        for line in cached:
+            plan.logger.info(f"plan: {line}")
+        for data in (self._epochs.data, *validation):
+            self.features.fill(data, self.cfg.dataset.num_workers)
 
     def begin_valid_epoch(self, epoch: int) -> None:
         meters.log_updates(self.deferred)

@@ -1,41 +1,127 @@
-"""Decides which splits train on cached features, and runs the frozen extractor for them."""
+"""Decides which splits run on cached features, and runs the frozen extractor for them.
+
+A CPU extracts clip by clip, so it caches what fits as it goes. An accelerator gains only if every
+clip of a batch is cached, so it extracts a whole split before training, or caches none of it. Its
+step then never holds the extractor, and no audio is decoded again.
+"""
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Sequence
+
+import numpy as np
 import torch
+from torch import Tensor
 
 from w2v_plugin.batching.batches import Batch, PackedSplit
 from w2v_plugin.batching.cache import FeatureCache
+from w2v_plugin.batching.packing import Shape
 from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.errors import InputError
+from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.threads import map_ahead
 from w2v_plugin.train.settings import Settings
 
+logger = logging.getLogger("w2v_plugin")
+
 _HOST_GB = 1.0
+_ACCELERATOR_GB = 4.0  # in bf16, ten hours to train on and ten to validate on
+
+_Rows = tuple[Shape, list[list[int]]]
 
 
 class Features:
     def __init__(self, network: CtcNetwork, settings: Settings, gigabytes: float | None) -> None:
-        self.extractor, self.settings = network.extractor, settings
+        self.extractor, self.backend, self.dtype = (
+            network.extractor,
+            settings.backend,
+            settings.dtype,
+        )
         if network.regularisation.feature_grad_mult:
             if gigabytes:
                 raise InputError(
                     "task.feature_cache_gb needs a frozen extractor: feature_grad_mult=0."
                 )
             gigabytes = 0
-        limit = int(1e9 * (_HOST_GB if gigabytes is None else gigabytes))
-        self.cache = FeatureCache(limit, network.architecture.feature_dim, settings.dtype)
+        elif gigabytes is None:
+            gigabytes = _HOST_GB if self.backend.is_host else _ACCELERATOR_GB
+        width = network.architecture.feature_dim
+        self.cache = FeatureCache(int(1e9 * gigabytes), width, self.dtype)
+        self._extract = self.backend.capture(self._infer, list(self.extractor.parameters()))
 
-    def start(self, data: PackedSplit) -> None:
-        if self.cache.limit and self.settings.backend.is_host:
-            data.cache = self.cache
+    def choose(self, splits: Sequence[PackedSplit]) -> list[str]:
+        """Gives the cache to the splits that get it, in their order. Returns the plan's lines."""
+        cache, lines = self.cache, []
+        promised: dict[str, np.ndarray] = {}  # by split, which may serve for validation too
+        taken = 0
+        for data in splits if cache.limit else ():
+            new = data.packed & ~promised.get(data.name, np.zeros_like(data.packed))
+            size = cache.bytes_for(int(data.frames[new].sum()))
+            fits = taken + size <= cache.limit
+            if fits or self.backend.is_host:
+                data.cache, promised[data.name] = cache, data.packed
+            if fits:
+                lines.append(
+                    f"{data.name} features are cached, in {size / 1e9:.2f} GB of host memory"
+                )
+            else:
+                lines.append(
+                    f"{data.name} features are {'not all' if data.cache else 'not'} cached: that "
+                    f"needs task.feature_cache_gb={np.ceil((taken + size) / 1e8) / 10:g}"
+                )
+            taken += size if data.cache else 0
+        return lines
 
-    @torch.no_grad()
+    def fill(self, data: PackedSplit, threads: int) -> None:
+        """On an accelerator, extracts every clip: each process meets them all in time."""
+        if self.backend.is_host or data.cache is None:
+            return
+        if all(
+            self.cache.get((data.name, clip)) is not None
+            for clip in np.flatnonzero(data.packed).tolist()
+        ):
+            return
+        logger.info(f"extracting the features of {data.name}")
+        steps, count = data.steps(seed=0, shuffle=False), self.backend.device_count()
+        groups = (group for group in steps.table.reshape(-1, count) if group[0] >= 0)
+        again = self._keep(data, [data.rows_of(steps, group) for group in groups], threads)
+        self._keep(data, again, threads)
+
+    def _keep(self, data: PackedSplit, batches: list[_Rows], threads: int) -> list[_Rows]:
+        """Returns batches of the clips that have to be extracted again, each alone in its row.
+
+        A clip that overflows spoils its row, and its neighbours must not be cached like that.
+        """
+
+        def load(batch: _Rows) -> PackedAudio:
+            return self.backend.upload_rows(data.collate(batch[1], batch[0], threads))
+
+        again: list[_Rows] = []
+        loaded = map_ahead(load, batches, min(threads, 2))
+        for (shape, rows), audio in zip(batches, loaded, strict=True):
+            (features,), spoilt = self.backend.to_host(self._extract(audio)), []
+            for clip, row, frames, _ in data.places(rows):
+                if len(rows[row]) == 1 or features[row, frames].isfinite().all():
+                    self.cache.keep((data.name, clip), features[row, frames])
+                else:
+                    spoilt.append([clip])
+            spoilt += [[]] * (-len(spoilt) % shape.rows)
+            again += [
+                (shape, spoilt[n : n + shape.rows]) for n in range(0, len(spoilt), shape.rows)
+            ]
+        return again
+
     def complete(self, batch: Batch) -> None:
-        """Extracts the clips that the loader did not find in the cache."""
+        """On a CPU, extracts the clips that the loader did not find in the cache."""
         for key, audio, place in batch.uncached:
             features = self.cache.get(key)  # it may have come since
             if features is None:
-                with self.settings.backend.autocast(self.settings.dtype):
-                    features = self.extractor.infer(audio)[0, : len(place)]
+                features = self._extract(audio)[0][0, : len(place)]
                 self.cache.keep(key, features)
             place.copy_(features)
+
+    @torch.no_grad()
+    def _infer(self, audio: PackedAudio) -> list[Tensor]:
+        with self.backend.autocast(self.dtype):
+            return [self.extractor.infer(audio.to(self.backend.device))]

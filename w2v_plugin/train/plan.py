@@ -6,15 +6,20 @@ import logging
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from w2v_plugin.backends.base import type_name
 from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.corpus.report import listed
+from w2v_plugin.batching.shapes import outlier_cost
+from w2v_plugin.corpus.report import counted, listed
 from w2v_plugin.corpus.selection import Reason, describe_left_out
+from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.step import Step
 
 logger = logging.getLogger("w2v_plugin")
 
+_NOTICED_SLOWDOWN = 1.2
 _IN_VALIDATION = {
     Reason.TOO_LONG: "are over dataset.max_tokens_valid, and are not scored; raise it",
     Reason.TOO_SHORT: "are shorter than a frame, and score as silence",
@@ -42,7 +47,11 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
     if settings.devices > 1 and (settings.sharded or not backend.drives_all_devices):
         mode += f", {settings.strategy}"
     logger.info(f"plan: device {settings.devices} x {backend.describe()}, {mode}")
-    logger.info(f"plan: precision {type_name(settings.dtype)}, with fp32 weights and loss")
+    logger.info(
+        f"plan: precision {type_name(settings.dtype)}, with fp32 weights, gradients and loss"
+    )
+    for line in backend.plan(step.optimizer.replayable, step.optimizer.name):
+        logger.info(f"plan: {line}")
     updates = math.ceil(len(epochs.steps) / schedule.batches_an_update)
     hours = data.split.samples[data.packed].sum() / data.split.sample_rate / 3600
     logger.info(
@@ -52,7 +61,7 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
     _show_shapes(data)
     for line in describe_left_out(data.split, data.left_out):
         logger.warning(line)
-    logger.info(f"plan: {_memory(step, data, schedule.freeze_updates * frozen)}")
+    _show_memory(step, data, schedule.freeze_updates * frozen)
     limits = schedule.max_update, schedule.max_epoch * updates
     _warn_of_long_waits(schedule, min(filter(None, limits), default=math.inf), updates)
 
@@ -60,6 +69,7 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
 def _show_shapes(data: PackedSplit) -> None:
     shapes = ", ".join("x".join(map(str, shape)) for shape in data.shapes)
     logger.info(f"plan: {data.name} shapes (rows x frames x clips x labels, a device) {shapes}")
+    _show_outliers(data)
 
 
 def show_validation_plan(data: PackedSplit) -> None:
@@ -69,27 +79,41 @@ def show_validation_plan(data: PackedSplit) -> None:
         logger.warning(f"{len(clips):,} clips of {data.name} {_IN_VALIDATION[reason]}: {names}")
 
 
-def _memory(step: Step, data: PackedSplit, frozen_until: int) -> str:
-    """An estimate from the sizes, as the peak may be hours away."""
-    network, setup = step.network, step.settings
-    sizes, settings = network.architecture, network.regularisation
-    weights = 4 * sum(weight.numel() for weight in network.parameters())
-    weights //= setup.devices if setup.sharded else 1
-    half = setup.dtype.itemsize
-    layer = (5 * half + 8) * sizes.dim + (
-        3 if settings.activation_dropout else 2
-    ) * half * sizes.ffn_dim
-    per_frame = sizes.layers * layer
-    if settings.checkpoint_activations:
-        per_frame = layer + sizes.layers * 4 * sizes.dim
-    if settings.feature_grad_mult:
-        per_frame += 8 * half * sizes.feature_dim * sizes.hop // sizes.conv_layers[0][2]
-    activations = per_frame * max(shape.rows * shape.frames for shape in data.shapes)
+def _show_memory(step: Step, data: PackedSplit, frozen_until: int) -> None:
+    model, limit = MemoryModel(step.network, step.settings), step.backend.memory()
+    estimates = (model.estimate(shape, data.cache is not None) for shape in data.shapes)
+    peak = max(estimates, key=lambda memory: memory.total)
+    total, state, layers, attention, loss = (f"{x / 1e9:.1f}" for x in (peak.total, *peak))
     when = f"once the encoder unfreezes at update {frozen_until}" if frozen_until else "at once"
-    return (
-        f"memory peaks {when}: a device holds about {4 * weights / 1e9:.1f} GB of weights, "
-        f"gradients and Adam state, and {activations / 1e9:.1f} GB of activations"
+    logger.info(
+        f"plan: memory peaks {when}, at about {total} GB a device: {state} GB of weights, "
+        f"gradients and Adam state, {layers} GB of activations, {attention} GB for attention and "
+        f"{loss} GB for the loss"
     )
+    if limit and peak.total > limit:
+        logger.warning(
+            f"an update needs about {total} GB, which a device of {limit / 1e9:.0f} GB does not "
+            "have. Set model.checkpoint_activations=true or "
+            "distributed_training.ddp_backend=fully_sharded, or lower dataset.max_tokens and "
+            "raise optimization.update_freq to match."
+        )
+
+
+def _show_outliers(data: PackedSplit) -> None:
+    clips = np.flatnonzero(data.packed)
+    frames = data.frames[clips]
+    long, slowdown = outlier_cost(frames, data.batching.encoder)
+    if slowdown < _NOTICED_SLOWDOWN:
+        return
+    names = listed(map(data.split.where, clips[long]), int(long.sum()))
+    found = f"{counted(int(long.sum()), 'clip')} of {data.name} far longer than the rest"
+    if len(data.shapes) > 1:
+        logger.info(f"plan: the widest shape is for {found}: {names}")
+    elif data.batching.max_shapes == 1:
+        logger.warning(
+            f"task.max_shapes=1 makes every row wide enough for {found}, which takes at least "
+            f"{slowdown:.1f} times the work: {names}. Raise it, or leave it unset."
+        )
 
 
 def _warn_of_long_waits(schedule: Schedule, length: float, epoch: int) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch_xla
@@ -16,10 +15,13 @@ from torch_xla.debug import metrics
 from torch_xla.distributed import spmd
 
 from w2v_plugin.backends.base import Backend, Program, Tree
+from w2v_plugin.backends.xla import mesh, random, replay
 from w2v_plugin.backends.xla.kernels import XlaKernels
+from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.errors import InputError
 
 _C = torch_xla._XLAC
+_PROGRAMS = "XLA_PERSISTENT_CACHE_PATH"
 _SEVERAL_HOSTS = (
     "This TPU has several hosts. One process drives all the devices and reads all the data, "
     "so use a single host, such as a v4-8 or a v5e-8."
@@ -30,34 +32,41 @@ class Xla(Backend):
     kernels = XlaKernels()
     compiles_shapes = drives_all_devices = True
     emulates_types = False
+    frame_multiple = 128  # a TPU pads to that anyway
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        if runtime.device_type() != "CPU":
+            self.log_error = 5e-4  # a TPU's is off by thousands of units in the last place
 
     @classmethod
     def open(cls, name: str, for_training: bool) -> Backend:
+        if for_training and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+            raise InputError(_SEVERAL_HOSTS)
+        if _can_store_programs():
+            _keep_programs()
         if not for_training:
             return cls(torch_xla.device())
-        if "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
-            raise InputError(_SEVERAL_HOSTS)
         runtime.use_spmd()  # before anything, seeding included, starts the runtime
         device, count = torch_xla.device(), runtime.global_runtime_device_count()
         if count != runtime.addressable_runtime_device_count():
             raise InputError(_SEVERAL_HOSTS)
-        spmd.set_global_mesh(spmd.Mesh(list(range(count)), (count,), ("data",)))
+        mesh.start(count)
         return cls(device)
 
     def describe(self) -> str:
         return f"XLA on {runtime.device_type()}"
 
     def device_count(self) -> int:
-        mesh = spmd.get_global_mesh()
-        return 1 if mesh is None else int(mesh.size())
+        return mesh.size()
+
+    def memory(self) -> int:
+        """That of the smallest TPU cores: under SPMD torch-xla does not tell the real figure."""
+        return 16 * 10**9
 
     def counters(self) -> dict[str, int]:
         compiled = metrics.metric_data("CompileTime")
-        on_host = (name for name in metrics.counter_names() if name.startswith("aten::"))
-        return {
-            "compilations": compiled[0] if compiled else 0,
-            "fallbacks": sum(map(metrics.counter_value, on_host)),
-        }
+        return {"compilations": compiled[0] if compiled else 0, "fallbacks": replay.fallbacks()}
 
     def native_types(self) -> list[torch.dtype]:
         return [torch.bfloat16]
@@ -67,20 +76,22 @@ class Xla(Backend):
 
     def upload_rows(self, tensors: Tree) -> Tree:
         def send(tensor: Tensor) -> Tensor:
-            if self.device_count() == 1:
+            tensor = tensor.int() if tensor.dtype == torch.int64 else tensor  # a TPU emulates those
+            if mesh.size() == 1:
                 return self.upload(tensor)
-            rows = spmd.ShardingSpec(spmd.get_global_mesh(), _axes(tensor, 0)).xla_spec(tensor)
+            rows = spmd.ShardingSpec(*mesh.split(tensor, 0)).xla_spec(tensor)
             return _C._xla_tensors_from_aten([tensor], [str(self.device)], [rows])[0]
 
         return tree_map_only(Tensor, send, tensors)
 
     def place(self, tensor: Tensor, split_axis: int | None = None) -> Tensor:
-        """A whole tensor is marked too, or the first step would compile a graph of its own."""
-        spmd.mark_sharding(tensor, spmd.get_global_mesh(), _axes(tensor, split_axis))
+        """A whole tensor is marked too, or the compiler would be free to return it split."""
+        if spmd.get_global_mesh() is not None:
+            spmd.mark_sharding(tensor, *mesh.split(tensor, split_axis))
         return tensor
 
     def keep_rows_split(self, x: Tensor) -> Tensor:
-        return spmd.mark_sharding_with_gradients(x, spmd.get_global_mesh(), _axes(x, 0))
+        return spmd.mark_sharding_with_gradients(x, *mesh.split(x, 0))
 
     def to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Compiles nothing for finished tensors, as `.cpu()` would at each call for a split one."""
@@ -92,18 +103,26 @@ class Xla(Backend):
             for x, is_split in zip(tensors, split, strict=True)
         ]
 
-    @contextlib.contextmanager
-    def seeded(self, seed: Tensor) -> Iterator[None]:
-        torch_xla.manual_seed(int(seed))
-        yield
+    def seed(self, number: int) -> Tensor:
+        return self.upload(torch.tensor([number % 2**31], dtype=torch.int32))
+
+    def seeded(self, seed: Tensor) -> contextlib.AbstractContextManager[None]:
+        return random.starting_at(random.Position(seed))
 
     def capture(self, function: Program, state: Sequence[Tensor], fixed: bool = True) -> Program:
-        def trace(*arguments: Any) -> list[Tensor]:
-            results = function(*arguments)
-            torch_xla.sync()
-            return results
+        return replay.Replay(function, state) if fixed and _replays() else replay.traced(function)
 
-        return trace
+    def plan(self, replayable: bool, optimizer: str) -> list[str]:
+        step = "the update is captured once and replayed"
+        if not _replays():
+            step = "the update is traced anew each time, as W2V_XLA_REPLAY=0 asks"
+        elif not replayable:
+            step = (
+                f"the gradients are replayed, but the optimizer {optimizer} is traced anew each "
+                "update, which costs host time: only adam can be replayed"
+            )
+        folder = os.environ.get(_PROGRAMS)
+        return [step, f"compiled programs are {f'kept in {folder}' if folder else 'not kept'}"]
 
     def finish_step(self) -> None:
         torch_xla.sync()
@@ -113,8 +132,24 @@ class Xla(Backend):
         torch_xla.sync(wait=True)
 
 
-def _axes(tensor: Tensor, split: int | None) -> tuple[str | None, ...]:
-    return tuple("data" if axis == split else None for axis in range(tensor.dim()))
+def _replays() -> bool:
+    return os.environ.get("W2V_XLA_REPLAY") != "0"
+
+
+def _can_store_programs() -> bool:
+    """On a CPU, XLA writes a program but cannot read it back."""
+    return runtime.device_type() != "CPU"
+
+
+def _keep_programs() -> None:
+    """torch-xla names a program by its graph, its own version and XLA's flags."""
+    if _PROGRAMS in os.environ or _C._xla_computation_cache_is_initialized():
+        return
+    folder = cache_folder("xla")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        runtime.initialize_cache(str(folder))
 
 
 def _join_shards(tensor: Tensor) -> Tensor:

@@ -1,23 +1,36 @@
-"""XLA's kernels. Letters are those of `nn.layout`."""
+"""XLA's kernels, written so that each device works on its own rows. Letters: see `nn.layout`."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch_xla.utils.checkpoint import checkpoint
 
-from w2v_plugin.backends.kernels import AdamGroup, Kernels
+from w2v_plugin.backends.kernels import AdamGroup, Kernels, compute_type
+from w2v_plugin.backends.xla import attention, mesh, products, random
+from w2v_plugin.backends.xla.recompute import Recomputed
 
 
 class XlaKernels(Kernels):
+    rounds_fp32_products = True  # on a TPU, to bf16
+
+    def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        return random.uniform(shape, device)
+
+    def dropout(self, x: Tensor, p: float) -> Tensor:
+        return torch.where(random.kept(x, p), x * (1 / (1 - p)), 0)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # Given a weight itself, `F.linear` traces one graph before its first update and one after.
-        return F.linear(x, weight * 1, bias)
+        y = products.linear(x, weight)
+        return (y if bias is None else y + bias).to(compute_type(x))
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """`F.layer_norm` becomes a batch norm, for which every device gathers the whole batch."""
+        centred = x.float() - x.float().mean(-1, keepdim=True)
+        scale = torch.rsqrt((centred * centred).mean(-1, keepdim=True) + eps)
+        return (centred * scale * weight + bias).to(x.dtype)
 
     def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
         """XLA has no `unfold`, and a TPU would round a matrix product's operands to bf16."""
@@ -29,23 +42,35 @@ class XlaKernels(Kernels):
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        if groups == 1 or stride > 1:
+        if groups > 1 and stride == 1:
+            y = products.grouped_convolution(x, weight, groups)
+        elif groups == 1 and weight.requires_grad:  # for the sake of an fp32 gradient
+            y = products.strided_convolution(x, weight, stride)
+        else:
             return super().convolve(x, weight, bias, stride, groups)
-        y = _grouped_as_product(x, weight.to(x.dtype), groups)
-        return y if bias is None else y + bias.to(y.dtype)
+        return (y if bias is None else y + bias).to(compute_type(x))
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         """A product shards by row and suits a TPU; a gather's gradient is a slow scatter."""
-        one_hot = index[..., None] == torch.arange(x.shape[1], device=x.device)
-        return torch.bmm(one_hot.to(x.dtype), x)
+        places = torch.arange(x.shape[1], dtype=index.dtype, device=x.device)
+        return torch.bmm((index[..., None] == places).to(x.dtype), x)
 
     def put(self, x: Tensor, index: Tensor, count: int) -> Tensor:
-        one_hot = index[:, None] == torch.arange(count, device=x.device)[:, None]
-        return torch.bmm(one_hot.to(x.dtype), x)
+        places = torch.arange(count, dtype=index.dtype, device=x.device)
+        return torch.bmm((index[:, None] == places[:, None]).to(x.dtype), x)
+
+    def attention_mask(self, segments: Tensor, dtype: torch.dtype) -> Tensor:
+        return segments
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
+        return attention.attend(query, key, value, mask, p, mesh.size())
+
+    def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
+        """Three fp32 arrays, of one layer at a time."""
+        return 3 * 4 * attention.heads_at_once(rows, frames, heads) * rows * frames**2
 
     def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-        """torch's own checkpointing would be optimised away, and draw other masks."""
-        return checkpoint(function, x, *rest)
+        return Recomputed.apply(function, x, *rest)
 
     def squared_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         """Every reduction is a kernel to compile, so the many small vectors share one."""
@@ -61,24 +86,3 @@ class XlaKernels(Kernels):
             square.copy_(torch.where(is_finite, beta2 * square + (1 - beta2) * gradient**2, square))
             moved = weight - size * mean / (square.sqrt() + group.eps)
             weight.copy_(torch.where(is_finite, moved, weight))
-
-
-def _grouped_as_product(x: Tensor, weight: Tensor, groups: int) -> Tensor:
-    """XLA's grouped convolution is 100 times slower than this on a CPU, and narrow on a TPU.
-
-    Tap k is split as `near + nears * far`. The near shifts go side by side before one matrix
-    product for each group, and the far ones are added up after it.
-    """
-    (rows, count, _), (outputs, width, taps) = x.shape, weight.shape
-    fars = max(n for n in range(1, math.isqrt(taps) + 1) if taps % n == 0)
-    nears = taps // fars
-    span = count - nears + 1
-    x = x.view(rows, count, groups, width).transpose(1, 2)
-    shifted = torch.cat([x[:, :, near : near + span] for near in range(nears)], -1)
-    kernel = weight.view(groups, -1, width, fars, nears).permute(0, 4, 2, 3, 1)
-    y = torch.einsum("rgtk,gko->rgto", shifted, kernel.reshape(groups, nears * width, -1))
-    parts = y.chunk(fars, -1)
-    terms = [
-        parts[far][:, :, far * nears :][:, :, : count - taps + 1].float() for far in range(fars)
-    ]
-    return sum(terms[1:], terms[0]).transpose(1, 2).reshape(rows, -1, outputs).to(y.dtype)

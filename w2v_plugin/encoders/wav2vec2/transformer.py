@@ -15,7 +15,7 @@ from w2v_plugin.backends.kernels import compute_type
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.nn.attention import SelfAttention
 from w2v_plugin.nn.layers import LayerNorm, Linear, dropout
-from w2v_plugin.nn.layout import Layout
+from w2v_plugin.nn.layout import Layout, count_to
 from w2v_plugin.nn.regularisation import Regularisation
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -53,7 +53,7 @@ class PositionalConv(nn.Module):
         scale = self.weight_g * torch.rsqrt(direction.square().sum((0, 1), keepdim=True))
         dtype = compute_type(self.bias)
         kernels, frames = kernels_for(x), x.shape[1]
-        place = torch.arange(frames, device=x.device) + layout.slot * self.spacing
+        place = count_to(frames, layout.slot) + layout.slot * self.spacing
         spaced = frames + (layout.starts.shape[1] - 1) * self.spacing
         padded = kernels.put(x.to(dtype), place + self.taps // 2, spaced + self.taps - 1)
         weight = (direction * scale).to(self.bias.dtype)

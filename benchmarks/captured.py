@@ -1,0 +1,154 @@
+"""The captured step on XLA: the host's time, each device's arithmetic, and its memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import hlo, models, speech
+from benchmarks.bench import Bench
+from benchmarks.processes import interleave
+from benchmarks.summary import Report, Run, contender_table, ratio, spreads, table
+from benchmarks.trainers import OURS, train
+
+_REPLAYED, _TRACED, _EAGER = "XLA, replayed", "XLA, traced", "eager"
+_THIN_TOKENS = 16_000
+_RECIPE_TOKENS = 3_200_000
+
+
+def _thin_runs(bench: Bench, title: str, layers: int, modes: list[str]) -> dict[str, list[Run]]:
+    """On the prompts that are shorter than a batch."""
+    clips = [clip for clip in bench.corpora["short"] if len(clip.wave) < _THIN_TOKENS - 400]
+    data = speech.write_corpus(bench.scratch / "thin", clips)
+    models.write_pretrained(model := bench.scratch / "thin.pt", replace(models.THIN, layers=layers))
+
+    def contender(mode: str, log: Path) -> Run:
+        updates = 16 if bench.quick or mode == _TRACED else 600
+        settings = {
+            "optimization.max_update": updates,
+            "dataset.max_tokens": _THIN_TOKENS,
+            "model.mask_channel_length": 4,
+            "task.max_shapes": 1,
+        }
+        environment = {"W2V_XLA_REPLAY": "0"} if mode == _TRACED else {}
+        options: dict[str, Any] = {"watch": "clock", "environment": environment}
+        return train(bench, OURS, model, data, settings, log, mode != _EAGER, **options)
+
+    contenders = {mode: partial(contender, mode) for mode in modes}
+    return interleave(title, contenders, bench.rounds, bench.logs)
+
+
+def _an_update(run: Run, clock: int) -> float:
+    """Seconds, on the wall clock (0) or the main thread's (1).
+
+    Only the run's second half counts: by then eager mode has filled its feature cache too.
+    """
+    times = [marks[clock] for marks in run["clocks"][len(run["clocks"]) // 2 :]]
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def host_time(bench: Bench) -> Report:
+    runs = _thin_runs(bench, "xla-host", 24, [_REPLAYED, _TRACED])
+    wall, host = (spreads(runs, lambda run, n=n: 1000 * _an_update(run, n)) for n in (0, 1))
+    header = ["Main thread's CPU, ms an update", "Whole update, ms"]
+    note = (
+        f"24 layers of width {models.THIN.dim}, XLA on {bench.xla_platform}. The main thread runs "
+        "fairseq's loop, the loader and the step; XLA computes in other threads."
+    )
+    cells = contender_table(header, runs, lambda n: [f"{host[n]:.1f}", f"{wall[n]:.1f}"])
+    return Report(f"{note}\n\n{cells}", runs)
+
+
+def thin_layers(bench: Bench) -> Report:
+    runs = _thin_runs(bench, "xla-thin", 12, [_REPLAYED, _EAGER])
+    rate = spreads(runs, lambda run: 1 / _an_update(run, 0))
+    note = (
+        f"12 layers of width {models.THIN.dim} at max_tokens={_THIN_TOKENS}, so that overheads are "
+        f"all there is. XLA is on {bench.xla_platform}."
+    )
+    header = ["Updates a second", "Times eager mode"]
+    cells = contender_table(header, runs, lambda n: [f"{rate[n]:.1f}", ratio(rate, n, _EAGER)])
+    return Report(f"{note}\n\n{cells}", runs)
+
+
+def _compile(
+    bench: Bench, name: str, model: Path, data: Path, settings: dict[str, Any], devices: int = 1
+) -> tuple[Run, Path]:
+    """Compiles an update in bf16 for XLA on the CPU, extractor included, and does not run it."""
+    dump = bench.scratch / f"dump-{name}"
+    environment = {"CPU_NUM_DEVICES": str(devices), "XLA_FLAGS": hlo.dump_flags(dump)}
+    settings = {
+        "common.bf16": True,
+        "task.feature_cache_gb": 0,
+        "task.max_shapes": 1,
+        "model.layerdrop": 0.1,
+        "distributed_training.distributed_world_size": devices,
+        **settings,
+    }
+    options: dict[str, Any] = {"watch": "compile", "environment": environment}
+    bench, log = replace(bench, device="cpu"), bench.logs / f"{name}.log"
+    return train(bench, OURS, model, data, settings, log, True, **options), dump
+
+
+def partition(bench: Bench) -> Report:
+    clips = [clip for clip in bench.corpora["short"] if len(clip.wave) < 4 * speech.RATE]
+    data = speech.write_corpus(bench.scratch / "partition", clips, copies=3)
+    rows, raw, first = [], {}, None
+    for devices in (1, 4) if bench.quick else (1, 2, 4, 8):
+        settings = {"dataset.max_tokens": 330_000}
+        run, dump = _compile(
+            bench, f"xla-partition-{devices}", bench.small_model, data, settings, devices
+        )
+        raw[devices] = run
+        if "error" in run:
+            rows.append([str(devices), run["error"]])
+            continue
+        program = max(hlo.programs(dump), key=len)
+        counts = run["operations"] = hlo.operations(program)
+        first = first or counts
+        gathers = sum(x.kind == "all-gather" for x in hlo.instructions(program))
+        cells = (f"{x / 1e6:,.0f} ({x / one:.3f})" for x, one in zip(counts, first, strict=True))
+        rows.append([str(devices), "{} x {}".format(*run["shape"]), *cells, str(gathers)])
+    header = ["Devices", "Rows x frames", "Products, MFLOP", "Other operations, M", "All-gathers"]
+    note = (
+        f"{models.SMALL_TEXT}, with masks, dropout and LayerDrop: what one device computes in the "
+        "partitioned update, and in brackets that over the first row's."
+    )
+    return Report(f"{note}\n\n{table(header, rows)}", raw)
+
+
+def memory(bench: Bench) -> Report:
+    prompts = bench.corpora["short"]
+    pairs = zip(*[iter(bench.corpora["long"])] * 3, strict=False)
+    long = [
+        speech.Clip(
+            np.concatenate([x.wave for x in xs])[: 30 * speech.RATE],
+            "".join(x.letters for x in xs)[:400],
+        )
+        for xs in pairs
+    ]
+    cases = {"short clips": (prompts, 0), "30 s clips": (long, 0), "5,000 symbols": (prompts, 5000)}
+    model = bench.small_model if bench.quick else bench.base_model[0]
+    rows, raw = [], {}
+    for number, (case, (clips, symbols)) in enumerate(cases.items()):
+        data = speech.write_corpus(bench.scratch / f"memory{number}", clips, symbols=symbols)
+        settings = {"dataset.max_tokens": _RECIPE_TOKENS}
+        run, dump = _compile(bench, f"xla-memory-{number}", model, data, settings)
+        raw[case] = run
+        if "error" in run:
+            rows.append([case, run["error"]])
+            continue
+        ours, theirs = sum(run["estimate"].values()), hlo.peak_bytes(dump)
+        run["compiler"] = theirs
+        sizes = [f"{size / 1e9:.2f}" for size in (ours, theirs)]
+        rows.append([case, "{} x {}".format(*run["shape"]), *sizes, f"{ours / theirs - 1:+.0%}"])
+    header = ["Corpus", "Rows x frames", "Estimate, GB", "Compiler, GB", "Error"]
+    note = (
+        f"base_100h's batch in bf16 on one device, with {'a small' if bench.quick else 'the base'} "
+        "model and no feature cache. The compiler's figure is XLA's buffer assignment for the CPU."
+    )
+    return Report(f"{note}\n\n{table(header, rows)}", raw)

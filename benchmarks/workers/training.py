@@ -1,0 +1,56 @@
+"""`python -m benchmarks.workers.training MODE ARGUMENT...` is `fairseq-hydra-train`, watched.
+
+`clock` prints the time at the start of each update. `compile` ends once the update is compiled,
+without running it, and prints the plan's estimate of its memory.
+"""
+
+import json
+import os
+import sys
+import time
+
+from fairseq_cli import hydra_train
+
+from w2v_plugin.plugin.trainer import StaticTrainer
+
+
+def report(**result) -> None:
+    print("\nresult:", json.dumps(result), flush=True)
+
+
+def clock() -> None:
+    marks, train_step = [], StaticTrainer.train_step
+
+    def timed(trainer, samples):
+        marks.append([time.perf_counter(), time.thread_time()])
+        return train_step(trainer, samples)
+
+    StaticTrainer.train_step = timed
+    hydra_train.cli_main()
+    report(clocks=marks)
+
+
+def compile_only() -> None:
+    from w2v_plugin.backends.xla import replay
+    from w2v_plugin.train.memory import MemoryModel
+
+    train_step = StaticTrainer.train_step
+
+    def first_step(trainer, samples):
+        data = trainer.get_train_iterator().data
+        (shape,) = data.shapes
+        model = MemoryModel(trainer.step.network, trainer.settings)
+
+        def stop(*_):
+            report(shape=shape, estimate=model.estimate(shape, data.cache is not None)._asdict())
+            os._exit(0)
+
+        replay._run = stop
+        return train_step(trainer, samples)
+
+    StaticTrainer.train_step = first_step
+    hydra_train.cli_main()
+
+
+if __name__ == "__main__":
+    {"clock": clock, "compile": compile_only}[sys.argv.pop(1)]()

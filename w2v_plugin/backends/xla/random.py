@@ -1,0 +1,94 @@
+"""Random numbers as a hash of a key, the draw's number and the element's place.
+
+XLA's own generator is not partitioned, so each device would draw the whole batch's bits, and its
+seed is hidden state that a replay cannot set. A hash is split like any other elementwise
+operation, gives the same numbers on any number of devices, and can be worked out again at will.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_xla.core import xla_builder as xb
+from torch_xla.core import xla_op_registry
+
+Op = Any
+_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
+
+
+class Position(NamedTuple):
+    key: Tensor  # (1,) int32
+    draws: int = 0
+
+
+_current: Position | None = None  # not for each thread: autograd runs in one of its own
+
+
+def position(device: torch.device) -> Position:
+    """Where the stream stands. Outside `starting_at`, a new one comes from XLA's generator."""
+    return _current or Position(torch.randint(2**31 - 1, (1,), dtype=torch.int32, device=device))
+
+
+@contextlib.contextmanager
+def starting_at(start: Position, continued: bool = False) -> Iterator[None]:
+    """The block draws from `start`. If `continued`, the stream outside goes on where it ends."""
+    global _current
+    outside, _current = _current, start
+    try:
+        yield
+    finally:
+        if not (continued and outside):
+            _current = outside
+
+
+def uniform(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Multiples of 2**-24 in [0, 1)."""
+    global _current
+    key, draws = position(device)
+    if _current:
+        _current = Position(key, draws + 1)
+    return _UNIFORM(key, sizes=tuple(shape) or (1,), draw=draws).view(tuple(shape))
+
+
+def kept(like: Tensor, p: float) -> Tensor:
+    """False with probability `p`. Compared with `p` itself, all would be converted to float64."""
+    return uniform(like.shape, like.device) - p >= 0
+
+
+def _number(like: Op, value: int) -> Op:
+    return like.scalar_like((value + 2**31) % 2**32 - 2**31)
+
+
+def _shifted(x: Op, bits: int) -> Op:
+    """A logical shift right. `>>` fails, as torch-xla's table of operations has this spelling."""
+    return xb.mkop("ShifRight", (x.op, _number(x, bits).op))
+
+
+def _mix(x: Op) -> Op:
+    """MurmurHash3's finaliser."""
+    x = (x ^ _shifted(x, 16)) * _number(x, 0x85EBCA6B)
+    x = (x ^ _shifted(x, 13)) * _number(x, 0xC2B2AE35)
+    return x ^ _shifted(x, 16)
+
+
+def _uniform(key: Op, sizes: tuple[int, ...], draw: int) -> Op:
+    def count(sizes: Sequence[int], axis: int) -> Op:
+        return xb.Op.iota(key.builder(), xb.Shape.create(xb.Type.S32, list(sizes)), axis)
+
+    # Each row has two keys of its own, so a place need only be unique within its row.
+    key = key.reshape([])
+    stream = _mix(_mix(key) + _number(key, draw * _GOLDEN))
+    offset = _mix(count(sizes[:1], 0) * _number(key, _GOLDEN) + stream)
+    offset, flip = (x.broadcast_in_dim(sizes, [0]) for x in (offset, _mix(offset ^ stream)))
+    for axis in range(1, len(sizes)):
+        offset = offset + count(sizes, axis) * _number(key, math.prod(sizes[axis + 1 :]) * _GOLDEN)
+    fractions = _shifted(_mix(offset ^ flip), 8).cast(xb.Type.F32)
+    return fractions * fractions.scalar_like(2.0**-24)
+
+
+_UNIFORM = xla_op_registry.register("hashed_uniform", _uniform)

@@ -1,0 +1,117 @@
+"""Traces a function once for each shape, and from then on runs its compiled graph directly.
+
+Tracing an update takes the host about a second, however fast the device is. The calls here are the
+private ones of torch-xla's own Dynamo bridge, which is why its version is pinned.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch_xla
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch_xla.debug import metrics
+
+from w2v_plugin.backends.base import Program
+
+logger = logging.getLogger(__name__)
+
+_C = torch_xla._XLAC
+
+
+def fallbacks() -> int:
+    """How often an operation has run on the host."""
+    on_host = (name for name in metrics.counter_names() if name.startswith("aten::"))
+    return sum(map(metrics.counter_value, on_host))
+
+
+def traced(function: Program) -> Program:
+    def trace(*arguments: Any) -> list[Tensor]:
+        results = function(*arguments)
+        torch_xla.sync()
+        return results
+
+    return trace
+
+
+class _Graph(NamedTuple):
+    key: bytes
+    constants: list[Tensor]
+    inputs: list[int]  # places among the state, the arguments and the constants, in that order
+    edited: list[Tensor]  # the state that the first outputs replace
+
+
+class Replay:
+    """See `Backend.capture`. The graph writes edited state into that state's own buffers."""
+
+    def __init__(self, function: Program, state: Sequence[Tensor]) -> None:
+        self._function, self._state = function, list(state)
+        self._graphs: dict[tuple[Any, ...], _Graph | None] = {}
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        leaves = tree_leaves(arguments)
+        shapes = tuple(x if x is None else (x.shape, x.dtype) for x in leaves)
+        known = self._state + [x for x in leaves if x is not None]
+        if shapes not in self._graphs:
+            self._graphs[shapes], results = self._record(arguments, known)
+            return results
+        if (graph := self._graphs[shapes]) is None:
+            return traced(self._function)(*arguments)
+        known += graph.constants
+        return _run(graph, [known[place] for place in graph.inputs])
+
+    def _record(self, arguments: Any, known: list[Tensor]) -> tuple[_Graph | None, list[Tensor]]:
+        """Also makes the first run."""
+        torch_xla.sync(wait=True)
+        torch_xla.core.xla_model.wait_device_ops()
+        places = {buffer: place for place, buffer in enumerate(_C._get_tensors_handle(known))}
+        before = fallbacks()
+        results = self._function(*arguments)
+        pending = _C._check_tensor_need_materialization(self._state)
+        edited = [tensor for tensor, is_new in zip(self._state, pending, strict=True) if is_new]
+        outputs = [*edited, *results]
+        ids, values = _C._get_tensors_xla_device_data_node(outputs)
+        if fallbacks() != before or _C._get_seed_info_id() in ids:
+            logger.warning(
+                "the step ran an operation on the host, or used XLA's own generator. A replay "
+                "would repeat that result, so the step is traced anew each time, which is slow."
+            )
+            torch_xla.sync()
+            return None, results
+
+        constants: list[Tensor] = []
+        inputs, donors = [], []
+        for value, buffer in zip(values, _C._get_tensors_handle(values), strict=True):
+            place = places.get(buffer, len(known) + len(constants))
+            inputs.append(place)
+            if place >= len(known):
+                constants.append(value)
+            elif place < len(pending) and pending[place]:
+                donors.append(value)
+        graph = _Graph(_compile(outputs, donors), constants, inputs, edited)
+        # Or the next `sync` would compute the trace's leftovers, from buffers that are donated.
+        _C._clear_pending_irs(str(torch_xla.device()))
+        return graph, _run(graph, values)
+
+
+def _compile(outputs: list[Tensor], donors: list[Tensor]) -> bytes:
+    """Without donors, the state would be held twice."""
+    aliasing = _C._xla_get_enable_alias_with_buffer_donor_config()
+    _C._xla_set_enable_alias_with_buffer_donor_config(True)
+    for tensor in donors:
+        _C._set_buffer_donation(tensor, True)
+    try:
+        _C._xla_warm_up_cache(outputs, [])
+        return _C._get_graph_hash(outputs)
+    finally:
+        _C._xla_set_enable_alias_with_buffer_donor_config(aliasing)
+
+
+def _run(graph: _Graph, inputs: list[Tensor]) -> list[Tensor]:
+    outputs = _C._run_cached_graph(graph.key, inputs)
+    for tensor, new in zip(graph.edited, outputs, strict=False):
+        _C._replace_xla_tensor(tensor, new)
+    return outputs[len(graph.edited) :]

@@ -100,6 +100,9 @@ class Backend:
 
     # Running
 
+    def begin_steps(self) -> None:
+        """Called once a run's lasting tensors are made, before its steps."""
+
     def seed(self, number: int) -> Tensor:
         """What `seeded` takes."""
         return torch.tensor([number])

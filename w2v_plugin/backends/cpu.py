@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.backends.base import Backend
-from w2v_plugin.backends.kernels import Kernels, compute_type
+from w2v_plugin.backends.kernels import Activation, Kernels, compute_type
 
 
 @functools.cache
@@ -24,6 +25,7 @@ def _cpu_info() -> dict[str, str]:
 
 # torch's default for fp32 products, MKL, is tuned for Intel alone.
 _ONEDNN = torch.backends.mkldnn.is_available() and _cpu_info().get("vendor_id") == "AuthenticAMD"
+_BLOCK = 2**18  # elements
 _SMALLEST_ONEDNN_WEIGHT = 256 * 256  # below this, setting the kernel up costs more than it saves
 
 
@@ -66,13 +68,73 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _onednn_linear.register_autograd(_linear_backward, setup_context=_keep_operands)
 
 
+def _kept(x: Tensor, p: float) -> Tensor:
+    """Each random number decides four elements, with p in steps of 2**-16."""
+    mask = _keep_mask(torch.randint(2**31 - 1, ()), x.numel(), round(p * 2**16) - 2**15)
+    return mask.view(x.shape)
+
+
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same few rows of each. Their temporaries stay in the cache, and leave no large holes."""
+    rows = max(1, _BLOCK // tensors[0].shape[1])
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+class _ActivatedLinear(torch.autograd.Function):
+    """Keeps its (n, width) input and a mask of bytes, where autograd keeps three float arrays."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
+    ) -> Tensor:
+        # torch converts bytes several times as fast as booleans.
+        keep = _kept(x, p).view(torch.uint8) if p else x.new_ones(len(x), 1)
+        weight, hidden = weight.to(x.dtype), torch.empty_like(x)
+        ctx.save_for_backward(x, weight, keep)
+        ctx.activation, ctx.scale = activation, 1 / (1 - p)
+        for block, kept, out in _blocks(x, keep, hidden):
+            torch.mul(activation(block), kept, out=out)
+        y = Cpu.kernels.linear(hidden, weight, None)
+        return y.mul_(ctx.scale).add_(bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, keep = ctx.saved_tensors
+        scaled, hidden = grad * ctx.scale, torch.empty_like(x)
+        by_x = Cpu.kernels.linear(scaled, weight.t(), None)
+        for block, kept, out, gradient in _blocks(x, keep, hidden, by_x):
+            with torch.enable_grad():
+                activated = ctx.activation(block := block.detach().requires_grad_())
+            torch.mul(activated, kept := kept.to(x.dtype), out=out)
+            torch.mul(torch.autograd.grad(activated, block, gradient)[0], kept, out=gradient)
+        by_weight = _product(scaled.t(), hidden.t()) if ctx.needs_input_grad[1] else None
+        return by_x, by_weight, grad.sum(0), None, None
+
+
+def _suits_onednn(dtype: torch.dtype, weights: int) -> bool:
+    return _ONEDNN and dtype == torch.float32 and weights >= _SMALLEST_ONEDNN_WEIGHT
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T`."""
+    return _onednn_linear(a, b, None) if _suits_onednn(a.dtype, len(a) * len(b)) else a @ b.t()
+
+
 class CpuKernels(Kernels):
     works_in_stretches = True
+    hidden_copies = 1
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
-        """Each random number decides four elements, with p in steps of 2**-16."""
-        keep = _keep_mask(torch.randint(2**31 - 1, ()), x.numel(), round(p * 2**16) - 2**15)
-        return x * (keep.view(x.shape).to(x.dtype) * (1 / (1 - p)))
+        return x * (_kept(x, p).to(x.dtype) * (1 / (1 - p)))
+
+    def activated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
+    ) -> Tensor:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return super().activated_linear(x, weight, bias, activation, p)
+        y = _ActivatedLinear.apply(x.flatten(0, -2), weight, bias, activation, p)
+        return y.view(*x.shape[:-1], -1)
 
     def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
         """With dropout torch has no fused kernel here, and keeps three fp32 arrays a head."""
@@ -80,8 +142,7 @@ class CpuKernels(Kernels):
         return kept + super().attention_bytes(rows, frames, heads, layers, p)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        large = weight.numel() >= _SMALLEST_ONEDNN_WEIGHT
-        if not (_ONEDNN and large and compute_type(x) == torch.float32):
+        if not _suits_onednn(compute_type(x), weight.numel()):
             return super().linear(x, weight, bias)
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
@@ -91,15 +152,13 @@ class CpuKernels(Kernels):
         return y.view(*x.shape[:-1], -1)
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning large blocks to the system, for the rest of the process.
-
-    A step on a CPU frees gigabytes that the next one needs again, and every fresh page faults.
-    """
+def _tune_malloc(mapped_from: int) -> None:
+    """From now on glibc keeps freed blocks below this size, and maps the others."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt, fast_bins, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, 1, -1, -3
+        mallopt(fast_bins, 0)  # their scraps would keep the holes between tensors from merging
         mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 2**30)
+        mallopt(mmap_threshold, mapped_from)
 
 
 class Cpu(Backend):
@@ -109,8 +168,12 @@ class Cpu(Backend):
     @classmethod
     def open(cls, name: str, for_training: bool) -> Backend:
         if for_training:
-            _keep_freed_memory()
+            _tune_malloc(2**17)  # so that loading the weights leaves no holes
         return super().open(name, for_training)
+
+    def begin_steps(self) -> None:
+        """A step frees gigabytes that the next one needs again, and every fresh page faults."""
+        _tune_malloc(2**30)
 
     def describe(self) -> str:
         name = _cpu_info().get("model name", platform.machine())

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_CORRECTED = 2**30  # a step count at which torch's Adam applies no bias correction of its own
+Activation = Callable[[Tensor], Tensor]
 
 
 def compute_type(x: Tensor) -> torch.dtype:
@@ -23,20 +23,13 @@ def without_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
-class AdamGroup(NamedTuple):
-    """Weights that have had the same number of updates."""
-
-    weights: list[Tensor]
-    gradients: list[Tensor]
-    means: list[Tensor]
-    squares: list[Tensor]
-    betas: tuple[float, float]
-    eps: float
-
-
 class Kernels:
     works_in_stretches = False  # faster on short stretches of one clip than on a whole batch
     rounds_fp32_products = False
+    # For the memory estimate:
+    least_bytes = 2  # of an activation
+    hidden_copies = 2  # of its input's size that `activated_linear` keeps
+    grouped_copies = 3  # of its input's size that a grouped `convolve` holds at once
 
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return torch.rand(tuple(shape), device=device)
@@ -46,6 +39,13 @@ class Kernels:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
+
+    def activated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
+    ) -> Tensor:
+        """The activation, dropout of `p` and a linear layer, whose input is a step's widest."""
+        hidden = activation(x)
+        return self.linear(self.dropout(hidden, p) if p else hidden, weight, bias)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
@@ -95,24 +95,3 @@ class Kernels:
 
     def squared_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(torch._foreach_norm(list(tensors))).square().sum()
-
-    def adam(self, group: AdamGroup, size: Tensor, factor: Tensor, is_finite: Tensor) -> None:
-        """Updates the moments with `factor` times the gradients, and moves the weights by
-        `size * mean / (sqrt(square) + eps)`, all in place and only if `is_finite`."""
-        torch._fused_adamw_(
-            group.weights,
-            group.gradients,
-            group.means,
-            group.squares,
-            [],
-            [size.new_full((), _CORRECTED)] * len(group.weights),
-            lr=size,
-            beta1=group.betas[0],
-            beta2=group.betas[1],
-            weight_decay=0.0,
-            eps=group.eps,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=1 / factor,
-            found_inf=(~is_finite).float(),
-        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from w2v_plugin.backends import kernels_for
+from w2v_plugin.backends.kernels import Activation
 
 
 def dropout(x: Tensor, p: float, training: bool) -> Tensor:
@@ -14,6 +15,18 @@ def dropout(x: Tensor, p: float, training: bool) -> Tensor:
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return kernels_for(x).linear(x, self.weight, self.bias)
+
+
+class ActivatedLinear(nn.Linear):
+    """Takes its input before the activation and the dropout, so that a back end can fuse them."""
+
+    def __init__(self, inputs: int, outputs: int, activation: Activation, p: float) -> None:
+        super().__init__(inputs, outputs)
+        self.activation, self.p = activation, p
+
+    def forward(self, x: Tensor) -> Tensor:
+        p = self.p if self.training else 0.0
+        return kernels_for(x).activated_linear(x, self.weight, self.bias, self.activation, p)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -9,7 +9,7 @@ from fairseq import optim
 from fairseq.optim import lr_scheduler
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.train.adam import Adam
+from w2v_plugin.train.adam import FusedAdam, StackedAdam
 from w2v_plugin.train.optimizer import Optimizer, trainable_weights
 from w2v_plugin.train.parallel import OneDevice
 
@@ -34,5 +34,6 @@ def build_optimizer(cfg: Any, parallel: OneDevice) -> tuple[Optimizer, Any]:
             raise InputError("optimizer.fp16_adam_stats is not supported: Adam's state is fp32.")
         cfg.optimizer.use_old_adam = True  # only its settings are used, so Apex's is no help
     theirs = optim.build_optimizer(_options(cfg), [weight.part for weight in weights])
-    ours = (Adam if name == "adam" else Optimizer)(name, theirs.optimizer, weights, parallel)
+    adam = StackedAdam if parallel.settings.backend.compiles_shapes else FusedAdam
+    ours = (adam if name == "adam" else Optimizer)(name, theirs.optimizer, weights, parallel)
     return ours, lr_scheduler.build_lr_scheduler(cfg.lr_scheduler, theirs)

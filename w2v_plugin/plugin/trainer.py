@@ -105,9 +105,10 @@ class StaticTrainer:
 
     def train_step(self, samples: list[Batch]) -> dict[str, Any]:
         self._set_training(True)
+        self.step.prepare(self.model.frozen)
         for batch in samples:
             self.features.complete(batch)
-        outcome = self.step(samples, self._num_updates, self.model.frozen)
+        outcome = self.step(samples, self._num_updates)
         with metrics.aggregate("train"):
             self._set_num_updates(self._num_updates + 1)
             self.deferred.add(self._num_updates, outcome, samples)

@@ -1,75 +1,149 @@
-"""fairseq's Adam as one pass that can be replayed, and that the device skips after an overflow.
+"""fairseq's Adam, in forms that can be replayed, and that the device skips after an overflow.
 
 It adds epsilon before the bias correction, where torch's adds it after. So the correction is only
-a factor of the step size, which the host works out and sends as a tensor.
+a factor of the step size, which the host works out and sends as a tensor. The host does not wait
+to learn of a skipped update, which therefore counts in the correction.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from w2v_plugin.backends.kernels import AdamGroup
 from w2v_plugin.train.optimizer import Optimizer
+from w2v_plugin.train.stacks import Stacks
+
+_MOMENTS = "exp_avg", "exp_avg_sq"
+_CORRECTED = 2**30  # a step count at which torch's Adam applies no bias correction of its own
 
 
-class Adam(Optimizer):
-    """The inner optimizer only holds the settings and the state.
+def _rates(options: dict[str, Any], ages: Iterable[int]) -> list[float]:
+    """What weight decay leaves of a weight, and then a step size for each age in updates."""
+    lr, (beta1, beta2) = options["lr"], options["betas"]
+    sizes = (lr * math.sqrt(1 - beta2 ** (age + 1)) / (1 - beta1 ** (age + 1)) for age in ages)
+    return [1 - lr * options["weight_decay"], *sizes]
 
-    The host does not wait to learn of a skipped update, which so counts in the bias correction.
-    """
+
+class FusedAdam(Optimizer):
+    """With torch's fused kernel. The inner optimizer only holds the settings and the state."""
 
     replayable = True
 
     def prepare(self) -> None:
         self._states: dict[int, dict[str, Any]] = {}  # by place in `weights`
         self._idle: set[int] = set()
-        for place, weight in enumerate(self.weights):
-            if weight.whole.requires_grad:
-                state = self._states[place] = self.inner.state[weight.part]
-                if not state:
-                    state["exp_avg"] = self.parallel.zeros_like(weight.whole)
-                    state["exp_avg_sq"] = self.parallel.zeros_like(weight.whole)
-                    state["step"] = 0
+        for place, weight in self.trained().items():
+            state = self._states[place] = self.inner.state[self.weights[place].part]
+            if not state:
+                for key in _MOMENTS:
+                    state[key] = self.parallel.place(torch.zeros(weight.shape), weight)
+                state["step"] = 0
 
     def _by_age(self) -> dict[int, list[int]]:
         """Weights differ in age after a freeze, and where LayerDrop has skipped their layer."""
         places = defaultdict(list)
         for place, state in self._states.items():
-            places[state["step"] + 1].append(place)
+            places[state["step"]].append(place)
         return places
 
     def rates(self) -> list[float]:
-        """What weight decay leaves of a weight, and then a step size for each age."""
-        (options,) = self.inner.param_groups
-        lr, (beta1, beta2) = options["lr"], options["betas"]
-        sizes = (lr * math.sqrt(1 - beta2**age) / (1 - beta1**age) for age in self._by_age())
-        return [1 - lr * options["weight_decay"], *sizes]
+        return _rates(self.inner.param_groups[0], self._by_age())
 
     def apply(
         self, gradients: Sequence[Any], rates: Tensor, factor: Tensor, is_finite: Tensor
     ) -> None:
-        (options,), kernels = self.inner.param_groups, self.parallel.settings.backend.kernels
+        (options,) = self.inner.param_groups
         self._idle = {place for place in self._states if gradients[place] is None}
         for number, aged in enumerate(self._by_age().values(), 1):
-            if places := [place for place in aged if place not in self._idle]:
-                group = AdamGroup(
-                    [self.weights[place].part for place in places],
-                    [gradients[place] for place in places],
-                    [self._states[place]["exp_avg"] for place in places],
-                    [self._states[place]["exp_avg_sq"] for place in places],
-                    options["betas"],
-                    options["eps"],
-                )
-                if options["weight_decay"]:
-                    torch._foreach_mul_(group.weights, torch.where(is_finite, rates[0], 1))
-                kernels.adam(group, rates[number], factor, is_finite)
+            if not (places := [place for place in aged if place not in self._idle]):
+                continue
+            weights = [self.weights[place].part for place in places]
+            means, squares = ([self._states[place][key] for place in places] for key in _MOMENTS)
+            if options["weight_decay"]:
+                torch._foreach_mul_(weights, torch.where(is_finite, rates[0], 1))
+            torch._fused_adamw_(
+                weights,
+                [gradients[place] for place in places],
+                means,
+                squares,
+                [],
+                [factor.new_full((), _CORRECTED)] * len(places),
+                lr=rates[number],
+                beta1=options["betas"][0],
+                beta2=options["betas"][1],
+                weight_decay=0.0,
+                eps=options["eps"],
+                amsgrad=False,
+                maximize=False,
+                grad_scale=1 / factor,
+                found_inf=(~is_finite).float(),
+            )
 
     def advance(self) -> None:
         for place, state in self._states.items():
             state["step"] += place not in self._idle
+
+
+class StackedAdam(Optimizer):
+    """For a back end that compiles the update. Every trained weight has a gradient there."""
+
+    replayable = True
+    _stacks: Stacks | None = None
+    _saved: dict[str, dict[str, Any]] | None = None  # the state of weights that are in no stack
+
+    def prepare(self) -> None:
+        self._saved, trained = self.state_dict(), self.trained()
+        states = {place: self._saved.pop(self.weights[place].name, {}) for place in trained}
+        ages = {place: state.get("step", 0) for place, state in states.items()}
+        self._stacks = Stacks(trained, self.parallel, ages)
+        self._ages = [ages[members[0]] for members in self._stacks.members]
+        self._means, self._squares = (
+            self._stacks.upload({place: state[key] for place, state in states.items() if state})
+            for key in _MOMENTS
+        )
+
+    def tensors(self) -> list[Tensor]:
+        return [*self._means, *self._squares]
+
+    def rates(self) -> list[float]:
+        return _rates(self.inner.param_groups[0], self._ages)
+
+    def apply(
+        self, gradients: Sequence[Any], rates: Tensor, factor: Tensor, is_finite: Tensor
+    ) -> None:
+        assert self._stacks is not None
+        (options,), moves = self.inner.param_groups, []
+        beta1, beta2 = options["betas"]
+        stacks = zip(self._stacks.stack(gradients), self._means, self._squares, strict=True)
+        for number, (gradient, mean, square) in enumerate(stacks, 1):
+            gradient = gradient * factor
+            mean.copy_(torch.where(is_finite, beta1 * mean + (1 - beta1) * gradient, mean))
+            square.copy_(torch.where(is_finite, beta2 * square + (1 - beta2) * gradient**2, square))
+            move = rates[number] * mean / (square.sqrt() + options["eps"])
+            moves.append(torch.where(is_finite, move, 0))
+        decay = torch.where(is_finite, rates[0], 1)
+        for place, move in self._stacks.unstack(moves).items():
+            weight = self.weights[place].part
+            weight.copy_((weight * decay if options["weight_decay"] else weight) - move)
+
+    def advance(self) -> None:
+        self._ages = [age + 1 for age in self._ages]
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        state = dict(self._saved or {})
+        if self._stacks is not None:
+            to_host = self.parallel.settings.backend.to_host
+            moments = [self._stacks.unstack(to_host(x)) for x in (self._means, self._squares)]
+            for members, age in zip(self._stacks.members, self._ages, strict=True):
+                for place in members:
+                    own = {key: x[place].clone() for key, x in zip(_MOMENTS, moments, strict=True)}
+                    state[self.weights[place].name] = {**own, "step": age}
+        return state
+
+    def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
+        self._saved = {name: saved[name] for name, _, _ in self.weights if name in saved}

@@ -19,7 +19,7 @@ class Memory(NamedTuple):
     """In bytes."""
 
     state: int  # weights, gradients and Adam's moments
-    layers: int  # what the backward pass needs of them, or the extractor's peak if that is more
+    layers: int  # what the backward pass needs of them
     attention: int  # grows with the square of a row's frames
     loss: int  # grows with the alphabet, and with frames times labels
 
@@ -34,32 +34,39 @@ class MemoryModel:
         self.symbols, self.settings = network.proj.out_features, settings
         weights = sum(weight.numel() for weight in network.parameters())
         trained = sum(weight.numel() for weight in network.trained_weights(frozen=False))
-        self.state = (
-            _FULL * (weights + 3 * trained) // (settings.devices if settings.sharded else 1)
-        )
+        # Between the batches of a captured update, the summed gradients lie beside the new ones.
+        copies = 3 + (settings.accumulates and settings.backend.compiles_shapes)
+        sharing = settings.devices if settings.sharded else 1
+        self.state = _FULL * (weights + copies * trained) // sharing
+        self.kernels = settings.backend.kernels
+        self.half = max(settings.dtype.itemsize, self.kernels.least_bytes)
 
     def estimate(self, shape: Shape, cached: bool = False) -> Memory:
         """`cached` says that the batch holds features, so that no extractor runs."""
-        sizes, kernels = self.sizes, self.settings.backend.kernels
-        frames = shape.rows * shape.frames
+        sizes, kernels, frames = self.sizes, self.kernels, shape.rows * shape.frames
         dropout = self.regularisation.attention_dropout
         attention = kernels.attention_bytes(*shape[:2], sizes.heads, sizes.layers, dropout)
-        loss = _FULL * (4 * frames * self.symbols + 6 * frames * shape.labels)
-        layers = frames * self._kept_a_frame()
+        loss = _FULL * frames * (4 * self.symbols + 6 * shape.labels)
+
+        # These come before or after the layers' peak, and count only where they pass it.
+        spaced = shape.rows * (shape.frames + shape.slots * sizes.pos_kernel // 2)
+        passing = kernels.grouped_copies * self.half * spaced * sizes.dim
         channels, _, stride = sizes.conv_layers[0]
-        first_layer = frames * sizes.hop // stride * channels
+        first_layer, kept = frames * sizes.hop // stride * channels, 0
         if self.regularisation.feature_grad_mult:
-            layers += first_layer * (2 * _FULL + 4 * self.settings.dtype.itemsize)
+            kept = first_layer * (2 * _FULL + 3 * self.half)
         elif not (cached or kernels.works_in_stretches):
-            layers = max(layers, first_layer * 2 * _FULL - attention - loss)
-        return Memory(self.state, layers, attention, loss)
+            passing = max(passing, 2 * _FULL * first_layer)
+        layers = max(frames * self._kept_a_frame(), passing - attention - loss)
+        return Memory(self.state, kept + layers, attention, loss)
 
     def _kept_a_frame(self) -> int:
-        sizes, half = self.sizes, self.settings.dtype.itemsize
-        hidden = 2 * half + bool(self.regularisation.activation_dropout)
-        layer = (7 * half + 2 * _FULL) * sizes.dim + hidden * sizes.ffn_dim
+        """A layer keeps the operands of its products, and in fp32 the inputs of its norms."""
+        sizes = self.sizes
+        products = self.half * (8 * sizes.dim + self.kernels.hidden_copies * sizes.ffn_dim)
+        layer = products + 3 * _FULL * sizes.dim
         if self.regularisation.checkpoint_activations:
-            return layer + sizes.layers * _FULL * sizes.dim
+            return layer + sizes.layers * 3 * _FULL * sizes.dim
         return sizes.layers * layer
 
     def fits(self, shape: Shape) -> bool:

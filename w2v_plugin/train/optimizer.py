@@ -42,6 +42,10 @@ class Optimizer:
     ) -> None:
         self.name, self.inner, self.weights, self.parallel = name, inner, weights, parallel
 
+    def trained(self) -> dict[int, Tensor]:
+        """The weights that are not frozen now, by their place in `weights`."""
+        return {n: x.whole for n, x in enumerate(self.weights) if x.whole.requires_grad}
+
     def prepare(self) -> None:
         """Called whenever the set of trained weights has changed, and at the start."""
 
@@ -61,16 +65,16 @@ class Optimizer:
         """Update with each weight's gradient times `factor`, unless `is_finite` is false."""
         for weight, gradient in zip(self.weights, gradients, strict=True):
             if gradient is not None:
-                weight.part.grad = gradient.copy_(torch.where(is_finite, gradient * factor, 0))
-        if not self.parallel.settings.backend.compiles_shapes:
-            if is_finite:  # this waits for the device
-                self.inner.step()
-            return
-        held = [*(weight.part for weight in self.weights), *self.tensors()]
-        before = [tensor.clone() for tensor in held]
-        self.inner.step()
-        for tensor, old in zip(held, before, strict=True):
-            tensor.copy_(torch.where(is_finite, tensor, old))
+                weight.part.grad = torch.where(is_finite, gradient * factor, 0)
+        if self.parallel.settings.backend.compiles_shapes:
+            held = [*(weight.part for weight in self.weights), *self.tensors()]
+            before = [tensor.clone() for tensor in held]
+            self.inner.step()
+            for tensor, old in zip(held, before, strict=True):
+                tensor.copy_(torch.where(is_finite, tensor, old))
+        elif is_finite:  # this waits for the device
+            self.inner.step()
+        self.inner.zero_grad(set_to_none=True)
 
     def advance(self) -> None:
         """Counts the update."""

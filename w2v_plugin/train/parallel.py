@@ -48,9 +48,6 @@ class OneDevice:
         """A host tensor of the weight's shape, laid out as `own_part(weight)` is."""
         return whole.to(self.settings.backend.device, copy=True)
 
-    def zeros_like(self, weight: Tensor) -> Tensor:
-        return self.place(torch.zeros(weight.shape), weight)
-
     def whole_weights(self) -> dict[str, Tensor]:
         """On the host. All ranks call it; rank 0 gets the result."""
         weights = dict(self.network.named_parameters())
@@ -147,25 +144,26 @@ class Spmd(OneDevice):
     def __init__(self, network: CtcNetwork, settings: Settings) -> None:
         super().__init__(network, settings)
         for weight in network.parameters():
-            self._shard(weight)
+            self._shard(weight, weight)
         if settings.sharded:
             # Otherwise the compiler may split the activations as it does the weights.
             for layer in network.layers:
                 layer.register_forward_hook(lambda _, __, x: settings.backend.keep_rows_split(x))
 
-    def _shard(self, tensor: Tensor) -> Tensor:
-        """Along the first axis that divides evenly, if sharding is on and there is one."""
-        settings = self.settings
-        even = (axis for axis, size in enumerate(tensor.shape) if size % settings.devices == 0)
+    def _shard(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        """Along the weight's first axis that divides evenly, if sharding is on and there is one."""
+        settings, axes = self.settings, enumerate(weight.shape, tensor.dim() - weight.dim())
+        even = (axis for axis, size in axes if size % settings.devices == 0)
         return settings.backend.place(tensor, next(even, None) if settings.sharded else None)
 
     def finish_gradients(self) -> None:
         for weight in self.network.parameters():
             if self.settings.sharded and weight.grad is not None:
-                self._shard(weight.grad)
+                self._shard(weight.grad, weight)
 
     def place(self, whole: Tensor, weight: Tensor) -> Tensor:
-        return self._shard(whole.to(self.settings.backend.device))
+        """Also takes a stack of tensors of the weight's shape."""
+        return self._shard(whole.to(self.settings.backend.device), weight)
 
 
 def parallelize(

@@ -21,6 +21,7 @@ from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.transforms import compile_regions, train_only
 from w2v_plugin.train.optimizer import Optimizer
+from w2v_plugin.train.stacks import Stacks
 
 
 def clip_losses(logits: Tensor, targets: PackedTargets) -> Tensor:
@@ -56,12 +57,11 @@ class Step:
         scaling = settings.loss_scaling
         # The loss scale, and the updates since it changed.
         self._scale = self.backend.upload(torch.tensor([scaling.start if scaling else 1.0, 0.0]))
+        self._kept: list[Tensor] = []
         self._frozen: bool | None = None
 
-    def __call__(self, batches: Sequence[Batch], number: int, frozen: bool) -> Outcome:
+    def __call__(self, batches: Sequence[Batch], number: int) -> Outcome:
         """Makes update `number`, at the optimizer's present learning rate."""
-        if frozen != self._frozen:
-            self._capture(frozen)
         settings = self.settings
         size = sum(x.totals.clips if settings.sentence_avg else x.totals.labels for x in batches)
         share = self.parallel.averaged_over / max(size, 1)
@@ -91,8 +91,10 @@ class Step:
         entropy = [self.settings.seed, update, self.settings.rank, batch]
         return self.backend.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
-    def _capture(self, frozen: bool) -> None:
-        """Starts a phase of the run with its own set of trained weights."""
+    def prepare(self, frozen: bool) -> None:
+        """Call before each update. It acts when the set of trained weights changes."""
+        if frozen == self._frozen:
+            return
         train_only(self.network, self.network.trained_weights(frozen))
         if self.settings.compiled and self._frozen is not None:
             # Dynamo does not notice this change, and would go on with graphs that train nothing.
@@ -102,9 +104,10 @@ class Step:
         self.optimizer.prepare()
         state = [*self.network.parameters(), *self.optimizer.tensors(), self._loss, self._scale]
         if self._keeps_gradients:
-            for weight in self.network.parameters():
-                weight.grad = self.parallel.zeros_like(weight) if weight.requires_grad else None
-                state += [] if weight.grad is None else [weight.grad]
+            self._stacks = Stacks(self.optimizer.trained(), self.parallel)
+            self._kept = self._stacks.upload({})
+            state += self._kept
+        self.backend.begin_steps()
         self._run_whole = self.backend.capture(self._whole, state)
         self._run_accumulate = self.backend.capture(self._accumulate, state)
         self._run_apply = self.backend.capture(self._apply, state, self.optimizer.replayable)
@@ -125,21 +128,35 @@ class Step:
             loss = losses.sum()
             (loss * self._scale[0] if self.settings.loss_scaling else loss).backward()
         self._loss.add_(loss.detach())
+        if self._keeps_gradients:
+            for kept, new in zip(
+                self._kept, self._stacks.stack(self._take_gradients()), strict=True
+            ):
+                kept.add_(new)
         return [losses.detach()]
+
+    def _take_gradients(self) -> list[Any]:
+        """This process's part of each weight's gradient, or None. The weights are left without."""
+        self.parallel.finish_gradients()
+        gradients = []
+        for _, whole, part in self.optimizer.weights:
+            gradients.append(None if whole.grad is None else self.parallel.own_part(whole.grad))
+            whole.grad = None
+            if part is not whole:
+                # FSDP may have moved an uneven shard into padded memory since it was built.
+                part.data = self.parallel.own_part(whole)
+        return gradients
 
     @torch.no_grad()
     def _apply(self, numbers: Tensor) -> list[Tensor]:
         """Turns the gradients into an update, and clears them."""
-        parallel, weights = self.parallel, self.optimizer.weights
-        parallel.finish_gradients()
-        gradients: list[Tensor | None] = []
-        for _, whole, part in weights:
-            gradients.append(None if whole.grad is None else parallel.own_part(whole.grad))
-            if part is not whole:
-                # FSDP may have moved an uneven shard into padded memory since it was built.
-                part.data = parallel.own_part(whole)
+        if self._keeps_gradients:
+            kept = self._stacks.unstack([stack.clone() for stack in self._kept])
+            gradients = [kept.get(place) for place in range(len(self.optimizer.weights))]
+        else:
+            gradients = self._take_gradients()
         squared_norm = self.backend.kernels.squared_norm([x for x in gradients if x is not None])
-        loss, squared_norm = parallel.totals(self._loss[0], squared_norm)
+        loss, squared_norm = self.parallel.totals(self._loss[0], squared_norm)
 
         factor = numbers[0] / self._scale[0]
         norm = squared_norm.sqrt() * factor
@@ -149,12 +166,8 @@ class Step:
             factor = factor * (self.settings.clip_norm / (norm + 1e-6)).clamp(max=1)
         self.optimizer.apply(gradients, numbers[1:], factor, is_finite)
         self._adjust_scale(is_finite)
-        self._loss.zero_()
-        for _, whole, part in weights:
-            if self._keeps_gradients and whole.grad is not None:
-                whole.grad.zero_()
-            else:
-                part.grad = whole.grad = None
+        for total in (self._loss, *self._kept):
+            total.zero_()
         return [figures]
 
     def _adjust_scale(self, is_finite: Tensor) -> None:

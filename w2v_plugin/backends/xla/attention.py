@@ -15,7 +15,7 @@ from w2v_plugin.backends.xla import random
 from w2v_plugin.backends.xla.products import dot
 from w2v_plugin.backends.xla.recompute import after
 
-_MOST_SCORES = 2**28  # on a device at a time, unless one head has more
+_MOST_SCORES = 3 * 2**26  # on a device at a time, unless one head has more
 _PAIRS = ([3], [3]), ([0, 2], [0, 2])  # two of (R, T, H, W), to (R, H, T, T)
 
 
@@ -76,11 +76,11 @@ class _After(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, earlier: Tensor) -> Tensor:
         ctx.shape = earlier.shape
-        return after(query, earlier[:, :, :1])
+        return after(query, earlier)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, (0 * grad[:, :, :1]).expand(ctx.shape)
+        return grad, (0 * grad[:, :1, :1, :1]).expand(ctx.shape)
 
 
 def attend(

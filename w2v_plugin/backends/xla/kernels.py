@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from w2v_plugin.backends.kernels import AdamGroup, Kernels, compute_type
+from w2v_plugin.backends.kernels import Activation, Kernels, compute_type
 from w2v_plugin.backends.xla import attention, mesh, products, random
 from w2v_plugin.backends.xla.recompute import Recomputed
 
 
 class XlaKernels(Kernels):
     rounds_fp32_products = True  # on a TPU, to bf16
+    least_bytes = 4  # on a CPU it holds bf16 as fp32; what a TPU saves on that is unmeasured
+    hidden_copies, grouped_copies = 1, 64
 
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return random.uniform(shape, device)
@@ -25,6 +28,12 @@ class XlaKernels(Kernels):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = products.linear(x, weight)
         return (y if bias is None else y + bias).to(compute_type(x))
+
+    def activated_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
+    ) -> Tensor:
+        """Keeps `x` alone, where the compiler would keep three arrays of its size."""
+        return Recomputed.apply(super().activated_linear, x, weight, bias, activation, p)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         """`F.layer_norm` becomes a batch norm, for which every device gathers the whole batch."""
@@ -43,7 +52,7 @@ class XlaKernels(Kernels):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, groups: int = 1
     ) -> Tensor:
         if groups > 1 and stride == 1:
-            y = products.grouped_convolution(x, weight, groups)
+            y = Recomputed.apply(products.grouped_convolution, x, weight, groups)
         elif groups == 1 and weight.requires_grad:  # for the sake of an fp32 gradient
             y = products.strided_convolution(x, weight, stride)
         else:
@@ -66,23 +75,16 @@ class XlaKernels(Kernels):
         return attention.attend(query, key, value, mask, p, mesh.size())
 
     def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
-        """Three fp32 arrays, of one layer at a time."""
-        return 3 * 4 * attention.heads_at_once(rows, frames, heads) * rows * frames**2
+        """Four fp32 arrays, of one layer at a time."""
+        return 4 * 4 * attention.heads_at_once(rows, frames, heads) * rows * frames**2
 
     def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
         return Recomputed.apply(function, x, *rest)
 
     def squared_norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Every reduction is a kernel to compile, so the many small vectors share one."""
-        vectors = torch.cat([tensor for tensor in tensors if tensor.dim() == 1])
-        pieces = [vectors, *(tensor for tensor in tensors if tensor.dim() != 1)]
-        return torch.stack([(piece * piece).sum() for piece in pieces]).sum()
-
-    def adam(self, group: AdamGroup, size: Tensor, factor: Tensor, is_finite: Tensor) -> None:
-        beta1, beta2 = group.betas
-        for weight, gradient, mean, square in zip(*group[:4], strict=True):
-            gradient = gradient * factor
-            mean.copy_(torch.where(is_finite, beta1 * mean + (1 - beta1) * gradient, mean))
-            square.copy_(torch.where(is_finite, beta2 * square + (1 - beta2) * gradient**2, square))
-            moved = weight - size * mean / (square.sqrt() + group.eps)
-            weight.copy_(torch.where(is_finite, moved, weight))
+        """Every reduction is a kernel to compile, so tensors of one shape share one."""
+        by_shape = defaultdict(list)
+        for tensor in tensors:
+            by_shape[tensor.shape].append(tensor)
+        stacks = map(torch.stack, by_shape.values())
+        return torch.stack([(stack * stack).sum() for stack in stacks]).sum()

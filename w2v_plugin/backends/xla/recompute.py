@@ -18,11 +18,15 @@ def after(x: Tensor, earlier: Tensor) -> Tensor:
     Otherwise it merges the second computation with the first. It keeps a product with zero, for
     the sake of NaN, whereas on a CPU it drops optimization barriers before it schedules.
     """
-    return x + (0 * earlier).to(x.dtype)
+    a_row = earlier[(slice(None), *[slice(1)] * (earlier.dim() - 1))]
+    return x + (0 * a_row).to(x.dtype)
 
 
 class Recomputed(torch.autograd.Function):
-    """Activation checkpointing of a `function(x, *rest)` whose result has the shape of `x`."""
+    """`function(x, *rest)`, keeping only its arguments. Its result has the rows and rank of `x`.
+
+    What no gradient needs is dropped from the second run, such as a product at its end.
+    """
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
@@ -35,9 +39,13 @@ class Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x = after(ctx.saved_tensors[0], grad).requires_grad_()
+        wanted = zip(ctx.rest, ctx.needs_input_grad[2:], strict=True)
+        rest = [value.detach().requires_grad_() if needed else value for value, needed in wanted]
         dtype, mixed = ctx.autocast
         autocast = torch.autocast("xla", dtype if mixed else None, mixed)
         with random.starting_at(ctx.start), torch.enable_grad(), autocast:
-            y = ctx.function(x, *ctx.rest)
+            y = ctx.function(x, *rest)
         y.backward(grad)
-        return None, x.grad, *[None] * len(ctx.rest)
+        values: list[Any] = [None, x, *rest]
+        inputs = zip(values, ctx.needs_input_grad, strict=True)
+        return tuple(value.grad if needed else None for value, needed in inputs)

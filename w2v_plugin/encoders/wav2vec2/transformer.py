@@ -14,7 +14,7 @@ from w2v_plugin.backends import kernels_for
 from w2v_plugin.backends.kernels import compute_type
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.nn.attention import SelfAttention
-from w2v_plugin.nn.layers import LayerNorm, Linear, dropout
+from w2v_plugin.nn.layers import ActivatedLinear, LayerNorm, Linear, dropout
 from w2v_plugin.nn.layout import Layout, count_to
 from w2v_plugin.nn.regularisation import Regularisation
 
@@ -64,17 +64,22 @@ class PositionalConv(nn.Module):
 class TransformerLayer(nn.Module):
     def __init__(self, architecture: Architecture, regularisation: Regularisation) -> None:
         super().__init__()
-        self.pre_norm, self.activation = architecture.pre_norm, architecture.activation
+        self.pre_norm = architecture.pre_norm
         self.regularisation = regularisation
         self.self_attn = SelfAttention(
             architecture.dim, architecture.heads, regularisation.attention_dropout
         )
         self.self_attn_layer_norm = LayerNorm(architecture.dim, architecture.norm_eps)
         self.fc1 = Linear(architecture.dim, architecture.ffn_dim)
-        self.fc2 = Linear(architecture.ffn_dim, architecture.dim)
+        self.fc2 = ActivatedLinear(
+            architecture.ffn_dim,
+            architecture.dim,
+            _ACTIVATIONS[architecture.activation],
+            regularisation.activation_dropout,
+        )
         self.final_layer_norm = LayerNorm(architecture.dim, architecture.norm_eps)
         for module in self.modules():
-            if isinstance(module, Linear):
+            if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
 
@@ -92,9 +97,7 @@ class TransformerLayer(nn.Module):
         return dropout(self.self_attn(x, layout), self.regularisation.dropout, self.training)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        hidden = _ACTIVATIONS[self.activation](self.fc1(x))
-        hidden = dropout(hidden, self.regularisation.activation_dropout, self.training)
-        return dropout(self.fc2(hidden), self.regularisation.dropout, self.training)
+        return dropout(self.fc2(self.fc1(x)), self.regularisation.dropout, self.training)
 
 
 class Transformer(nn.Module):

@@ -20,6 +20,7 @@ from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+QUICK_XLA = "--xla_backend_optimization_level=0"  # tiny models take longer to compile than to run
 LETTERS = "abcde|"
 CONVOLUTIONS = ((16, 10, 5), *[(16, 3, 2)] * 4, *[(16, 2, 2)] * 2)
 
@@ -180,6 +181,7 @@ def train_command(data, model, save_dir, *overrides, recipe="demo", ranks=1):
 
 def environment(**changes):
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    changes = {"XLA_FLAGS": QUICK_XLA, **changes}
     return {**os.environ, **loopback, **{name: str(value) for name, value in changes.items()}}
 
 

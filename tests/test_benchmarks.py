@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import summary, training, transcription, xla
+from benchmarks import hlo, summary, training, transcription, xla
 from benchmarks.trainers import OURS, STOCK, read_log
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 
@@ -84,3 +84,14 @@ def test_the_operations_are_those_that_torch_counts_in_transformers():
     assert extractor == sum(counter.get_flop_counts()["Wav2Vec2Model.feature_extractor"].values())
     # transformers computes one frame more of the positional convolution, and drops it.
     assert extractor + encoder == pytest.approx(counter.get_total_flops(), rel=1e-4)
+
+
+def test_a_programs_operations_are_counted():
+    program = """
+  %a = bf16[2,3,4]{2,1,0} parameter(0)
+  %b.1 = bf16[5,4]{1,0} parameter(1)
+  %c = f32[2,3,5]{2,1,0} dot(%a, %b.1), lhs_contracting_dims={2}, rhs_contracting_dims={1}
+  %d = f32[2,3,5]{2,1,0} exponential(%c)
+  ROOT %e = f32[2]{0} reduce(%d, %zero), dimensions={1,2}, to_apply=%add
+"""
+    assert hlo.operations(program) == (2 * 2 * 3 * 5 * 4, 30 + 30)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support import tiny_architecture
+from tests.plugin.test_faults import spoil
+from tests.support import tiny_architecture, write_corpus
 from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.batches import Batching, PackedSplit
 from w2v_plugin.corpus.dictionary import read_dictionary
@@ -48,3 +49,36 @@ def test_a_cpu_keeps_what_fits(corpus):
     features.choose([data := packed(corpus, network)])
     assert read_epoch(features, data, 0) > read_epoch(features, data, 1) > 0
     assert 0 < features.cache.size <= 20_000
+
+
+@pytest.fixture
+def accelerator(device):
+    if device.type == "cpu":
+        pytest.skip("a CPU caches clip by clip")
+    return device
+
+
+def cached_on(device, corpus, gigabytes):
+    network = CtcNetwork(tiny_architecture(), 10).to(device)
+    features = Features(network, Settings(backend=backend_of(device)), gigabytes)
+    splits = [packed(corpus, network, name) for name in ("train", "valid")]
+    lines = features.choose(splits)
+    for data in splits:
+        features.fill(data, threads=2)
+    return features, splits, lines
+
+
+def test_an_accelerator_caches_a_split_whole_or_not_at_all(accelerator, corpus):
+    features, (train, valid), lines = cached_on(accelerator, corpus, 4e-5)
+    assert "train features are not cached" in lines[0] and "valid features are cached" in lines[1]
+    assert train.load(train.steps(0, True), 0).audio.features is None
+    assert features.cache.size == 4 * 16 * valid.frames.sum()
+    assert read_epoch(features, valid, 5, atol=1e-2) == 0
+
+
+def test_a_clip_that_overflows_spoils_no_other_in_the_cache(accelerator, tmp_path):
+    corpus = spoil(write_corpus(tmp_path), [5], 3e38)
+    features, (train, _), _ = cached_on(accelerator, corpus, None)
+    steps = train.steps(0, shuffle=False)
+    assert any(5 in row and row[1:] for row in train.rows_of(steps, steps.table[:, 0])[1])
+    assert [n for n in range(24) if not features.cache.get(("train", n)).isfinite().all()] == [5]

@@ -5,6 +5,8 @@ from pathlib import Path
 import fairseq
 import torch
 
+from tests.support import QUICK_XLA
+
 STOCK_RECIPES = Path(fairseq.__file__).parent / "examples/wav2vec/config/finetuning"
 OUR_NAMES = (
     "task._name=static_audio_finetuning",
@@ -21,9 +23,9 @@ ALL_RANDOMNESS = (
 SGD = ("optimizer._name=sgd", "~optimizer.adam_betas", "~optimizer.adam_eps")
 
 
-def on_xla(count=1):
+def on_xla(count=1, flags=""):
     """The options of `train` for so many XLA devices; add `device=tpu` to the overrides."""
-    return {"env": {"CPU_NUM_DEVICES": count}}
+    return {"env": {"CPU_NUM_DEVICES": count, "XLA_FLAGS": f"{QUICK_XLA} {flags}"}}
 
 
 def column(run, key, tag="train_inner"):

@@ -73,3 +73,19 @@ def test_validation_can_use_a_language_model(corpus, pretrained, tmp_path):
     heard = " ".join(re.findall(r"hypothesis: (.*)", run.output)).split()
     assert set(heard) == {"ab"}
     assert run.logged("valid")[-1]["wer"] != run.logged("valid")[-1]["raw_wer"]
+
+
+@pytest.mark.parametrize(
+    "mode", ["one shape", "eager", pytest.param("xla", marks=pytest.mark.slow)]
+)
+def test_a_far_longer_clip_is_named_and_gets_its_own_shape(pretrained, tmp_path, mode, request):
+    if mode == "xla":
+        request.getfixturevalue("xla")
+    data = write_corpus(tmp_path / "data", train=200)
+    add_clip(data, "lecture", np.random.default_rng(0).normal(0, 0.1, 480000), "a |")
+    choice = {"one shape": "task.max_shapes=1", "eager": "device=cpu", "xla": "device=tpu"}[mode]
+    options = "dataset.max_tokens=640000", "optimization.max_update=99", "optimization.max_epoch=1"
+    run = train(data, pretrained["base"], tmp_path / "out", choice, *options)
+    words = "task.max_shapes=1 makes every row" if mode == "one shape" else "the widest shape is"
+    assert re.search(rf"{words}.* of train .*train.tsv:202 \(lecture.wav\)", run.output)
+    assert sum(column(run, "nsentences")) == 201

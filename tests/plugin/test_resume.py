@@ -110,9 +110,14 @@ def test_a_changed_dictionary_is_refused_and_the_way_out_works(corpus, pretraine
     torch.testing.assert_close(new[5:], old[4:])
 
 
-def test_a_checkpoint_of_format_1_still_resumes(corpus, tmp_path):
+@pytest.mark.parametrize("mode", ["eager", pytest.param("xla", marks=slow)])
+def test_a_checkpoint_of_format_1_still_resumes(corpus, tmp_path, mode, request):
     """Never rewrite this file: it stands for those that users have stored."""
-    shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
-    run = train(corpus, "no/longer/there.pt", tmp_path, "optimization.max_update=5")
+    stored = shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
+    before = torch.load(stored, weights_only=True)["last_optimizer_state"]["state"]
+    run = run_in(mode, request, corpus, "no/longer/there.pt", tmp_path, "optimization.max_update=5")
     assert column(run, "num_updates") == [4, 5]
-    assert {x["step"] for x in run.state()["last_optimizer_state"]["state"].values()} >= {5}
+    after = run.state()["last_optimizer_state"]["state"]
+    assert after.keys() == before.keys() and {x["step"] for x in after.values()} >= {5}
+    for name, old in before.items():  # two updates shrink the second moment by 4% at most
+        assert (after[name]["exp_avg_sq"] >= 0.96 * old["exp_avg_sq"]).all()

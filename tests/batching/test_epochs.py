@@ -1,0 +1,49 @@
+"""The loader works ahead, across epochs and on several rows at once, and changes no batch."""
+
+import threading
+
+import pytest
+import torch
+
+from tests.support import tiny_architecture
+from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching.epochs import Epochs
+from w2v_plugin.corpus.dictionary import read_dictionary
+from w2v_plugin.corpus.split import load_split
+
+
+@pytest.fixture
+def data(corpus):
+    split = load_split(corpus, "train", "ltr", read_dictionary(corpus / "dict.ltr.txt"))
+    batching = Batching(tiny_architecture(), False, 32000, None, 1, devices=4, rank=None)
+    return PackedSplit("train", split, batching, True)
+
+
+def test_workers_change_no_batch(data):
+    alone, threaded = Epochs(data, 1, 0), Epochs(data, 1, 4)
+    for _ in range(3):
+        for one, other in zip(alone.next_epoch(), threaded.next_epoch(), strict=True):
+            torch.testing.assert_close(one.audio + one.targets, other.audio + other.targets)
+            assert alone.state_dict()["iterations_in_epoch"] == threaded.position
+
+
+def test_the_next_epoch_is_loading_before_it_is_asked_for(data):
+    loaded = threading.Semaphore(0)
+    epochs = Epochs(data, 1, 2, lambda batch: loaded.release() or batch)
+    steps = len(list(epochs.next_epoch()))
+    assert all(loaded.acquire(timeout=60) for _ in range(steps + 2))
+    assert epochs.epoch == 1 and epochs.state_dict()["finished"]
+
+
+def test_the_devices_rows_are_read_at_the_same_time(data, monkeypatch):
+    """Each row's first clip waits for the three other rows."""
+    steps, meeting, read = data.steps(0, False), threading.Barrier(4, timeout=60), data.split.audio
+    firsts = {row[0] for row in data.rows_of(steps, steps.table[0])[1]}
+
+    def audio(clip):
+        if clip in firsts:
+            meeting.wait()
+        return read(clip)
+
+    monkeypatch.setattr(data.split, "audio", audio)
+    assert data.load(steps, 0, threads=4).audio.lengths[:, 0].count_nonzero() == 4

@@ -18,6 +18,7 @@ _SAMPLE = 800  # clips
 _ALIGN = 8  # frames and labels; matrix units work in tiles
 _FEWEST_TILES = 4  # in a batch, for rounding to the hardware's multiple to be worth its padding
 _BATCH_OVERHEAD = 100  # frames' worth of work that a batch costs whatever it holds
+_MORE_BATCHES = 1.05  # at most, for the sake of the hardware's multiple
 _SMALLEST_GAIN = 0.003  # of the cost, for which another shape is worth having
 _OUTLIER_GAIN = 0.15  # the same, for a shape that may have to be compiled
 _OUTLIER_RATIO = 1.5  # of the longest clip to the longest that is no outlier, at least
@@ -54,6 +55,7 @@ class _Planner:
 
     def __init__(self, frames: np.ndarray, labels: np.ndarray, limits: _Limits) -> None:
         self.limits, self.budget, self.gap = limits, limits.budget, limits.encoder.gap
+        self.multiple = limits.hardware.multiple_within(limits.budget)
         self.longest, self.count = int(frames.max()) + self.gap, len(frames)
         chosen = np.arange(self.count)
         if self.count > _SAMPLE:
@@ -65,16 +67,22 @@ class _Planner:
     def _pack(self, shapes: list[Shape]) -> Packing:
         return pack(self.frames, self.labels, shapes, self.gap, 0, self.limits.max_clips)
 
-    def cost(self, shapes: list[Shape]) -> float:
-        packing, total = self._pack(shapes), 0.0
+    def _batches(self, shapes: list[Shape]) -> dict[Shape, float]:
+        """How many of each shape an epoch has."""
+        packing, counts = self._pack(shapes), {}
         for kind, shape in enumerate(packing.shapes):
             rows = np.diff(packing.batch_bounds)[packing.batch_shapes == kind]
-            batches: float = round_up(len(rows), self.limits.hardware.in_step)
-            if self.count > _SAMPLE and batches:  # the whole corpus would fill the last batch
-                batches = self.scale * (len(rows) - 1 + rows[-1] / shape.rows)
-            row = self.limits.encoder.row_cost(shape.frames, shape.slots)
-            total += batches * (shape.rows * row + _BATCH_OVERHEAD)
-        return total
+            counts[shape] = float(round_up(len(rows), self.limits.hardware.in_step))
+            if self.count > _SAMPLE and len(rows):  # the whole corpus would fill the last batch
+                counts[shape] = self.scale * (len(rows) - 1 + rows[-1] / shape.rows)
+        return counts
+
+    def cost(self, shapes: list[Shape]) -> float:
+        row_cost = self.limits.encoder.row_cost
+        return sum(
+            count * (shape.rows * row_cost(shape.frames, shape.slots) + _BATCH_OVERHEAD)
+            for shape, count in self._batches(shapes).items()
+        )
 
     def _shape(self, width: int) -> Shape:
         """As many rows of this width as fit, with slots for a typical row and no label limit."""
@@ -83,12 +91,12 @@ class _Planner:
         slots = min(int(np.ceil(1.25 * width / fitting.mean())), len(fitting))
         return Shape(rows, width, slots, 2**31)
 
-    def _widths(self, low: int, high: int, count: int) -> list[int]:
+    def _widths(self, low: int, high: int, count: int, liked: int) -> list[int]:
         """From `low` to about `high`: some that use the whole budget, and some evenly spaced."""
         spaced = np.geomspace(low, high, count).round().astype(int)
         filling = self.budget // (self.budget // spaced)
         # A clip that nearly fills the budget may leave no room to round up.
-        for multiple in (self.limits.hardware.multiple_within(self.budget), _ALIGN, 1):
+        for multiple in (liked, _ALIGN, 1):
             rounded = {round_up(x, multiple) for x in spaced} | {*(filling // multiple * multiple)}
             if widths := sorted(int(x) for x in rounded if low <= x <= self.budget):
                 break
@@ -114,11 +122,18 @@ class _Planner:
                 shapes[index], cost = trial[index], trial_cost
         return cost
 
+    def _candidates(self, multiple: int) -> list[Shape]:
+        widths = self._widths(self.longest, min(self.budget, 4 * self.longest), 20, multiple)
+        return [self._shape(width) for width in widths]
+
     def plan(self, max_shapes: int) -> tuple[float, list[Shape]]:
-        widths = self._widths(self.longest, min(self.budget, 4 * self.longest), 20)
-        shapes = [self._shape(width) for width in widths]
+        shapes = self._candidates(self.multiple)
         # Attention's memory grows with the width. Fewer rows would change the audio in an update.
         shapes = list(filter(self._fits, shapes)) or shapes
+        if self.multiple > _ALIGN:  # so would a width that leaves much of the budget unused
+            usual = min(([shape] for shape in self._candidates(_ALIGN)), key=self.cost)
+            most = _MORE_BATCHES * self._batches(usual)[usual[0]]
+            shapes = [x for x in shapes if self._batches([x])[x] <= most] or shapes
         plans = sorted(([shape] for shape in shapes), key=self.cost)[:3]
         best = min((self._trim(plan, 0, self.cost(plan)), plan) for plan in plans)
         return best if max_shapes == 1 else min(best, self._grow(shapes[0], max_shapes))
@@ -127,7 +142,7 @@ class _Planner:
         """Start from a shape that holds every clip, and add the best narrower one in turn."""
         shapes, cost = [widest], self.cost([widest])
         typical = int(np.quantile(self.sizes, 0.1, method="higher"))
-        widths = self._widths(typical, self.longest, 12)
+        widths = self._widths(typical, self.longest, 12, self.multiple)
         candidates = {self._shape(width) for width in widths if width < self.longest}
         while len(shapes) < max_shapes:
             trials = [(self.cost([*shapes, c]), c) for c in candidates]

@@ -65,8 +65,8 @@ def _number(like: Op, value: int) -> Op:
 
 
 def _shifted(x: Op, bits: int) -> Op:
-    """A logical shift right. `>>` fails, as torch-xla's table of operations has this spelling."""
-    return xb.mkop("ShifRight", (x.op, _number(x, bits).op))
+    """A logical shift right. torch-xla has only an arithmetic one, and `>>` misspells its name."""
+    return xb.mkop("ShifRight", (x.op, _number(x, bits).op)) & _number(x, 2 ** (32 - bits) - 1)
 
 
 def _mix(x: Op) -> Op:

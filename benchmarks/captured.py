@@ -15,7 +15,7 @@ from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, contender_table, ratio, spreads, table
 from benchmarks.trainers import OURS, train
 
-_REPLAYED, _TRACED, _EAGER = "XLA, replayed", "XLA, traced", "eager"
+_REPLAYED, _EAGER = "XLA, replayed", "eager"
 _THIN_TOKENS = 16_000
 _RECIPE_TOKENS = 3_200_000
 
@@ -27,16 +27,14 @@ def _thin_runs(bench: Bench, title: str, layers: int, modes: list[str]) -> dict[
     models.write_pretrained(model := bench.scratch / "thin.pt", replace(models.THIN, layers=layers))
 
     def contender(mode: str, log: Path) -> Run:
-        updates = 16 if bench.quick or mode == _TRACED else 600
+        updates = 16 if bench.quick else 600
         settings = {
             "optimization.max_update": updates,
             "dataset.max_tokens": _THIN_TOKENS,
             "model.mask_channel_length": 4,
             "task.max_shapes": 1,
         }
-        environment = {"W2V_XLA_REPLAY": "0"} if mode == _TRACED else {}
-        options: dict[str, Any] = {"watch": "clock", "environment": environment}
-        return train(bench, OURS, model, data, settings, log, mode != _EAGER, **options)
+        return train(bench, OURS, model, data, settings, log, mode != _EAGER, watch="clock")
 
     contenders = {mode: partial(contender, mode) for mode in modes}
     return interleave(title, contenders, bench.rounds, bench.logs)
@@ -52,7 +50,7 @@ def _an_update(run: Run, clock: int) -> float:
 
 
 def host_time(bench: Bench) -> Report:
-    runs = _thin_runs(bench, "xla-host", 24, [_REPLAYED, _TRACED])
+    runs = _thin_runs(bench, "xla-host", 24, [_REPLAYED])
     wall, host = (spreads(runs, lambda run, n=n: 1000 * _an_update(run, n)) for n in (0, 1))
     header = ["Main thread's CPU, ms an update", "Whole update, ms"]
     note = (

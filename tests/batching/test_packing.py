@@ -104,3 +104,11 @@ def test_a_width_whose_attention_does_not_fit_is_passed_over():
     (free,) = plan_shapes(*arguments, XLA)
     (held,) = plan_shapes(*arguments, Hardware(128, 1, fits=lambda x: x.frames < free.frames))
     assert 800 < held.frames < free.frames and held.rows == 10000 // held.frames
+
+
+@pytest.mark.parametrize("multiple", [8, 128])
+def test_a_batch_that_does_not_fit_is_not_halved_in_silence(multiple):
+    frames = np.append(np.random.default_rng(0).integers(500, 800, 3000), 1750)
+    small = Hardware(multiple, fits=lambda shape: shape.rows * shape.frames < 3000)
+    (shape,) = plan_shapes(frames, frames // 4, 4000, Architecture(), 1, None, small)
+    assert shape.rows * shape.frames > 3500  # and the plan warns

@@ -47,7 +47,9 @@ def test_every_recipe_fits_a_tpu_core_with_its_own_batch(xla, path):
     for longest in (860, 1230, 1750, budget - 1):  # the last is all that the recipe admits
         frames = np.append(read_speech, min(longest, budget - 1))
         arguments = frames, frames // 3, budget, sizes, 3
-        shapes = plan_shapes(*arguments, hardware=Hardware(128, 1, fits=model.fits))
+        shapes = plan_shapes(
+            *arguments, hardware=Hardware(128, 1, fits=lambda x: model.fits(x, 16e9))
+        )
         assert max(model.estimate(shape).total for shape in shapes) < 16e9
         ours, free = (
             len(pack(frames, frames // 3, x, 1, 0)) for x in (shapes, plan_shapes(*arguments[:4]))

@@ -131,7 +131,8 @@ class CpuKernels(Kernels):
     def activated_linear(
         self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
     ) -> Tensor:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if traced or not torch.is_grad_enabled():
             return super().activated_linear(x, weight, bias, activation, p)
         y = _ActivatedLinear.apply(x.flatten(0, -2), weight, bias, activation, p)
         return y.view(*x.shape[:-1], -1)
@@ -158,7 +159,8 @@ def _tune_malloc(mapped_from: int) -> None:
         mallopt, fast_bins, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, 1, -1, -3
         mallopt(fast_bins, 0)  # their scraps would keep the holes between tensors from merging
         mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, mapped_from)
+        if not mallopt(mmap_threshold, mapped_from):
+            mallopt(mmap_threshold, 2**25)  # the most that glibc takes before 2.35
 
 
 class Cpu(Backend):

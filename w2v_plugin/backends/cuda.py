@@ -6,8 +6,9 @@ import contextlib
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from w2v_plugin.backends.base import Backend
+from w2v_plugin.backends.base import Backend, Tree
 from w2v_plugin.errors import InputError
 
 
@@ -36,6 +37,11 @@ class Cuda(Backend):
     def native_types(self) -> list[torch.dtype]:
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return [torch.bfloat16, torch.float16] if has_bf16 else [torch.float16]
+
+    def upload_rows(self, tensors: Tree) -> Tree:
+        """Only pins them, so that the network's own copies do not block."""
+        with torch.cuda.device(self.device):  # a loader's thread would start on the first GPU
+            return tree_map_only(Tensor, Tensor.pin_memory, tensors)
 
     def seeded(self, seed: Tensor) -> contextlib.AbstractContextManager[None]:
         torch.cuda.manual_seed(int(seed))

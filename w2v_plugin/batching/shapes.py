@@ -18,7 +18,7 @@ _SAMPLE = 800  # clips
 _ALIGN = 8  # frames and labels; matrix units work in tiles
 _FEWEST_TILES = 4  # in a batch, for rounding to the hardware's multiple to be worth its padding
 _BATCH_OVERHEAD = 100  # frames' worth of work that a batch costs whatever it holds
-_MORE_BATCHES = 1.05  # at most, for the sake of the hardware's multiple
+_MORE_BATCHES = 1.05  # at most, for the sake of the hardware's multiple or memory
 _SMALLEST_GAIN = 0.003  # of the cost, for which another shape is worth having
 _OUTLIER_GAIN = 0.15  # the same, for a shape that may have to be compiled
 _OUTLIER_RATIO = 1.5  # of the longest clip to the longest that is no outlier, at least
@@ -117,7 +117,7 @@ class _Planner:
                 trial = [*shapes]
                 trial[index] = shapes[index]._replace(**{field: size})
                 trial_cost = self.cost(trial)
-                if trial_cost >= cost:
+                if trial_cost >= cost or self._fits(trial[index]) < self._fits(shapes[index]):
                     break
                 shapes[index], cost = trial[index], trial_cost
         return cost
@@ -128,12 +128,13 @@ class _Planner:
 
     def plan(self, max_shapes: int) -> tuple[float, list[Shape]]:
         shapes = self._candidates(self.multiple)
-        # Attention's memory grows with the width. Fewer rows would change the audio in an update.
-        shapes = list(filter(self._fits, shapes)) or shapes
-        if self.multiple > _ALIGN:  # so would a width that leaves much of the budget unused
+        if self.multiple > _ALIGN or not all(map(self._fits, shapes)):
+            # Neither the multiple nor the memory may take audio out of an update.
             usual = min(([shape] for shape in self._candidates(_ALIGN)), key=self.cost)
-            most = _MORE_BATCHES * self._batches(usual)[usual[0]]
-            shapes = [x for x in shapes if self._batches([x])[x] <= most] or shapes
+            counts = {shape: self._batches([shape])[shape] for shape in shapes}
+            most = max(_MORE_BATCHES * self._batches(usual)[usual[0]], min(counts.values()))
+            shapes = [shape for shape in shapes if counts[shape] <= most]
+            shapes = list(filter(self._fits, shapes)) or shapes
         plans = sorted(([shape] for shape in shapes), key=self.cost)[:3]
         best = min((self._trim(plan, 0, self.cost(plan)), plan) for plan in plans)
         return best if max_shapes == 1 else min(best, self._grow(shapes[0], max_shapes))
@@ -144,6 +145,7 @@ class _Planner:
         typical = int(np.quantile(self.sizes, 0.1, method="higher"))
         widths = self._widths(typical, self.longest, 12, self.multiple)
         candidates = {self._shape(width) for width in widths if width < self.longest}
+        candidates = set(filter(self._fits, candidates)) if self._fits(widest) else candidates
         while len(shapes) < max_shapes:
             trials = [(self.cost([*shapes, c]), c) for c in candidates]
             if not trials or min(trials)[0] > cost * (1 - _SMALLEST_GAIN):

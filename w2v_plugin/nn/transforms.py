@@ -1,11 +1,11 @@
 """What is applied to a network from outside: freezing, activation checkpointing and compiling.
 
-All work in place and keep the weights' names. The hooks of DDP and FSDP stay outside them.
+All work in place and keep the weights' names.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,25 +21,28 @@ def train_only(network: nn.Module, weights: Iterable[nn.Parameter]) -> None:
         weight.requires_grad_(weight in trained)
 
 
-class _Recomputed:
-    def __init__(self, forward: Callable[..., Tensor]) -> None:
-        self.forward = forward
+class Layer(nn.Module):
+    """A module that `checkpoint_layers` can act on. Its first argument is the residual stream."""
+
+    recomputed = False
 
     def __call__(self, x: Tensor, *rest: Any) -> Tensor:
-        if not x.requires_grad:
-            return self.forward(x, *rest)
-        return kernels_for(x).recompute(self.forward, x, *rest)
+        if self.recomputed and x.requires_grad:
+            return kernels_for(x).recompute(super().__call__, x, *rest)
+        return super().__call__(x, *rest)
 
 
 def checkpoint_layers(layers: Iterable[nn.Module]) -> None:
     """Each layer keeps only its input, and runs again in the backward pass."""
     for layer in layers:
-        layer.forward = _Recomputed(layer.forward)
+        assert isinstance(layer, Layer)
+        layer.recomputed = True
 
 
 def compile_regions(regions: Iterable[tuple[Any, str]]) -> None:
-    """Compiles each (module, method). Layers of one class share a compilation."""
+    """Compiles each (module, method). Layers of one class share a compilation.
+
+    The hooks of DDP and FSDP, and checkpointing, stay outside the graphs.
+    """
     for owner, name in regions:
-        if isinstance(getattr(owner, name), _Recomputed):
-            owner, name = getattr(owner, name), "forward"
         setattr(owner, name, torch.compile(getattr(owner, name), fullgraph=True, dynamic=False))

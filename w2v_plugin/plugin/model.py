@@ -66,7 +66,7 @@ class StaticWav2VecCtc(BaseFairseqModel):
         return f"{type(self).__name__}({self.w2v_encoder.architecture})"
 
     def set_num_updates(self, num_updates: int) -> None:
-        """Freezing happens here: reading the count in `forward` would recompile at every step."""
+        """Freezes the encoder for a loop of your own too. Our step only reads `frozen`."""
         frozen = num_updates < self.freeze_updates
         if frozen != self.frozen:
             self.frozen = frozen

@@ -28,7 +28,7 @@ class TaskConfig(AudioFinetuningConfig):
         None, "batch shapes; default: 8, or if compiled or on XLA 1 and more for outliers"
     )
     feature_cache_gb: Optional[float] = _option(
-        None, "host memory for a frozen extractor's output; default: 1 on a CPU, or 4"
+        None, "host memory a process for a frozen extractor's output; default: 1 (CPU) or 4"
     )
 
 

@@ -82,11 +82,11 @@ class StaticTrainer:
     def _iterator(self, name: str, training: bool) -> EpochIterator:
         options, settings = self.cfg.dataset, self.settings
         backend = settings.backend
-        hardware = Hardware(
-            multiple=backend.frame_multiple,
-            in_step=backend.device_count(),
-            fits=MemoryModel(self.model.w2v_encoder, settings).fits,
-        )
+        hardware = Hardware(backend.frame_multiple, in_step=backend.device_count())
+        if training and backend.memory():
+            limit = min(self.parallel.gather(backend.memory()))  # all ranks must plan alike
+            model = MemoryModel(self.model.w2v_encoder, settings)
+            hardware = replace(hardware, fits=lambda shape: model.fits(shape, limit))
         max_shapes = COMPILED_SHAPES if settings.compiles_shapes else EAGER_SHAPES
         if settings.compiles_shapes and not self.cfg.task.max_shapes:
             hardware = replace(hardware, common_shapes=1)

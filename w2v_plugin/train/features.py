@@ -62,9 +62,7 @@ class Features:
             if fits or self.backend.is_host:
                 data.cache, promised[data.name] = cache, data.packed
             if fits:
-                lines.append(
-                    f"{data.name} features are cached, in {size / 1e9:.2f} GB of host memory"
-                )
+                lines.append(f"{data.name} features are cached, in {size / 1e9:.2f} GB a process")
             else:
                 lines.append(
                     f"{data.name} features are {'not all' if data.cache else 'not'} cached: that "

@@ -41,6 +41,9 @@ class MemoryModel:
         self.kernels = settings.backend.kernels
         self.half = max(settings.dtype.itemsize, self.kernels.least_bytes)
 
+    def fits(self, shape: Shape, limit: int) -> bool:
+        return self.estimate(shape).total <= limit
+
     def estimate(self, shape: Shape, cached: bool = False) -> Memory:
         """`cached` says that the batch holds features, so that no extractor runs."""
         sizes, kernels, frames = self.sizes, self.kernels, shape.rows * shape.frames
@@ -68,7 +71,3 @@ class MemoryModel:
         if self.regularisation.checkpoint_activations:
             return layer + sizes.layers * 3 * _FULL * sizes.dim
         return sizes.layers * layer
-
-    def fits(self, shape: Shape) -> bool:
-        limit = self.settings.backend.memory()
-        return limit is None or self.estimate(shape).total <= limit

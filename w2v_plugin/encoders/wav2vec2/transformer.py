@@ -17,6 +17,7 @@ from w2v_plugin.nn.attention import SelfAttention
 from w2v_plugin.nn.layers import ActivatedLinear, LayerNorm, Linear, dropout
 from w2v_plugin.nn.layout import Layout, count_to
 from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.nn.transforms import Layer
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -61,7 +62,7 @@ class PositionalConv(nn.Module):
         return kernels.take(y, place)
 
 
-class TransformerLayer(nn.Module):
+class TransformerLayer(Layer):
     def __init__(self, architecture: Architecture, regularisation: Regularisation) -> None:
         super().__init__()
         self.pre_norm = architecture.pre_norm

@@ -78,7 +78,8 @@ def _compile(
 ) -> tuple[Run, Path]:
     """Compiles an update in bf16 for XLA on the CPU, extractor included, and does not run it."""
     dump = bench.scratch / f"dump-{name}"
-    environment = {"CPU_NUM_DEVICES": str(devices), "XLA_FLAGS": hlo.dump_flags(dump)}
+    flags = f"{hlo.dump_flags(dump)} --xla_backend_optimization_level=0"  # of machine code only
+    environment = {"CPU_NUM_DEVICES": str(devices), "XLA_FLAGS": flags}
     settings = {
         "common.bf16": True,
         "task.feature_cache_gb": 0,

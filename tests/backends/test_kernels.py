@@ -118,6 +118,20 @@ def test_xlas_random_numbers_are_uniform_and_unrelated(xla):
         assert abs(np.corrcoef(x.ravel(), other.ravel())[0, 1]) < 4 / x.size**0.5
 
 
+def test_a_later_trace_sees_what_a_replay_wrote(xla):
+    backend = backend_of(xla)
+    weight = backend.place(torch.nn.Parameter(torch.ones(2, 3).to(xla)))
+
+    @torch.no_grad()
+    def add(x):
+        weight.add_(x.sum())
+        return [weight[:, 0].sum() + weight.detach().sum()]
+
+    replay = backend.capture(add, [weight])
+    results = [replay(backend.upload(torch.ones(size)))[0] for size in (1, 1, 2, 1, 2)]
+    assert [float(x) for x in backend.to_host(results)] == [8 * n for n in (2, 3, 5, 6, 8)]
+
+
 def test_a_function_that_a_replay_would_freeze_is_traced(xla, caplog):
     backend = backend_of(xla)
     draw = backend.capture(lambda x: [x + torch.rand(4, device=xla)], [])

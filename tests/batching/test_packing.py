@@ -99,11 +99,11 @@ def test_outliers_get_a_shape_of_their_own(count, outliers):
 
 
 def test_a_width_whose_attention_does_not_fit_is_passed_over():
-    frames = np.random.default_rng(0).integers(500, 800, 3000)
+    frames = np.random.default_rng(0).integers(300, 700, 3000)
     arguments = frames, frames // 4, 10000, Architecture(), 1, None
     (free,) = plan_shapes(*arguments, XLA)
     (held,) = plan_shapes(*arguments, Hardware(128, 1, fits=lambda x: x.frames < free.frames))
-    assert 800 < held.frames < free.frames and held.rows == 10000 // held.frames
+    assert 700 < held.frames < free.frames and held.rows == 10000 // held.frames
 
 
 @pytest.mark.parametrize("multiple", [8, 128])

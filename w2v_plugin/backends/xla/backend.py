@@ -86,6 +86,10 @@ class Xla(Backend):
 
     def place(self, tensor: Tensor, split_axis: int | None = None) -> Tensor:
         """A whole tensor is marked too, or the compiler would be free to return it split."""
+        if isinstance(tensor, torch.nn.Parameter):
+            # A parameter is a view. A replay replaces its value and not its base, from which a
+            # later trace would take any view of it.
+            tensor.data = tensor.detach().clone()
         if spmd.get_global_mesh() is not None:
             spmd.mark_sharding(tensor, *mesh.split(tensor, split_axis))
         return tensor

@@ -106,7 +106,7 @@ def partition(bench: Bench) -> Report:
         if "error" in run:
             rows.append([str(devices), run["error"]])
             continue
-        program = max(hlo.programs(dump), key=len)
+        program = hlo.largest_compiled(dump)
         counts = run["operations"] = hlo.operations(program)
         first = first or counts
         gathers = sum(x.kind == "all-gather" for x in hlo.instructions(program))
@@ -115,7 +115,7 @@ def partition(bench: Bench) -> Report:
     header = ["Devices", "Rows x frames", "Products, MFLOP", "Other operations, M", "All-gathers"]
     note = (
         f"{models.SMALL_TEXT}, with masks, dropout and LayerDrop: what one device computes in the "
-        "partitioned update, and in brackets that over the first row's."
+        "compiled update, and in brackets that over the first row's."
     )
     return Report(f"{note}\n\n{table(header, rows)}", raw)
 

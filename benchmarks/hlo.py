@@ -14,7 +14,7 @@ _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _FREE = {
     *("parameter", "constant", "tuple", "get-tuple-element", "while", "call", "copy", "bitcast"),
     *("reshape", "transpose", "broadcast", "slice", "dynamic-slice", "dynamic-update-slice"),
-    *("pad", "concatenate", "reverse", "all-reduce"),
+    *("pad", "concatenate", "reverse", "all-reduce", "fusion"),
 }
 
 
@@ -45,6 +45,11 @@ def programs(folder: Path) -> list[str]:
         module = whole.name.partition(".")[0]
         found.append(next(folder.glob(f"{module}.*after_spmd-partitioning*"), whole).read_text())
     return found
+
+
+def largest_compiled(folder: Path) -> str:
+    """What one device runs of the largest program, after all the compiler's passes."""
+    return max((path.read_text() for path in folder.glob("*after_optimizations.txt")), key=len)
 
 
 def operations(text: str) -> tuple[int, int]:

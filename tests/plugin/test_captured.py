@@ -53,10 +53,7 @@ def test_the_partitioned_step_only_sums_fp32(xla, corpus, pretrained, tmp_path, 
     assert max(math.prod(x.sizes) for x in wide) < 64  # a TPU emulates these types
     assert not [x for x in hlo.instructions(step) if x.kind.startswith("rng")]
     # All but the batch's losses and the update's figures go into the buffers of the old state.
-    final = max(
-        (x.read_text() for x in tmp_path.glob("dump/*cpu_after_optimizations.txt")), key=len
-    )
-    header = final.partition("\n")[0]
+    header = hlo.largest_compiled(tmp_path / "dump").partition("\n")[0]
     assert 10 < header.count("may-alias") >= header.partition(")->")[2].count("f32[") - 2
 
 

@@ -67,21 +67,21 @@ class _Planner:
     def _pack(self, shapes: list[Shape]) -> Packing:
         return pack(self.frames, self.labels, shapes, self.gap, 0, self.limits.max_clips)
 
-    def _batches(self, shapes: list[Shape]) -> dict[Shape, float]:
+    def _batches(self, shapes: list[Shape], in_step: int = 1) -> dict[Shape, float]:
         """How many of each shape an epoch has."""
         packing, counts = self._pack(shapes), {}
         for kind, shape in enumerate(packing.shapes):
             rows = np.diff(packing.batch_bounds)[packing.batch_shapes == kind]
-            counts[shape] = float(round_up(len(rows), self.limits.hardware.in_step))
+            counts[shape] = float(round_up(len(rows), in_step))
             if self.count > _SAMPLE and len(rows):  # the whole corpus would fill the last batch
                 counts[shape] = self.scale * (len(rows) - 1 + rows[-1] / shape.rows)
         return counts
 
-    def cost(self, shapes: list[Shape]) -> float:
+    def cost(self, shapes: list[Shape], in_step: int = 1) -> float:
         row_cost = self.limits.encoder.row_cost
         return sum(
             count * (shape.rows * row_cost(shape.frames, shape.slots) + _BATCH_OVERHEAD)
-            for shape, count in self._batches(shapes).items()
+            for shape, count in self._batches(shapes, in_step).items()
         )
 
     def _shape(self, width: int) -> Shape:
@@ -126,7 +126,7 @@ class _Planner:
         widths = self._widths(self.longest, min(self.budget, 4 * self.longest), 20, multiple)
         return [self._shape(width) for width in widths]
 
-    def plan(self, max_shapes: int) -> tuple[float, list[Shape]]:
+    def plan(self, max_shapes: int) -> list[Shape]:
         shapes = self._candidates(self.multiple)
         if self.multiple > _ALIGN or not all(map(self._fits, shapes)):
             # Neither the multiple nor the memory may take audio out of an update.
@@ -137,7 +137,7 @@ class _Planner:
             shapes = list(filter(self._fits, shapes)) or shapes
         plans = sorted(([shape] for shape in shapes), key=self.cost)[:3]
         best = min((self._trim(plan, 0, self.cost(plan)), plan) for plan in plans)
-        return best if max_shapes == 1 else min(best, self._grow(shapes[0], max_shapes))
+        return (best if max_shapes == 1 else min(best, self._grow(shapes[0], max_shapes)))[1]
 
     def _grow(self, widest: Shape, max_shapes: int) -> tuple[float, list[Shape]]:
         """Start from a shape that holds every clip, and add the best narrower one in turn."""
@@ -196,7 +196,9 @@ def _plan(
     frames: np.ndarray, labels: np.ndarray, limits: _Limits, max_shapes: int
 ) -> tuple[float, list[Shape]]:
     planner = _Planner(frames, labels, limits)
-    cost, shapes = planner.plan(min(max_shapes, limits.hardware.common_shapes))
+    shapes = planner.plan(min(max_shapes, limits.hardware.common_shapes))
+    # Only the choice of outliers counts idle devices, so other shapes are the same on any number.
+    cost = planner.cost(shapes, limits.hardware.in_step)
     seen = planner.labels_a_row(shapes)
     shapes = [shape._replace(labels=int(1.05 * seen[shape.frames])) for shape in shapes]
     if max_shapes > 1 and (long := _outliers(frames, limits)).any():

@@ -26,9 +26,10 @@ from benchmarks import (
     transcription,
     xla,
 )
-from benchmarks.bench import DEVICES, Bench
+from benchmarks.bench import Bench
 from benchmarks.summary import Report
 from w2v_plugin.errors import InputError
+from w2v_plugin.speed.trial import DEVICES
 
 FORMAT = 1
 BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {

@@ -12,9 +12,9 @@ from benchmarks import models, processes, speech
 from benchmarks.summary import Run
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.speed.trial import DEVICES
 
 RELEASE_COMMIT = "3665c8a"
-DEVICES = {"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}
 
 
 @dataclass(frozen=True)

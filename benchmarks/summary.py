@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from w2v_plugin.encoders.wav2vec2.config import Architecture
-
 Run = dict[str, Any]  # one process's results; it has an "error" if it failed
 Runs = dict[str, list[Run]]  # by contender
 
@@ -66,25 +64,6 @@ def warm_up(run: Run) -> float:
 def audio_per_update(run: Run, audio_seconds: float) -> float:
     steady = run["epochs"][1:]
     return audio_seconds * len(steady) / sum(epoch["updates"] for epoch in steady)
-
-
-def forward_flops(model: Architecture, samples: int) -> tuple[int, int]:
-    """Operations in the products of one unpadded clip: the extractor's, and the encoder's."""
-    extractor, length, inputs = 0, samples, 1
-    for channels, taps, stride in model.conv_layers:
-        length = (length - taps) // stride + 1
-        extractor += length * channels * inputs * taps
-        inputs = channels
-    layer = model.dim * (4 * model.dim + 2 * model.ffn_dim + 2 * length)
-    positional = model.dim**2 // model.pos_groups * model.pos_kernel
-    frame = model.layers * layer + positional + model.project * inputs * model.dim
-    return 2 * extractor, 2 * length * frame
-
-
-def training_flops(model: Architecture, lengths: Iterable[int], cached: bool) -> int:
-    """A backward pass costs two forward ones. The extractor has none, and a cache skips it."""
-    counts = (forward_flops(model, samples) for samples in lengths)
-    return sum(3 * encoder + (0 if cached else extractor) for extractor, encoder in counts)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -12,21 +12,8 @@ from typing import Any
 from benchmarks import processes
 from benchmarks.bench import Bench
 from benchmarks.summary import Run
+from w2v_plugin.speed.contenders import arguments
 
-OURS, STOCK = "w2v_plugin", "stock fairseq"
-
-# The base_100h recipe's, but for LayerDrop, which would make a short run's time a matter of luck.
-REGULARISATION = {
-    "mask_prob": 0.65,
-    "mask_length": 10,
-    "mask_channel_prob": 0.5,
-    "mask_channel_length": 64,
-    "activation_dropout": 0.1,
-    "attention_dropout": 0.0,
-    "dropout": 0.0,
-    "final_dropout": 0.0,
-    "layerdrop": 0.0,
-}
 _LINE = re.compile(r"^\[([\d-]+ [\d:,]+)\]\[([\w.]+)\]\[INFO\] - (.*)", re.MULTILINE)
 
 
@@ -75,34 +62,18 @@ def train(
     """
     xla = xla or bench.device == "tpu"
     everything = {
-        "task.data": f"'{data}'",
-        "model.w2v_path": f"'{model}'",
-        "hydra.run.dir": f"'{bench.scratch / 'hydra'}'",
-        "checkpoint.save_dir": f"'{bench.scratch / 'checkpoints'}'",
-        "checkpoint.no_save": True,
         "common.cpu": bench.device == "cpu" and not xla,
         "common.tpu": xla,
         "common.bf16": bench.bf16,
-        # Never reached: at a log step on XLA, stock asks for a memory figure that is gone.
-        "common.log_interval": 1_000_000,
         "dataset.max_tokens": bench.max_tokens,
-        "dataset.valid_subset": "train",  # fairseq opens it even when it does not validate
-        "dataset.disable_validation": True,
         # Stock forks its loaders anew each epoch, which these short epochs would overweight.
         "dataset.num_workers": 0 if bench.device == "cpu" else 2,
-        "distributed_training.distributed_world_size": 1,
-        "optimization.update_freq": [1],
-        **{f"model.{key}": value for key, value in REGULARISATION.items()},
         **settings,
     }
     command = [str(Path(sys.executable).with_name("fairseq-hydra-train"))]
     if watch:
         command = [sys.executable, "-m", "benchmarks.workers.training", watch]
-    if trainer == OURS:
-        command += ["--user-dir", "w2v_plugin", "--config-name", "base_100h"]
-    else:
-        command += ["--config-dir", str(Path(__file__).parent), "--config-name", "stock"]
-    command += [f"{key}={value}" for key, value in everything.items()]
+    command += arguments(trainer, model, data, bench.scratch, everything)
     options = bench.process_options(xla)
     options["environment"] |= environment or {}
     run = processes.execute(command, log, limit=limit, **options)

@@ -11,7 +11,9 @@ from benchmarks import speech, summary
 from benchmarks.bench import Bench
 from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, contender_table, ratio, spreads
-from benchmarks.trainers import OURS, REGULARISATION, STOCK, train
+from benchmarks.trainers import train
+from w2v_plugin.speed.arithmetic import training_flops
+from w2v_plugin.speed.contenders import OURS, REGULARISATION, STOCK
 
 UNCACHED, COMPILED, TRANSFORMERS = f"{OURS}, no cache", f"{OURS}, compiled", "transformers"
 RELEASE = "release 0.1"
@@ -60,8 +62,7 @@ def _measure_corpus(bench: Bench, corpus: str) -> dict[str, Any]:
         "audio_seconds": sum(lengths) / speech.RATE,
         "epochs": epochs,
         "epoch_flops": {
-            name: summary.training_flops(architecture, lengths, name in cached)
-            for name in contenders
+            name: training_flops(architecture, lengths, name in cached) for name in contenders
         },
         "runs": interleave(f"training {corpus}", contenders, bench.rounds, bench.logs),
     }

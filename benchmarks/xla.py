@@ -10,7 +10,8 @@ from benchmarks.bench import Bench
 from benchmarks.models import SMALL_TEXT
 from benchmarks.processes import LIMIT, interleave
 from benchmarks.summary import Report, Run, Runs, contender_table, ratio, spreads
-from benchmarks.trainers import OURS, STOCK, train
+from benchmarks.trainers import train
+from w2v_plugin.speed.contenders import OURS, STOCK
 
 
 def verdict(runs: Runs) -> str:

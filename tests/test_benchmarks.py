@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import hlo, summary, training, transcription, xla
-from benchmarks.trainers import OURS, STOCK, read_log
+from benchmarks import hlo, training, transcription, xla
+from benchmarks.trainers import read_log
 from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.speed.arithmetic import forward_flops
+from w2v_plugin.speed.contenders import OURS, STOCK
 
 
 def rows(table):
@@ -80,7 +82,7 @@ def test_the_operations_are_those_that_torch_counts_in_transformers():
         model = transformers.Wav2Vec2Model(config).eval()
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 160_000, device="meta"))
-    extractor, encoder = summary.forward_flops(Architecture(), 160_000)
+    extractor, encoder = forward_flops(Architecture(), 160_000)
     assert extractor == sum(counter.get_flop_counts()["Wav2Vec2Model.feature_extractor"].values())
     # transformers computes one frame more of the positional convolution, and drops it.
     assert extractor + encoder == pytest.approx(counter.get_total_flops(), rel=1e-4)

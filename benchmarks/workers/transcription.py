@@ -11,8 +11,8 @@ import soundfile
 import torch
 
 from benchmarks.speech import RATE, sorted_batches
-from benchmarks.workers.clock import timed
 from w2v_plugin.backends import open_backend
+from w2v_plugin.speed.clock import timed
 
 Transcriber = Callable[[list[Path]], list[str]]
 

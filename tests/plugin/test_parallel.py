@@ -114,7 +114,7 @@ def test_ranks_that_fairseq_spawns_on_gpus(data, pretrained, one_device, tmp_pat
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     options = *SAME_UPDATES, "device=gpu", f"distributed_training.ddp_backend={backend}"
-    exact = {"NVIDIA_THARD_FOR_DDP2_OVERRIDE": 0}
+    exact = {"NVIDIA_TF32_OVERRIDE": 0}
     run = train(data, pretrained["base"], tmp_path, *options, fresh=True, env=exact)
     assert_same(run, one_device, pretrained)
 

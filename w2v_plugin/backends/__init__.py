@@ -12,7 +12,7 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Backend
 from w2v_plugin.backends.cpu import Cpu
-from w2v_plugin.backends.cuda import Cuda
+from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.errors import InputError
 

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import resource
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from w2v_plugin.backends.kernels import Kernels
+from w2v_plugin.backends.tuning import wanted_kernels
+from w2v_plugin.errors import InputError
 
 Tree = TypeVar("Tree")  # tensors, or tuples of them
 Program = Callable[..., list[Tensor]]
@@ -22,11 +28,27 @@ def type_name(dtype: torch.dtype) -> str:
     return _TYPE_NAMES[dtype]
 
 
+class Graphs:
+    """A function whose kernels are recorded, and launched as one. See `Backend.record`."""
+
+    fault: str | None = None  # why the function runs as it is instead
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Frees the recordings' memory. The next call records again."""
+        raise NotImplementedError
+
+
 class Backend:
     kernels = Kernels()
     is_host = False  # reading a result costs nothing, and a large batch gains nothing
     compiles_shapes = False  # each new shape is compiled
     drives_all_devices = False  # from one process, with a batch's rows split over them
+    records_graphs = False  # see `record`
+    reports_full_memory = False  # with an error that a process survives, so a step can be rehearsed
+    runs_from_any_thread = False  # and beside the host, so a thread of its own keeps it busy
     emulates_types = True  # so that W2V_FORCE_PRECISION can keep one that it lacks
     frame_multiple = 8  # that a row's width should have
     log_error = 1e-7  # of its `log`, relative
@@ -48,6 +70,14 @@ class Backend:
     def memory(self) -> int | None:
         """The bytes on one device that shapes are planned for."""
         return None
+
+    def peak_memory(self) -> int | None:
+        """In bytes, if the device tells. Here, the process's own."""
+        unit = 1 if sys.platform == "darwin" else 1024
+        return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def forget_peak(self) -> None:
+        """Where it can be, the peak is counted anew from here."""
 
     def counters(self) -> dict[str, int]:
         """Running totals for the log."""
@@ -77,6 +107,23 @@ class Backend:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, dtype)
 
+    # Kernels
+
+    def why_plain(self, products: bool = False) -> str | None:
+        """Why a tuned kernel is not even tried. `products` says that it multiplies matrices."""
+        if wanted_kernels() == "plain":
+            return "W2V_KERNELS=plain asks"
+        return self._lacks_for_triton(products)
+
+    def _lacks_for_triton(self, products: bool) -> str | None:
+        if wanted_kernels() == "triton":
+            raise InputError(f"Triton does not run on {self.describe()}: unset W2V_KERNELS.")
+        return "the tuned one is for GPUs"
+
+    def tune(self, dtype: torch.dtype) -> list[str]:
+        """Sets the process up for training in `dtype`, and returns the plan's lines."""
+        return []
+
     # Moving data
 
     def upload(self, tensor: Tensor) -> Tensor:
@@ -84,7 +131,7 @@ class Backend:
         return tensor.to(self.device, non_blocking=True)
 
     def upload_rows(self, tensors: Tree) -> Tree:
-        """A batch. Here the network moves what it reads: torch's CTC wants lengths on the host."""
+        """A batch, from any thread. Here the network moves what it reads."""
         return tensors
 
     def place(self, tensor: Tensor, split_axis: int | None = None) -> Tensor:
@@ -98,18 +145,24 @@ class Backend:
     def to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.detach().cpu() for tensor in tensors]
 
+    def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """`to_host` in two halves, between which more work can be queued."""
+        return functools.partial(self.to_host, tensors)
+
     # Running
 
     def begin_steps(self) -> None:
         """Called once a run's lasting tensors are made, before its steps."""
 
-    def seed(self, number: int) -> Tensor:
-        """What `seeded` takes."""
-        return torch.tensor([number])
+    def seed(self, number: int) -> Tensor | None:
+        """Call just before the work whose random numbers are to follow from `number` alone.
 
-    def seeded(self, seed: Tensor) -> contextlib.AbstractContextManager[None]:
-        """The block's random numbers follow from `seed` alone."""
-        torch.default_generator.manual_seed(int(seed))
+        Where the seed has to enter a captured function, this returns it for `seeded`.
+        """
+        torch.default_generator.manual_seed(number)
+        return None
+
+    def seeded(self, seed: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def capture(self, function: Program, state: Sequence[Tensor], fixed: bool = True) -> Program:
@@ -121,6 +174,10 @@ class Backend:
         """
         return function
 
+    def record(self, function: Program, state: Sequence[Tensor]) -> Graphs:
+        """As `capture`, for a function that talks to no other rank and whose state never moves."""
+        raise NotImplementedError
+
     def plan(self, replayable: bool, optimizer: str) -> list[str]:
         """Lines for the user on how `capture` will run the update."""
         return []
@@ -130,3 +187,10 @@ class Backend:
 
     def wait(self) -> None:
         """Until the device has finished."""
+
+    @contextlib.contextmanager
+    def trace(self, folder: Path) -> Iterator[None]:
+        """Profiles the block."""
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        profiler.export_chrome_trace(str(folder / "trace.json"))

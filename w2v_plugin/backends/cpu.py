@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Backend
 from w2v_plugin.backends.kernels import Activation, Kernels, compute_type
+from w2v_plugin.backends.tuning import wanted_kernels
+from w2v_plugin.errors import InputError
 
 
 @functools.cache
@@ -176,6 +179,16 @@ class Cpu(Backend):
     def begin_steps(self) -> None:
         """A step frees gigabytes that the next one needs again, and every fresh page faults."""
         _tune_malloc(2**30)
+
+    def _lacks_for_triton(self, products: bool) -> str | None:
+        if wanted_kernels() != "triton":
+            return super()._lacks_for_triton(products)
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise InputError(
+                "On a CPU, W2V_KERNELS=triton needs Triton's interpreter, which is for tests and "
+                "very slow. Set TRITON_INTERPRET=1 as well, or unset W2V_KERNELS."
+            )
+        return None
 
     def describe(self) -> str:
         name = _cpu_info().get("model name", platform.machine())

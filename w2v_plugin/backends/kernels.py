@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from w2v_plugin.backends import flex
+
 Activation = Callable[[Tensor], Tensor]
 
 
@@ -26,6 +28,9 @@ def without_autocast(x: Tensor) -> torch.autocast:
 class Kernels:
     works_in_stretches = False  # faster on short stretches of one clip than on a whole batch
     rounds_fp32_products = False
+    own_names: tuple[str, ...] = ()  # for the plan, if the loss and attention are its own
+    flex_shapes: frozenset[tuple[int, int]] = frozenset()  # (R, T) for which flex has been checked
+    compiles_flex = False
     # For the memory estimate:
     least_bytes = 2  # of an activation
     hidden_copies = 2  # of its input's size that `activated_linear` keeps
@@ -77,11 +82,26 @@ class Kernels:
 
     def attention_mask(self, segments: Tensor, dtype: torch.dtype) -> Any:
         """What `attend` needs, so that frames see only those of their own (R, T) segment."""
+        if (segments.shape[0], segments.shape[1]) in self.flex_shapes:
+            return flex.blocks_of(segments)
+        return self.dense_mask(segments, dtype)
+
+    def dense_mask(self, segments: Tensor, dtype: torch.dtype) -> Tensor:
         same = (segments[:, :, None] == segments[:, None, :])[:, None]
         return torch.where(same, 0, -torch.inf).to(dtype)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
         """All are (R, T, heads, width). `p` is the dropout of the attention weights."""
+        if not isinstance(mask, flex.Blocks):
+            return self.attend_densely(query, key, value, mask, p)
+        assert not p, "flex attention has no dropout"
+        if self.compiles_flex and not torch.compiler.is_compiling():
+            return flex.compiled()(query, key, value, mask)
+        return flex.attend(query, key, value, mask)
+
+    def attend_densely(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float
+    ) -> Tensor:
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, mask, p).transpose(1, 2)
 

@@ -20,16 +20,27 @@ import torch.nn.functional as F
 
 from w2v_plugin import __version__
 from w2v_plugin.backends import Backend, backend_of, best_present, open_backend
-from w2v_plugin.backends.cuda import Cuda
+from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_state
 from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.ctc import ctc_loss
+from w2v_plugin.ctc.choice import choose_ctc
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.errors import InputError
+from w2v_plugin.speed.trial import DEVICES
+from w2v_plugin.train.kernels import choose_attention
 
-_PACKAGES = ("torch", "torch-xla", "libtpu", "fairseq", "hydra-core", "numpy", "soundfile")
-_DEVICES = {"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}
+_PACKAGES = (
+    "torch",
+    "triton",
+    "torch-xla",
+    "libtpu",
+    "fairseq",
+    "hydra-core",
+    "numpy",
+    "soundfile",
+)
 _LETTERS = "abc|"
 _TRAIN = "from fairseq_cli.hydra_train import cli_main; cli_main()"
 
@@ -40,19 +51,43 @@ class Finding(NamedTuple):
     passed: bool = True
 
 
-def examine(kind: str = "auto") -> Iterator[Finding]:
-    """Findings, as they are made, on a `cpu`, `gpu` or `tpu`."""
+def best_kind() -> str:
+    return next(kind for kind, name in DEVICES.items() if name == best_present())
+
+
+def machine() -> Iterator[Finding]:
     yield Finding("system", f"{platform.platform()}, Python {platform.python_version()}")
     yield Finding("versions", ", ".join([f"w2v_plugin {__version__}", *_versions()]))
-    if kind == "auto":
-        kind = next(kind for kind, name in _DEVICES.items() if name == best_present())
+
+
+def examine(kind: str, compiled: bool) -> Iterator[Finding]:
+    """Findings, as they are made, on a `cpu`, `gpu` or `tpu`."""
     # Training goes first: a TPU serves one process at a time, and the loss check keeps it open.
     with tempfile.TemporaryDirectory() as folder:
-        yield from _check_training(kind, Path(folder))
+        yield from _check_training(kind, Path(folder), compiled)
     try:
-        yield _check_loss(open_backend(_DEVICES[kind]))
+        backend = open_backend(DEVICES[kind])
+        yield from _check_kernels(backend)
+        yield _check_loss(backend)
     except (InputError, RuntimeError) as error:
         yield Finding("loss", str(error), passed=False)
+
+
+def _check_kernels(backend: Backend) -> Iterator[Finding]:
+    """A run would go on without a kernel that fails. Here that is a fault."""
+    if backend.kernels.own_names:
+        return
+    choices = [choose_ctc(backend.device)]
+    if not backend.why_plain(products=True):
+        dtype, _ = backend.choose_precision(torch.bfloat16)
+        choices.append(choose_attention(backend, Architecture(), dtype, [(2, 640)]))
+    yield from (Finding("kernels", choice.text, not choice.failed) for choice in choices)
+
+
+def fallbacks(log: str) -> Iterator[Finding]:
+    """What a run tried, and had to go on without."""
+    lines = re.findall(r"\[WARNING\] - (.*)\. Going on ", log)
+    return (Finding("kernels", line, passed=False) for line in dict.fromkeys(lines))
 
 
 def _versions() -> Iterator[str]:
@@ -110,7 +145,7 @@ def _write_task(folder: Path) -> None:
     write_state({HEADER: header, "model": weights}, folder / "start.pt")
 
 
-def _check_training(kind: str, folder: Path) -> Iterator[Finding]:
+def _check_training(kind: str, folder: Path, compiled: bool) -> Iterator[Finding]:
     _write_task(folder)
     ranks = max(1, Cuda.present()) if kind == "gpu" else 1
     command = [sys.executable, "-c", _TRAIN, "--user-dir", "w2v_plugin", "--config-name", "demo"]
@@ -128,11 +163,13 @@ def _check_training(kind: str, folder: Path) -> Iterator[Finding]:
     command += [
         f"distributed_training.distributed_world_size={ranks}",
         "checkpoint.save_interval=1",
+        f"model.compile={compiled}",
     ]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     epochs = [json.loads(line) for line in re.findall(r"\[train\]\[INFO\] - (\{.*\})", done.stdout)]
-    for line in re.findall(r"plan: (?:device|precision) (.*)", done.stdout):
+    for line in re.findall(r"plan: (?:device|precision|step:) (.*)", done.stdout):
         yield Finding("run", line)
+    yield from fallbacks(done.stdout)
     if done.returncode or len(epochs) < 2:
         yield Finding(
             "training", f"ended with status {done.returncode}\n{done.stderr[-3000:]}", False
@@ -145,6 +182,6 @@ def _check_training(kind: str, folder: Path) -> Iterator[Finding]:
     )
     if kind == "tpu":
         settled, total = (int(float(epochs[n]["train_compilations"])) for n in (2, -1))
-        fallbacks = int(float(epochs[-1]["train_fallbacks"]))
-        text = f"{total} compilations, {total - settled} of them late; {fallbacks} host fallbacks"
-        yield Finding("xla", text, total == settled and not fallbacks)
+        on_host = int(float(epochs[-1]["train_fallbacks"]))
+        text = f"{total} compilations, {total - settled} of them late; {on_host} host fallbacks"
+        yield Finding("xla", text, total == settled and not on_host)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
+from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, suits_triton
 
 
 def ctc_loss(
@@ -33,6 +33,8 @@ def ctc_loss(
         reduction: "none", "sum", or "mean" over the batch of each loss over its target's length.
         zero_infinity: Give a target that its input is too short for no loss and no gradient.
 
+    A GPU never waits for lengths or targets that lie on it: one that is out of range gives NaN.
+
     On XLA the gradient is the exact one, minus the posteriors. torch's kernel adds
     `exp(log_probs)` to it, which cancels in `log_softmax`: at the logits the two agree.
     """
@@ -42,24 +44,33 @@ def ctc_loss(
         raise ValueError(f"log_probs must be (frames, [batch,] symbols), not {log_probs.shape}")
     if not 0 <= blank < log_probs.shape[-1]:
         raise ValueError(f"blank must be one of the {log_probs.shape[-1]} symbols, not {blank}")
-    batched, on_device = log_probs.dim() == 3, reads_lengths_on_device(log_probs)
+    batched = log_probs.dim() == 3
     if not batched:
         log_probs, targets = log_probs[:, None], targets.reshape(1, -1)
-    if log_probs.dtype != torch.float64:
-        log_probs = log_probs.float()
     frames, batch, _ = log_probs.shape
     lengths, counts = _lengths(input_lengths, batch), _lengths(target_lengths, batch)
-    if not (on_device or torch.compiler.is_compiling()):
+    if targets.dim() == 2 and len(targets) != batch:
+        raise ValueError(f"expected {batch} targets, one for each input, not {len(targets)}")
+    on_xla, width = log_probs.device.type == "xla", targets.shape[-1]
+    if not on_xla and _is_readable(counts) and batch:
+        width = min(width, int(counts.max()))
+    by_triton = suits_triton(log_probs, min(width, frames))
+    if not (on_xla or by_triton or torch.compiler.is_compiling()):
+        log_probs = log_probs if log_probs.dtype == torch.float64 else log_probs.float()
         loss = F.ctc_loss(log_probs, targets, lengths, counts, blank, reduction, zero_infinity)
         return loss if batched else loss.reshape(())
 
-    if on_device:
+    if on_xla or by_triton:
         _check_range(lengths, frames, "input_lengths")
         _check_range(counts, targets.shape[-1], "target_lengths")
+        if targets.dim() == 1:
+            _check_range(counts.sum(), len(targets), "the sum of target_lengths")
         targets, lengths, counts = (x.to(log_probs.device) for x in (targets, lengths, counts))
-    labels = _rows(targets.long(), counts.to(targets.device))
+    labels = _rows(targets.long(), counts.to(targets.device), width)
     packed = PackedTargets(labels, counts[:, None], 0 * lengths[:, None], lengths[:, None])
-    rows = F.pad(log_probs.transpose(0, 1), (0, 0, 0, 1))  # the unused frame after each clip
+    rows = log_probs.transpose(0, 1)
+    if not by_triton:
+        rows = F.pad(rows, (0, 0, 0, 1))  # the unused frame after each clip
     losses = packed_ctc_loss(rows, packed, blank, zero_infinity)[:, 0]
     if reduction == "mean":
         return (losses / counts.to(losses.device).clamp(min=1)).mean()
@@ -73,17 +84,21 @@ def _lengths(values: Tensor | Sequence[int] | int, batch: int) -> Tensor:
     return lengths.reshape(batch).long()
 
 
+def _is_readable(lengths: Tensor) -> bool:
+    """Reading lengths that are on the device would stall it, and would break a compiled graph."""
+    return lengths.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
 def _check_range(lengths: Tensor, most: int, name: str) -> None:
-    """Lengths already on the device go unchecked: reading them would stall it."""
-    if lengths.device.type == "cpu" and ((lengths < 0) | (lengths > most)).any():
+    if _is_readable(lengths) and ((lengths < 0) | (lengths > most)).any():
         raise ValueError(f"{name} must lie between 0 and {most}, not {lengths.tolist()}")
 
 
-def _rows(targets: Tensor, counts: Tensor) -> Tensor:
-    """Targets as (batch, at least one label)."""
-    if targets.shape[-1] == 0:
+def _rows(targets: Tensor, counts: Tensor, width: int) -> Tensor:
+    """Targets as (batch, `width` but at least one label)."""
+    if width == 0:
         return counts.new_zeros(len(counts), 1)
     if targets.dim() == 2:
-        return targets
-    index = (counts.cumsum(0) - counts)[:, None] + torch.arange(len(targets), device=counts.device)
-    return targets[index.clamp(max=len(targets) - 1)]
+        return targets[:, :width]
+    index = (counts.cumsum(0) - counts)[:, None] + torch.arange(width, device=counts.device)
+    return targets[index.clamp(0, len(targets) - 1)]

@@ -1,4 +1,4 @@
-"""torch's own kernel as a back end, for CPU and CUDA. Letters are those of `packed`.
+"""torch's own kernel as the plain back end. Letters are those of `packed`.
 
 The kernel's shapes depend on the lengths, so it hides from the compiler inside a custom operator.
 """

@@ -1,8 +1,7 @@
 """The loss of clips packed into rows, and the choice of back end.
 
 Dimension letters in this package: R rows, T frames a row, S clip slots a row, L labels a row,
-V symbols. A back end returns each clip's loss and its gradient, so autograd never sees the
-recursion.
+V symbols. Autograd never sees the recursion: each back end brings its own gradient.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from w2v_plugin.ctc.native import native_loss_and_gradient
 class PackedTargets(NamedTuple):
     """What each clip says and where its frames lie. An unused frame must follow every clip.
 
-    Off XLA these are best left on the CPU, where torch's kernel reads them.
+    They are best left on the host, unless `reads_lengths_on_device`.
     """
 
     labels: Tensor  # (R, L) a row's clips' labels, end to end
@@ -27,9 +26,28 @@ class PackedTargets(NamedTuple):
     lengths: Tensor  # (R, S) frames of each clip; 0 for a slot that has no loss
 
 
-def reads_lengths_on_device(log_probs: Tensor) -> bool:
-    """The loss's table of back ends: XLA has one of ours, and the rest use torch's kernel."""
-    return log_probs.device.type == "xla"
+MOST_TRITON_LABELS = 4095  # a clip's states lie in one program's registers
+
+
+def back_end(device: torch.device) -> str:
+    """The loss's table of back ends: `xla`, `triton`, or `native` for torch's kernel."""
+    if device.type == "xla":
+        return "xla"
+    # Imported late, as it loads the compiler, which takes seconds.
+    from w2v_plugin.ctc.choice import triton_is_chosen
+
+    return "triton" if triton_is_chosen(device) else "native"
+
+
+def reads_lengths_on_device(device: torch.device) -> bool:
+    return back_end(device) != "native"
+
+
+def suits_triton(scores: Tensor, most_labels: int) -> bool:
+    """The kernels compute in fp32, and `torch.func` cannot transform them."""
+    if scores.dtype == torch.float64 or torch._C._are_functorch_transforms_active():
+        return False
+    return most_labels <= MOST_TRITON_LABELS and back_end(scores.device) == "triton"
 
 
 class _Loss(torch.autograd.Function):
@@ -45,7 +63,7 @@ class _Loss(torch.autograd.Function):
         zero_infinity: bool,
     ) -> Tensor:
         arguments = log_probs, labels, counts, starts, lengths, blank, zero_infinity
-        if reads_lengths_on_device(log_probs):
+        if log_probs.device.type == "xla":
             from w2v_plugin.ctc.xla import xla_loss_and_gradient
 
             losses, gradient = xla_loss_and_gradient(*arguments)
@@ -66,10 +84,23 @@ class _Loss(torch.autograd.Function):
 
 
 def packed_ctc_loss(
-    log_probs: Tensor, targets: PackedTargets, blank: int = 0, zero_infinity: bool = False
+    scores: Tensor,
+    targets: PackedTargets,
+    blank: int = 0,
+    zero_infinity: bool = False,
+    normalize: bool = False,
 ) -> Tensor:
-    """(R, S) negative log-likelihoods, from (R, T, V) log-probabilities.
+    """(R, S) negative log-likelihoods, from (R, T, V) log-probabilities or, to `normalize`, logits.
 
     On XLA a clip with too few frames for its labels spoils its whole row: give it length 0.
     """
+    if suits_triton(scores, min(targets.labels.shape[1], scores.shape[1])):
+        from w2v_plugin.ctc.triton_loss import triton_losses
+
+        moved = [x.to(scores.device, non_blocking=True) for x in targets]
+        losses = triton_losses(scores, moved, blank, normalize)
+        return losses.masked_fill(losses.isposinf(), 0) if zero_infinity else losses
+    if scores.dtype != torch.float64:
+        scores = scores.float()
+    log_probs = scores.log_softmax(-1) if normalize else scores
     return _Loss.apply(log_probs, *targets, blank, zero_infinity)

@@ -32,6 +32,9 @@ class _Batch(NamedTuple):
     seconds: float
 
 
+_Pool = tuple[list[End | None], list[_Batch]]
+
+
 class AcousticModel:
     """Recordings in, the network's output for each of them out, in order."""
 
@@ -52,8 +55,8 @@ class AcousticModel:
         size = _CPU_POOL if self._backend.is_host else _DEVICE_POOL
         pools = read_pools(sources, self.architecture, size)
         windows: list[Emissions] = []
-        for ends, batches in prefetched(map(self._collate, pools)):
-            outputs = dict(self._run(batches, log_probs, progress))
+        collated = prefetched(map(self._collate, pools))
+        for ends, outputs in self._run_pools(collated, log_probs, progress):
             for place, end in enumerate(ends):
                 if end is None:
                     windows.append(outputs.pop(place))
@@ -61,7 +64,7 @@ class AcousticModel:
                     yield end.error or self._whole(windows, end.samples, log_probs)
                     windows = []
 
-    def _collate(self, pool: list[Piece]) -> tuple[list[End | None], list[_Batch]]:
+    def _collate(self, pool: list[Piece]) -> _Pool:
         clips = {place: piece for place, piece in enumerate(pool) if isinstance(piece, Window)}
         places = list(clips)
         sizes = np.array([len(clip.audio) for clip in clips.values()], np.int64)
@@ -80,15 +83,30 @@ class AcousticModel:
             batches.append(_Batch(audio, rows, samples / self.sample_rate))
         return [piece if isinstance(piece, End) else None for piece in pool], batches
 
+    def _run_pools(
+        self, pools: Iterator[_Pool], log_probs: bool, progress: Progress | None
+    ) -> Iterator[tuple[list[End | None], dict[int, Emissions]]]:
+        """Where it can, the device works on the next pool while the caller decodes this one."""
+        if not self._backend.runs_from_any_thread:
+            for ends, batches in pools:
+                yield ends, dict(self._run(batches, log_probs, progress))
+            return
+        finished = ((pool, dict(self._run(pool[1], log_probs, None))) for pool in pools)
+        for (ends, batches), outputs in prefetched(finished):
+            if progress:  # in the caller's thread
+                progress(sum(batch.seconds for batch in batches))
+            yield ends, outputs
+
     def _run(
         self, batches: list[_Batch], log_probs: bool, progress: Progress | None
     ) -> Iterator[tuple[int, Emissions]]:
-        launched = (self._launch(batch.audio, log_probs) for batch in batches)
-        current = next(launched, [])
+        download = self._backend.start_download
+        launched = (download(self._launch(batch.audio, log_probs)) for batch in batches)
+        current = next(launched, list)
         for batch in batches:
             # The device gets its next batch before the host waits for this one.
-            following = next(launched, [])
-            best, scores, *rest = (output.numpy() for output in self._backend.to_host(current))
+            following = next(launched, list)
+            best, scores, *rest = (output.numpy() for output in current())
             current = following
             starts, lengths = batch.audio.starts.tolist(), batch.audio.lengths.tolist()
             for row, places in enumerate(batch.rows):

@@ -91,8 +91,9 @@ class Layout(NamedTuple):
     def for_attention(self, dtype: torch.dtype) -> Layout:
         """With the back end's mask, made once for all layers.
 
-        Unused frames see each other, so that no frame sees nothing.
+        The unused frames after a clip see each other, so that no frame sees nothing. Segments
+        then rise along a row, and a kernel can skip the blocks between them.
         """
-        segments = (self.slot + 1) * self.used
+        segments = 2 * self.slot + ~self.used
         mask = kernels_for(segments).attention_mask(segments, dtype)
         return Layout(self.starts, self.lengths, self.slot, self.used, mask)

@@ -46,3 +46,8 @@ def compile_regions(regions: Iterable[tuple[Any, str]]) -> None:
     """
     for owner, name in regions:
         setattr(owner, name, torch.compile(getattr(owner, name), fullgraph=True, dynamic=False))
+
+
+def uncompile_regions(regions: Iterable[tuple[Any, str]]) -> None:
+    for owner, name in regions:
+        setattr(owner, name, getattr(owner, name).__wrapped__)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from w2v_plugin.backends.cuda import Cuda
+from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.ranks import Ranks, find_ranks, under_torchrun
 from w2v_plugin.plugin.setup import keep_global_batch
+from w2v_plugin.train.rendezvous import join
+
+logger = logging.getLogger(__name__)
 
 STOPPED = 128 + signal.SIGTERM
 
@@ -36,10 +40,36 @@ def _return_to_users_directory(cfg: Any) -> None:
 
 
 def _train(cfg: Any) -> None:
-    """A spawned rank imports this module to find this function, and so gets the patches."""
     from fairseq_cli import train
 
     train.main(cfg)
+
+
+def _run_rank(place: int, cfg: Any, ranks: Ranks) -> None:
+    """A spawned rank imports this module to find this function, and so gets the patches."""
+    options = cfg.distributed_training
+    options.distributed_rank, options.device_id = ranks.first + place, ranks.devices[place]
+    if gpus := _gpus(cfg):
+        if options.device_id >= gpus:
+            raise InputError(
+                f"Rank {options.distributed_rank} needs GPU {options.device_id}, but sees only "
+                f"{gpus}. Start at most one rank for each GPU."
+            )
+        Cuda.select(options.device_id)
+    if ranks.total == 1:
+        _train(cfg)
+        return
+    assert ranks.meeting is not None
+    logger.info(f"rank {options.distributed_rank} of {ranks.total} joins at {ranks.meeting}")
+    backend = options.distributed_backend if gpus else "gloo"
+    join(backend, ranks.meeting, options.distributed_rank, ranks.total)
+    logging.getLogger().setLevel(logging.WARNING if options.distributed_rank else logging.INFO)
+    _train(cfg)
+    torch.distributed.barrier()
+
+
+def _gpus(cfg: Any) -> int:
+    return 0 if cfg.common.cpu else Cuda.present()
 
 
 def _pass_on(number: int, _: object) -> None:
@@ -47,32 +77,21 @@ def _pass_on(number: int, _: object) -> None:
         rank.terminate()
 
 
-def launch(cfg: Any, call_main: Callable[..., None]) -> None:
+def launch(cfg: Any) -> None:
     _return_to_users_directory(cfg)
-    distributed = cfg.distributed_training
-    under_torchrun = {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK"} <= os.environ.keys()
     if cfg.common.tpu:
-        if under_torchrun and os.environ["WORLD_SIZE"] != "1":
+        if under_torchrun() and os.environ["WORLD_SIZE"] != "1":
             raise InputError("One process drives every XLA device: start it without torchrun.")
         _train(cfg)
         return
-    gpus = 0 if cfg.common.cpu else Cuda.present()
-    if not gpus:
-        distributed.distributed_backend = "gloo"
-    if under_torchrun:
-        keep_global_batch(cfg, int(os.environ["WORLD_SIZE"]))
-        distributed.device_id = int(os.environ.get("LOCAL_RANK", 0))
-        if distributed.distributed_world_size == 1:
-            _train(cfg)
-            return
-    elif distributed.distributed_init_method is None and distributed.distributed_port <= 0:
-        keep_global_batch(cfg, max(1, min(gpus, distributed.distributed_world_size)))
-    elif not gpus and not distributed.distributed_no_spawn:
-        raise InputError("fairseq starts one rank for each GPU. Start CPU ranks with torchrun.")
-    if not under_torchrun and not distributed.distributed_no_spawn and gpus > 1:
-        signal.signal(signal.SIGTERM, _pass_on)  # a trainer in this process sets its own
+    ranks = find_ranks(cfg.distributed_training, _gpus(cfg))
+    keep_global_batch(cfg, ranks.total, quiet=ranks.first > 0)
+    if len(ranks.devices) == 1:  # in this process, so that the trainer itself gets SIGTERM
+        _run_rank(0, cfg, ranks)
+        return
+    signal.signal(signal.SIGTERM, _pass_on)
     try:
-        call_main(cfg, _train)
+        torch.multiprocessing.spawn(_run_rank, (cfg, ranks), len(ranks.devices))
     except torch.multiprocessing.ProcessExitedException as ended:
         if ended.exit_code != STOPPED:
             raise

@@ -95,10 +95,21 @@ def show_real_error(stock: Callable[..., Any], job: Callable[[], Any]) -> Any:
         sys.exit(1)
 
 
-def launch_our_way(stock: Callable[..., None], cfg: Any, main: Any, **kwargs: Any) -> None:
-    """Stock spawns TPU processes with functions that are gone, and insists on absent GPUs."""
+def profile_our_way(stock: Callable[..., float], cfg: Any, **kwargs: Any) -> float:
+    """For `common.profile` stock starts CUDA's profiler, which fails without a GPU."""
     if is_ours(cfg):
-        launch(cfg, stock)
+        kwargs["profile"], cfg.common.profile = cfg.common.profile, False
+    return stock(cfg, **kwargs)
+
+
+def launch_our_way(stock: Callable[..., None], cfg: Any, main: Any, **kwargs: Any) -> None:
+    """Stock spawns TPU processes with functions that are gone, and insists on absent GPUs.
+
+    It also counts the ranks only after it is too late to rescale `update_freq`.
+    """
+    if is_ours(cfg):
+        cfg.common.profile = kwargs.get("profile", cfg.common.profile)
+        launch(cfg)
     else:
         stock(cfg, main, **kwargs)
 
@@ -166,5 +177,6 @@ def patch_command(command: ModuleType) -> None:
     """Applied by the start-up hook when one of fairseq's commands is imported."""
     if command.__name__ == "fairseq_cli.hydra_train":
         _wrap(command, "cli_main", add_user_dir_flag)
+        _wrap(command, "_hydra_main", profile_our_way)
         _wrap(hydra_utils, "run_and_report", show_real_error)
         _wrap(distributed_utils, "call_main", launch_our_way)

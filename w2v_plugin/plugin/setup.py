@@ -12,6 +12,7 @@ from fairseq.dataclass.configs import FairseqConfig
 from fairseq.optim import OPTIMIZER_REGISTRY
 
 from w2v_plugin.backends import open_backend
+from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION, MODEL, REFUSED, TASK, refuse_unsupported
 from w2v_plugin.train.plan import Schedule
@@ -33,13 +34,13 @@ def is_ours(cfg: Any) -> bool:
     return getattr(cfg.task, "_name", None) == TASK
 
 
-def keep_global_batch(cfg: Any, present: int) -> None:
+def keep_global_batch(cfg: Any, present: int, quiet: bool = False) -> None:
     """Rescale `update_freq` for a number of devices other than the configured one."""
     wanted, before = cfg.distributed_training.distributed_world_size, cfg.optimization.update_freq
     if wanted == present:
         return
     after = [max(1, int(steps * wanted / present + 0.5)) for steps in before]
-    if os.environ.get("RANK", "0") == "0":
+    if not quiet:
         logger.warning(
             f"distributed_world_size is {wanted}, but this run has {present} device(s): "
             f"update_freq {list(before)} becomes {after}, so an update has {after[-1] * present} "
@@ -140,6 +141,8 @@ def set_up(cfg: Any) -> Settings:
     dtype, change = backend.choose_precision(_wanted_type(cfg.common))
     if change:
         logger.info(change)
+    backend.why_plain()  # refuses a W2V_KERNELS that cannot be had
+    may_record = wanted_kernels() != "plain" and (devices == 1 or strategy != "fully_sharded")
     _start_from_saved(cfg)
     cfg.common.tpu = cfg.task.tpu = distributed.tpu = False
     distributed.ddp_backend = "pytorch_ddp"
@@ -151,6 +154,7 @@ def set_up(cfg: Any) -> Settings:
         rank=torch.distributed.get_rank() if torch.distributed.is_initialized() else 0,
         strategy=strategy,
         compiled=cfg.model.compile,
+        graphed=cfg.model.compile and backend.records_graphs and may_record,
         seed=cfg.common.seed,
         accumulates=max(cfg.optimization.update_freq) > 1,
         sentence_avg=cfg.criterion.sentence_avg,

@@ -7,13 +7,12 @@ import os
 import signal
 import threading
 import time
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fairseq import checkpoint_utils, metrics
 
 from w2v_plugin.batching.batches import Batch, PackedSplit
-from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.checkpoints.native import read_state, write_state
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
@@ -25,12 +24,13 @@ from w2v_plugin.plugin.model import StaticWav2VecCtc
 from w2v_plugin.plugin.optimizers import build_optimizer
 from w2v_plugin.plugin.setup import schedule_of
 from w2v_plugin.plugin.task import COMPILED_SHAPES, EAGER_SHAPES, StaticAudioFinetuningTask
-from w2v_plugin.train import plan
 from w2v_plugin.train.features import Features
-from w2v_plugin.train.memory import MemoryModel
+from w2v_plugin.train.kernels import hardware_for
 from w2v_plugin.train.metrics import DeferredMetrics
 from w2v_plugin.train.parallel import parallelize
+from w2v_plugin.train.profile import Profile
 from w2v_plugin.train.settings import Settings
+from w2v_plugin.train.start import start
 from w2v_plugin.train.step import Step
 from w2v_plugin.train.validation import ValidationReporter, capture_validation
 
@@ -72,6 +72,7 @@ class StaticTrainer:
                 self._validation[name] = self._iterator(name, training=False)
         self._log_interval = cfg.common.log_interval
         self._gathered: dict[str, Any] = {}
+        self._profile: Profile | None = None
         self._planned = self._terminated = False
         self._started = time.time()
         self._set_num_updates(0)
@@ -81,22 +82,14 @@ class StaticTrainer:
 
     def _iterator(self, name: str, training: bool) -> EpochIterator:
         options, settings = self.cfg.dataset, self.settings
-        backend = settings.backend
-        hardware = Hardware(backend.frame_multiple, in_step=backend.device_count())
-        if training and backend.memory():
-            limit = min(self.parallel.gather(backend.memory()))  # all ranks must plan alike
-            model = MemoryModel(self.model.w2v_encoder, settings)
-            hardware = replace(hardware, fits=lambda shape: model.fits(shape, limit))
-        max_shapes = COMPILED_SHAPES if settings.compiles_shapes else EAGER_SHAPES
-        if settings.compiles_shapes and not self.cfg.task.max_shapes:
-            hardware = replace(hardware, common_shapes=1)
+        hardware, compiles = hardware_for(self.parallel, training, bool(self.cfg.task.max_shapes))
         batching = self.task.batching(
             options.max_tokens if training else options.max_tokens_valid,
             options.batch_size if training else options.batch_size_valid,
-            max_shapes=max_shapes,
+            max_shapes=COMPILED_SHAPES if compiles else EAGER_SHAPES,
             hardware=hardware,
             devices=settings.devices,
-            rank=None if backend.drives_all_devices else settings.rank,
+            rank=None if settings.backend.drives_all_devices else settings.rank,
         )
         data = PackedSplit(name, self.task.dataset(name), batching, training)
         return EpochIterator(data, self.cfg.common.seed, options.num_workers, self.step.upload)
@@ -108,7 +101,11 @@ class StaticTrainer:
         self.step.prepare(self.model.frozen)
         for batch in samples:
             self.features.complete(batch)
+        if self._profile:
+            self._profile.before_update()
         outcome = self.step(samples, self._num_updates)
+        if self._profile:
+            self._profile.after_update()
         with metrics.aggregate("train"):
             self._set_num_updates(self._num_updates + 1)
             self.deferred.add(self._num_updates, outcome, samples)
@@ -161,17 +158,17 @@ class StaticTrainer:
         self.deferred.restart_clock()
 
     def _start(self) -> None:
-        validation = [epochs.data for epochs in self._validation.values()]
-        cached = self.features.choose([self._epochs.data, *validation])
-        plan.show_plan(self.step, self._epochs, schedule_of(self.cfg), self.model.frozen)
-        for data in validation:
-            plan.show_validation_plan(data)
-        for line in cached:
-            plan.logger.info(f"plan: {line}")
-        for data in (self._epochs.data, *validation):
-            self.features.fill(data, self.cfg.dataset.num_workers)
+        validation, schedule = [x.data for x in self._validation.values()], schedule_of(self.cfg)
+        self._set_training(True)
+        start(self.step, self.features, self._epochs, validation, schedule, self.model.frozen)
+        if self.cfg.common.profile:
+            left = schedule.updates_left(self._epochs, self._num_updates)
+            self._profile = Profile(
+                self.settings, Path(self.cfg.checkpoint.save_dir, "profile"), left
+            )
 
     def begin_valid_epoch(self, epoch: int) -> None:
+        self.step.release()
         meters.log_updates(self.deferred)
 
     def lr_step(self, epoch: int, val_loss: float | None = None) -> float:

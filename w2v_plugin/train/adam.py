@@ -37,6 +37,9 @@ class FusedAdam(Optimizer):
     def prepare(self) -> None:
         self._states: dict[int, dict[str, Any]] = {}  # by place in `weights`
         self._idle: set[int] = set()
+        for _, whole, part in self.weights:
+            if not whole.requires_grad and not self.inner.state.get(part, {}).get("step"):
+                self.inner.state.pop(part, None)  # a rehearsal has left it
         for place, weight in self.trained().items():
             state = self._states[place] = self.inner.state[self.weights[place].part]
             if not state:

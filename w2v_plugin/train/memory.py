@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from w2v_plugin.batching.packing import Shape
+from w2v_plugin.ctc.packed import back_end
 from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.train.settings import Settings
 
@@ -38,6 +39,7 @@ class MemoryModel:
         copies = 3 + (settings.accumulates and settings.backend.compiles_shapes)
         sharing = settings.devices if settings.sharded else 1
         self.state = _FULL * (weights + copies * trained) // sharing
+        self.by_triton = back_end(settings.backend.device) == "triton"
         self.kernels = settings.backend.kernels
         self.half = max(settings.dtype.itemsize, self.kernels.least_bytes)
 
@@ -50,6 +52,8 @@ class MemoryModel:
         dropout = self.regularisation.attention_dropout
         attention = kernels.attention_bytes(*shape[:2], sizes.heads, sizes.layers, dropout)
         loss = _FULL * frames * (4 * self.symbols + 6 * shape.labels)
+        if self.by_triton:
+            loss = frames * (2 * self.half * self.symbols + 4 * _FULL * shape.labels)
 
         # These come before or after the layers' peak, and count only where they pass it.
         spaced = shape.rows * (shape.frames + shape.slots * sizes.pos_kernel // 2)

@@ -32,6 +32,9 @@ class OneDevice:
     def finish_gradients(self) -> None:
         """Called once an update's last backward pass has run."""
 
+    def add_up(self, sums: Sequence[Tensor]) -> None:
+        """Called between an update's pieces, with the gradients and the loss that they keep."""
+
     def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
         """This process's loss and squared gradient norm, as those of the whole update."""
         return loss, squared_norm
@@ -94,6 +97,29 @@ class TorchDdp(Ranks):
             gradient_as_bucket_view=self.settings.gradient_as_bucket_view,
             broadcast_buffers=False,
         )
+
+
+class BetweenGraphs(Ranks):
+    """Data parallelism for a recorded update: the ranks add up once, between its two graphs.
+
+    No graph holds a collective, so one rank can drop its graphs without the others.
+    """
+
+    def __init__(self, network: CtcNetwork, settings: Settings) -> None:
+        super().__init__(network, settings)
+        self.averaged_over = 1
+        for weight in network.parameters():
+            dist.broadcast(weight.detach(), 0)
+
+    def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def add_up(self, sums: Sequence[Tensor]) -> None:
+        for tensor in sums:
+            dist.all_reduce(tensor)
+
+    def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
+        return loss, squared_norm
 
 
 class Fsdp(Ranks):
@@ -174,6 +200,8 @@ def parallelize(
         return Spmd(network, settings)
     if settings.devices == 1:
         return OneDevice(network, settings)
+    if settings.graphed:
+        return BetweenGraphs(network, settings)
     known: dict[str, type[OneDevice]] = {
         "pytorch_ddp": TorchDdp,
         "fully_sharded": Fsdp,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,18 +41,34 @@ class Schedule:
     validate_interval: int  # epochs
     update_intervals: tuple[int, ...]  # each of which brings a validation too
 
+    def updates_left(self, epochs: Epochs, done: int) -> float:
+        """About so many, as epochs differ a little in length. Infinite if there is no limit."""
+        steps, each = len(epochs.steps), self.batches_an_update
+        by_epochs = math.ceil((steps - epochs.position) / each)
+        by_epochs += (self.max_epoch - epochs.epoch) * math.ceil(steps / each)
+        return min(
+            self.max_update - done if self.max_update else math.inf,
+            by_epochs if self.max_epoch else math.inf,
+        )
+
+
+def show(lines: Iterable[str]) -> None:
+    for line in lines:
+        logger.info(f"plan: {line}")
+
 
 def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> None:
     data, settings, backend = epochs.data, step.settings, step.backend
     mode = "SPMD" if backend.drives_all_devices else "compiled" if settings.compiled else "eager"
     if settings.devices > 1 and (settings.sharded or not backend.drives_all_devices):
-        mode += f", {settings.strategy}"
+        mode += (
+            ", gradients summed once an update" if settings.graphed else f", {settings.strategy}"
+        )
     logger.info(f"plan: device {settings.devices} x {backend.describe()}, {mode}")
     logger.info(
         f"plan: precision {type_name(settings.dtype)}, with fp32 weights, gradients and loss"
     )
-    for line in backend.plan(step.optimizer.replayable, step.optimizer.name):
-        logger.info(f"plan: {line}")
+    show(backend.plan(step.optimizer.replayable, step.optimizer.name))
     updates = math.ceil(len(epochs.steps) / schedule.batches_an_update)
     hours = data.split.samples[data.packed].sum() / data.split.sample_rate / 3600
     logger.info(

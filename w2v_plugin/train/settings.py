@@ -26,6 +26,7 @@ class Settings:
     rank: int = 0  # of this process; one process drives all XLA devices
     strategy: str = "pytorch_ddp"  # or legacy_ddp, or fully_sharded
     compiled: bool = False
+    graphed: bool = False  # the update is recorded as graphs, with `Backend.record`
     seed: int = 1
     accumulates: bool = False  # whether an update can have several batches a device
     sentence_avg: bool = True  # average over clips, and not over labels

@@ -15,18 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from w2v_plugin.backends.base import Graphs, Program
 from w2v_plugin.batching.batches import Batch
 from w2v_plugin.batching.shapes import MOST_SHAPES
-from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss
+from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.nn.transforms import compile_regions, train_only
+from w2v_plugin.nn.transforms import compile_regions, train_only, uncompile_regions
+from w2v_plugin.train.gradients import FlatGradients, Gradients, StackedGradients
 from w2v_plugin.train.optimizer import Optimizer
-from w2v_plugin.train.stacks import Stacks
 
 
 def clip_losses(logits: Tensor, targets: PackedTargets) -> Tensor:
     """(rows, slots) losses in fp32. No clip here is impossible, so an infinite one is a fault."""
-    return packed_ctc_loss(logits.float().log_softmax(-1), targets)
+    return packed_ctc_loss(logits, targets, normalize=True)
 
 
 class Outcome(NamedTuple):
@@ -46,18 +47,21 @@ class Step:
         # A traced graph and other ranks need every layer.
         alone = settings.devices == 1 and not settings.compiles_shapes
         self.network.w2v_model.skips_dropped_layers = alone
-        if settings.compiled:
+        self.compiled, self._regions = (
+            settings.compiled,
+            [*self.network.regions(), (self, "clip_losses")],
+        )
+        if self.compiled:
             # Each shape is compiled for training and for validation.
             torch._dynamo.config.recompile_limit = 8 * MOST_SHAPES
-            compile_regions([*self.network.regions(), (self, "clip_losses")])
-        self._in_one_piece = optimizer.replayable and not settings.accumulates
-        # Between captured pieces the gradients are state, so one piece serves every batch.
-        self._keeps_gradients = self.backend.compiles_shapes and not self._in_one_piece
+            compile_regions(self._regions)
+        self._in_one_piece = optimizer.replayable and not (settings.accumulates or settings.graphed)
+        self._loss_on_device = reads_lengths_on_device(self.backend.device)
         self._loss = self.backend.place(self.backend.upload(torch.zeros(1)))  # summed so far
         scaling = settings.loss_scaling
         # The loss scale, and the updates since it changed.
         self._scale = self.backend.upload(torch.tensor([scaling.start if scaling else 1.0, 0.0]))
-        self._kept: list[Tensor] = []
+        self._graphs: list[Graphs] = []
         self._frozen: bool | None = None
 
     def __call__(self, batches: Sequence[Batch], number: int) -> Outcome:
@@ -66,27 +70,34 @@ class Step:
         size = sum(x.totals.clips if settings.sentence_avg else x.totals.labels for x in batches)
         share = self.parallel.averaged_over / max(size, 1)
         numbers = self.backend.upload(torch.tensor([share, *self.optimizer.rates()]))
-        inputs = [
-            (batch.audio, batch.targets, self._seed(number, place))
-            for place, batch in enumerate(batches)
-        ]
         if self._in_one_piece:
-            figures, *losses = self._run_whole(*inputs[0], numbers)
+            (batch,) = batches
+            seed = self._seed(number, 0)
+            figures, *losses = self._run_whole(batch.audio, batch.targets, seed, numbers)
         else:
             losses = []
-            for place, arguments in enumerate(inputs, 1):
-                with self.parallel.accumulating(more_to_come=place < len(inputs)):
-                    losses += self._run_accumulate(*arguments)
+            for place, batch in enumerate(batches):
+                with self.parallel.accumulating(more_to_come=place + 1 < len(batches)):
+                    seed = self._seed(number, place)
+                    losses += self._run_accumulate(batch.audio, batch.targets, seed)
+            self.parallel.add_up([*self._gradients.tensors, self._loss])
             (figures,) = self._run_apply(numbers)
         self.optimizer.advance()
         return Outcome(figures, losses, size)
 
     def upload(self, batch: Batch) -> Batch:
         """Safe in the loader's threads."""
-        audio, targets = self.backend.upload_rows((batch.audio, batch.targets))
+        audio, targets = self.upload_rows(batch.audio, batch.targets)
         return replace(batch, audio=audio, targets=targets)
 
-    def _seed(self, update: int, batch: int) -> Tensor:
+    def upload_rows(
+        self, audio: PackedAudio, targets: PackedTargets
+    ) -> tuple[PackedAudio, PackedTargets]:
+        if self._loss_on_device:
+            return self.backend.upload_rows((audio, targets))
+        return self.backend.upload_rows(audio), targets
+
+    def _seed(self, update: int, batch: int) -> Tensor | None:
         """It follows from the batch's place in the run, so a checkpoint needs no random state."""
         entropy = [self.settings.seed, update, self.settings.rank, batch]
         return self.backend.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
@@ -96,65 +107,101 @@ class Step:
         if frozen == self._frozen:
             return
         train_only(self.network, self.network.trained_weights(frozen))
-        if self.settings.compiled and self._frozen is not None:
+        if self.compiled and self._frozen is not None:
             # Dynamo does not notice this change, and would go on with graphs that train nothing.
             torch.compiler.reset()
-        self._frozen = frozen
+        self.release()
         self.parallel.rewrap()
         self.optimizer.prepare()
-        state = [*self.network.parameters(), *self.optimizer.tensors(), self._loss, self._scale]
-        if self._keeps_gradients:
-            self._stacks = Stacks(self.optimizer.trained(), self.parallel)
-            self._kept = self._stacks.upload({})
-            state += self._kept
+        # Between captured pieces the gradients are state, so one piece serves every batch.
+        stacked = self.backend.compiles_shapes and not self._in_one_piece
+        kind = (
+            FlatGradients if self.settings.graphed else StackedGradients if stacked else Gradients
+        )
+        self._gradients = kind(self.optimizer)
+        sums = [self._loss, *self._gradients.tensors]
+        state = [*self.network.parameters(), *self.optimizer.tensors(), self._scale, *sums]
         self.backend.begin_steps()
         self._run_whole = self.backend.capture(self._whole, state)
         self._run_accumulate = self.backend.capture(self._accumulate, state)
         self._run_apply = self.backend.capture(self._apply, state, self.optimizer.replayable)
+        self._graphs = []
+        if self.settings.graphed and self._loss_on_device:
+            self._run_accumulate = self._record(self._accumulate, sums)
+            if self.optimizer.replayable:
+                self._run_apply = self._record(self._apply, state)
+        self._frozen = frozen
+
+    def _record(self, function: Program, edited: Sequence[Tensor]) -> Program:
+        self._graphs.append(self.backend.record(function, edited))
+        return self._graphs[-1]
+
+    def release(self) -> None:
+        """Frees the memory that graphs hold between updates, so that validation can use it."""
+        for graphs in self._graphs:
+            graphs.release()
+
+    def uncompile(self) -> None:
+        uncompile_regions(self._regions)
+        self.compiled = False
+
+    def rehearse(self, audio: PackedAudio, targets: PackedTargets) -> None:
+        """The passes of an update in which no layer is dropped. Nothing is kept of them."""
+        model = self.network.w2v_model
+        skips, model.skips_dropped_layers = model.skips_dropped_layers, False
+        try:
+            with self.parallel.accumulating(more_to_come=True):
+                # A second batch runs beside the gradients of the first.
+                for place in range(1 + self.settings.accumulates):
+                    self._run_accumulate(audio, targets, self._seed(0, place))
+            self.backend.wait()
+        finally:
+            model.skips_dropped_layers = skips
+            self._gradients.clear()
+            self._loss.zero_()
+
+    def describe(self) -> list[str]:
+        """The plan's lines on how a rehearsed update runs."""
+        lines, name = [], self.optimizer.name
+        if self.settings.compiled and not self.compiled:
+            lines.append("step: not compiled, as that failed")
+        if self._graphs:
+            fault = self._graphs[0].fault
+            lines.append(
+                f"step: no graph, as {fault}" if fault else "step: replayed as CUDA graphs"
+            )
+        elif self.settings.sharded and self.settings.compiled:
+            lines.append("step: no graph, as fully_sharded exchanges weights inside it")
+        elif self.settings.compiled:
+            lines.append("step: no graph, as torch's CTC reads lengths on the host")
+        if not self.optimizer.replayable:
+            lines.append(f"step: the host waits in each update for {name}; only adam is fused")
+        return lines
 
     # The captured functions
 
     def _whole(
-        self, audio: PackedAudio, targets: PackedTargets, seed: Tensor, numbers: Tensor
+        self, audio: PackedAudio, targets: PackedTargets, seed: Any, numbers: Tensor
     ) -> list[Tensor]:
         losses = self._accumulate(audio, targets, seed)
         return [*self._apply(numbers), *losses]
 
-    def _accumulate(self, audio: PackedAudio, targets: PackedTargets, seed: Tensor) -> list[Tensor]:
+    def _accumulate(self, audio: PackedAudio, targets: PackedTargets, seed: Any) -> list[Tensor]:
         """Adds a batch's gradients to the weights', and returns its clips' losses."""
+        self._gradients.before_backward()
         with self.backend.seeded(seed):
             with self.backend.autocast(self.settings.dtype):
                 losses = self.clip_losses(self.parallel.wrapped(audio), targets)
             loss = losses.sum()
             (loss * self._scale[0] if self.settings.loss_scaling else loss).backward()
         self._loss.add_(loss.detach())
-        if self._keeps_gradients:
-            for kept, new in zip(
-                self._kept, self._stacks.stack(self._take_gradients()), strict=True
-            ):
-                kept.add_(new)
+        self._gradients.after_backward()
         return [losses.detach()]
-
-    def _take_gradients(self) -> list[Any]:
-        """This process's part of each weight's gradient, or None. The weights are left without."""
-        self.parallel.finish_gradients()
-        gradients = []
-        for _, whole, part in self.optimizer.weights:
-            gradients.append(None if whole.grad is None else self.parallel.own_part(whole.grad))
-            whole.grad = None
-            if part is not whole:
-                # FSDP may have moved an uneven shard into padded memory since it was built.
-                part.data = self.parallel.own_part(whole)
-        return gradients
 
     @torch.no_grad()
     def _apply(self, numbers: Tensor) -> list[Tensor]:
         """Turns the gradients into an update, and clears them."""
-        if self._keeps_gradients:
-            kept = self._stacks.unstack([stack.clone() for stack in self._kept])
-            gradients = [kept.get(place) for place in range(len(self.optimizer.weights))]
-        else:
-            gradients = self._take_gradients()
+        gradients = self._gradients.take()
         squared_norm = self.backend.kernels.squared_norm([x for x in gradients if x is not None])
         loss, squared_norm = self.parallel.totals(self._loss[0], squared_norm)
 
@@ -166,8 +213,8 @@ class Step:
             factor = factor * (self.settings.clip_norm / (norm + 1e-6)).clamp(max=1)
         self.optimizer.apply(gradients, numbers[1:], factor, is_finite)
         self._adjust_scale(is_finite)
-        for total in (self._loss, *self._kept):
-            total.zero_()
+        self._gradients.clear()
+        self._loss.zero_()
         return [figures]
 
     def _adjust_scale(self, is_finite: Tensor) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 import torch_xla
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch_xla import runtime
-from torch_xla.debug import metrics
+from torch_xla.debug import metrics, profiler
 from torch_xla.distributed import spmd
 
 from w2v_plugin.backends.base import Backend, Program, Tree
@@ -64,6 +65,10 @@ class Xla(Backend):
         """That of the smallest TPU cores: under SPMD torch-xla does not tell the real figure."""
         return 16 * 10**9
 
+    def peak_memory(self) -> int | None:
+        """Under SPMD torch-xla cannot ask a TPU (pytorch/xla issue 9022)."""
+        return super().peak_memory() if runtime.device_type() == "CPU" else None
+
     def counters(self) -> dict[str, int]:
         compiled = metrics.metric_data("CompileTime")
         return {"compilations": compiled[0] if compiled else 0, "fallbacks": replay.fallbacks()}
@@ -100,6 +105,8 @@ class Xla(Backend):
     def to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Compiles nothing for finished tensors, as `.cpu()` would at each call for a split one."""
         split = ["devices=" in spec for spec in _C._get_xla_sharding_specs(list(tensors))]
+        if any(split):
+            torch_xla.core.xla_model.wait_device_ops()
         whole = [x for x, is_split in zip(tensors, split, strict=True) if not is_split]
         copies = iter(_C._xla_get_cpu_tensors(whole))
         return [
@@ -135,6 +142,15 @@ class Xla(Backend):
         """On a CPU this can return early: to time XLA there, read a result as well."""
         torch_xla.sync(wait=True)
 
+    @contextlib.contextmanager
+    def trace(self, folder: Path) -> Iterator[None]:
+        """With XLA's profiler: torch's does not see the device."""
+        profiler.start_trace(folder)
+        try:
+            yield
+        finally:
+            profiler.stop_trace()
+
 
 def _replays() -> bool:
     return os.environ.get("W2V_XLA_REPLAY") != "0"
@@ -157,7 +173,6 @@ def _keep_programs() -> None:
 
 
 def _join_shards(tensor: Tensor) -> Tensor:
-    torch_xla.core.xla_model.wait_device_ops()
     whole = torch.empty(tensor.shape, dtype=tensor.dtype)
     shards, places = (
         _C._get_local_shards([tensor]),

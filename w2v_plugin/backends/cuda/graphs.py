@@ -1,0 +1,139 @@
+"""Records a function's kernels once for each shape, and from then on launches them as one.
+
+Python needs longer to launch a base model's update than a large GPU needs to run it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from w2v_plugin.backends.base import Graphs, Program
+from w2v_plugin.backends.tuning import first_line, largest_error
+
+logger = logging.getLogger("w2v_plugin")
+
+_SAMPLE = 2**16  # elements of each tensor that the check compares
+_TOLERANCE = 0.05  # some backward kernels add in an order that varies, in half precision
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+    def run(self, arguments: Any) -> list[Tensor]:
+        for own, given in zip(self.inputs, _tensors(arguments), strict=True):
+            own.copy_(given)
+        self.graph.replay()
+        # The next replay overwrites them, and so may another shape's graph.
+        return [output.clone() for output in self.outputs]
+
+
+def _tensors(arguments: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if leaf is not None]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].to("cpu", copy=True)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot be recorded. cuBLAS keeps a workspace for each, so one serves."""
+    return torch.cuda.Stream(device)
+
+
+class CudaGraphs(Graphs):
+    """A shape's first call runs the function and its graph from the same state, and compares."""
+
+    def __init__(self, function: Program, state: Sequence[Tensor], device: torch.device) -> None:
+        self._function, self._state, self._device = function, list(state), device
+        self._graphs: dict[tuple[Any, ...], _Graph] = {}
+        self._checked: set[tuple[Any, ...]] = set()
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        shapes = tuple(x if x is None else (x.shape, x.dtype) for x in tree_leaves(arguments))
+        if not self.fault and shapes not in self._checked:
+            if (results := self._check(shapes, arguments)) is not None:
+                return results
+        elif not self.fault and shapes not in self._graphs:
+            self._record(shapes, arguments)
+        return self._function(*arguments) if self.fault else self._graphs[shapes].run(arguments)
+
+    def release(self) -> None:
+        self._graphs.clear()
+
+    def _check(self, shapes: tuple[Any, ...], arguments: Any) -> list[Tensor] | None:
+        """The call's results, or None with the state as it was."""
+        self.release()  # or a plain call would need as much memory again beside the graphs
+        before = [x.detach().to("cpu", copy=True) for x in self._state]
+        random = torch.cuda.get_rng_state(self._device)
+
+        def restore() -> None:
+            torch.cuda.set_rng_state(random, self._device)
+            for tensor, old in zip(self._state, before, strict=True):
+                tensor.detach().copy_(old)
+
+        def effects(results: list[Tensor]) -> list[Tensor]:
+            """An overflow in fp16 is no fault, so what is not finite counts as zero."""
+            changes = (_sample(x) - _sample(y) for x, y in zip(self._state, before, strict=True))
+            return [x.nan_to_num(0, 0, 0) for x in (*map(_sample, results), *changes)]
+
+        for _ in range(2):  # the first call compiles and tunes, which may draw random numbers
+            with self._aside():
+                expected = effects(self._function(*arguments))
+            restore()
+        self._record(shapes, arguments)
+        if not self.fault:
+            results = self._graphs[shapes].run(arguments)
+            if (error := largest_error(effects(results), expected)) <= _TOLERANCE:
+                self._checked.add(shapes)
+                return results
+            self._give_up(f"is off by {error:.0e}, where {_TOLERANCE:.0e} is allowed")
+        restore()
+        return None
+
+    def _record(self, shapes: tuple[Any, ...], arguments: Any) -> None:
+        """Recording runs no kernel. The graphs share memory, as only one runs at a time."""
+        inputs = tree_map_only(Tensor, torch.zeros_like, arguments)
+        other = next((known.graph.pool() for known in self._graphs.values()), None)
+        graph, pool = torch.cuda.CUDAGraph(), other or torch.cuda.graph_pool_handle()
+        generator = torch.cuda.default_generators[self._device.index]
+        untouched = generator.clone_state()
+        try:
+            with self._aside():
+                torch.cuda.empty_cache()
+                # The loader's threads go on pinning and uploading meanwhile.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    outputs = self._function(*inputs)
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:
+            # A recording that CUDA rejects leaves the generator and the allocator expecting more.
+            generator.graphsafe_set_state(untouched)
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, pool)
+            self._give_up(f"could not be recorded ({first_line(error.__context__ or error)})")
+        else:
+            self._graphs[shapes] = _Graph(graph, _tensors(inputs), outputs)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.stream(_side_stream(self._device)):
+            yield
+        torch.cuda.synchronize(self._device)
+
+    def _give_up(self, fault: str) -> None:
+        self.fault = f"the CUDA graph {fault}"
+        self.release()
+        logger.warning(f"{self.fault}. Going on without it, which is slower.")

@@ -1,0 +1,60 @@
+"""Whether the tuned kernels are wanted, and the check that each passes before it is used."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from w2v_plugin.errors import InputError
+
+logger = logging.getLogger("w2v_plugin")
+
+
+def wanted_kernels() -> str:
+    """`auto`, `plain` or `triton`."""
+    wanted = os.environ.get("W2V_KERNELS") or "auto"
+    if wanted not in ("auto", "plain", "triton"):
+        raise InputError(f"W2V_KERNELS={wanted} must be auto, plain or triton.")
+    return wanted
+
+
+class Choice(NamedTuple):
+    """Between a tuned kernel and the plain one."""
+
+    tuned: bool
+    text: str  # the kernel in use, and why
+    failed: bool = False  # the tuned one was tried
+
+
+def first_line(error: BaseException) -> str:
+    """A compiler's message can be pages long."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
+
+
+def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Of any tensor, as a share of the expected one's norm. A NaN counts as infinite."""
+    errors = [
+        (x.float() - y.float()).norm() / y.float().norm().clamp(min=1e-30)
+        for x, y in zip(found, expected, strict=True)
+    ]
+    return float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
+
+
+def check(tuned: str, plain: str, measure: Callable[[], float], tolerance: float) -> Choice:
+    """`measure` runs both kernels, which the first two arguments name, and gives the error."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            error = measure()
+    except Exception as failure:  # compilers and drivers raise errors of every kind
+        fault = f"failed ({first_line(failure)})"
+    else:
+        if error <= tolerance:
+            return Choice(True, f"{tuned}, within {error:.0e} of {plain}")
+        fault = f"is off by {error:.0e}, where {tolerance:.0e} is allowed"
+    logger.warning(f"{tuned} {fault}. Going on with {plain}, which is slower.")
+    return Choice(False, f"{plain}, as {tuned} {fault}", failed=True)

@@ -1,0 +1,51 @@
+"""Times a training loop from inside its process, for a set time after a warm-up."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+from w2v_plugin.backends import Backend
+from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.speed.arithmetic import training_flops
+from w2v_plugin.speed.inputs import RATE
+
+
+class Timing(NamedTuple):
+    updates: int
+    seconds: float
+    audio_seconds: float  # without padding
+    flops: int
+    memory: int | None  # the peak, in bytes
+
+
+class Stopwatch:
+    def __init__(self, backend: Backend, sizes: Architecture, seconds: float) -> None:
+        self.backend, self._sizes, self._seconds = backend, sizes, seconds
+        # An accelerator's allocator and its libraries' choices of kernel take longer to settle.
+        self._warm_up = 1 if backend.is_host or backend.compiles_shapes else 20
+        self._updates, self._started = 0, 0.0
+        self._clips: list[int] = []
+
+    def count(self, clips: list[int]) -> Timing | None:
+        """Call after each update, with its clips' samples. Once the time is up, the result."""
+        self._updates += 1
+        if self._updates <= self._warm_up:
+            self.backend.wait()
+            if self._updates == 1:  # so that trials of kernels are charged to nobody
+                self.backend.forget_peak()
+            self._started = time.perf_counter()
+            return None
+        self._clips += clips
+        if self.backend.compiles_shapes:  # or the host could queue minutes of work
+            self.backend.wait()
+        if time.perf_counter() - self._started < self._seconds:
+            return None
+        self.backend.wait()
+        return Timing(
+            self._updates - self._warm_up,
+            time.perf_counter() - self._started,
+            sum(self._clips) / RATE,
+            training_flops(self._sizes, self._clips, cached=False),
+            self.backend.peak_memory(),
+        )

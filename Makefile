@@ -6,7 +6,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: install demo lint test test-full bench
+.PHONY: install demo lint test test-full bench bundle
 
 install: $(VENV)/.has-export
 
@@ -26,6 +26,9 @@ test-full: lint $(VENV)/.has-lm $(VENV)/.has-deepspeed
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bundle: $(BIN)/uv
+	$(BIN)/python offline/build.py $(ARGS)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

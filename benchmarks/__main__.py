@@ -18,6 +18,7 @@ from pathlib import Path
 from benchmarks import (
     captured,
     ctc,
+    kernels,
     padding,
     plot,
     precision,
@@ -44,6 +45,8 @@ BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {
     "ctc-xla": ("CTC on XLA", ctc.on_xla),
     "ctc-compile": ("CTC's compile time on XLA", ctc.compile_time),
     "ctc": ("CTC in eager mode and compiled", ctc.native),
+    "builds": ("The Triton kernels, compiled for GPUs", kernels.builds),
+    "blocks": ("Attention's skipped blocks", kernels.skipped_blocks),
     "padding": ("Padding", padding.run),
     "transcription": ("Transcribing a folder", transcription.run),
     "scaling": ("Ten times the clips, and ten times the updates", scaling.run),

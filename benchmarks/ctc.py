@@ -14,7 +14,7 @@ SIZES = [(750, 200), (1500, 400)]  # frames, labels
 _OPTAX, _TORCH = "optax.ctc_loss", "F.ctc_loss"
 _ON_XLA = {"w2v_plugin": "ours", _OPTAX: "optax"}
 _NATIVE = {"w2v_plugin, eager": "ours", "w2v_plugin, compiled": "compiled", _TORCH: "torch"}
-_WORK = f"log_softmax, loss and gradient in fp32, batch {BATCH}, {SYMBOLS} symbols"
+WORK = f"log_softmax, loss and gradient in fp32, batch {BATCH}, {SYMBOLS} symbols"
 
 
 def _measure(
@@ -52,12 +52,12 @@ def _compare(bench: Bench, title: str, kinds: dict[str, str], note: str) -> Repo
 
 
 def on_xla(bench: Bench) -> Report:
-    note = f"{_WORK}, XLA on {bench.xla_platform}. torch-xla and JAX each bring their own XLA."
+    note = f"{WORK}, XLA on {bench.xla_platform}. torch-xla and JAX each bring their own XLA."
     return _compare(bench, "ctc-xla", _ON_XLA, note)
 
 
 def native(bench: Bench) -> Report:
-    note = f"{_WORK}. A compiled first call may find Inductor's cache on disk."
+    note = f"{WORK}. A compiled first call may find Inductor's cache on disk."
     return _compare(bench, "ctc", _NATIVE, note)
 
 
@@ -66,7 +66,7 @@ def compile_time(bench: Bench) -> Report:
     seconds = spreads(runs, lambda run: run["sizes"][0]["first"] - run["sizes"][0]["steady"])
     table = contender_table(["Tracing and compiling, s"], runs, lambda n: [f"{seconds[n]:.2f}"])
     note = (
-        f"{_WORK}, {SIZES[-1][0]:,} frames, {SIZES[-1][1]} labels, XLA on {bench.xla_platform}: "
+        f"{WORK}, {SIZES[-1][0]:,} frames, {SIZES[-1][1]} labels, XLA on {bench.xla_platform}: "
         "what a new process's first call takes beyond a later one."
     )
     return Report(f"{note}\n\n{table}", runs)

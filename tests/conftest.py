@@ -2,14 +2,27 @@
 
 import importlib.util
 import os
+import shutil
 
 import pytest
 
 # Without this torch-xla would look for a TPU. On a TPU machine, set PJRT_DEVICE=TPU yourself.
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models are faster on one thread
+if not shutil.which("nvidia-smi"):  # Triton reads this as it is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m gpu` chooses the tests that would use a GPU."""
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        named = any(isinstance(value, str) and value in ("cuda", "gpu") for value in values)
+        if named or {"cuda", "tuned"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.gpu)
 
 
 def pytest_collection_finish(session):

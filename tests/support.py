@@ -216,6 +216,7 @@ class Job:
         self._log = Path(self._folder.name) / "log"
         command, env = [str(word) for word in command], environment(**(env or {}))
         cwd = cwd or self._folder.name
+        fresh |= "device=gpu" in command  # CUDA does not survive a fork
         with self._log.open("w") as log:
             if fresh or not command[0].endswith("fairseq-hydra-train"):
                 self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, env=env)

@@ -7,6 +7,7 @@ documentation advises for base models.
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoFeatureExtractor, AutoModelForCTC
 
 from benchmarks.speech import RATE, sorted_batches
-from w2v_plugin.backends import open_backend
+from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
+from w2v_plugin.threads import map_ahead
 
 _NAMES = {
     "mask_prob": "mask_time_prob",
@@ -47,6 +49,49 @@ def _load(model: str, symbols: int, regularisation: dict[str, float]) -> Any:
     return network.train()
 
 
+class Loop:
+    def __init__(
+        self,
+        model: str,
+        data: Path,
+        backend: Backend,
+        dtype: torch.dtype,
+        regularisation: dict[str, float],
+    ) -> None:
+        torch.manual_seed(1)
+        np.random.seed(1)
+        self.backend, self.dtype = backend, dtype
+        vocabulary = read_dictionary(data / "dict.ltr.txt")
+        self.split = load_split(data, "train", "ltr", vocabulary)
+        self.extractor = AutoFeatureExtractor.from_pretrained(model)
+        self.network = _load(model, len(vocabulary), regularisation).to(backend.device)
+        weights = [weight for weight in self.network.parameters() if weight.requires_grad]
+        fused = not backend.compiles_shapes
+        self.optimizer = torch.optim.AdamW(weights, 3e-7, (0.9, 0.98), weight_decay=0, fused=fused)
+
+    def _load(self, clips: list[int]) -> dict[str, torch.Tensor]:
+        split = self.split
+        waves = [soundfile.read(split.location(clip), dtype="float32")[0] for clip in clips]
+        inputs = self.extractor(waves, sampling_rate=RATE, padding=True, return_tensors="pt")
+        labels = [torch.tensor(split.labels(clip), dtype=torch.long) for clip in clips]
+        batch = {**inputs, "labels": pad_sequence(labels, batch_first=True, padding_value=-100)}
+        return {name: self.backend.upload(tensor) for name, tensor in batch.items()}
+
+    def epoch(self, max_tokens: int) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """Each update's clips and loss. An accelerator's batches are loaded ahead, as ours are."""
+        batches = sorted_batches(self.split.samples, max_tokens)
+        batches = [batches[index] for index in np.random.permutation(len(batches))]
+        loaded = map_ahead(self._load, batches, 0 if self.backend.is_host else 6)
+        for clips, batch in zip(batches, loaded, strict=True):
+            with self.backend.autocast(self.dtype):
+                loss = self.network(**batch).loss
+            (loss / len(clips)).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.backend.finish_step()
+            yield clips, loss.detach()
+
+
 def measure(
     model: str,
     data: str,
@@ -56,38 +101,13 @@ def measure(
     epochs: int,
     regularisation: dict[str, float],
 ) -> dict[str, Any]:
-    torch.manual_seed(1)
-    np.random.seed(1)
-    backend = open_backend(device)
-    place, dtype = backend.device, torch.bfloat16 if bf16 else torch.float32
-    vocabulary = read_dictionary(Path(data) / "dict.ltr.txt")
-    split = load_split(Path(data), "train", "ltr", vocabulary)
-    extractor = AutoFeatureExtractor.from_pretrained(model)
-    network = _load(model, len(vocabulary), regularisation).to(place)
-    weights = [weight for weight in network.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, 3e-7, (0.9, 0.98), weight_decay=0, fused=device != "xla")
-
-    def update(clips: list[int]) -> torch.Tensor:
-        waves = [soundfile.read(split.location(clip), dtype="float32")[0] for clip in clips]
-        inputs = extractor(waves, sampling_rate=RATE, padding=True, return_tensors="pt")
-        labels = [torch.tensor(split.labels(clip), dtype=torch.long) for clip in clips]
-        targets = pad_sequence(labels, batch_first=True, padding_value=-100)
-        with backend.autocast(dtype):
-            loss = network(**inputs.to(place), labels=targets.to(place)).loss
-        (loss / len(clips)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        backend.finish_step()
-        return loss.detach()
-
-    batches, results = sorted_batches(split.samples, max_tokens), []
+    backend, dtype = open_backend(device), torch.bfloat16 if bf16 else torch.float32
+    loop, results = Loop(model, Path(data), backend, dtype, regularisation), []
     for _ in range(epochs):
-        start = time.perf_counter()
-        losses = [update(batches[index]) for index in np.random.permutation(len(batches))]
+        start, clips = time.perf_counter(), len(loop.split)
+        losses = [loss for _, loss in loop.epoch(max_tokens)]
         backend.wait()
         seconds = time.perf_counter() - start
-        loss = float(sum(losses)) / len(split) / np.log(2)  # fairseq logs bits a clip
-        results.append(
-            {"seconds": seconds, "updates": len(batches), "clips": len(split), "loss": loss}
-        )
+        loss = float(sum(losses)) / clips / np.log(2)  # fairseq logs bits a clip
+        results.append({"seconds": seconds, "updates": len(losses), "clips": clips, "loss": loss})
     return {"epochs": results}

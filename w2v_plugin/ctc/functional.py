@@ -65,7 +65,8 @@ def ctc_loss(
         _check_range(counts, targets.shape[-1], "target_lengths")
         if targets.dim() == 1:
             _check_range(counts.sum(), len(targets), "the sum of target_lengths")
-        targets, lengths, counts = (x.to(log_probs.device) for x in (targets, lengths, counts))
+        moved = (x.to(log_probs.device, non_blocking=True) for x in (targets, lengths, counts))
+        targets, lengths, counts = moved
     labels = _rows(targets.long(), counts.to(targets.device), width)
     packed = PackedTargets(labels, counts[:, None], 0 * lengths[:, None], lengths[:, None])
     rows = log_probs.transpose(0, 1)

@@ -88,12 +88,14 @@ class Layout(NamedTuple):
         shares = members / self.lengths.clamp(min=1)[:, None].to(x.dtype)
         return torch.bmm(members, torch.bmm(shares.transpose(1, 2), x))
 
-    def for_attention(self, dtype: torch.dtype) -> Layout:
-        """With the back end's mask, made once for all layers.
+    def segments(self) -> Tensor:
+        """(R, T) numbers that rise along a row. Frames that share one attend to each other.
 
-        The unused frames after a clip see each other, so that no frame sees nothing. Segments
-        then rise along a row, and a kernel can skip the blocks between them.
+        The unused frames after a clip are a segment too, so that no frame sees nothing.
         """
-        segments = 2 * self.slot + ~self.used
-        mask = kernels_for(segments).attention_mask(segments, dtype)
+        return 2 * self.slot + ~self.used
+
+    def for_attention(self, dtype: torch.dtype) -> Layout:
+        """With the back end's mask, made once for all layers."""
+        mask = kernels_for(self.slot).attention_mask(self.segments(), dtype)
         return Layout(self.starts, self.lengths, self.slot, self.used, mask)

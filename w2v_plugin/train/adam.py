@@ -40,11 +40,12 @@ class FusedAdam(Optimizer):
         for _, whole, part in self.weights:
             if not whole.requires_grad and not self.inner.state.get(part, {}).get("step"):
                 self.inner.state.pop(part, None)  # a rehearsal has left it
-        for place, weight in self.trained().items():
-            state = self._states[place] = self.inner.state[self.weights[place].part]
+        for place in self.trained():
+            part = self.weights[place].part
+            state = self._states[place] = self.inner.state[part]
             if not state:
                 for key in _MOMENTS:
-                    state[key] = self.parallel.place(torch.zeros(weight.shape), weight)
+                    state[key] = torch.zeros_like(part)
                 state["step"] = 0
 
     def _by_age(self) -> dict[int, list[int]]:

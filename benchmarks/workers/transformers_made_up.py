@@ -1,0 +1,36 @@
+"""`transformers_training`'s loop on a `Trial`'s clips, with a random base model."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2ForCTC
+from transformers.utils import logging
+
+from benchmarks.workers.transformers_training import Loop
+from w2v_plugin.backends import open_backend
+from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.speed.contenders import REGULARISATION
+from w2v_plugin.speed.stopwatch import Stopwatch
+
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def measure(
+    folder: str, device: str, seconds: float, precision: str, max_tokens: int
+) -> dict[str, Any]:
+    logging.disable_progress_bar()
+    model, backend = Path(folder, "transformers"), open_backend(device)
+    Wav2Vec2ForCTC(Wav2Vec2Config()).save_pretrained(model)
+    Wav2Vec2FeatureExtractor().save_pretrained(model)
+    loop = Loop(str(model), Path(folder, "data"), backend, _TYPES[precision], REGULARISATION)
+    clock = Stopwatch(backend, Architecture(), seconds)
+    while True:
+        for clips, loss in loop.epoch(max_tokens):
+            if timing := clock.count(loop.split.samples[clips].tolist()):
+                if not math.isfinite(loss):
+                    raise FloatingPointError(f"the loss is {loss}")
+                return timing._asdict()

@@ -1,0 +1,72 @@
+"""On tensors without values, an update neither reads from the device nor copies pageable memory."""
+
+import functools
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu import on_meta
+from tests.plugin.helpers import ALL_RANDOMNESS
+from tests.support import ROOT, execute, train, train_command
+
+OPTIONS = (
+    *ALL_RANDOMNESS,
+    "model.freeze_finetune_updates=1",
+    "optimization.clip_norm=5",
+    "optimization.max_update=99",
+    "optimizer.weight_decay=0.1",
+    "task.feature_cache_gb=0",
+    "dataset.max_tokens=192000",
+    "dataset.disable_validation=true",
+    "common.log_interval=99",
+    "checkpoint.no_save=true",
+)
+pytest.importorskip("triton")
+
+
+def contacts(run):
+    return set(re.findall(r"contact: (.*)", run.output))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        (),
+        ("common.fp16=true", "optimization.update_freq=[2]", "model.feature_grad_mult=0.1"),
+    ],
+)
+def test_a_whole_update(long_clips, pretrained, tmp_path, changes):
+    run = train(long_clips, pretrained["base"], tmp_path, *OPTIONS, *changes, prelude=on_meta.watch)
+    assert "all updates made" in run.output and not re.findall(r"contact: .*\n.*", run.output)
+    entered = set(re.findall(r"entered (.*)", run.output))
+    assert entered == {"flex", "w2v_plugin::ctc_scan", "w2v_plugin::ctc_gradient"}
+
+
+def use_torchs_loss():
+    from w2v_plugin.ctc import packed
+
+    packed.suits_triton = lambda *_: False
+
+
+def test_a_read_inside_an_operator_is_seen(long_clips, pretrained, tmp_path):
+    prelude = functools.partial(on_meta.watch, use_torchs_loss)
+    run = train(long_clips, pretrained["base"], tmp_path, *OPTIONS, prelude=prelude, check=False)
+    assert re.search(r"contact: read by .*\n.*ctc/native.py", run.output)
+
+
+def test_release_0_1_fails(long_clips, pretrained, tmp_path):
+    command = ["git", "archive", "3665c8a", "w2v_plugin", "config"]
+    if (
+        not (ROOT / ".git").exists()
+        or (old := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode
+    ):
+        pytest.skip("needs the project's history")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=old.stdout, check=True)
+    _, *words = train_command(long_clips, pretrained["base"], tmp_path, *OPTIONS)
+    command = [sys.executable, on_meta.__file__, *words]
+    run = execute(command, tmp_path, check=False, env={"PYTHONPATH": tmp_path})
+    assert {"pageable copy by aten._to_copy.default", "read by aten._ctc_loss.default"} <= contacts(
+        run
+    )

@@ -1,0 +1,287 @@
+"""What a run checks before it starts: its kernels, its graphs and its memory.
+
+`tests.gpu.pretend` stands in for CUDA, except in the tests that take the `cuda` fixture.
+"""
+
+import os
+import re
+from functools import partial
+
+import pytest
+import torch
+
+from tests.gpu.pretend import Graph, hasten_interpreter, quick_gpu
+from tests.plugin.helpers import ALL_RANDOMNESS, NO_RANDOMNESS, SGD, column, distance
+from tests.support import Job, free_port, train, train_command
+
+pytest.importorskip("triton")
+
+interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="for CPUs")
+FORCED = {"W2V_KERNELS": "triton"}
+PLAIN = {"W2V_KERNELS": "plain"}
+SHORT = *ALL_RANDOMNESS, "optimization.max_update=2", "task.max_shapes=1"
+GRAPHED = (
+    "model.compile=true",
+    "task.max_shapes=2",
+    "model.freeze_finetune_updates=2",
+    "optimization.update_freq=[2]",
+    "optimization.clip_norm=50",
+    "optimization.max_update=9",
+    "dataset.validate_interval_updates=5",
+    "dataset.max_tokens=32000",
+)
+
+
+def warnings(run):
+    return re.findall(r"\[WARNING\] - (.*)\. Going on", run.output)
+
+
+def assert_same(run, reference, rel=1e-4):
+    for key, tag in (("loss", "train_inner"), ("gnorm", "train_inner"), ("loss", "valid")):
+        assert column(run, key, tag) == pytest.approx(column(reference, key, tag), rel=rel)
+    assert column(run, "loss") and column(run, "loss", "valid")
+
+
+# Kernels
+
+
+def on_a_cpu():
+    hasten_interpreter()
+    torch.nn.attention.flex_attention._validate_device = lambda *_: None
+
+
+def spoil_kernels(how):
+    from w2v_plugin.backends import flex
+    from w2v_plugin.ctc import triton_loss
+
+    def fail(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    on_a_cpu()
+    if how == "unbuilt":
+        triton_loss._launch = flex.flex_attention = fail
+        return
+    gradient, blocks_of = triton_loss._gradient, flex.blocks_of
+    triton_loss._gradient = lambda *x: 1.01 * gradient(*x)
+    flex.blocks_of = lambda segments: blocks_of(segments.roll(2, 1))
+
+
+@pytest.fixture(scope="module")
+def plain(long_clips, pretrained, tmp_path_factory):
+    return train(long_clips, pretrained["base"], tmp_path_factory.mktemp("run"), *SHORT, env=PLAIN)
+
+
+@interpreted
+def test_forced_kernels_train_as_the_plain_ones_do(long_clips, pretrained, plain, tmp_path):
+    run = train(long_clips, pretrained["base"], tmp_path, *SHORT, env=FORCED, prelude=on_a_cpu)
+    assert "plan: loss: the Triton CTC" in run.output and not warnings(run)
+    assert "plan: attention: flex attention" in run.output
+    assert "plan: loss: torch's CTC, as W2V_KERNELS=plain asks" in plain.output
+    assert "plan: attention: SDPA with a dense mask, as W2V_KERNELS=plain" in plain.output
+    assert_same(run, plain)
+
+
+@interpreted
+@pytest.mark.parametrize("how,words", [("wrong", "is off by"), ("unbuilt", "find C compiler")])
+def test_a_bad_kernel_is_caught_and_replaced(long_clips, pretrained, plain, tmp_path, how, words):
+    prelude = partial(spoil_kernels, how)
+    run = train(long_clips, pretrained["base"], tmp_path, *SHORT, env=FORCED, prelude=prelude)
+    loss, attention = warnings(run)
+    assert loss.startswith("the Triton CTC") and attention.startswith("flex attention")
+    assert words in loss and words in attention
+    assert "plan: loss: torch's CTC" in run.output and "plan: attention: SDPA" in run.output
+    assert distance(run.state(), plain.state()) == 0
+
+
+def test_attention_dropout_keeps_sdpa(long_clips, pretrained, tmp_path):
+    options = "model.attention_dropout=0.1", "optimization.max_update=2"
+    env = {"W2V_KERNELS": "triton"}
+    run = train(long_clips, pretrained["base"], tmp_path, *options, env=env, prelude=quick_gpu)
+    assert "plan: attention: SDPA with a dense mask, as flex attention has no dropout" in run.output
+
+
+@pytest.mark.parametrize(
+    "env,words",
+    [
+        ({"W2V_KERNELS": "fast"}, "must be auto, plain or triton"),
+        ({"W2V_KERNELS": "triton", "TRITON_INTERPRET": ""}, "Set TRITON_INTERPRET=1"),
+    ],
+)
+def test_kernels_that_cannot_be_had_are_refused(corpus, pretrained, tmp_path, env, words):
+    run = train(corpus, pretrained["base"], tmp_path, env=env, check=False)
+    assert run.status == 1 and words in run.output.rpartition("error: ")[2]
+
+
+# Graphs
+
+
+class Forgetful(Graph):
+    def replay(self):
+        self.calls = [call for call in self.calls if "add_." not in str(call[0])]
+        super().replay()
+
+
+class Rejected(Graph):
+    def capture_end(self):
+        super().capture_end()
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+
+def without_inductor():
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    compile = partial(torch.compile, backend=fail)
+    quick_gpu()
+    torch.compile = compile
+
+
+@pytest.fixture(scope="module")
+def graphed(corpus, pretrained, tmp_path_factory):
+    def run(*options, prelude=quick_gpu, **rest):
+        arguments = corpus, pretrained["base"], tmp_path_factory.mktemp("run"), *GRAPHED
+        return train(*arguments, *options, prelude=prelude, **rest)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def ungraphed(graphed):
+    run = graphed(*ALL_RANDOMNESS, env=PLAIN)
+    assert "replayed" not in run.output and "plan: step: no graph" in run.output
+    return run
+
+
+def test_graphs_give_the_plain_steps_results(graphed, ungraphed):
+    run = graphed(*ALL_RANDOMNESS)
+    assert "plan: step: replayed as CUDA graphs" in run.output and not warnings(run)
+    assert re.search(r"train shapes .*\) \S+, \S+\n", run.output)  # two of them
+    batches, updates = sum(column(run, "nsentences")) / 4, 9
+    assert run.output.count("replayed\n") > batches + updates
+    assert_same(run, ungraphed)
+    assert distance(run.state(), ungraphed.state()) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "prelude,words",
+    [
+        (partial(quick_gpu, Forgetful), "the CUDA graph is off by"),
+        (partial(quick_gpu, Rejected), "the CUDA graph could not be recorded"),
+        (without_inductor, "model.compile failed"),
+    ],
+    ids=["wrong", "rejected", "uncompiled"],
+)
+def test_a_bad_step_is_caught_and_replaced(graphed, ungraphed, prelude, words):
+    run = graphed(*ALL_RANDOMNESS, prelude=prelude)
+    assert warnings(run)[0].startswith(words)
+    assert re.search(r"plan: step: (no graph|not compiled), as", run.output)
+    assert distance(run.state(), ungraphed.state()) < 1e-6
+
+
+@pytest.mark.parametrize("options", [SGD, ("common.fp16=true", f"common.fp16_init_scale={2**16}")])
+def test_graphs_with_another_optimizer_and_with_overflows(graphed, options):
+    options = *options, "optimization.lr=[0.002]"
+    run, reference = graphed(*options), graphed(*options, env=PLAIN)
+    assert "plan: step: replayed" in run.output and not warnings(run)
+    assert "fp16 overflow" in run.output or "the host waits in each update for sgd" in run.output
+    assert distance(run.state(), reference.state()) < 1e-6
+
+
+def test_two_ranks_equal_one_though_one_loses_its_graphs(graphed, corpus, pretrained, tmp_path):
+    options = *NO_RANDOMNESS, "distributed_training.distributed_world_size=2", "task.max_shapes=1"
+    command = train_command(corpus, pretrained["base"], tmp_path, *GRAPHED, *options)
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    ranks = [
+        Job(command, tmp_path, env={**world, "RANK": rank}, prelude=partial(quick_gpu, graph))
+        for rank, graph in enumerate([Graph, Rejected])
+    ]
+    first, second = (rank.finish() for rank in ranks)
+    assert "plan: device 2 x GPU" in first.output and not warnings(first) and warnings(second)
+    assert_same(first, graphed(*options, env=PLAIN))
+
+
+# Memory
+
+
+def small_gpu(frames):
+    """It holds so many frames once the encoder is trained."""
+    from w2v_plugin.encoders.wav2vec2.transformer import TransformerLayer
+
+    def forward(layer, x, *rest, usual=TransformerLayer.forward):
+        if x.requires_grad and x.shape[0] * x.shape[1] > frames:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return usual(layer, x, *rest)
+
+    quick_gpu()
+    TransformerLayer.forward = forward
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_running_out_of_memory_comes_at_once_with_a_way_out(corpus, pretrained, tmp_path, compiled):
+    options = "model.freeze_finetune_updates=3", f"model.compile={compiled}"
+    arguments, prelude = (corpus, pretrained["base"], tmp_path, *options), partial(small_gpu, 600)
+    run = train(*arguments, "dataset.max_tokens=400000", prelude=prelude, check=False)
+    assert run.status == 1 and not column(run, "loss") and "Traceback" not in run.output
+    advice = re.search(r"ran out of memory .* set (dataset.max_tokens=(\d+))", run.output)
+    assert int(advice[2]) > 320 * 600 / 2
+    assert len(column(train(*arguments, advice[1], prelude=prelude), "loss")) == 4
+
+
+def test_a_clip_that_cannot_fit_gets_other_advice(corpus, pretrained, tmp_path):
+    run = train(corpus, pretrained["base"], tmp_path, prelude=partial(small_gpu, 9), check=False)
+    error = run.output.rpartition("error: ")[2]
+    assert "checkpoint_activations" in error and "max_sample_size" in error
+    assert "max_tokens" not in error
+
+
+def unrehearsed():
+    from w2v_plugin.backends.cuda.backend import Cuda
+
+    quick_gpu()
+    Cuda.reports_full_memory = False
+
+
+def test_the_rehearsal_leaves_no_trace(corpus, pretrained, tmp_path):
+    options = *ALL_RANDOMNESS, "model.freeze_finetune_updates=50", "optimization.max_update=99"
+    arguments = *options, "optimization.max_epoch=1", "checkpoint.save_interval=1"
+    runs = [
+        train(corpus, pretrained["base"], tmp_path / prelude.__name__, *arguments, prelude=prelude)
+        for prelude in (quick_gpu, unrehearsed)
+    ]
+    assert ["was rehearsed" in run.output for run in runs] == [True, False]
+    states = [(run.state()["model"], run.state()["last_optimizer_state"]["state"]) for run in runs]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+# A real GPU
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gpu_trains_as_a_cpu_does(cuda, long_clips, pretrained, tmp_path, compiled):
+    options = *NO_RANDOMNESS, *GRAPHED, "dataset.max_tokens=192000", "task.max_shapes=1"
+    # One clip a batch, as the two devices pack differently.
+    options += ("dataset.batch_size=1",)
+    arguments = long_clips, pretrained["base"]
+    reference = train(*arguments, tmp_path / "cpu", *options, "model.compile=false")
+    run = train(*arguments, tmp_path, *options, "device=gpu", f"model.compile={compiled}")
+    assert "plan: loss: the Triton CTC" in run.output and not warnings(run)
+    assert ("plan: step: replayed" in run.output) == compiled
+    assert_same(run, reference, rel=2e-2)  # TF32
+
+
+def test_a_gpus_graphs_draw_the_masks_of_its_plain_step(cuda, long_clips, pretrained, tmp_path):
+    """The run's own check compares the two, in the recipes' precision."""
+    options = *ALL_RANDOMNESS, *GRAPHED, "dataset.max_tokens=192000", "common.bf16=true"
+    run = train(long_clips, pretrained["base"], tmp_path, *options, "device=gpu")
+    assert "plan: step: replayed" in run.output and not warnings(run)
+    assert "skipped" not in run.output or "fp16 overflow" in run.output
+
+
+def test_a_gpu_goes_on_after_a_rejected_recording(cuda):
+    from w2v_plugin.backends import open_backend
+
+    total = torch.zeros(1, device=cuda)
+    graphs = open_backend("cuda").record(lambda x: [total.add_(x.item()).clone()], [total])
+    assert [graphs(torch.ones(1, device=cuda))[0].item() for _ in range(3)] == [1, 2, 3]
+    assert "could not be recorded" in graphs.fault
+    assert torch.rand(9, device=cuda).std() > 0

@@ -35,9 +35,10 @@ def _ctc(trial: Trial, left: Callable[[], float]) -> bool:
             print(f"- {kind}: {runs[kind]['error']}")
             return False
     for size, ours, theirs in zip(ctc.SIZES, *(run["sizes"] for run in runs.values()), strict=True):
+        own, peer = 1000 * ours["steady"], 1000 * theirs["steady"]
         print(
-            f"- {size[0]} frames, {size[1]} labels: {1000 * ours['steady']:.2f} ms against torch's "
-            f"{1000 * theirs['steady']:.2f} ms, {theirs['steady'] / ours['steady']:.2f} times its speed"
+            f"- {size[0]} frames, {size[1]} labels: {own:.2f} ms against torch's {peer:.2f} ms, "
+            f"{peer / own:.2f} times its speed"
         )
     return True
 

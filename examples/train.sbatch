@@ -27,8 +27,12 @@ done
 wait "$step"
 status=$?
 
-# SLURM requeues a pre-empted job itself. A cancelled or failed one must stay ended.
-if $out_of_time && [ "$status" = 143 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+# SLURM requeues a job that it pre-empts at once, but not one that ends within its grace time.
+# A job that was cancelled is no longer running, and stays ended.
+job=$(scontrol show job "$SLURM_JOB_ID")
+if [[ $status = 143 && $job = *JobState=RUNNING* ]]; then
+    if $out_of_time || [[ $job = *PreemptTime=[0-9]* ]]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
 fi
 exit "$status"

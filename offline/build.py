@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT = 64 * 2**20
-# torch and transformers bring the first line. fairseq asks for the second, and never imports it here.
+# torch and transformers bring the first line. fairseq asks for the second, but we need neither.
 _LEFT_OUT = [
     *("torch", "numpy", "regex", "tqdm", "safetensors", "huggingface-hub", "pyyaml", "setuptools"),
     *("torchaudio", "cython"),
@@ -54,7 +54,7 @@ def _collect_wheels(python: str, scratch: Path, wheels: Path) -> None:
     (scratch / "left_out.in").write_text("\n".join(never))
     inputs = source / "setup.py", scratch / "tools.in", "--overrides", scratch / "left_out.in"
     _run(*uv, "pip", "compile", "--python", builder, *inputs, "--output-file", scratch / "pins")
-    pip = [builder, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    pip = [builder, "-m", "pip", "--quiet", "--quiet", "--disable-pip-version-check"]
     _run(*pip, "wheel", "--no-deps", "--wheel-dir", wheels, "-r", scratch / "pins", source)
 
 

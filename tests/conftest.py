@@ -57,7 +57,28 @@ def cuda():
 
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of fp32
     return torch.device("cuda")
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    """A GPU if there is one, and else the CPU with Triton's interpreter and eager flex."""
+    import torch
+
+    from tests.gpu.pretend import hasten_interpreter
+    from w2v_plugin.backends import kernels_for
+
+    pytest.importorskip("triton")
+    monkeypatch.setenv("W2V_KERNELS", "triton")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of fp32
+    if device.type == "cpu":
+        hasten_interpreter()
+        # From 2.10 flex refuses gradients on a CPU, though eagerly it computes them.
+        monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(kernels_for(torch.empty(0, device=device)), "flex_shapes", frozenset())
+    return device
 
 
 @pytest.fixture(params=["cpu", "xla", "cuda"])

@@ -1,7 +1,17 @@
+import functools
+import re
+from types import SimpleNamespace
+
+import pytest
 import torch
 
-from w2v_plugin.cli import checkup
+from tests.support import tiny_architecture
+from w2v_plugin.backends import open_backend
+from w2v_plugin.cli import checkup, speed_check
 from w2v_plugin.cli.main import main
+from w2v_plugin.speed import stopwatch
+from w2v_plugin.speed.arithmetic import training_flops
+from w2v_plugin.speed.inputs import clip_lengths
 
 
 def test_a_sound_machine(device, capsys):
@@ -18,3 +28,55 @@ def test_a_wrong_loss_and_a_failed_run_are_faults(monkeypatch, capsys):
     assert main(["doctor", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert "FAULT loss" in report and "FAULT training" in report and "no driver" in report
+
+
+def test_a_kernel_that_a_run_would_replace_is_a_fault(tuned, monkeypatch, capsys):
+    from w2v_plugin.ctc import choice, triton_loss
+
+    gradient, kind = triton_loss._gradient, "cpu" if tuned.type == "cpu" else "gpu"
+    monkeypatch.setattr(triton_loss, "_gradient", lambda *x: 1.001 * gradient(*x))
+    monkeypatch.setattr(choice, "_choose", functools.cache(choice._choose.__wrapped__))
+    monkeypatch.setattr(checkup, "_check_training", lambda *_: [])
+    assert main(["doctor", "--device", kind]) == 1
+    report = capsys.readouterr().out
+    assert "FAULT kernels   torch's CTC, as the Triton CTC is off by 1e-03" in report
+    assert "ok    kernels   flex attention" in report and "ok    loss" in report
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("tpu", marks=pytest.mark.slow)])
+def test_speed(kind, monkeypatch, capsys, request):
+    if kind == "tpu":
+        request.getfixturevalue("xla")
+    monkeypatch.setattr(speed_check, "SIZES", tiny_architecture())
+    monkeypatch.setitem(speed_check.SECONDS, kind, 0.5)
+    status, report = main(["doctor", "--speed", "--device", kind]), capsys.readouterr().out
+    assert status == 0, report
+    line = r"ok +(\w+) +([\d,.]+) audio-seconds a second, \d+% of the matmul rate, peak memory \d"
+    speeds = {name: float(x.replace(",", "")) for name, x in re.findall(line, report)}
+    if kind == "tpu":
+        assert list(speeds) == ["ours"] and "does not run on XLA" in report
+    else:
+        ratio = float(re.search(r"ratio +(\S+) times", report)[1])
+        assert ratio == pytest.approx(speeds["ours"] / speeds["stock"], abs=0.02)
+
+
+def test_speed_gives_up_at_its_time_limit(monkeypatch, capsys):
+    monkeypatch.setattr(speed_check, "_LIMIT", 0.1)
+    assert main(["doctor", "--speed", "--device", "cpu"]) == 1
+    assert "FAULT device    not finished after 0 s" in capsys.readouterr().out
+
+
+def test_the_stopwatch_counts_what_follows_the_warm_up(monkeypatch):
+    now, sizes = [0.0], tiny_architecture()
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    clock, results = stopwatch.Stopwatch(open_backend("cpu"), sizes, 5, list), []
+    for seconds in (100, 2, 2, 2):
+        now[0] += seconds
+        results.append(clock.count([16000, 8000]))
+    assert results[:3] == [None] * 3 and results[3][:3] == (3, 6, 4.5)
+    assert results[3].flops == 3 * training_flops(sizes, [16000, 8000], cached=False)
+
+
+def test_the_made_up_clips_have_librispeechs_mean_length():
+    """train-clean-100 has 28,539 clips in 100.6 hours."""
+    assert clip_lengths(20_000).mean() / 16000 == pytest.approx(100.6 * 3600 / 28_539, rel=0.01)

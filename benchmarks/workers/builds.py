@@ -40,8 +40,13 @@ def _build(sm: int, kernel: Any, arguments: list[Any], options: dict[str, int]) 
             constants[parameter.name] = 1
         else:
             types[parameter.name] = "i32"
+    aligned = {
+        (place,): [["tt.divisibility", 16]]
+        for place, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False))
+        if torch.is_tensor(value) or not (value % 16 or parameter.do_not_specialize)
+    }
     built = triton.compile(
-        triton.compiler.ASTSource(kernel, types, constants),
+        triton.compiler.ASTSource(kernel, types, constants, aligned),
         GPUTarget("cuda", sm, 32),
         {"num_warps": options.get("num_warps", 4)},
     )

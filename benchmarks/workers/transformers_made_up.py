@@ -27,7 +27,7 @@ def measure(
     Wav2Vec2ForCTC(Wav2Vec2Config()).save_pretrained(model)
     Wav2Vec2FeatureExtractor().save_pretrained(model)
     loop = Loop(str(model), Path(folder, "data"), backend, _TYPES[precision], REGULARISATION)
-    clock = Stopwatch(backend, Architecture(), seconds)
+    clock = Stopwatch(backend, Architecture(), seconds, backend.wait)
     while True:
         for clips, loss in loop.epoch(max_tokens):
             if timing := clock.count(loop.split.samples[clips].tolist()):

@@ -7,7 +7,10 @@ import soundfile
 import torch
 
 from tests.decode.models import Oracle, noise, write_audio
+from tests.gpu.pretend import pretend_gpu
 from w2v_plugin.backends import backend_of
+from w2v_plugin.backends.cuda.backend import Cuda
+from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.decode import acoustic
 from w2v_plugin.decode.batches import fitted_batches
 from w2v_plugin.decode.lm import BeamDecoder
@@ -155,3 +158,30 @@ def test_fitted_batches_hold_each_clip_once_with_little_padding():
     assert sorted(clip for _, rows in batches for (clip,) in rows) == list(range(300))
     assert sum(shape.rows * shape.frames for shape, _ in batches) < 1.05 * frames.sum()
     assert len(batches) < 100
+
+
+def test_a_gpu_works_on_while_the_caller_decodes(oracle, monkeypatch):
+    """On a pretended GPU: the order of the host's calls is all that this shows."""
+    pretend_gpu(patch=monkeypatch.setattr)
+    monkeypatch.setattr(Cuda.kernels, "attend_densely", Kernels().attend_densely)
+    monkeypatch.setattr(acoustic, "_DEVICE_POOL", 120)
+    events, start_download, ahead = [], Cuda.start_download, threading.Event()
+
+    def watched(backend, tensors):
+        finish = start_download(backend, tensors)
+        events.append("queued")
+        if events.count("queued") == 3:
+            ahead.set()
+        return lambda: events.append("read") or finish()
+
+    monkeypatch.setattr(Cuda, "start_download", watched)
+    clips, told = [noise(1 + seed % 2, seed) for seed in range(6)], []
+
+    def progress(seconds):
+        told.append((seconds, threading.current_thread()))
+
+    results = Recognizer.load(oracle.folder, device="cuda").stream(clips, progress=progress)
+    first = next(results)
+    assert ahead.wait(60) and events[:5] == ["queued", "queued", "read", "read", "queued"]
+    assert [x.text for x in (first, *results)] == [oracle.text(clip) for clip in clips]
+    assert told == [(3, threading.current_thread())] * 3

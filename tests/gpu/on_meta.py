@@ -1,11 +1,10 @@
 """`fairseq-hydra-train` on tensors without values. It prints an update's contacts with the host.
 
-It also drives release 0.1, if that comes first on the path.
+`watch` sets that up. As a program, this file drives release 0.1, which must come first on the path.
 """
 
 import contextlib
 import dataclasses
-import importlib.util
 import traceback
 
 import torch
@@ -84,10 +83,10 @@ def _drive_release_0_1():
     patches.set_up = on_meta
 
 
-def watch(spoil=None):
+def watch(spoil=None, drive=_drive_this_release):
     from w2v_plugin.plugin.trainer import StaticTrainer
 
-    _drive_this_release() if importlib.util.find_spec("w2v_plugin.train") else _drive_release_0_1()
+    drive()
     torch.autocast = lambda *_, **__: contextlib.nullcontext()  # meta has none
     torch.is_autocast_enabled = lambda *_: False
     if spoil:
@@ -107,5 +106,5 @@ def watch(spoil=None):
 if __name__ == "__main__":
     from fairseq_cli import hydra_train
 
-    watch()
+    watch(drive=_drive_release_0_1)
     hydra_train.cli_main()

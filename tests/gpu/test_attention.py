@@ -83,7 +83,7 @@ def test_a_network_gives_the_dense_paths_results_and_gradients(tuned, how, monke
         for owner, name in network.regions():
             region = getattr(owner, name)
             setattr(owner, name, torch.compile(region, fullgraph=True, backend=backend))
-    tolerance = 1e-4 if tuned.type == "cpu" else 2e-2  # cuDNN convolves in TF32
+    tolerance = 1e-4 if tuned.type == "cpu" else 1e-3
     torch.testing.assert_close(results(), expected, rtol=tolerance, atol=tolerance)
 
 

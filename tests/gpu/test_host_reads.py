@@ -67,6 +67,7 @@ def test_release_0_1_fails(long_clips, pretrained, tmp_path):
     _, *words = train_command(long_clips, pretrained["base"], tmp_path, *OPTIONS)
     command = [sys.executable, on_meta.__file__, *words]
     run = execute(command, tmp_path, check=False, env={"PYTHONPATH": tmp_path})
+    assert contacts(run), run.output[-2000:]
     assert {"pageable copy by aten._to_copy.default", "read by aten._ctc_loss.default"} <= contacts(
         run
     )

@@ -42,6 +42,15 @@ def assert_same(run, reference, rel=1e-4):
     assert column(run, "loss") and column(run, "loss", "valid")
 
 
+def two_ranks(command, folder, preludes):
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    ranks = [
+        Job(command, folder, env={**world, "RANK": rank}, prelude=prelude)
+        for rank, prelude in enumerate(preludes)
+    ]
+    return [rank.finish(check=False) for rank in ranks]
+
+
 # Kernels
 
 
@@ -167,7 +176,7 @@ def test_graphs_give_the_plain_steps_results(graphed, ungraphed):
     [
         (partial(quick_gpu, Forgetful), "the CUDA graph is off by"),
         (partial(quick_gpu, Rejected), "the CUDA graph could not be recorded"),
-        (without_inductor, "model.compile failed"),
+        pytest.param(without_inductor, "model.compile failed", marks=pytest.mark.slow),
     ],
     ids=["wrong", "rejected", "uncompiled"],
 )
@@ -178,6 +187,7 @@ def test_a_bad_step_is_caught_and_replaced(graphed, ungraphed, prelude, words):
     assert distance(run.state(), ungraphed.state()) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [SGD, ("common.fp16=true", f"common.fp16_init_scale={2**16}")])
 def test_graphs_with_another_optimizer_and_with_overflows(graphed, options):
     options = *options, "optimization.lr=[0.002]"
@@ -190,12 +200,7 @@ def test_graphs_with_another_optimizer_and_with_overflows(graphed, options):
 def test_two_ranks_equal_one_though_one_loses_its_graphs(graphed, corpus, pretrained, tmp_path):
     options = *NO_RANDOMNESS, "distributed_training.distributed_world_size=2", "task.max_shapes=1"
     command = train_command(corpus, pretrained["base"], tmp_path, *GRAPHED, *options)
-    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-    ranks = [
-        Job(command, tmp_path, env={**world, "RANK": rank}, prelude=partial(quick_gpu, graph))
-        for rank, graph in enumerate([Graph, Rejected])
-    ]
-    first, second = (rank.finish() for rank in ranks)
+    first, second = two_ranks(command, tmp_path, [quick_gpu, partial(quick_gpu, Rejected)])
     assert "plan: device 2 x GPU" in first.output and not warnings(first) and warnings(second)
     assert_same(first, graphed(*options, env=PLAIN))
 
@@ -216,7 +221,7 @@ def small_gpu(frames):
     TransformerLayer.forward = forward
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_running_out_of_memory_comes_at_once_with_a_way_out(corpus, pretrained, tmp_path, compiled):
     options = "model.freeze_finetune_updates=3", f"model.compile={compiled}"
     arguments, prelude = (corpus, pretrained["base"], tmp_path, *options), partial(small_gpu, 600)
@@ -251,6 +256,29 @@ def test_the_rehearsal_leaves_no_trace(corpus, pretrained, tmp_path):
     assert ["was rehearsed" in run.output for run in runs] == [True, False]
     states = [(run.state()["model"], run.state()["last_optimizer_state"]["state"]) for run in runs]
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "pytorch_ddp",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("legacy_ddp", "fully_sharded")),
+    ],
+)
+def test_ranks_rehearse_together(corpus, pretrained, tmp_path, strategy):
+    options = *ALL_RANDOMNESS, *GRAPHED, "model.compile=false", "optimization.max_update=4"
+    options += (f"distributed_training.ddp_backend={strategy}",)
+
+    def run(name, *preludes):
+        command = train_command(corpus, pretrained["base"], tmp_path / name, *options)
+        return two_ranks(command, tmp_path / name, preludes)
+
+    rehearsed, _ = run("rehearsed", quick_gpu, quick_gpu)
+    assert rehearsed.status == 0 and "was rehearsed" in rehearsed.output
+    assert distance(rehearsed.state(), run("not", unrehearsed, unrehearsed)[0].state()) == 0
+    if strategy != "fully_sharded":
+        for rank in run("full", quick_gpu, partial(small_gpu, 9)):
+            assert rank.status == 1 and "ran out of memory in a rehearsal" in rank.output
 
 
 # A real GPU

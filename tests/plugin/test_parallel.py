@@ -110,7 +110,7 @@ def test_two_torchrun_nodes_equal_one_device(data, pretrained, one_device, tmp_p
 
 
 @pytest.mark.parametrize("backend", ["pytorch_ddp", "legacy_ddp", "fully_sharded"])
-def test_ranks_that_fairseq_spawns_on_gpus(data, pretrained, one_device, tmp_path, backend):
+def test_ranks_spawned_on_gpus(data, pretrained, one_device, tmp_path, backend):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     options = *SAME_UPDATES, "device=gpu", f"distributed_training.ddp_backend={backend}"

@@ -17,7 +17,7 @@ CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket,cred_expire=2
+AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -33,6 +33,11 @@ PartitionName=low Nodes=ALL Default=YES PriorityTier=1
 PartitionName=gentle Nodes=ALL PriorityTier=1 GraceTime=30
 PartitionName=high Nodes=ALL PriorityTier=2
 """
+# A real model takes seconds to save, in which nothing may kill it.
+SLOW_DISK = """
+import sys, time
+sys.addaudithook(lambda event, x: event == "os.rename" and "_last" in str(x[1]) and time.sleep(4))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +48,12 @@ def slurm(tmp_path_factory):
     folder, space = tmp_path_factory.mktemp("slurm"), f"w2v{uuid.uuid4().hex[:8]}"
     host = os.uname().nodename.partition(".")[0]
     (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, host=host))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but it is looked for
     (folder / "key").write_bytes(os.urandom(64))
+    (folder / "sitecustomize.py").write_text(SLOW_DISK)
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     env = environment(SLURM_CONF=folder / "slurm.conf", PATH=path, MASTER_ADDR="127.0.0.1")
+    env["PYTHONPATH"] = str(folder)
     inside = ["ip", "netns", "exec", space]
 
     def run(*words):
@@ -99,7 +107,7 @@ def test_a_job_goes_on_where_it_was_stopped(slurm, corpus, pretrained, tmp_path)
         wait_until(lambda: state() in ("PENDING", "CANCELLED"), log)
         seen = len(log.read_text())
         if state() == "PENDING":
-            slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+            slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # not in two minutes
     assert state() == "CANCELLED" and log.read_text().count("plan: device 2 x CPU") == 4
     saved = re.findall(r"SIGTERM: saving at update (\d+)", log.read_text())
     resumed = re.findall(r"resuming .* at update (\d+)", log.read_text())

@@ -54,7 +54,8 @@ def ctc_loss(
     on_xla, width = log_probs.device.type == "xla", targets.shape[-1]
     if not on_xla and _is_readable(counts) and batch:
         width = min(width, int(counts.max()))
-    by_triton = suits_triton(log_probs, min(width, frames))
+    rows = log_probs.transpose(0, 1)
+    by_triton = suits_triton(rows, min(width, frames))
     if not (on_xla or by_triton or torch.compiler.is_compiling()):
         log_probs = log_probs if log_probs.dtype == torch.float64 else log_probs.float()
         loss = F.ctc_loss(log_probs, targets, lengths, counts, blank, reduction, zero_infinity)
@@ -69,7 +70,6 @@ def ctc_loss(
         targets, lengths, counts = moved
     labels = _rows(targets.long(), counts.to(targets.device), width)
     packed = PackedTargets(labels, counts[:, None], 0 * lengths[:, None], lengths[:, None])
-    rows = log_probs.transpose(0, 1)
     if not by_triton:
         rows = F.pad(rows, (0, 0, 0, 1))  # the unused frame after each clip
     losses = packed_ctc_loss(rows, packed, blank, zero_infinity)[:, 0]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.ctc.native import native_loss_and_gradient
 
 
@@ -27,12 +28,15 @@ class PackedTargets(NamedTuple):
 
 
 MOST_TRITON_LABELS = 4095  # a clip's states lie in one program's registers
+_MOST_TRITON_FRAMES = 65535  # the size of a grid's second axis
 
 
 def back_end(device: torch.device) -> str:
     """The loss's table of back ends: `xla`, `triton`, or `native` for torch's kernel."""
     if device.type == "xla":
         return "xla"
+    if device.type == "cpu" and not torch.compiler.is_compiling() and wanted_kernels() != "triton":
+        return "native"
     # Imported late, as it loads the compiler, which takes seconds.
     from w2v_plugin.ctc.choice import triton_is_chosen
 
@@ -44,10 +48,11 @@ def reads_lengths_on_device(device: torch.device) -> bool:
 
 
 def suits_triton(scores: Tensor, most_labels: int) -> bool:
-    """The kernels compute in fp32, and `torch.func` cannot transform them."""
+    """For (R, T, V) scores. The kernels compute in fp32, and `torch.func` cannot transform them."""
     if scores.dtype == torch.float64 or torch._C._are_functorch_transforms_active():
         return False
-    return most_labels <= MOST_TRITON_LABELS and back_end(scores.device) == "triton"
+    fits = most_labels <= MOST_TRITON_LABELS and scores.shape[1] <= _MOST_TRITON_FRAMES
+    return fits and back_end(scores.device) == "triton"
 
 
 class _Loss(torch.autograd.Function):

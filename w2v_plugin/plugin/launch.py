@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 from typing import Any
 
 import torch
@@ -46,7 +47,6 @@ def _train(cfg: Any) -> None:
 
 
 def _run_rank(place: int, cfg: Any, ranks: Ranks) -> None:
-    """A spawned rank imports this module to find this function, and so gets the patches."""
     options = cfg.distributed_training
     options.distributed_rank, options.device_id = ranks.first + place, ranks.devices[place]
     if gpus := _gpus(cfg):
@@ -66,6 +66,15 @@ def _run_rank(place: int, cfg: Any, ranks: Ranks) -> None:
     logging.getLogger().setLevel(logging.WARNING if options.distributed_rank else logging.INFO)
     _train(cfg)
     torch.distributed.barrier()
+
+
+def _run_spawned_rank(place: int, cfg: Any, ranks: Ranks) -> None:
+    """The rank imports this module to find this function, and so gets the patches."""
+    try:
+        _run_rank(place, cfg, ranks)
+    except InputError as error:  # torch would bury it in a traceback
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
 
 
 def _gpus(cfg: Any) -> int:
@@ -91,8 +100,8 @@ def launch(cfg: Any) -> None:
         return
     signal.signal(signal.SIGTERM, _pass_on)
     try:
-        torch.multiprocessing.spawn(_run_rank, (cfg, ranks), len(ranks.devices))
+        torch.multiprocessing.spawn(_run_spawned_rank, (cfg, ranks), len(ranks.devices))
     except torch.multiprocessing.ProcessExitedException as ended:
-        if ended.exit_code != STOPPED:
+        if ended.exit_code not in (STOPPED, 1):
             raise
-        raise SystemExit(STOPPED) from None
+        raise SystemExit(ended.exit_code) from None

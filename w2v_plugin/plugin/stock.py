@@ -59,7 +59,7 @@ def write_pretrained(path: Path, sizes: Architecture, weights: Mapping[str, Tens
 class Update(NamedTuple):
     backend: Backend
     clips: list[int]  # each one's samples, on all devices
-    check: Callable[[], object]  # raises if training has gone wrong
+    finish: Callable[[], object]  # waits for the device, and raises if training has gone wrong
 
 
 def train_watched(watch: Callable[[Update], None]) -> None:
@@ -74,7 +74,7 @@ def train_watched(watch: Callable[[Update], None]) -> None:
         sizes = trainer.task.dataset(trainer.cfg.dataset.train_subset).sizes
         clips = [int(sizes[clip]) for x in samples for clip in x["id"].tolist()]
         backend = backend_of(next(trainer.model.parameters()).device)
-        return Update(backend, clips, lambda: None)  # it checks each update itself
+        return Update(backend, clips, backend.wait)  # it checks each update itself
 
     def add_watch(kind: Any, describe: Callable[[Any, Any], Update], **options: bool) -> None:
         step = kind.train_step

@@ -135,7 +135,13 @@ class StaticTrainer:
     def after_update(self) -> None:
         if self._epochs.end_of_epoch() or self.finished:
             meters.log_updates(self.deferred)
-        if not self.finished and any(self.parallel.gather(self._terminated)):
+        stopped = not self.finished and any(self.parallel.gather(self._terminated))
+        epochs_over = (
+            self._epochs.end_of_epoch() and self._epochs.epoch == self.cfg.optimization.max_epoch
+        )
+        if self._profile and (self.finished or stopped or epochs_over):
+            self._profile.finish()
+        if stopped:
             logger.warning(f"SIGTERM: saving at update {self._num_updates}; rerun to resume")
             checkpoint_utils.save_checkpoint(self.cfg.checkpoint, self, self._epochs, None)
             self.parallel.gather(None)  # a launcher kills the rest when one rank has ended

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from w2v_plugin.backends import Backend
@@ -20,10 +21,15 @@ class Timing(NamedTuple):
 
 
 class Stopwatch:
-    def __init__(self, backend: Backend, sizes: Architecture, seconds: float) -> None:
+    """`finish` returns once the device has made every update so far."""
+
+    def __init__(
+        self, backend: Backend, sizes: Architecture, seconds: float, finish: Callable[[], object]
+    ) -> None:
+        self._finish = finish
         self.backend, self._sizes, self._seconds = backend, sizes, seconds
         # An accelerator's allocator and its libraries' choices of kernel take longer to settle.
-        self._warm_up = 1 if backend.is_host or backend.compiles_shapes else 20
+        self._warm_up = 1 if backend.is_host else 2 if backend.compiles_shapes else 20
         self._updates, self._started = 0, 0.0
         self._clips: list[int] = []
 
@@ -31,17 +37,17 @@ class Stopwatch:
         """Call after each update, with its clips' samples. Once the time is up, the result."""
         self._updates += 1
         if self._updates <= self._warm_up:
-            self.backend.wait()
+            self._finish()
             if self._updates == 1:  # so that trials of kernels are charged to nobody
                 self.backend.forget_peak()
             self._started = time.perf_counter()
             return None
         self._clips += clips
-        if self.backend.compiles_shapes:  # or the host could queue minutes of work
-            self.backend.wait()
+        if self._updates.bit_count() == 1:  # now and then, or the host could queue minutes of work
+            self._finish()
         if time.perf_counter() - self._started < self._seconds:
             return None
-        self.backend.wait()
+        self._finish()
         return Timing(
             self._updates - self._warm_up,
             time.perf_counter() - self._started,

@@ -48,9 +48,8 @@ def train(sizes: Architecture, seconds: float) -> None:
 
     def watch(update: Update) -> None:
         nonlocal clock
-        clock = clock or Stopwatch(update.backend, sizes, seconds)
+        clock = clock or Stopwatch(update.backend, sizes, seconds, update.finish)
         if timing := clock.count(update.clips):
-            update.check()
             print(f"\nresult: {json.dumps(timing._asdict())}", flush=True)
             sys.exit(0)
 

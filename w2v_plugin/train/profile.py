@@ -20,17 +20,24 @@ class Profile:
     def __init__(self, settings: Settings, folder: Path, updates: float) -> None:
         self._backend, self._folder = settings.backend, folder / f"rank{settings.rank}"
         self._first = int(max(0, min(_SKIPPED, updates - _TRACED)))
-        self._last, self._done = int(min(self._first + _TRACED, updates)), 0
+        self._done, self._tracing = 0, False
         self._trace = contextlib.ExitStack()
 
     def before_update(self) -> None:
         if self._done == self._first:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._trace.enter_context(self._backend.trace(self._folder))
+            self._tracing = True
 
     def after_update(self) -> None:
         self._done += 1
-        if self._done == self._last:
+        if self._done == self._first + _TRACED:
+            self.finish()
+
+    def finish(self) -> None:
+        """Also for a run that ends sooner."""
+        if self._tracing:
+            self._tracing = False
             self._backend.wait()
             self._trace.close()
-            logger.info(f"wrote a trace of {self._last - self._first} updates to {self._folder}")
+            logger.info(f"wrote a trace of {self._done - self._first} updates to {self._folder}")

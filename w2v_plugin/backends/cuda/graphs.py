@@ -8,8 +8,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ logger = logging.getLogger("w2v_plugin")
 
 _SAMPLE = 2**16  # elements of each tensor that the check compares
 _TOLERANCE = 0.05  # some backward kernels add in an order that varies, in half precision
+_AHEAD = 4  # replays that may be queued: each keeps a batch on the device
 
 
 class _Graph(NamedTuple):
@@ -54,10 +57,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 class CudaGraphs(Graphs):
     """A shape's first call runs the function and its graph from the same state, and compares."""
 
+    _all: ClassVar[weakref.WeakSet[CudaGraphs]] = weakref.WeakSet()
+
     def __init__(self, function: Program, state: Sequence[Tensor], device: torch.device) -> None:
         self._function, self._state, self._device = function, list(state), device
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
         self._checked: set[tuple[Any, ...]] = set()
+        self._queued: deque[torch.cuda.Event] = deque()
+        self._all.add(self)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         shapes = tuple(x if x is None else (x.shape, x.dtype) for x in tree_leaves(arguments))
@@ -66,9 +73,17 @@ class CudaGraphs(Graphs):
                 return results
         elif not self.fault and shapes not in self._graphs:
             self._record(shapes, arguments)
-        return self._function(*arguments) if self.fault else self._graphs[shapes].run(arguments)
+        if self.fault:
+            return self._function(*arguments)
+        results = self._graphs[shapes].run(arguments)
+        self._queued.append(torch.cuda.current_stream(self._device).record_event())
+        if len(self._queued) > _AHEAD:
+            self._queued.popleft().synchronize()
+        return results
 
     def release(self) -> None:
+        while self._queued:  # their memory must not be handed out while they run
+            self._queued.pop().synchronize()
         self._graphs.clear()
 
     def _check(self, shapes: tuple[Any, ...], arguments: Any) -> list[Tensor] | None:
@@ -120,6 +135,8 @@ class CudaGraphs(Graphs):
         except RuntimeError as error:
             # A recording that CUDA rejects leaves the generator and the allocator expecting more.
             generator.graphsafe_set_state(untouched)
+            for graphs in self._all:  # theirs would go on with the generator's old state
+                graphs.release()
             with contextlib.suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, pool)
             self._give_up(f"could not be recorded ({first_line(error.__context__ or error)})")

@@ -19,7 +19,7 @@ import zipfile
 from pathlib import Path
 
 LIMIT = 585  # seconds
-_TESTS_LIMIT = 240
+_BENCHMARK_LIMIT = 390  # the tests get what it leaves
 _TESTS = ["tests/gpu", "tests/ctc", "tests/nn", "tests/backends", "tests/test_doctor.py"]
 _MARK = ".w2v_offline"
 
@@ -90,14 +90,12 @@ def main() -> int:
     if args.install_only:
         return 0
 
-    jobs = min(4, len(os.sched_getaffinity(0)))
+    benchmark = [python, "-m", "benchmarks.offline", _BENCHMARK_LIMIT - 10]
+    measured, figures = run(benchmark, folder, "benchmark", _BENCHMARK_LIMIT)
+    jobs = min(6, len(os.sched_getaffinity(0)))
     pytest = [python, "-m", "pytest", "-q", "-rfEs", "--tb=short", "--disable-warnings"]
     chosen = "-m", "gpu and not slow", "-n", jobs, "--dist", "worksteal", *_TESTS
-    tested, tests = run([*pytest, *chosen], folder, "tests", _TESTS_LIMIT)
-    left = deadline - time.monotonic()
-    measured, figures = run(
-        [python, "-m", "benchmarks.offline", left - 10], folder, "benchmark", left
-    )
+    tested, tests = run([*pytest, *chosen], folder, "tests", deadline - time.monotonic())
     verdict = "All passed." if tested and measured else "Something FAILED: see below."
     indented = "\n".join(f"    {line}" for line in tests.splitlines())
     report = f"# w2v_plugin on this machine\n\n{verdict}\n\n{figures}\n\n## Tests\n\n{indented}\n"

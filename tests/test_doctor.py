@@ -1,12 +1,13 @@
 import functools
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support import tiny_architecture
-from w2v_plugin.backends import open_backend
+from w2v_plugin.backends import backend_of
 from w2v_plugin.cli import checkup, speed_check
 from w2v_plugin.cli.main import main
 from w2v_plugin.speed import stopwatch
@@ -47,7 +48,9 @@ def test_a_kernel_that_a_run_would_replace_is_a_fault(tuned, monkeypatch, capsys
 def test_speed(kind, monkeypatch, capsys, request):
     if kind == "tpu":
         request.getfixturevalue("xla")
-    monkeypatch.setattr(speed_check, "SIZES", tiny_architecture())
+    monkeypatch.setattr(
+        speed_check, "SIZES", replace(tiny_architecture(), dim=128)
+    )  # for the channel mask
     monkeypatch.setitem(speed_check.SECONDS, kind, 0.5)
     status, report = main(["doctor", "--speed", "--device", kind]), capsys.readouterr().out
     assert status == 0, report
@@ -66,15 +69,18 @@ def test_speed_gives_up_at_its_time_limit(monkeypatch, capsys):
     assert "FAULT device    not finished after 0 s" in capsys.readouterr().out
 
 
-def test_the_stopwatch_counts_what_follows_the_warm_up(monkeypatch):
-    now, sizes = [0.0], tiny_architecture()
+@pytest.mark.parametrize("device_type", ["cpu", "meta"])
+def test_the_stopwatch_counts_what_follows_the_warm_up(monkeypatch, device_type):
+    """On an accelerator, the new shape of update 12 belongs to that."""
+    now, sizes, backend = [0.0], tiny_architecture(), backend_of(torch.device(device_type))
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    clock, results = stopwatch.Stopwatch(open_backend("cpu"), sizes, 5, list), []
-    for seconds in (100, 2, 2, 2):
-        now[0] += seconds
-        results.append(clock.count([16000, 8000]))
-    assert results[:3] == [None] * 3 and results[3][:3] == (3, 6, 4.5)
-    assert results[3].flops == 3 * training_flops(sizes, [16000, 8000], cached=False)
+    clock = stopwatch.Stopwatch(backend, sizes, 5, list)
+    for update in range(1, 99):
+        now[0] += 100 if update in (1, 12) else 2
+        if timing := clock.count([16000, 8000], update == 12):
+            break
+    assert update == (4 if backend.is_host else 15) and timing[:3] == (3, 6, 4.5)
+    assert timing.flops == 3 * training_flops(sizes, [16000, 8000], cached=False)
 
 
 def test_the_made_up_clips_have_librispeechs_mean_length():

@@ -30,7 +30,8 @@ def measure(
     clock = Stopwatch(backend, Architecture(), seconds, backend.wait)
     while True:
         for clips, loss in loop.epoch(max_tokens):
-            if timing := clock.count(loop.split.samples[clips].tolist()):
+            sizes = loop.split.samples[clips].tolist()
+            if timing := clock.count(sizes, (len(sizes), max(sizes))):
                 if not math.isfinite(loss):
                     raise FloatingPointError(f"the loss is {loss}")
                 return timing._asdict()

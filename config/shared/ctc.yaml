@@ -13,7 +13,7 @@ task:
   data: ???
   labels: ltr
   normalize: null # as the checkpoint
-  max_shapes: null # 8; when compiled or on XLA, 1 and up to 2 more for outliers
+  max_shapes: null # 8; where shapes are compiled, 1 and up to 2 more for outliers
   feature_cache_gb: null # 1 on a CPU, 4 on an accelerator
   min_sample_size: null
   max_sample_size: null

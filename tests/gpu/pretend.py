@@ -87,7 +87,7 @@ def _driver(capability, graph):
 
 class _Torch:
     def __init__(self, cuda):
-        self.cuda, self._C = cuda, mock.Mock(spec=["_cuda_endAllocateToPool"])
+        self.cuda, self._C = cuda, mock.Mock(spec=["_cuda_endAllocateToPool", "_cuda_releasePool"])
 
     def __getattr__(self, name):
         return getattr(torch, name)

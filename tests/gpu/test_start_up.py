@@ -5,7 +5,7 @@
 
 import os
 import re
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -145,6 +145,15 @@ def without_inductor():
     torch.compile = compile
 
 
+def miscompiling():
+    def compile(function, **_):
+        wrong = function.__name__ == "classify"
+        return wraps(function)(lambda *x: 1.2 * function(*x) if wrong else function(*x))
+
+    quick_gpu()
+    torch.compile = compile
+
+
 @pytest.fixture(scope="module")
 def graphed(corpus, pretrained, tmp_path_factory):
     def run(*options, prelude=quick_gpu, **rest):
@@ -176,9 +185,10 @@ def test_graphs_give_the_plain_steps_results(graphed, ungraphed):
     [
         (partial(quick_gpu, Forgetful), "the CUDA graph is off by"),
         (partial(quick_gpu, Rejected), "the CUDA graph could not be recorded"),
+        (miscompiling, "model.compile is off by 2e-01"),
         pytest.param(without_inductor, "model.compile failed", marks=pytest.mark.slow),
     ],
-    ids=["wrong", "rejected", "uncompiled"],
+    ids=["wrong", "rejected", "miscompiled", "unbuilt"],
 )
 def test_a_bad_step_is_caught_and_replaced(graphed, ungraphed, prelude, words):
     run = graphed(*ALL_RANDOMNESS, prelude=prelude)
@@ -195,6 +205,14 @@ def test_graphs_with_another_optimizer_and_with_overflows(graphed, options):
     assert "plan: step: replayed" in run.output and not warnings(run)
     assert "fp16 overflow" in run.output or "the host waits in each update for sgd" in run.output
     assert distance(run.state(), reference.state()) < 1e-6
+
+
+def test_an_old_torch_is_not_asked_to_record_recomputed_layers(graphed):
+    if torch.__version__ >= "2.10":
+        pytest.skip("this torch can")
+    run = graphed("model.checkpoint_activations=true", "optimization.max_update=2")
+    assert "no graph, as recording model.checkpoint_activations needs torch 2.10" in run.output
+    assert "replayed" not in run.output
 
 
 def test_two_ranks_equal_one_though_one_loses_its_graphs(graphed, corpus, pretrained, tmp_path):
@@ -284,25 +302,33 @@ def test_ranks_rehearse_together(corpus, pretrained, tmp_path, strategy):
 # A real GPU
 
 
+ON_A_GPU = (
+    "device=gpu",
+    "dataset.max_tokens=192000",
+    "task.max_shapes=1",
+    "optimization.max_update=6",
+)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_gpu_trains_as_a_cpu_does(cuda, long_clips, pretrained, tmp_path, compiled):
-    options = *NO_RANDOMNESS, *GRAPHED, "dataset.max_tokens=192000", "task.max_shapes=1"
-    # One clip a batch, as the two devices pack differently.
-    options += ("dataset.batch_size=1",)
+    """An update is a whole epoch, as the two devices pack differently."""
+    options = *NO_RANDOMNESS, *ON_A_GPU, "optimization.update_freq=[99]"
     arguments = long_clips, pretrained["base"]
-    reference = train(*arguments, tmp_path / "cpu", *options, "model.compile=false")
-    run = train(*arguments, tmp_path, *options, "device=gpu", f"model.compile={compiled}")
+    reference = train(*arguments, tmp_path / "cpu", *options, "device=cpu")
+    run = train(*arguments, tmp_path, *options, f"model.compile={compiled}")
     assert "plan: loss: the Triton CTC" in run.output and not warnings(run)
+    assert ("attention: flex" in run.output) == (torch.cuda.get_device_capability() >= (8, 0))
     assert ("plan: step: replayed" in run.output) == compiled
-    assert_same(run, reference, rel=2e-2)  # TF32
+    assert_same(run, reference, rel=1e-2)  # TF32
 
 
 def test_a_gpus_graphs_draw_the_masks_of_its_plain_step(cuda, long_clips, pretrained, tmp_path):
     """The run's own check compares the two, in the recipes' precision."""
-    options = *ALL_RANDOMNESS, *GRAPHED, "dataset.max_tokens=192000", "common.bf16=true"
-    run = train(long_clips, pretrained["base"], tmp_path, *options, "device=gpu")
+    options = *ALL_RANDOMNESS, *ON_A_GPU, "model.compile=true", "common.bf16=true"
+    run = train(long_clips, pretrained["base"], tmp_path, *options)
     assert "plan: step: replayed" in run.output and not warnings(run)
-    assert "skipped" not in run.output or "fp16 overflow" in run.output
+    assert "non-finite" not in run.output and len(column(run, "loss")) == 6
 
 
 def test_a_gpu_goes_on_after_a_rejected_recording(cuda):

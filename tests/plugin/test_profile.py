@@ -20,7 +20,7 @@ def test_the_trace_holds_whole_updates(corpus, pretrained, tmp_path, length, tra
     assert run.output.count(f"wrote a trace of {traced} updates to {tmp_path}/profile") == 1
     events = json.loads((tmp_path / "profile/rank0/trace.json").read_text())["traceEvents"]
     names = [event.get("name") for event in events]
-    assert names.count("aten::_fused_adamw_") == traced and "aten::_ctc_loss" in names
+    assert names.count("aten::_foreach_norm") == traced and "aten::_ctc_loss" in names
 
 
 @pytest.mark.slow

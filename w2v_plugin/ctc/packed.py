@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from w2v_plugin.backends.tuning import wanted_kernels
+from w2v_plugin.backends import backend_of
 from w2v_plugin.ctc.native import native_loss_and_gradient
 
 
@@ -35,7 +35,7 @@ def back_end(device: torch.device) -> str:
     """The loss's table of back ends: `xla`, `triton`, or `native` for torch's kernel."""
     if device.type == "xla":
         return "xla"
-    if device.type == "cpu" and not torch.compiler.is_compiling() and wanted_kernels() != "triton":
+    if not torch.compiler.is_compiling() and backend_of(device).why_plain():
         return "native"
     # Imported late, as it loads the compiler, which takes seconds.
     from w2v_plugin.ctc.choice import triton_is_chosen

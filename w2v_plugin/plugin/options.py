@@ -25,7 +25,7 @@ class TaskConfig(AudioFinetuningConfig):
     labels: Optional[str] = _option("ltr", "extension of the label files, such as ltr or phn")
     normalize: Optional[bool] = _option(None, "standardise each clip; default: as the checkpoint")
     max_shapes: Optional[int] = _option(
-        None, "batch shapes; default: 8, or if compiled or on XLA 1 and more for outliers"
+        None, "batch shapes; default: 8, or where each is compiled 1 and more for outliers"
     )
     feature_cache_gb: Optional[float] = _option(
         None, "host memory a process for a frozen extractor's output; default: 1 (CPU) or 4"

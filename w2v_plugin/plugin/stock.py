@@ -59,6 +59,7 @@ def write_pretrained(path: Path, sizes: Architecture, weights: Mapping[str, Tens
 class Update(NamedTuple):
     backend: Backend
     clips: list[int]  # each one's samples, on all devices
+    shape: tuple[int, ...]  # of its first batch's samples
     finish: Callable[[], object]  # waits for the device, and raises if training has gone wrong
 
 
@@ -68,13 +69,16 @@ def train_watched(watch: Callable[[Update], None]) -> None:
 
     def ours(trainer: StaticTrainer, samples: Any) -> Update:
         clips = [int(x.split.samples[place.clip]) for x in samples for place in x.places]
-        return Update(trainer.settings.backend, clips, trainer.deferred.flush)
+        return Update(
+            trainer.settings.backend, clips, samples[0].audio.samples.shape, trainer.deferred.flush
+        )
 
     def stocks(trainer: Any, samples: Any) -> Update:
         sizes = trainer.task.dataset(trainer.cfg.dataset.train_subset).sizes
         clips = [int(sizes[clip]) for x in samples for clip in x["id"].tolist()]
         backend = backend_of(next(trainer.model.parameters()).device)
-        return Update(backend, clips, backend.wait)  # it checks each update itself
+        shape = samples[0]["net_input"]["source"].shape
+        return Update(backend, clips, shape, backend.wait)  # it checks each update itself
 
     def add_watch(kind: Any, describe: Callable[[Any, Any], Update], **options: bool) -> None:
         step = kind.train_step

@@ -12,7 +12,9 @@ RATE = 16000
 LONGEST = 17.4  # seconds
 _LETTERS = [*string.ascii_lowercase, "'", "|"]
 _LETTERS_A_SECOND = 14.5
-_FILES, _COPIES = 200, 100  # 70 hours, so that no measurement meets the end of an epoch
+# A peer pays once for each new shape, which a long run does not notice. So lengths are few.
+_FILES = 16
+_COPIES = 1250  # 70 hours, so that an epoch outlasts a measurement
 
 
 def clip_lengths(count: int) -> np.ndarray:
@@ -27,7 +29,8 @@ def write_corpus(folder: Path) -> None:
     """Noise in FLAC files, with random letters. Speed does not depend on what is said."""
     folder.mkdir()
     random, rows, labels = np.random.default_rng(0), "", ""
-    for number, size in enumerate(clip_lengths(_FILES)):
+    sizes = np.sort(clip_lengths(1000 * _FILES)).reshape(_FILES, -1).mean(1).astype(int)
+    for number, size in enumerate(sizes):
         soundfile.write(folder / f"{number}.flac", random.normal(0, 0.05, size), RATE)
         rows += f"{number}.flac\t{size}\n"
         labels += " ".join(random.choice(_LETTERS, int(_LETTERS_A_SECOND * size / RATE))) + "\n"

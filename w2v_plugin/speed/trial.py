@@ -46,6 +46,10 @@ class Trial:
     def train(self, trainer: str, seconds: float, limit: float, compiled: bool = False) -> Result:
         """For about `seconds` after a warm-up, and for at most `limit` in all."""
         precision = self.machine["precision"]
+        if trainer == STOCK and self.kind == "gpu":
+            precision = (
+                "fp16"  # as in its recipes: only then does its optimizer take one flat tensor
+            )
         settings = {
             "common.cpu": self.kind == "cpu",
             "common.tpu": self.kind == "tpu",

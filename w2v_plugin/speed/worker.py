@@ -49,7 +49,7 @@ def train(sizes: Architecture, seconds: float) -> None:
     def watch(update: Update) -> None:
         nonlocal clock
         clock = clock or Stopwatch(update.backend, sizes, seconds, update.finish)
-        if timing := clock.count(update.clips):
+        if timing := clock.count(update.clips, update.shape):
             print(f"\nresult: {json.dumps(timing._asdict())}", flush=True)
             sys.exit(0)
 

@@ -8,18 +8,19 @@ import logging
 import numpy as np
 import torch
 
-from w2v_plugin.backends.tuning import first_line
+from w2v_plugin.backends.tuning import first_line, largest_error
 from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.collate import collate_audio, collate_targets
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.step import Step
 
 logger = logging.getLogger("w2v_plugin")
 
+_TOLERANCE = 0.1  # of the logits' norm
 _MARGIN = 0.95  # a smaller budget gets other shapes, which may need a little more a frame
 
 
@@ -50,32 +51,58 @@ def _fits(step: Step, data: PackedSplit, shape: Shape, frozen: bool) -> bool:
     step.backend.forget_peak()
     try:
         step.prepare(frozen)
-        step.rehearse(*step.upload_rows(*_made_up_batch(step, data, shape)))
+        audio, targets = step.upload_rows(*_made_up_batch(step, data, shape))
+        if step.compiled and not step.settings.sharded:
+            _check_compiled(step, audio, shape)
+        step.rehearse(audio, targets)
     except torch.OutOfMemoryError:
         return False
     except torch._dynamo.exc.TorchDynamoException as error:
         if not step.compiled or step.settings.sharded:
             raise
-        logger.warning(
-            f"model.compile failed ({first_line(error)}). Going on uncompiled, which is slower."
-        )
-        step.uncompile()
+        _stop_compiling(step, f"failed ({first_line(error)})")
     else:
         return True
     return _fits(step, data, shape, frozen)
 
 
+def _stop_compiling(step: Step, fault: str) -> None:
+    logger.warning(f"model.compile {fault}. Going on uncompiled, which is slower.")
+    step.set_compiled(False)
+
+
+@torch.no_grad()
+def _check_compiled(step: Step, audio: PackedAudio, shape: Shape) -> None:
+    """By the logits, without masks, which the compiler draws in its own way.
+
+    A real model's gradient can differ by half between two sound ways of rounding to bf16.
+    """
+    used, results = Layout.of(audio.starts, audio.lengths, shape.frames).used, []
+    step.network.eval()
+    try:
+        for compiled in (False, True):
+            step.set_compiled(compiled)
+            with step.backend.autocast(step.settings.dtype):
+                results.append([torch.where(used[..., None], step.network(audio), 0)])
+    finally:
+        step.network.train()
+        step.set_compiled(True)
+    if (error := largest_error(results[1], results[0])) > _TOLERANCE:
+        _stop_compiling(step, f"is off by {error:.0e}, where {_TOLERANCE:.0e} is allowed")
+
+
 def _made_up_batch(
     step: Step, data: PackedSplit, shape: Shape
 ) -> tuple[PackedAudio, PackedTargets]:
-    """One clip of noise a row. Memory depends on the shape alone."""
+    """Rows full of noise, in two clips where they may be. Memory depends on the shape alone."""
     random, encoder = np.random.default_rng(0), data.batching.encoder
-    frames = shape.frames - encoder.gap
+    clips = min(2, shape.slots, shape.frames // (1 + encoder.gap))
+    frames = shape.frames // clips - encoder.gap
     size = (frames - 1) * encoder.hop + encoder.receptive_field
-    waves = 0.1 * random.standard_normal((shape.rows, 1, size), np.float32)
+    waves = 0.1 * random.standard_normal((shape.rows, clips, size), np.float32)
     audio = collate_audio([list(row) for row in waves], shape, encoder, normalize=False)
-    count = min(shape.labels, frames // 2)
-    labels = random.integers(1, step.network.proj.out_features, (shape.rows, 1, count))
+    count = min(shape.labels // clips, frames // 2)
+    labels = random.integers(1, step.network.proj.out_features, (shape.rows, clips, count))
     targets = collate_targets([list(row) for row in labels], audio, shape)
     if data.cache is not None:
         noise = random.standard_normal((shape.rows, shape.frames, data.cache.width), np.float32)

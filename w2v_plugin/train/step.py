@@ -126,11 +126,21 @@ class Step:
         self._run_accumulate = self.backend.capture(self._accumulate, state)
         self._run_apply = self.backend.capture(self._apply, state, self.optimizer.replayable)
         self._graphs = []
-        if self.settings.graphed and self._loss_on_device:
+        if self.settings.graphed and not self._why_no_graphs():
             self._run_accumulate = self._record(self._accumulate, sums)
             if self.optimizer.replayable:
                 self._run_apply = self._record(self._apply, state)
         self._frozen = frozen
+
+    def _why_no_graphs(self) -> str | None:
+        if self.settings.sharded:
+            return "fully_sharded exchanges weights inside the step"
+        if not self._loss_on_device:
+            return "torch's CTC reads lengths on the host"
+        # It saves the generator's state, which 2.9 refuses to tell (pytorch issue 162504).
+        if self.network.regularisation.checkpoint_activations and torch.__version__ < "2.10":
+            return "recording model.checkpoint_activations needs torch 2.10"
+        return next((graphs.fault for graphs in self._graphs if graphs.fault), None)
 
     def _record(self, function: Program, edited: Sequence[Tensor]) -> Program:
         self._graphs.append(self.backend.record(function, edited))
@@ -141,9 +151,12 @@ class Step:
         for graphs in self._graphs:
             graphs.release()
 
-    def uncompile(self) -> None:
-        uncompile_regions(self._regions)
-        self.compiled = False
+    def set_compiled(self, compiled: bool) -> None:
+        """What has been compiled once stays in the compiler's cache."""
+        if compiled != self.compiled:
+            (compile_regions if compiled else uncompile_regions)(self._regions)
+            self.compiled = compiled
+            self.release()
 
     def rehearse(self, audio: PackedAudio, targets: PackedTargets) -> None:
         """The passes of an update in which no layer is dropped. Nothing is kept of them."""
@@ -164,16 +177,12 @@ class Step:
         """The plan's lines on how a rehearsed update runs."""
         lines, name = [], self.optimizer.name
         if self.settings.compiled and not self.compiled:
-            lines.append("step: not compiled, as that failed")
-        if self._graphs:
-            fault = self._graphs[0].fault
+            lines.append("step: not compiled, as that failed its check")
+        if self.settings.compiled:
+            reason = self._why_no_graphs()
             lines.append(
-                f"step: no graph, as {fault}" if fault else "step: replayed as CUDA graphs"
+                f"step: no graph, as {reason}" if reason else "step: replayed as CUDA graphs"
             )
-        elif self.settings.sharded and self.settings.compiled:
-            lines.append("step: no graph, as fully_sharded exchanges weights inside it")
-        elif self.settings.compiled:
-            lines.append("step: no graph, as torch's CTC reads lengths on the host")
         if not self.optimizer.replayable:
             lines.append(f"step: the host waits in each update for {name}; only adam is fused")
         return lines

@@ -139,6 +139,7 @@ class CudaGraphs(Graphs):
                 graphs.release()
             with contextlib.suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                torch._C._cuda_releasePool(self._device.index, pool)
             self._give_up(f"could not be recorded ({first_line(error.__context__ or error)})")
         else:
             self._graphs[shapes] = _Graph(graph, _tensors(inputs), outputs)

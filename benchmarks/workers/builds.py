@@ -60,6 +60,7 @@ def _build(sm: int, kernel: Any, arguments: list[Any], options: dict[str, int]) 
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]),  # bytes a thread
         "shared": built.metadata.shared,
+        "shuffles": built.asm["ptx"].count("shfl."),
         "atomics": len(re.findall(r"\s(?:atom|red)\.", built.asm["ptx"])),
         "doubles": len(re.findall(r"\.f64\b", built.asm["ptx"])),
     }

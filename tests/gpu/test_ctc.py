@@ -140,14 +140,17 @@ def test_half_precision_is_summed_in_fp32(device, dtype):
     torch.testing.assert_close(rounded.grad.cpu().double(), gradient, rtol=2**-7, atol=TARGET)
 
 
-def test_what_the_kernels_lack_goes_to_torch(tuned):
+def test_what_the_kernels_lack_goes_to_torch(tuned, monkeypatch):
+    assert packed.back_end(tuned) == "triton"
+    monkeypatch.setattr("w2v_plugin.ctc.triton_loss._launch", None)
     logits, *rest = problem(8, 3)
     loss, _ = run(ctc_loss, logits.double(), *rest, device=tuned)
     assert float(loss) == pytest.approx(
         float(run(F.ctc_loss, logits.double(), *rest)[0]), rel=1e-12
     )
     long = problem(9000, packed.MOST_TRITON_LABELS + 1, batch=2)
-    agree(ctc_loss, *long, device=tuned, atol=1e-3)
+    found, expected = (run(f, *long, device=tuned)[0] for f in (ctc_loss, F.ctc_loss))
+    torch.testing.assert_close(found, expected)
 
 
 class Allocations(TorchDispatchMode):

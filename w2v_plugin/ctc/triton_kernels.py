@@ -257,7 +257,10 @@ def gradient(
     posterior = alpha * beta * (1 / total) * scale
     through = tl.cumsum(posterior, 1)
     run_start = tl.where(is_label, tl.load(run_starts + at, is_label, 0) - first, 0).to(tl.int32)
-    share = through - tl.gather(through - posterior, tl.broadcast_to(run_start, (FRAMES, W)), 1)
+    # Flat, as Triton gathers along one of two axes by shuffles, whose number is quadratic in W.
+    run_start = tl.reshape(run_start + W * tl.arange(0, FRAMES)[:, None], (FRAMES * W,))
+    earlier = tl.gather(tl.reshape(through - posterior, (FRAMES * W,)), run_start, 0)
+    share = through - tl.reshape(earlier, (FRAMES, W))
 
     symbol = key - (clip % slots).to(tl.int64) * symbols
     ends_run = is_frame & ends_run & (symbol != blank)

@@ -86,7 +86,7 @@ def test_joined_targets_lengths_on_the_device_and_compiling(device):
     joined = torch.cat([row[:count] for row, count in zip(targets, counts, strict=True)])
     agree(ctc_loss, logits, joined.int(), lengths.tolist(), counts.tolist(), device=device)
     agree(ctc_loss, logits[:, 0], targets[0], lengths[0], counts[0], device=device)
-    compiled = torch.compile(ctc_loss, fullgraph=True)
+    compiled = torch.compile(ctc_loss, fullgraph=True, dynamic=True)
 
     def on_device(log_probs, *rest):
         return compiled(log_probs, *(x.to(device) for x in rest))

@@ -1,5 +1,6 @@
 """Ranks under SLURM and across nodes. Every rank is a CPU process of this machine."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.plugin.helpers import NO_RANDOMNESS, SGD, column, distance
-from tests.support import Job, free_port, train, train_command
+from tests.support import BIN, Job, execute, free_port, train, train_command
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.ranks import Ranks, find_ranks
 
@@ -93,6 +94,23 @@ def test_a_port_without_slurm_trains_in_one_process(corpus, pretrained, alone, t
     port = f"distributed_training.distributed_port={free_port()}"
     run = train(corpus, pretrained["base"], tmp_path, *FOUR_BATCHES, port)
     assert "plan: device 1 x CPU" in run.output and distance(run.state(), alone.state()) == 0
+
+
+def test_a_bare_file_with_a_port_and_no_schedule(corpus, pretrained, tmp_path):
+    groups = {
+        "task": {"_name": "static_audio_finetuning", "data": str(corpus)},
+        "criterion": {"_name": "static_ctc"},
+        "model": {"_name": "static_wav2vec_ctc", "w2v_path": str(pretrained["base"])},
+        "common": {"cpu": True, "log_format": "json", "log_interval": 1},
+        "dataset": {"max_tokens": 64000},
+        "optimizer": {"_name": "adam"},
+        "optimization": {"max_update": 2, "lr": [0.0002]},
+        "distributed_training": {"distributed_world_size": 1, "distributed_port": free_port()},
+    }
+    (tmp_path / "own.yaml").write_text(f"# @package _group_\n{json.dumps(groups)}")
+    words = "--user-dir", "w2v_plugin", "--config-dir", tmp_path, "--config-name", "own"
+    run = execute([BIN / "fairseq-hydra-train", *words], tmp_path)
+    assert column(run, "lr") == [0.0002] * 2
 
 
 def start_tasks(command, folder, scontrol):

@@ -35,11 +35,12 @@ def _launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **options: int)
 def _outputs(scores: Tensor, labels: Tensor, counts: Tensor, keep: bool) -> list[Tensor]:
     """Losses, totals, norms and history. A clip with more labels than frames needs no history."""
     rows, frames, _ = scores.shape
+    kept = torch.sym_min(labels.shape[1], frames) if keep else 0
     return [
         scores.new_empty(counts.shape, dtype=torch.float32),
         scores.new_empty(counts.shape, dtype=torch.int64),
         scores.new_zeros(rows, frames, dtype=torch.float32),
-        scores.new_empty(rows, frames, 2, keep * min(labels.shape[1], frames), dtype=torch.int64),
+        scores.new_empty(rows, frames, 2, kept, dtype=torch.int64),
     ]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fairseq import optim
 from fairseq.optim import lr_scheduler
+from omegaconf import OmegaConf
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.train.adam import FusedAdam, StackedAdam
@@ -36,4 +37,9 @@ def build_optimizer(cfg: Any, parallel: OneDevice) -> tuple[Optimizer, Any]:
     theirs = optim.build_optimizer(_options(cfg), [weight.part for weight in weights])
     adam = StackedAdam if parallel.settings.backend.compiles_shapes else FusedAdam
     ours = (adam if name == "adam" else Optimizer)(name, theirs.optimizer, weights, parallel)
-    return ours, lr_scheduler.build_lr_scheduler(cfg.lr_scheduler, theirs)
+    schedule = cfg.lr_scheduler
+    if not schedule:  # fairseq's default, which a configuration file of one's own does not inherit
+        schedule = OmegaConf.create({"_name": "fixed", "lr": list(cfg.optimization.lr)})
+    elif not schedule.get("_name"):
+        raise InputError("lr_scheduler has settings but no name. Add lr_scheduler._name.")
+    return ours, lr_scheduler.build_lr_scheduler(schedule, theirs)

@@ -71,7 +71,7 @@ def choose_attention(
     """Flex is compiled for each shape, so each is checked, and it serves no other."""
     wide = {shape for shape in shapes if shape[1] > flex.BLOCK}
     if not wide:
-        return Choice(False, f"{_PLAIN}, as rows of {flex.BLOCK} frames have no block to skip")
+        return Choice(False, f"{_PLAIN}, as no row is longer than {flex.BLOCK} frames")
     # Each is compiled with and without gradients.
     limit = max(torch._dynamo.config.recompile_limit, 8 * MOST_SHAPES)
     torch._dynamo.config.recompile_limit = limit

@@ -47,10 +47,8 @@ class Step:
         # A traced graph and other ranks need every layer.
         alone = settings.devices == 1 and not settings.compiles_shapes
         self.network.w2v_model.skips_dropped_layers = alone
-        self.compiled, self._regions = (
-            settings.compiled,
-            [*self.network.regions(), (self, "clip_losses")],
-        )
+        self.compiled = settings.compiled  # until that fails its check
+        self._regions = [*self.network.regions(), (self, "clip_losses")]
         if self.compiled:
             # Each shape is compiled for training and for validation.
             torch._dynamo.config.recompile_limit = 8 * MOST_SHAPES

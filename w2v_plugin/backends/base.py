@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.backends.tuning import wanted_kernels
@@ -26,6 +27,15 @@ _TYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 
 def type_name(dtype: torch.dtype) -> str:
     return _TYPE_NAMES[dtype]
+
+
+def tensors_of(arguments: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if leaf is not None]
+
+
+def shapes_of(arguments: Any) -> tuple[Any, ...]:
+    """What calls of a `Program` must share for one recording to serve them."""
+    return tuple(x if x is None else (x.shape, x.dtype) for x in tree_leaves(arguments))
 
 
 class Graphs:

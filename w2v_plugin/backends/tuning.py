@@ -45,16 +45,27 @@ def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
 
 
+def excess(error: float, tolerance: float) -> str | None:
+    """The fault in words, unless the error is within the tolerance."""
+    if error <= tolerance:
+        return None
+    return f"is off by {error:.0e}, where {tolerance:.0e} is allowed"
+
+
+def warn_of_fallback(fault: str, instead: str) -> None:
+    """`w2v doctor` finds these lines in a run's log."""
+    logger.warning(f"{fault}. Going on {instead}, which is slower.")
+
+
 def check(tuned: str, plain: str, measure: Callable[[], float], tolerance: float) -> Choice:
     """`measure` runs both kernels, which the first two arguments name, and gives the error."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
             error = measure()
     except Exception as failure:  # compilers and drivers raise errors of every kind
-        fault = f"failed ({first_line(failure)})"
+        fault: str | None = f"failed ({first_line(failure)})"
     else:
-        if error <= tolerance:
+        if not (fault := excess(error, tolerance)):
             return Choice(True, f"{tuned}, within {error:.0e} of {plain}")
-        fault = f"is off by {error:.0e}, where {tolerance:.0e} is allowed"
-    logger.warning(f"{tuned} {fault}. Going on with {plain}, which is slower.")
+    warn_of_fallback(f"{tuned} {fault}", f"with {plain}")
     return Choice(False, f"{plain}, as {tuned} {fault}", failed=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 from w2v_plugin.checkpoints.checkpoint import MASK_EMBEDDING, Checkpoint
 from w2v_plugin.checkpoints.native import PREFIX, write_state
 from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_accurate", "relu": "relu"}
@@ -110,6 +111,23 @@ def _rows(vocabulary: Vocabulary) -> dict[str, int | None]:
     return {**dict.fromkeys(FAIRSEQ_SPECIALS), **ours}
 
 
+def encoder_config(architecture: Architecture) -> dict[str, Any]:
+    """The sizes, under the keys of fairseq's `Wav2Vec2Config`."""
+    return {
+        "_name": "wav2vec2",
+        "conv_feature_layers": str(list(architecture.conv_layers)),
+        "extractor_mode": "layer_norm" if architecture.extractor_norm == "layer" else "default",
+        "conv_bias": architecture.conv_bias,
+        "encoder_embed_dim": architecture.dim,
+        "encoder_ffn_embed_dim": architecture.ffn_dim,
+        "encoder_layers": architecture.layers,
+        "encoder_attention_heads": architecture.heads,
+        "layer_norm_first": architecture.pre_norm,
+        "conv_pos": architecture.pos_kernel,
+        "conv_pos_groups": architecture.pos_groups,
+    }
+
+
 def _config(
     checkpoint: Checkpoint, vocabulary: Vocabulary, labels: str, out: Path
 ) -> dict[str, Any]:
@@ -131,18 +149,8 @@ def _config(
     shared = {"data": str(out.parent.resolve()), "normalize": checkpoint.normalize}
     task = {**shared, "sample_rate": checkpoint.sample_rate, "tpu": False}
     encoder = {
-        "_name": "wav2vec2",
-        "conv_feature_layers": str(list(architecture.conv_layers)),
-        "extractor_mode": "layer_norm" if architecture.extractor_norm == "layer" else "default",
-        "conv_bias": architecture.conv_bias,
-        "encoder_embed_dim": architecture.dim,
-        "encoder_ffn_embed_dim": architecture.ffn_dim,
-        "encoder_layers": architecture.layers,
-        "encoder_attention_heads": architecture.heads,
-        "layer_norm_first": architecture.pre_norm,
+        **encoder_config(architecture),
         "activation_fn": _ACTIVATIONS[architecture.activation],
-        "conv_pos": architecture.pos_kernel,
-        "conv_pos_groups": architecture.pos_groups,
         "feature_grad_mult": 0.0,
     }
     return {

@@ -38,7 +38,7 @@ def find_ranks(options: Any, gpus: int) -> Ranks:
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
     if port > 0 and nodes:
         return _under_slurm(nodes, port, gpus)
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    if _number("SLURM_STEP_NUM_TASKS", default=1) > 1:
         logger.warning(
             "each task of this SLURM step trains on its own. To make them one run, set "
             "distributed_training.distributed_port to a free port."

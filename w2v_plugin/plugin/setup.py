@@ -12,7 +12,6 @@ from fairseq.dataclass.configs import FairseqConfig
 from fairseq.optim import OPTIMIZER_REGISTRY
 
 from w2v_plugin.backends import open_backend
-from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION, MODEL, REFUSED, TASK, refuse_unsupported
 from w2v_plugin.train.plan import Schedule
@@ -142,7 +141,6 @@ def set_up(cfg: Any) -> Settings:
     if change:
         logger.info(change)
     backend.why_plain()  # refuses a W2V_KERNELS that cannot be had
-    may_record = wanted_kernels() != "plain" and (devices == 1 or strategy != "fully_sharded")
     _start_from_saved(cfg)
     cfg.common.tpu = cfg.task.tpu = distributed.tpu = False
     distributed.ddp_backend = "pytorch_ddp"
@@ -154,7 +152,6 @@ def set_up(cfg: Any) -> Settings:
         rank=torch.distributed.get_rank() if torch.distributed.is_initialized() else 0,
         strategy=strategy,
         compiled=cfg.model.compile,
-        graphed=cfg.model.compile and backend.records_graphs and may_record,
         seed=cfg.common.seed,
         accumulates=max(cfg.optimization.update_freq) > 1,
         sentence_avg=cfg.criterion.sentence_avg,

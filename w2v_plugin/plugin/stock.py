@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from w2v_plugin.backends import Backend, backend_of
+from w2v_plugin.checkpoints.to_fairseq import encoder_config
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.plugin.trainer import StaticTrainer
 
@@ -26,19 +27,7 @@ def write_pretrained(path: Path, sizes: Architecture, weights: Mapping[str, Tens
         if name.startswith("w2v_model.")
     }
     encoder.setdefault("mask_emb", torch.rand(sizes.dim))
-    model = Wav2Vec2Config(
-        _name="wav2vec2",
-        conv_feature_layers=str(list(sizes.conv_layers)),
-        extractor_mode="layer_norm" if sizes.extractor_norm == "layer" else "default",
-        conv_bias=sizes.conv_bias,
-        layer_norm_first=sizes.pre_norm,
-        encoder_embed_dim=sizes.dim,
-        encoder_ffn_embed_dim=sizes.ffn_dim,
-        encoder_layers=sizes.layers,
-        encoder_attention_heads=sizes.heads,
-        conv_pos=sizes.pos_kernel,
-        conv_pos_groups=sizes.pos_groups,
-    )
+    model = Wav2Vec2Config(**encoder_config(sizes))
     task = AudioPretrainingConfig(_name="audio_pretraining", data="", normalize=True, tpu=False)
     # Every key is written: stock applies a fine-tuning setting only where the file has its key,
     # and would otherwise train with its default dropouts.

@@ -50,15 +50,14 @@ class Stopwatch:
             self._started, self._clips = time.perf_counter(), []
             return None
         self._clips += clips
-        if (
-            self._updates - self._warm_up
-        ).bit_count() == 1:  # now and then, or the host could queue minutes of work
+        timed = self._updates - self._warm_up
+        if timed.bit_count() == 1:  # now and then, or the host could queue minutes of work
             self._finish()
         if time.perf_counter() - self._started < self._seconds:
             return None
         self._finish()
         return Timing(
-            self._updates - self._warm_up,
+            timed,
             time.perf_counter() - self._started,
             sum(self._clips) / RATE,
             training_flops(self._sizes, self._clips, cached=False),

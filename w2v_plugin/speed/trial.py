@@ -47,9 +47,8 @@ class Trial:
         """For about `seconds` after a warm-up, and for at most `limit` in all."""
         precision = self.machine["precision"]
         if trainer == STOCK and self.kind == "gpu":
-            precision = (
-                "fp16"  # as in its recipes: only then does its optimizer take one flat tensor
-            )
+            # As in its recipes: only then does its optimizer take one flat tensor.
+            precision = "fp16"
         settings = {
             "common.cpu": self.kind == "cpu",
             "common.tpu": self.kind == "tpu",

@@ -19,6 +19,12 @@ from w2v_plugin.train.parallel import OneDevice
 _TUNED, _PLAIN = "flex attention", "SDPA with a dense mask"
 
 
+def allow_every_shape() -> None:
+    """Each is compiled several times: for training, frozen and not, and for validation."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, 8 * MOST_SHAPES)
+
+
 def _why_dense(parallel: OneDevice) -> str | None:
     settings, sizes = parallel.settings, parallel.network.architecture
     if reason := settings.backend.why_plain(products=True):
@@ -42,10 +48,8 @@ def hardware_for(parallel: OneDevice, training: bool, own_shapes: bool) -> tuple
     multiple = flex.BLOCK if in_blocks else backend.frame_multiple
     hardware = Hardware(multiple, in_step=backend.device_count())
     if training and backend.memory():
-        limit, model = (
-            min(parallel.gather(backend.memory())),
-            MemoryModel(parallel.network, settings),
-        )
+        limit = min(parallel.gather(backend.memory()))
+        model = MemoryModel(parallel.network, settings)
         hardware = replace(hardware, fits=lambda shape: model.fits(shape, limit))
     compiles = settings.compiles_shapes or in_blocks
     return replace(hardware, common_shapes=1) if compiles and not own_shapes else hardware, compiles
@@ -72,9 +76,7 @@ def choose_attention(
     wide = {shape for shape in shapes if shape[1] > flex.BLOCK}
     if not wide:
         return Choice(False, f"{_PLAIN}, as no row is longer than {flex.BLOCK} frames")
-    # Each is compiled with and without gradients.
-    limit = max(torch._dynamo.config.recompile_limit, 8 * MOST_SHAPES)
-    torch._dynamo.config.recompile_limit = limit
+    allow_every_shape()
     error = functools.partial(_attention_error, backend, sizes, dtype)
     choice = check(_TUNED, _PLAIN, lambda: max(map(error, wide)), tolerance=0.03)
     backend.kernels.flex_shapes = frozenset(wide if choice.tuned else ())

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import logging
 
 import numpy as np
 import torch
 
-from w2v_plugin.backends.tuning import first_line, largest_error
+from w2v_plugin.backends.tuning import excess, first_line, largest_error, warn_of_fallback
 from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.collate import collate_audio, collate_targets
 from w2v_plugin.batching.packing import Shape
@@ -17,8 +16,6 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.step import Step
-
-logger = logging.getLogger("w2v_plugin")
 
 _TOLERANCE = 0.1  # of the logits' norm
 _MARGIN = 0.95  # a smaller budget gets other shapes, which may need a little more a frame
@@ -67,7 +64,7 @@ def _fits(step: Step, data: PackedSplit, shape: Shape, frozen: bool) -> bool:
 
 
 def _stop_compiling(step: Step, fault: str) -> None:
-    logger.warning(f"model.compile {fault}. Going on uncompiled, which is slower.")
+    warn_of_fallback(f"model.compile {fault}", "uncompiled")
     step.set_compiled(False)
 
 
@@ -87,8 +84,8 @@ def _check_compiled(step: Step, audio: PackedAudio, shape: Shape) -> None:
     finally:
         step.network.train()
         step.set_compiled(True)
-    if (error := largest_error(results[1], results[0])) > _TOLERANCE:
-        _stop_compiling(step, f"is off by {error:.0e}, where {_TOLERANCE:.0e} is allowed")
+    if fault := excess(largest_error(results[1], results[0]), _TOLERANCE):
+        _stop_compiling(step, fault)
 
 
 def _made_up_batch(

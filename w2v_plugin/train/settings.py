@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from w2v_plugin.backends import Backend
+from w2v_plugin.backends.tuning import wanted_kernels
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,6 @@ class Settings:
     rank: int = 0  # of this process; one process drives all XLA devices
     strategy: str = "pytorch_ddp"  # or legacy_ddp, or fully_sharded
     compiled: bool = False
-    graphed: bool = False  # the update is recorded as graphs, with `Backend.record`
     seed: int = 1
     accumulates: bool = False  # whether an update can have several batches a device
     sentence_avg: bool = True  # average over clips, and not over labels
@@ -43,3 +43,9 @@ class Settings:
     @property
     def compiles_shapes(self) -> bool:
         return self.backend.compiles_shapes or self.compiled
+
+    @property
+    def graphed(self) -> bool:
+        """Whether the update is laid out for `Backend.record`. No check decides it: ranks agree."""
+        wanted = self.compiled and wanted_kernels() != "plain"
+        return wanted and self.backend.records_graphs and not self.sharded

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Graphs, Program
 from w2v_plugin.batching.batches import Batch
-from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.transforms import compile_regions, train_only, uncompile_regions
 from w2v_plugin.train.gradients import FlatGradients, Gradients, StackedGradients
+from w2v_plugin.train.kernels import allow_every_shape
 from w2v_plugin.train.optimizer import Optimizer
 
 
@@ -50,8 +50,7 @@ class Step:
         self.compiled = settings.compiled  # until that fails its check
         self._regions = [*self.network.regions(), (self, "clip_losses")]
         if self.compiled:
-            # Each shape is compiled for training and for validation.
-            torch._dynamo.config.recompile_limit = 8 * MOST_SHAPES
+            allow_every_shape()
             compile_regions(self._regions)
         self._in_one_piece = optimizer.replayable and not (settings.accumulates or settings.graphed)
         self._loss_on_device = reads_lengths_on_device(self.backend.device)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,12 +14,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from w2v_plugin.backends.base import Graphs, Program
-from w2v_plugin.backends.tuning import first_line, largest_error
-
-logger = logging.getLogger("w2v_plugin")
+from w2v_plugin.backends.base import Graphs, Program, shapes_of, tensors_of
+from w2v_plugin.backends.tuning import excess, first_line, largest_error, warn_of_fallback
 
 _SAMPLE = 2**16  # elements of each tensor that the check compares
 _TOLERANCE = 0.05  # some backward kernels add in an order that varies, in half precision
@@ -33,15 +30,11 @@ class _Graph(NamedTuple):
     outputs: list[Tensor]
 
     def run(self, arguments: Any) -> list[Tensor]:
-        for own, given in zip(self.inputs, _tensors(arguments), strict=True):
+        for own, given in zip(self.inputs, tensors_of(arguments), strict=True):
             own.copy_(given)
         self.graph.replay()
         # The next replay overwrites them, and so may another shape's graph.
         return [output.clone() for output in self.outputs]
-
-
-def _tensors(arguments: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(arguments) if leaf is not None]
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -67,7 +60,7 @@ class CudaGraphs(Graphs):
         self._all.add(self)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        shapes = tuple(x if x is None else (x.shape, x.dtype) for x in tree_leaves(arguments))
+        shapes = shapes_of(arguments)
         if not self.fault and shapes not in self._checked:
             if (results := self._check(shapes, arguments)) is not None:
                 return results
@@ -109,10 +102,10 @@ class CudaGraphs(Graphs):
         self._record(shapes, arguments)
         if not self.fault:
             results = self._graphs[shapes].run(arguments)
-            if (error := largest_error(effects(results), expected)) <= _TOLERANCE:
+            if not (fault := excess(largest_error(effects(results), expected), _TOLERANCE)):
                 self._checked.add(shapes)
                 return results
-            self._give_up(f"is off by {error:.0e}, where {_TOLERANCE:.0e} is allowed")
+            self._give_up(fault)
         restore()
         return None
 
@@ -142,7 +135,7 @@ class CudaGraphs(Graphs):
                 torch._C._cuda_releasePool(self._device.index, pool)
             self._give_up(f"could not be recorded ({first_line(error.__context__ or error)})")
         else:
-            self._graphs[shapes] = _Graph(graph, _tensors(inputs), outputs)
+            self._graphs[shapes] = _Graph(graph, tensors_of(inputs), outputs)
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
@@ -154,4 +147,4 @@ class CudaGraphs(Graphs):
     def _give_up(self, fault: str) -> None:
         self.fault = f"the CUDA graph {fault}"
         self.release()
-        logger.warning(f"{self.fault}. Going on without it, which is slower.")
+        warn_of_fallback(self.fault, "without it")

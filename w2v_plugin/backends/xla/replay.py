@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 import torch_xla
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch_xla.debug import metrics
 
-from w2v_plugin.backends.base import Program
+from w2v_plugin.backends.base import Program, shapes_of, tensors_of
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +51,7 @@ class Replay:
         self._graphs: dict[tuple[Any, ...], _Graph | None] = {}
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        leaves = tree_leaves(arguments)
-        shapes = tuple(x if x is None else (x.shape, x.dtype) for x in leaves)
-        known = self._state + [x for x in leaves if x is not None]
+        shapes, known = shapes_of(arguments), self._state + tensors_of(arguments)
         if shapes not in self._graphs:
             self._graphs[shapes], results = self._record(arguments, known)
             return results

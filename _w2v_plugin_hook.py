@@ -79,6 +79,15 @@ def _mend_plugin_scan(plugins: "Any") -> None:
     plugins.pkgutil = SimpleNamespace(walk_packages=walk_packages)
 
 
+def _restore_typing_io() -> None:
+    """Hydra's parser and antlr4 4.8 import `TextIO` from `typing.io`, which Python 3.13 removed."""
+    import typing
+
+    module: Any = type(sys)("typing.io")
+    module.TextIO = typing.TextIO
+    sys.modules.setdefault("typing.io", module)
+
+
 def _after_import(module: "ModuleType") -> None:
     if module.__name__ == "hydra.core.plugins" and sys.version_info >= (3, 12):
         _mend_plugin_scan(module)
@@ -108,6 +117,8 @@ class _Finder:
         top = getattr(sys.modules.get(library), "__spec__", None) or spec
         if library in _VERSIONS.keys() - _active and _has_known_version(library, top):
             _active.add(library)
+            if library == "hydra" and sys.version_info >= (3, 13):
+                _restore_typing_io()
         if library in _active or library == "fairseq_cli":
             self._wrap(spec.loader)
         return spec

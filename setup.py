@@ -41,7 +41,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    python_requires=">=3.10,<3.13",
+    python_requires=">=3.10,<3.14",
     packages=[*find_packages(include=["w2v_plugin*"]), "w2v_plugin.recipes"],
     package_dir={"w2v_plugin.recipes": "config"},
     package_data={"w2v_plugin.recipes": ["*.yaml", "*/*.yaml"], "w2v_plugin.speed": ["*.yaml"]},
@@ -58,6 +58,7 @@ setup(
         "editdistance",  # for stock fairseq's own criterion, which does not declare it
         "safetensors",
         "huggingface_hub",
+        "matplotlib>=3.6",
         "psutil",
         "rapidfuzz",
         "regex",
@@ -67,10 +68,11 @@ setup(
     extras_require={
         "xla": XLA,
         "tpu": [*XLA, "torch-xla[tpu]==2.9.0"],
-        "lm": ["flashlight-text==0.0.7", "kenlm"],
+        # kenlm does not build on Python 3.13. There the extra is empty, and --lm says why.
+        "lm": [f'{name}; python_version < "3.13"' for name in ("flashlight-text==0.0.7", "kenlm")],
         "export": ["transformers"],
         "deepspeed": ["deepspeed", "ninja"],
-        "bench": ["transformers", "optax", "matplotlib"],
+        "bench": ["transformers", "optax"],
         "dev": [
             "pytest",
             "pytest-xdist",

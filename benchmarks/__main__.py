@@ -29,8 +29,8 @@ from benchmarks import (
 )
 from benchmarks.bench import Bench
 from benchmarks.summary import Report
+from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
-from w2v_plugin.speed.trial import DEVICES
 
 FORMAT = 1
 BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {
@@ -60,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BENCHMARKS)}")
     add("--quick", action="store_true", help="one round of little work: a check, not a figure")
-    add("--device", choices=DEVICES, default="cpu")
+    add("--device", type=recipe_name, choices=DEVICE_NAMES, default="cpu")
     add("--precision", choices=("fp32", "bf16"), default="fp32")
     add("--rounds", type=int, metavar="N", help="runs of each contender (default: 3)")
     add("--compiled", action="store_true", help="also train with model.compile=true")

@@ -10,9 +10,9 @@ from typing import Any
 
 from benchmarks import models, processes, speech
 from benchmarks.summary import Run
+from w2v_plugin.device_names import DEVICES
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.speed.trial import DEVICES
 
 RELEASE_COMMIT = "3665c8a"
 

@@ -16,9 +16,10 @@ from pathlib import Path
 
 from benchmarks import ctc, processes
 from w2v_plugin.cli.checkup import best_kind, fallbacks, machine
+from w2v_plugin.device_names import DEVICES
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.speed.contenders import OURS, STOCK
-from w2v_plugin.speed.trial import DEVICES, Result, Trial, Unfinished
+from w2v_plugin.speed.trial import Result, Trial, Unfinished
 
 TRANSFORMERS, COMPILED = "transformers", f"{OURS}, compiled"
 _SECONDS = 8  # measured, for each contender

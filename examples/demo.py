@@ -20,6 +20,8 @@ from prompts import fetch_prompts
 from tqdm import tqdm
 
 from w2v_plugin.cli.main import main as w2v
+from w2v_plugin.cli.train_command import setting
+from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
 
 MODEL = "facebook/wav2vec2-base-960h"
@@ -35,7 +37,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add(
         "--device",
-        choices=("cpu", "gpu", "tpu"),
+        type=recipe_name,
+        choices=DEVICE_NAMES,
         default="cpu",
         help="tpu is torch-xla, on the device that PJRT_DEVICE names (default: cpu)",
     )
@@ -139,14 +142,6 @@ def train(args: argparse.Namespace, data: Path, checkpoints: Path) -> None:
     program = Path(sys.executable).with_name("fairseq-hydra-train")
     if status := subprocess.run([program, *command]).returncode:
         raise InputError(f"Training stopped with status {status}. Its last lines are above.")
-
-
-def setting(key: str, value: object) -> str:
-    """Hydra needs quotes around a value with spaces, commas or accents."""
-    text = str(value)
-    if not re.fullmatch(r"[\w./-]+", text, re.ASCII):
-        text = "'" + text.replace("'", "\\'") + "'"
-    return f"{key}={text}"
 
 
 def error_rates(pairs: Sequence[tuple[str, str]]) -> str:

@@ -186,7 +186,9 @@ def environment(**changes):
 
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["fairseq_cli.hydra_train", "torch._dynamo", __name__])
+_FORKS.set_forkserver_preload(
+    ["fairseq_cli.hydra_train", "torch._dynamo", "w2v_plugin.train.curves", __name__]
+)
 
 
 def _enter(command, log, cwd, env, prelude):

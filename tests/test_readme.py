@@ -27,7 +27,7 @@ def test_from_a_folder_of_recordings_to_a_transcript(pretrained, tmp_path, monke
     )
     block = block.replace("max_update=150", "max_update=4")
     for program, *arguments in map(shlex.split, block.splitlines()):
-        if program == "w2v":
+        if arguments[0] != "train":  # which takes over its process
             assert main(arguments) == 0
         else:
             execute([BIN / program, *arguments], tmp_path, cwd=tmp_path)

@@ -15,6 +15,7 @@ task:
   normalize: null # as the checkpoint
   max_shapes: null # 8; where shapes are compiled, 1 and up to 2 more for outliers
   feature_cache_gb: null # 1 on a CPU, 4 on an accelerator
+  max_bad_clips: 10
   min_sample_size: null
   max_sample_size: null
 
@@ -23,7 +24,7 @@ dataset:
 
 criterion:
   _name: static_ctc
-  post_process: letter
+  post_process: null # by the alphabet
   wer_kenlm_model: null
   wer_lexicon: null
   wer_lm_weight: 2.0

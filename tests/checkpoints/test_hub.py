@@ -6,13 +6,14 @@ from unittest.mock import MagicMock
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from tests.checkpoints.builders import CLIP, assert_close, edit_json, our_output, write_transformers
+from tests.support import train
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.errors import InputError
 
-NAME = "someone/model"
+NAME, COMMIT = "someone/model", "0123abcd" * 5
 
 
 @pytest.fixture
@@ -24,7 +25,8 @@ def hub(tmp_path, monkeypatch):
     files = [SimpleNamespace(rfilename=path.name) for path in folder.iterdir()]
     client = MagicMock(folder=folder, logits=model(CLIP).logits)
     client.model_info.return_value.siblings = files
-    client.hf_hub_download.side_effect = lambda repository, name: str(folder / name)
+    client.model_info.return_value.sha = COMMIT
+    client.hf_hub_download.side_effect = lambda repository, name, revision: str(folder / name)
     client.try_to_load_from_cache.return_value = None
     for name in ("model_info", "hf_hub_download", "try_to_load_from_cache"):
         monkeypatch.setattr(huggingface_hub, name, getattr(client, name))
@@ -48,6 +50,26 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     assert fetched(hub) == {"config.json"}
 
 
+def test_a_revision_is_asked_for_and_its_commit_kept(hub):
+    assert load_checkpoint(f"{NAME}@refs/pr/1.bin").revision == COMMIT
+    assert hub.model_info.call_args.kwargs["revision"] == "refs/pr/1.bin"
+    asked = {x.args[1]: x.kwargs["revision"] for x in hub.hf_hub_download.call_args_list}
+    assert asked.pop("config.json") == "refs/pr/1.bin" and set(asked.values()) == {COMMIT}
+
+
+@pytest.mark.slow
+def test_a_run_records_the_revision_and_resumes_offline(corpus, tmp_path):
+    name = "facebook/wav2vec2-base-960h"
+    commit = huggingface_hub.model_info(name).sha
+    options = "model.freeze_finetune_updates=9", "dataset.disable_validation=true"
+    run = train(corpus, f"{name}@main", tmp_path, *options, "optimization.max_update=2")
+    assert run.state()["extra_state"]["origin"]["revision"] == commit
+    run = train(
+        corpus, f"{name}@{commit}", tmp_path, *options, env={"HF_HUB_OFFLINE": 1}, fresh=True
+    )
+    assert "at update 2\n" in run.output and "not compared" not in run.output
+
+
 def test_offline_the_cache_serves(hub):
     hub.model_info.side_effect = ConnectionError("no route")
     hub.try_to_load_from_cache.return_value = str(hub.folder / "config.json")
@@ -60,6 +82,7 @@ def test_offline_the_cache_serves(hub):
     ("error", "message"),
     [
         (RepositoryNotFoundError("404", response=MagicMock()), "no such model"),
+        (RevisionNotFoundError("404", response=MagicMock()), "no branch, tag or commit"),
         (GatedRepoError("403", response=MagicMock()), "gated"),
         (ConnectionError("no route"), r"failed \(no route\)"),
     ],

@@ -12,6 +12,7 @@ from tests.checkpoints.builders import (
     our_output,
     write_transformers,
 )
+from tests.support import train
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.model import load_model
 from w2v_plugin.errors import InputError
@@ -116,7 +117,7 @@ def test_added_tokens_and_a_literal_bar(tmp_path):
 def test_the_tokenizers_blank_wins(tmp_path, caplog):
     write_transformers(tmp_path, pad_token_id=1)
     assert load_checkpoint(tmp_path).vocabulary.blank == 0
-    assert "using the tokenizer's" in caplog.text
+    assert "and config.json's is" in caplog.text
 
 
 def test_phonemes_are_separate_words(tmp_path):
@@ -185,3 +186,17 @@ def test_damaged_files(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=f"{name}: .*{message}"):
         load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["base", "large"])
+def test_training_and_decoding_assume_the_same_normalisation(corpus, tmp_path, kind):
+    write_transformers(tmp_path, kind=kind, conv_stride=(20, 4, 4), conv_kernel=(20, 8, 4))
+    for file in tmp_path.glob("*processor_config.json"):
+        file.unlink()
+    run = train(corpus, tmp_path, tmp_path / "run", "optimization.max_update=2")
+    assert (
+        run.state()["w2v_plugin"]["normalize"]
+        == load_model(tmp_path).normalize
+        == (kind == "large")
+    )
+    assert "does not say whether its audio is normalised" in run.output

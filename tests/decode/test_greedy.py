@@ -41,7 +41,7 @@ def test_a_word_spans_its_letters_and_is_as_sure_as_the_weakest():
     vocabulary = Vocabulary(("<s>", "|", "a", "b"))
     path = np.array([0, 2, 2, 0, 3, 0, 1, 1, 3, 0])
     chances = np.array([0.3, 0.5, 0.8, 0.3, 0.9, 0.3, 0.3, 0.3, 0.6, 0.3])
-    assert path_words(path, np.log(chances), vocabulary) == [
+    assert [word[:4] for word in path_words(path, np.log(chances), vocabulary)] == [
         ("ab", 1, 5, pytest.approx(0.8)),
         ("b", 8, 9, pytest.approx(0.6)),
     ]

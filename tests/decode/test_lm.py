@@ -56,7 +56,7 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, weight, word_sc
 def test_context_overrules_a_close_call_and_words_keep_their_frames(arpa):
     log_probs = hear(". b b | . a . bc . .")
     assert BeamDecoder(LETTERS, arpa, weight=0).text(log_probs) == "b ab"
-    assert BeamDecoder(LETTERS, arpa).words(log_probs) == [
+    assert [word[:4] for word in BeamDecoder(LETTERS, arpa).words(log_probs)] == [
         ("b", 1, 3, pytest.approx(1)),
         ("ac", 5, 8, pytest.approx(0.4)),
     ]

@@ -20,7 +20,7 @@ ALL_RANDOMNESS = (
     "model.mask_channel_length=4",
     "model.layerdrop=0.1",
 )
-SGD = ("optimizer._name=sgd", "~optimizer.adam_betas", "~optimizer.adam_eps")
+SGD = ("optimizer._name=sgd", "~optimizer.adam_betas")  # a tilde is needless, and must work
 
 
 def on_xla(count=1, flags=""):

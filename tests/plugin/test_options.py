@@ -18,6 +18,9 @@ TRIALS = {
     "task.normalize": True,
     "task.max_sample_size": 16000,
     "task.min_sample_size": 16000,
+    "task.max_keep_size": 16000,
+    "task.label_dir": "elsewhere",
+    "task.max_bad_clips": -1,
     "task.max_shapes": 1,
     "task.feature_cache_gb": -1,
     "criterion.sentence_avg": False,
@@ -25,6 +28,7 @@ TRIALS = {
     "criterion.wer_kenlm_model": "lost.arpa",
     "criterion.wer_lexicon": "lost.txt",
     "model.w2v_path": "lost.pt",
+    "model.blank": 0,
     "model.no_pretrained_weights": True,
     "model.apply_mask": False,
     "model.freeze_finetune_updates": 1,
@@ -66,15 +70,9 @@ def usual(effect):
     return first
 
 
-def override(key, value):
-    listed = (ROOT / "config/shared/ctc.yaml").read_text() + (ROOT / "config/demo.yaml").read_text()
-    known = re.search(rf"^  {key.partition('.')[2]}:", listed, re.MULTILINE)
-    return f"{'' if known and key != 'criterion.sentence_avg' else '+'}{key}={value}"
-
-
 @pytest.mark.parametrize("key", TRIALS)
 def test_an_option_has_an_effect(effect, usual, key):
-    changed = effect(override(key, TRIALS[key]))
+    changed = effect(f"{key}={TRIALS[key]}")
     assert changed != usual
     if changed[0]:  # it must be the option's own error, and not hydra's
         assert str(TRIALS[key]) in changed[2][-1] or key in changed[2][-1]

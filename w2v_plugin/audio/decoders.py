@@ -60,10 +60,14 @@ def file_of(location: str) -> str:
 
 
 @contextmanager
-def open_recording(location: str) -> Iterator[Recording]:
+def open_recording(location: str, content: bytes | None = None) -> Iterator[Recording]:
+    """With a file's `content`, the location only names it."""
+    if content == b"":
+        raise AudioError(location, "is empty: it has 0 bytes. An open file may need a seek(0).")
     with ExitStack() as stack:
         try:
-            recording = _open(location, stack)
+            file = _open_file(location, stack) if content is None else io.BytesIO(content)
+            recording = _open(location, file, stack)
         except FileNotFoundError:
             raise AudioError(
                 location, "is missing. Correct the path or restore the file."
@@ -81,7 +85,7 @@ def open_recording(location: str) -> Iterator[Recording]:
         yield recording
 
 
-def _open(location: str, stack: ExitStack) -> Recording:
+def _open_file(location: str, stack: ExitStack) -> IO[bytes]:
     path = file_of(location)
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
@@ -89,14 +93,18 @@ def _open(location: str, stack: ExitStack) -> Recording:
     if status.st_size == 0:
         raise AudioError(location, "is empty: it has 0 bytes. Copy it again.")
     file: IO[bytes] = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    if path != location:
-        file = _read_slice(file, location, status.st_size)
+    return file if path == location else _read_slice(file, location, status.st_size)
+
+
+def _open(location: str, file: IO[bytes], stack: ExitStack) -> Recording:
     # soundfile opens one file at a time, so threads wait for slow storage here instead.
     head = file.read(1024)
     file.seek(0)
     try:
         # libsndfile gets bytes of its own, as it must keep its place in them.
-        source = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else os.fsencode(path)
+        source = (
+            io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else os.fsencode(location)
+        )
         sound = stack.enter_context(_Sound(source))
         samples = sound.frames if sound.frames < _UNKNOWN_LENGTH else None
         lack = shortfall(sound.extra_info, head, sound.frames)
@@ -159,8 +167,15 @@ def _open_with_ffmpeg(location: str, file: IO[bytes], stack: ExitStack) -> Recor
     command += ["-protocol_whitelist", "file", "-format_whitelist", _FFMPEG_FORMATS]
     command += ["-i", f"file:{os.path.abspath(path)}", "-map", "0:a:0?"]
     command += ["-codec:a", "pcm_f32be", "-f", "au", "pipe:1"]
+    # In a session of its own, or Ctrl-C would end it and make a sound clip look damaged.
     process = stack.enter_context(
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
+        subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        )
     )
     stack.callback(process.kill)
     output = process.stdout

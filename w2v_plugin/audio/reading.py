@@ -62,10 +62,12 @@ def decode_audio(location: str, sample_rate: int) -> tuple[np.ndarray, str | Non
     return np.concatenate([np.zeros(0, np.float32), *blocks]), levels.remark()
 
 
-def stream_audio(location: str, sample_rate: int) -> Iterator[np.ndarray]:
+def stream_audio(
+    location: str, sample_rate: int, content: bytes | None = None
+) -> Iterator[np.ndarray]:
     """The samples of `read_audio` in blocks, for a recording of any length."""
     levels = _Levels()
-    with open_recording(str(location)) as recording:
+    with open_recording(str(location), content) as recording:
         yield from _converted(recording, location, sample_rate, levels)
     if remark := levels.remark():
         logger.warning("%s: %s", location, remark)

@@ -14,6 +14,7 @@ from w2v_plugin.backends.base import Backend
 from w2v_plugin.backends.cpu import Cpu
 from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.backends.kernels import Kernels
+from w2v_plugin.device_names import torch_name
 from w2v_plugin.errors import InputError
 
 __all__ = ["Backend", "backend_of", "best_present", "kernels_for", "open_backend"]
@@ -52,10 +53,11 @@ def best_present() -> str:
 
 
 def open_backend(name: str = "auto", for_training: bool = False) -> Backend:
-    """The device called `auto`, `cpu`, `cuda` or `xla`; `auto` is a GPU if there is one.
+    """The device of this name, which is torch's or a recipe's; `auto` is a GPU if there is one.
 
     `for_training` changes settings of the whole process, and must come before any seeding.
     """
+    name = torch_name(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     return _class_of(name.partition(":")[0]).open(name, for_training)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -77,9 +78,23 @@ class Batch:
     uncached: list[Uncached]
     split: Split
     totals: Totals
-    # On one batch of a validation pass: clips too short for a frame, and how many are too long.
+    # On one batch of a validation pass: clips too short for a frame. And how many get no score.
     frameless: Sequence[int] = ()
     unscored: int = 0
+    # Clips that failed to decode, and why. They have no place and no loss, but are in `totals`.
+    unreadable: Sequence[tuple[int, str]] = ()
+
+    def without(self, clips: Sequence[int]) -> Batch:
+        """With these clips, of any device, taken out of the totals."""
+        if not clips:
+            return self
+        lost = _totals(self.split, np.array(clips))
+        return replace(self, totals=Totals._make(map(operator.sub, self.totals, lost)))
+
+
+def _totals(split: Split, clips: np.ndarray) -> Totals:
+    seconds = float(split.samples[clips].sum() / split.sample_rate)
+    return Totals(len(clips), int(split.label_counts[clips].sum()), seconds)
 
 
 @dataclass(frozen=True)
@@ -227,32 +242,33 @@ class PackedSplit:
             frames = [self.frames[row].tolist() for row in rows]
             starts, lengths = map(torch.from_numpy, lay_out(frames, shape, batching.encoder))
             audio = PackedAudio(None, starts, lengths, features=features)
+        failed = {x.clip: why for x in places if (why := split.unreadable.get(x.clip))}
         labels = [
-            [split.labels(clip) if self.has_loss[clip] else None for clip in row] for row in rows
+            [split.labels(x) if self.has_loss[x] and x not in failed else None for x in row]
+            for row in rows
         ]
 
         everyone = steps.clips_of(step)
-        everyone = everyone[self.has_loss[everyone]]
-        seconds = float(split.samples[everyone].sum() / split.sample_rate)
         first = not (self.training or step or batching.rank)
         rest = self.left_out if first else {}
         return Batch(
             audio,
             collate_targets(labels, audio, shape),
             rows,
-            places,
+            [place for place in places if place.clip not in failed],
             uncached,
             split,
-            Totals(len(everyone), int(self.label_counts[everyone].sum()), seconds),
+            _totals(split, everyone[self.has_loss[everyone]]),
             rest.get(Reason.TOO_SHORT, _NO_CLIPS).tolist(),
-            len(rest.get(Reason.TOO_LONG, _NO_CLIPS)),
+            len(rest.get(Reason.TOO_LONG, _NO_CLIPS)) + len(failed),
+            list(failed.items()),
         )
 
     def collate(self, rows: list[list[int]], shape: Shape, threads: int = 0) -> PackedAudio:
         """The audio of these clips."""
 
         def some(rows: list[list[int]]) -> PackedAudio:
-            waves = [[self.split.audio(clip) for clip in row] for row in rows]
+            waves = [[self.split.audio_or_silence(clip) for clip in row] for row in rows]
             own = shape._replace(rows=len(rows))
             return collate_audio(waves, own, self.batching.encoder, self.batching.normalize)
 

@@ -63,6 +63,10 @@ class Epochs:
             self._seen_before = np.zeros_like(self._seen_before)
         return self._batches()
 
+    def rewind(self, position: int) -> None:
+        """Takes back the steps of this epoch that were handed out after so many."""
+        self.position, self._loader = position, None
+
     def _batches(self) -> Iterator[Batch]:
         if self._loader is None:
             self._loader = self._load(self._coming(self.epoch, self.position))

@@ -30,6 +30,7 @@ class Checkpoint:
     `weights` are fp32 and have `CtcNetwork`'s names. The mask embedding and the output layer may
     be absent. `vocabulary` is None where there is no output layer or its alphabet is unknown, and
     `normalize` where the source does not say whether clips are scaled to unit variance.
+    `revision` is the commit of a model from the hub.
     """
 
     architecture: Architecture
@@ -37,6 +38,7 @@ class Checkpoint:
     vocabulary: Vocabulary | None
     normalize: bool | None
     sample_rate: int
+    revision: str | None = None
 
 
 def unsupported(where: object, what: str) -> InputError:
@@ -65,7 +67,7 @@ def normalizes(checkpoint: Checkpoint, where: object) -> bool:
     usual = checkpoint.architecture.extractor_norm == "layer"
     logger.warning(
         "%s does not say whether its audio is normalised; assuming %s, as usual for its extractor. "
-        "To settle it, add a preprocessor_config.json with do_normalize.",
+        "To settle it, add a preprocessor_config.json with do_normalize, or set task.normalize.",
         where,
         "it is" if usual else "it is not",
     )

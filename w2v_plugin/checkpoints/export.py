@@ -24,7 +24,9 @@ _PROBE_FRAMES = 100
 _STAGING = ".w2v-export-"
 
 
-def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
+def export(
+    source: str | Path, out: Path, target: str, blank: str | None = None
+) -> tuple[Path, float]:
     """The path written, and the largest difference between its logits and ours."""
     if target == "transformers":
         to_transformers.require_library()
@@ -33,14 +35,18 @@ def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
     if out.exists() and not (target == "transformers" and _is_empty_folder(out)):
         raise InputError(f"{out} exists and is never overwritten. Remove it or choose another.")
 
-    checkpoint = load_checkpoint(source)
+    checkpoint = load_checkpoint(source, blank)
     vocabulary = require_vocabulary(checkpoint, source)
+    if os.path.isfile(os.path.expanduser(source)):
+        vocabulary = _without_overwritten(vocabulary)
     if twice := [symbol for symbol, count in Counter(vocabulary.symbols).items() if count > 1]:
         raise InputError(
             f"{source}: several outputs stand for {twice[0]!r}, which {target} cannot express. "
             "Fine-tune it with a dictionary that has each symbol once."
         )
-    checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, source))
+    checkpoint = replace(
+        checkpoint, vocabulary=vocabulary, normalize=normalizes(checkpoint, source)
+    )
     probe = _probe(checkpoint)
     ours = _logits(checkpoint, vocabulary, probe)
 
@@ -65,6 +71,16 @@ def export(source: str | Path, out: Path, target: str) -> tuple[Path, float]:
         for file in sorted(staging.iterdir(), key=lambda f: f.name in ("config.json", out.name)):
             os.replace(file, folder / file.name)
     return out, difference
+
+
+def _without_overwritten(vocabulary: Vocabulary) -> Vocabulary:
+    """Renames the outputs that `#fairseq:overwrite` in a dictionary left without labels."""
+    used = {symbol: row for row, symbol in enumerate(vocabulary.symbols)}
+    for row in reversed(range(len(vocabulary))):
+        if not vocabulary.is_spoken(row):  # fairseq keeps its first blank
+            used[vocabulary.symbols[row]] = row
+    names = (s if used[s] == row else f"<unused{row}>" for row, s in enumerate(vocabulary.symbols))
+    return replace(vocabulary, symbols=tuple(names))
 
 
 def _is_empty_folder(path: Path) -> bool:

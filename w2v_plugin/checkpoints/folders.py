@@ -6,9 +6,11 @@ its config.json, and only one kind of weights is ever downloaded.
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from w2v_plugin.errors import InputError
 
@@ -22,13 +24,24 @@ def local_folder(path: Path) -> Folder:
     return lambda name: path / name if (path / name).is_file() else None
 
 
-def hub_folder(repository: str) -> Folder:
+def hub_folder(name: str) -> tuple[Folder, str | None]:
+    """The files of `owner/model` or `owner/model@revision`, and the commit that they are from."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        HFValidationError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
+
+    repository, _, wanted = name.partition("@")
+    revision = wanted or None
 
     def explain(error: Exception) -> InputError:
         if isinstance(error, GatedRepoError):
             cause = "the model is gated. Accept its terms on the hub, then set HF_TOKEN"
+        elif isinstance(error, RevisionNotFoundError):
+            cause = f"the model has no branch, tag or commit {revision}. Check its page on the hub"
         elif isinstance(error, RepositoryNotFoundError | HFValidationError):
             cause = (
                 "there is no such folder here and no such model on the hub. Check the spelling, "
@@ -40,25 +53,40 @@ def hub_folder(repository: str) -> Folder:
                 f"it is no folder here, and fetching it from the hub failed ({reason}). "
                 "Try again, or download the model elsewhere and give its folder"
             )
-        return InputError(f"{repository}: {cause}.")
+        return InputError(f"{name}: {cause}.")
 
     # The hub's client has changed its HTTP library, and with that its errors' base classes.
     try:
-        listing = hub.model_info(repository, timeout=_TIMEOUT_SECONDS).siblings
+        info = hub.model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     except HFValidationError as error:
         raise explain(error) from None
     except Exception as error:
-        cached = hub.try_to_load_from_cache(repository, "config.json")
+        cached = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
         if not isinstance(cached, str):
             raise explain(error) from None
-        logger.info("%s: the hub is not available, so the cached copy is used", repository)
-        return local_folder(Path(cached).parent)
-    present = {file.rfilename for file in listing or ()}
+        logger.info("%s: the hub is not available, so the cached copy is used", name)
+        snapshot = Path(cached).parent  # the cache names it after the commit
+        return local_folder(snapshot), snapshot.name
+    present = {file.rfilename for file in info.siblings or ()}
 
-    def fetch(name: str) -> Path | None:
+    def fetch(file: str) -> Path | None:
+        if file not in present:
+            return None
+        # The cache learns which commit a branch means only from a file that is fetched by branch.
+        pinned = revision if file == "config.json" else info.sha or revision
         try:
-            return Path(hub.hf_hub_download(repository, name)) if name in present else None
+            return Path(hub.hf_hub_download(repository, file, revision=pinned))
         except Exception as error:
             raise explain(error) from None
 
-    return fetch
+    return fetch, info.sha
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes()) if path else {}
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}). Mend it or fetch it again.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: not a JSON object. Mend it or fetch it again.")
+    return values

@@ -6,17 +6,18 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights, output_size, unsupported
-from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
 from w2v_plugin.checkpoints.published import published_architecture
 from w2v_plugin.checkpoints.settings import Settings
 from w2v_plugin.corpus.dictionary import read_dictionary
+from w2v_plugin.corpus.spacing import choose_post_process
 from w2v_plugin.corpus.vocabulary import POST_PROCESSES, Vocabulary
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.encoders.wav2vec2.renames import plain_weight_norm
@@ -80,6 +81,10 @@ def from_fairseq(state: dict[str, Any], path: Path) -> Checkpoint:
     if outputs := output_size(weights):
         _fold_blank_weight(weights, config.model)
         vocabulary = _vocabulary(state, config, outputs, path)
+    if vocabulary is not None:
+        kind = first_text(config.task.values.get("labels"))
+        post_process = choose_post_process(vocabulary.symbols, vocabulary.post_process, kind)
+        vocabulary = replace(vocabulary, post_process=post_process)
     # The model's own `normalize` is often just a reference to the task's.
     source = config.model if config.task.values.get("normalize") is None else config.task
     normalize = source.get("normalize", False)
@@ -191,17 +196,12 @@ def _vocabulary(
 
 def _dictionaries(task: Settings, path: Path) -> Iterator[list[Path]]:
     """Groups of equally likely dictionary files, the likeliest first."""
-    name = f"dict.{_first(task.values.get('labels')) or 'ltr'}.txt"
+    name = f"dict.{first_text(task.values.get('labels')) or 'ltr'}.txt"
     if os.path.isfile(path.parent / name):
         yield [path.parent / name]
     yield sorted(file for file in path.parent.glob("dict.*.txt") if file.name != name)
     for key in ("label_dir", "data"):  # HuBERT keeps its labels apart
-        folder = _first(task.values.get(key))
+        folder = first_text(task.values.get(key))
         # os.path.isfile, unlike Path's, is also False in someone else's unreadable home.
         if folder and os.path.isfile(file := Path(folder, name)):
             yield [file]
-
-
-def _first(value: Any) -> str:
-    value = value[0] if isinstance(value, list) and value else value
-    return value if isinstance(value, str) else ""

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import json
-import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights, output_size, unsupported
-from w2v_plugin.checkpoints.folders import Folder
+from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights, unsupported
+from w2v_plugin.checkpoints.folders import Folder, read_json
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
 from w2v_plugin.checkpoints.settings import Settings
-from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.checkpoints.tokenizer import read_alphabet
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.encoders.wav2vec2.renames import our_name
 from w2v_plugin.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 _MODEL_TYPES = ("wav2vec2", "hubert")
 _OTHER_HEADS = ("Classification", "XVector")
@@ -31,22 +28,15 @@ _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     "relu": "relu",
 }
-_SPECIAL_TOKENS = {
-    "bos_token": "<s>",
-    "eos_token": "</s>",
-    "unk_token": "<unk>",
-    "pad_token": "<pad>",
-    "word_delimiter_token": "|",
-}
 
 
-def from_transformers(folder: Folder, where: object) -> Checkpoint:
+def from_transformers(folder: Folder, where: object, blank: str | int | None = None) -> Checkpoint:
     if (path := folder("config.json")) is None:
         raise InputError(
             f"{where}: it has no config.json, so it is no transformers model. "
             "If it holds a fairseq .pt file, download that and give its path."
         )
-    config = Settings(_read_json(path), f"{where}/config.json")
+    config = Settings(read_json(path), f"{where}/config.json")
     model_type = _model_type(config, where)
     architecture = _architecture(config, model_type)
     weights = {
@@ -55,16 +45,15 @@ def from_transformers(folder: Folder, where: object) -> Checkpoint:
         if not name.startswith(_PRETRAINING_ONLY)
     }
     weights = checked_weights(weights, architecture, None, where)
-    outputs = output_size(weights)
-    vocabulary = _vocabulary(folder, config, outputs, where) if outputs else None
 
     # transformers 5 nests these settings in the processor's file, and reads that first.
-    values = fields(_read_json(folder("processor_config.json")).get("feature_extractor"))
-    values = values or _read_json(folder("preprocessor_config.json"))
+    values = fields(read_json(folder("processor_config.json")).get("feature_extractor"))
+    values = values or read_json(folder("preprocessor_config.json"))
     audio = Settings(values, where)
     normalize = audio.get("do_normalize", True) if values else None
     rate = audio.size("sampling_rate", 16000)
-    return Checkpoint(architecture, weights, vocabulary, normalize, rate)
+    model = Checkpoint(architecture, weights, None, normalize, rate)
+    return replace(model, vocabulary=read_alphabet(folder, config, model, blank, where))
 
 
 def _model_type(config: Settings, where: object) -> str:
@@ -112,7 +101,7 @@ def _read_weights(folder: Folder, where: object) -> dict[str, Any]:
             return _read_tensors(path)
         if index := folder(f"{name}.index.json"):
             weights = {}
-            shards = fields(_read_json(index).get("weight_map")).values()
+            shards = fields(read_json(index).get("weight_map")).values()
             for shard in sorted(set(map(str, shards))):
                 if Path(shard).name != shard or (path := folder(shard)) is None:
                     raise InputError(
@@ -136,73 +125,3 @@ def _read_tensors(path: Path) -> dict[str, Any]:
             f"{path}: the file is damaged or cut short ({error}). "
             "Fetch it again; in a git clone, run `git lfs pull`."
         ) from None
-
-
-def _read_json(path: Path | None) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes()) if path else {}
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON ({error}). Mend it or fetch it again.") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: not a JSON object. Mend it or fetch it again.")
-    return values
-
-
-def _vocabulary(folder: Folder, config: Settings, outputs: int, where: object) -> Vocabulary | None:
-    if (path := folder("vocab.json")) is None:
-        return None
-    tokenizer = _read_json(folder("special_tokens_map.json"))
-    tokenizer.update(_read_json(folder("tokenizer_config.json")))
-    tokens = _tokens(folder, path, tokenizer, outputs)
-    special = {}
-    for key, ours in _SPECIAL_TOKENS.items():
-        token = tokenizer.get(key, ours)
-        special[ours] = token.get("content") if isinstance(token, dict) else token
-
-    # transformers trains with the config's blank but decodes with the tokenizer's.
-    stated = config.get("pad_token_id", 0)
-    blank = tokens.index(special["<pad>"]) if special["<pad>"] in tokens else stated
-    if not 0 <= blank < outputs:
-        raise config.wrong("pad_token_id", f"one of the {outputs} outputs")
-    if blank != stated:
-        logger.warning(
-            "%s: the tokenizer's blank is %d and config.json's is %d; using the tokenizer's.",
-            *(where, blank, stated),
-        )
-
-    phones = "Phoneme" in str(tokenizer.get("tokenizer_class"))
-    renamed = {token: ours for ours, token in special.items() if isinstance(token, str)}
-    if "|" in tokens and "|" not in renamed and not phones:
-        logger.warning("%s: its letter | is shown as ¦, as | separates words here.", where)
-        renamed["|"] = "¦"
-    if tokenizer.get("do_lower_case"):
-        renamed = {**{token: token.lower() for token in tokens}, **renamed}
-    symbols = [renamed.get(token, token).replace(" ", "|") for token in tokens]
-    symbols[blank] = "<pad>"
-    return Vocabulary(tuple(symbols), blank, "none" if phones else "letter")
-
-
-def _tokens(folder: Folder, path: Path, tokenizer: dict[str, Any], outputs: int) -> list[str]:
-    """The token of each output. Tokenizers often list a few more than the model has."""
-    listed = _read_json(path)
-    if isinstance(nested := listed.get(str(tokenizer.get("target_lang"))), dict):
-        listed = nested
-    added = _read_json(folder("added_tokens.json"))
-    if not listed or not all(type(index) is int for index in (*listed.values(), *added.values())):
-        raise InputError(
-            f"{path}: it must map each token to a number. If it has an alphabet for each "
-            "language, set target_lang in tokenizer_config.json."
-        )
-    tokens = {
-        int(index): str(fields(entry).get("content"))
-        for index, entry in fields(tokenizer.get("added_tokens_decoder")).items()
-        if index.isdecimal()
-    }
-    tokens.update({index: token for token, index in (*added.items(), *listed.items())})
-    unnamed = sum(index not in tokens for index in range(outputs))
-    if unnamed or len(listed) > outputs:
-        logger.warning(
-            "%s lists %d tokens for a model with %d outputs. Check that it belongs to this model.",
-            *(path, len(listed), outputs),
-        )
-    return [tokens.get(index, f"<unused{index}>") for index in range(outputs)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from w2v_plugin.checkpoints.checkpoint import Checkpoint
@@ -14,36 +15,50 @@ from w2v_plugin.checkpoints.native import HEADER, from_native
 from w2v_plugin.checkpoints.pickles import read_pickle
 from w2v_plugin.errors import InputError
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@\S+)?", re.ASCII)
 _TRANSFORMERS_SUFFIXES = (".safetensors", ".bin", ".json")
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", *_TRANSFORMERS_SUFFIXES)
 
 
-def load_checkpoint(source: str | Path) -> Checkpoint:
-    """Read one of our files, a fairseq file, a transformers folder or a hub name."""
+def load_checkpoint(source: str | Path, blank: str | int | None = None) -> Checkpoint:
+    """Read one of our files, a fairseq file, a transformers folder or a hub name.
+
+    `blank` names the blank of a transformers model, by its token or its number.
+    """
     if not str(source):
         raise InputError("no model was given. Give a .pt file, a folder or a hub name.")
     path = Path(os.path.expanduser(source))
-    if path.is_dir():
-        return _load_folder(path)
-    if path.exists():
-        return _load_file(path)
-    # A mistyped path should not be sent to the hub.
-    if (
-        _HUB_NAME.fullmatch(str(source))
-        and path.suffix not in _FILE_SUFFIXES
-        and not path.parent.is_dir()
-    ):
-        return from_transformers(hub_folder(str(source)), source)
-    raise InputError(
-        f"{path.absolute()}: no such file or folder. Give a .pt file, a transformers folder, "
-        "or a hub name such as facebook/wav2vec2-base-960h."
-    )
+    if is_hub_name(source):
+        folder, revision = hub_folder(str(source))
+        model = replace(from_transformers(folder, source, blank), revision=revision)
+    elif path.is_dir():
+        model = _load_folder(path, blank)
+    elif path.exists():
+        if blank is not None:
+            raise InputError(f"{path} records its blank. Leave model.blank or --blank out.")
+        model = _load_file(path)
+    else:
+        raise InputError(
+            f"{path.absolute()}: no such file or folder. Give a .pt file, a transformers folder, "
+            "or a hub name such as facebook/wav2vec2-base-960h."
+        )
+    if blank is not None and model.vocabulary is None:
+        raise InputError(f"{source} has no alphabet, and so no blank. Leave that setting out.")
+    return model
 
 
-def _load_folder(path: Path) -> Checkpoint:
+def is_hub_name(source: str | Path) -> bool:
+    """A mistyped path should not be sent to the hub."""
+    match = _HUB_NAME.fullmatch(str(source))
+    if match is None:
+        return False
+    name = Path(match[1])
+    return name.suffix not in _FILE_SUFFIXES and not name.parent.is_dir()
+
+
+def _load_folder(path: Path, blank: str | int | None) -> Checkpoint:
     if (path / "config.json").is_file():
-        return from_transformers(local_folder(path), path)
+        return from_transformers(local_folder(path), path, blank)
     files = sorted(path.glob("*.pt"), key=lambda file: ("best" not in file.name, file.name))
     way_out = f"Name one of its files, such as {files[0]}." if files else "Check the path."
     raise InputError(f"{path}: it has no config.json, so it is no transformers folder. {way_out}")

@@ -18,6 +18,7 @@ from w2v_plugin.checkpoints.checkpoint import (
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_state
 from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.corpus.spacing import choose_post_process
 from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.regularisation import Regularisation
@@ -88,15 +89,18 @@ def load_model(
     source: str | Path,
     symbols: Sequence[str] | None = None,
     regularisation: Regularisation | None = None,
+    *,
+    blank: str | int | None = None,
 ) -> CtcModel:
     """Any supported checkpoint as an `nn.Module` on the CPU, in evaluation mode.
 
     With `symbols`, the outputs are fairseq's four special symbols, of which the first is the
     blank, and then those symbols; the ones that the checkpoint also has keep their weights.
     `regularisation` sets the masking and dropout that act after `train()`.
+    `blank` names a transformers model's blank, which is otherwise found from its output.
     """
     vocabulary = None if symbols is None else _vocabulary(symbols)
-    checkpoint = load_checkpoint(source)
+    checkpoint = load_checkpoint(source, blank)
     if vocabulary is None:
         vocabulary = require_vocabulary(checkpoint, source)
     return CtcModel(checkpoint, vocabulary, normalizes(checkpoint, source), regularisation).eval()
@@ -111,14 +115,7 @@ def _vocabulary(symbols: Sequence[str]) -> Vocabulary:
             raise InputError(f"the symbol {symbol!r} is not text without spaces. A space is '|'.")
         if count > 1:
             raise InputError(f"symbols has {symbol!r} {count} times. List each symbol once.")
-    post_process = "none"
-    if "|" in own:
-        post_process = "letter"
-    elif any(symbol.startswith("\u2581") for symbol in own):
-        post_process = "sentencepiece"
-    elif all(len(symbol) == 1 for symbol in own):  # a script without spaces
-        post_process = "letter"
-    return Vocabulary((*FAIRSEQ_SPECIALS, *own), 0, post_process)
+    return Vocabulary((*FAIRSEQ_SPECIALS, *own), 0, choose_post_process(own))
 
 
 def _standardised(source: Tensor, padding_mask: Tensor | None) -> Tensor:

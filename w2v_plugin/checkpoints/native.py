@@ -12,7 +12,8 @@ import torch
 
 from w2v_plugin.checkpoints.atomic import replacing
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights
-from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
+from w2v_plugin.corpus.spacing import choose_post_process
 from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
@@ -71,7 +72,13 @@ def from_native(state: dict[str, Any], where: object) -> Checkpoint:
         name.removeprefix(PREFIX): value for name, value in fields(state.get("model")).items()
     }
     weights = checked_weights(weights, model_spec.architecture, len(model_spec.vocabulary), where)
-    return replace(model_spec, weights=weights)
+    # Release 0.1 recorded `letter` for phones and word pieces too, unless it was told otherwise.
+    kind = first_text(fields(fields(state.get("cfg")).get("task")).get("labels"))
+    alphabet = model_spec.vocabulary
+    post_process = choose_post_process(alphabet.symbols, alphabet.post_process, kind)
+    return replace(
+        model_spec, weights=weights, vocabulary=replace(alphabet, post_process=post_process)
+    )
 
 
 def read_state(path: str | Path) -> dict[str, Any]:

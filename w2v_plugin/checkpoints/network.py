@@ -53,7 +53,7 @@ def build_network(
 def shared_rows(old: Vocabulary, new: Vocabulary) -> dict[int, int]:
     """For each output of `new` that `old` also has, its row in `old`."""
     others = [(symbol, row) for row, symbol in enumerate(old.symbols) if row != old.blank]
-    exact = dict(reversed(others))
+    exact = dict(others)  # of a symbol that is there twice, labels mean the later
     folded = {_fold(symbol): row for symbol, row in reversed(others)}
     rows = {new.blank: old.blank}
     for index, symbol in enumerate(new.symbols):

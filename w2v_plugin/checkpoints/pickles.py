@@ -82,6 +82,12 @@ def fields(value: Any) -> dict[str, Any]:
     return {key: _item(item) for key, item in value.items() if isinstance(key, str)}
 
 
+def first_text(value: Any) -> str:
+    """A saved setting that is text, or as in HuBERT's task a list of it. Empty if it is neither."""
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, str) else ""
+
+
 def _item(value: Any) -> Any:
     value = _content(value)
     return [_content(item) for item in value] if isinstance(value, list) else value

@@ -25,10 +25,10 @@ from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_sta
 from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.ctc import ctc_loss
 from w2v_plugin.ctc.choice import choose_ctc
+from w2v_plugin.device_names import recipe_name
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
 from w2v_plugin.errors import InputError
-from w2v_plugin.speed.trial import DEVICES
 from w2v_plugin.train.kernels import choose_attention
 
 _PACKAGES = (
@@ -52,7 +52,7 @@ class Finding(NamedTuple):
 
 
 def best_kind() -> str:
-    return next(kind for kind, name in DEVICES.items() if name == best_present())
+    return recipe_name(best_present())
 
 
 def machine() -> Iterator[Finding]:
@@ -66,7 +66,7 @@ def examine(kind: str, compiled: bool) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as folder:
         yield from _check_training(kind, Path(folder), compiled)
     try:
-        backend = open_backend(DEVICES[kind])
+        backend = open_backend(kind)
         yield from _check_kernels(backend)
         yield _check_loss(backend)
     except (InputError, RuntimeError) as error:

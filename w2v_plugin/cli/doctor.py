@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import itertools
 
+from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
-        choices=["auto", "cpu", "gpu", "tpu"],
+        choices=("auto", *DEVICE_NAMES),
         default="auto",
         help="tpu is torch-xla on the devices that PJRT_DEVICE names (default: the best present)",
     )
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.cli import checkup, speed_check
 
-    kind = checkup.best_kind() if args.device == "auto" else args.device
+    kind = checkup.best_kind() if args.device == "auto" else recipe_name(args.device)
     if args.compile and kind == "tpu":
         raise InputError("--compile is for CPU and GPU: XLA compiles the step already.")
     examine = speed_check.measure if args.speed else checkup.examine

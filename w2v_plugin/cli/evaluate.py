@@ -87,16 +87,18 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _report(result: Evaluation, worst: int) -> None:
-    print(f"WER {_summary(result.words, 'words')}")
-    print(f"CER {_summary(result.characters, 'characters')}")
+    rate, unit = ("PER", "phone") if result.phones else ("WER", "word")
+    print(f"{rate} {_summary(result.words, f'{unit}s')}")
+    if not result.phones:
+        print(f"CER {_summary(result.characters, 'characters')}")
     if result.greedy is not None and result.unknown_words is not None:
         share = 100 * result.unknown_words / max(result.words.length, 1)
-        print(f"Without the language model: WER {result.greedy.percent:.2f}%")
-        print(f"Out of its vocabulary: {share:.2f}% of the words ({result.unknown_words})")
+        print(f"Without the language model: {rate} {result.greedy.percent:.2f}%")
+        print(f"Out of its vocabulary: {share:.2f}% of the {unit}s ({result.unknown_words})")
     if clips := result.worst(worst):
-        print("\nClips with the most word errors:")
+        print(f"\nClips with the most {unit} errors:")
     for clip in clips:
-        print(f"{printable(clip.where)}: {clip.words.count} in {clip.words.length} words")
+        print(f"{printable(clip.where)}: {clip.words.count} in {clip.words.length} {unit}s")
         print(f"  reference:  {printable(clip.reference)}")
         print(f"  hypothesis: {printable(clip.hypothesis)}")
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from w2v_plugin.cli.recognition import add_blank_argument
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a fine-tuned file, folder or hub name")
+    add_blank_argument(parser)
     parser.add_argument(
         "out",
         metavar="OUT",
@@ -25,6 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.export import export
 
-    path, difference = export(args.model, args.out, args.to)
+    path, difference = export(args.model, args.out, args.to, args.blank)
     print(f"Wrote {path}. In {args.to} its logits are within {difference:.1e} of ours.")
     return 0

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 
 from w2v_plugin import __version__
 from w2v_plugin.errors import InputError
+from w2v_plugin.locales import use_utf8
 
 COMMANDS = {
     "prepare": "write manifests, labels and a dictionary from your recordings",
     "check": "list every problem in a data folder",
+    "train": "fine-tune a model, with a recipe and a device chosen for you",
     "transcribe": "turn audio into text or subtitles",
     "evaluate": "score a model on a split",
     "export": "write a model for transformers or stock fairseq",
@@ -22,6 +24,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        use_utf8("w2v")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="w2v", description="Tools around fine-tuning wav2vec 2.0 with w2v_plugin."
@@ -34,7 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"w2v_plugin.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
+    # Only the sub-command's own parser can take settings on both sides of a flag.
+    args = (
+        parser.parse_args(words)
+        if words[:1] != ["train"]
+        else commands.choices["train"].parse_intermixed_args(
+            words[1:], argparse.Namespace(command="train")
+        )
+    )
     logging.basicConfig(format="%(message)s")
     logging.getLogger("w2v_plugin").setLevel(logging.INFO)
     try:

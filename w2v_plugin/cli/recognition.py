@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from w2v_plugin.decode.lm import DEFAULT_BEAM, DEFAULT_WEIGHT, DEFAULT_WORD_SCORE
+from w2v_plugin.device_names import DEVICE_NAMES
 
 if TYPE_CHECKING:
     from w2v_plugin.decode.recognizer import Recognizer
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint, a folder or a hub name")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda", "xla"), default="auto")
+    parser.add_argument("--device", choices=("auto", *DEVICE_NAMES), default="auto")
+    add_blank_argument(parser)
     parser.add_argument(
         "--bf16", action="store_true", help="multiply in bfloat16; close calls may change"
     )
@@ -33,6 +35,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_blank_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--blank",
+        metavar="TOKEN",
+        help="a transformers model's blank, or its number (default: found from the model's output)",
+    )
+
+
 def load_recognizer(args: argparse.Namespace) -> Recognizer:
     from w2v_plugin.decode.recognizer import Recognizer
 
@@ -40,6 +50,7 @@ def load_recognizer(args: argparse.Namespace) -> Recognizer:
         args.model,
         device=args.device,
         bf16=args.bf16,
+        blank=args.blank,
         lm=args.lm,
         lexicon=args.lexicon,
         beam=args.beam,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 import time
 from pathlib import Path
@@ -40,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
     if not recordings:
         return 1
     targets = _targets(recordings, args.format, args.output_dir)
+    if args.format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON and subtitles are, in any locale
     recognizer = load_recognizer(args)
     began = time.monotonic()
     done, seconds = 0, 0.0

@@ -30,36 +30,39 @@ def scan_dictionary(path: Path, report: Report) -> tuple[str, ...]:
         others = ", ".join(sorted(other.name for other in path.parent.glob("dict*.txt")))
         found = f"The folder has {others}. " if others else ""
         raise InputError(f"{path}: no such dictionary. {found}`w2v prepare` writes one.")
-    first_lines = dict.fromkeys(FAIRSEQ_SPECIALS, 0)
+    symbols, first_lines = list(FAIRSEQ_SPECIALS), dict.fromkeys(FAIRSEQ_SPECIALS, 0)
     for entries, (number, line) in enumerate(_filled_lines(path), 1):
         if entries > MAX_SYMBOLS:
             raise InputError(
                 f"{path}:{number}: over the limit of {MAX_SYMBOLS:,} symbols. "
                 "List letters, phones or word pieces, not words."
             )
-        symbol, *rest = line.split()
-        if rest[-1:] == [_OVERWRITE]:
+        written, *rest = line.split()
+        symbol = tidy(written)
+        # As in fairseq, such a line gets an output of its own, and the labels then mean that one.
+        if overwrites := rest[-1:] == [_OVERWRITE]:
             rest.pop()
         if len(rest) > 1 or (rest and not _COUNT.fullmatch(rest[0])):
             problem = f"{quoted(line)} is not a symbol and its count. Symbols hold no spaces."
         elif not rest and line[0].isspace() and symbol.isdigit():
             problem = "a space cannot be a symbol. Write | between words, here and in the labels."
-        elif symbol in FAIRSEQ_SPECIALS:
+        elif symbol in FAIRSEQ_SPECIALS and not overwrites:
             problem = (
                 f"{symbol} is there twice, as every dictionary starts with it. Delete the line."
             )
-        elif symbol in first_lines:
+        elif symbol in first_lines and not overwrites:
             problem = (
                 f"{quoted(symbol)} is there twice, first on line {first_lines[symbol]}. "
                 "Delete one of the two lines."
             )
         else:
             first_lines[symbol] = number
+            symbols.append(written if len(written) == 1 else symbol)  # NFC takes some letters apart
             continue
         report.errors.append(f"{path}:{number}: {problem}")
     if len(first_lines) == len(FAIRSEQ_SPECIALS):
         report.errors.append(f"{path}: has no symbols. Write one on each line.")
-    return tuple(first_lines)
+    return tuple(symbols)
 
 
 def write_dictionary(path: str | Path, counts: Mapping[str, int]) -> None:
@@ -76,5 +79,5 @@ def write_dictionary(path: str | Path, counts: Mapping[str, int]) -> None:
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
     lines = (line for chunk in LineFile(path).scan() for line in chunk.split(b"\n")[:-1])
     for number, line in enumerate(lines, 1):
-        if text := tidy(line.decode()).rstrip():
+        if text := line.decode().rstrip():
             yield number, text

@@ -14,6 +14,7 @@ from w2v_plugin.corpus.agreement import check_pairing, check_symbols
 from w2v_plugin.corpus.headers import read_headers
 from w2v_plugin.corpus.labels import Labels
 from w2v_plugin.corpus.manifest import UNCOUNTED, Manifest
+from w2v_plugin.corpus.pace import check_pace
 from w2v_plugin.corpus.report import Report, counted, listed
 from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
@@ -54,12 +55,14 @@ class Split:
     def __init__(self, clips: Clips, labels: Labels, warnings: list[str]) -> None:
         self._clips, self._labels = clips, labels
         self._warned: set[int] = set()
+        self.unreadable: dict[int, str] = {}  # why, for the clips that silence stands in for
         self.name = clips.manifest.path.stem
         self.sample_rate = clips.sample_rate
         self.samples = clips.samples
         self.label_counts = labels.counts[: len(self)].astype(np.int64)
         self.repeats = labels.repeats[: len(self)].astype(np.int64)
         self.warnings = warnings
+        self.label_kind, self.alphabet = labels.path.suffix[1:], list(labels.frequencies)
         digest = hashlib.sha256(clips.manifest.digest)
         digest.update(repr((labels.checksum, sorted(labels.frequencies.items()))).encode())
         for array in (self.samples, self.label_counts):
@@ -85,6 +88,15 @@ class Split:
             self._warned.add(row)
             logger.warning("%s", warning)
         return audio
+
+    def audio_or_silence(self, index: int) -> np.ndarray:
+        """Keeps a batch's layout when a clip fails. The caller must then consult `unreadable`."""
+        if index not in self.unreadable:
+            try:
+                return self.audio(index)
+            except InputError as error:
+                self.unreadable[index] = str(error)
+        return np.zeros(self.samples[index], np.float32)
 
     def location(self, index: int) -> str:
         return self._clips.manifest.location(self._row(index))
@@ -113,6 +125,7 @@ def load_split(
     vocabulary: Vocabulary | None,
     sample_rate: int = 16000,
     check_headers: bool = True,
+    label_dir: str | Path | None = None,
 ) -> Split:
     """Reads `<split>.tsv` and `<split>.<labels>`, or raises an `InputError` listing what is wrong.
 
@@ -121,7 +134,7 @@ def load_split(
     """
     report = Report()
     *_, result = inspect_split(
-        Path(data), split, labels, vocabulary, sample_rate, check_headers, report
+        Path(data), split, labels, vocabulary, sample_rate, check_headers, report, label_dir
     )
     report.raise_errors()
     assert result is not None
@@ -136,8 +149,36 @@ def inspect_split(
     sample_rate: int,
     check_headers: bool,
     report: Report,
+    label_dir: str | Path | None = None,
 ) -> tuple[Clips | None, Labels | None, Split | None]:
     """As much of the split as can be read; what is wrong goes to the report."""
+    path = _manifest_file(data, split)
+    manifest = text = None
+    with report.collecting():
+        manifest = Manifest(path, report)
+    with report.collecting():
+        text = Labels(_label_file(Path(label_dir or data), split, labels), vocabulary)
+    paired = manifest is not None and text is not None and check_pairing(manifest, text, report)
+    if text is not None and vocabulary is not None:
+        check_symbols(text, vocabulary, report)
+    if manifest is None:
+        return None, text, None
+    clips = _measure(manifest, sample_rate, check_headers, report)
+    if text is None or not paired:
+        return clips, text, None
+    check_pace(manifest, clips.samples, text, report)
+    return clips, text, Split(clips, text, report.warnings)
+
+
+def load_clips(data: Path, split: str, sample_rate: int) -> Clips:
+    """A split's audio, without its labels."""
+    report = Report()
+    clips = _measure(Manifest(_manifest_file(data, split), report), sample_rate, True, report)
+    report.raise_errors()
+    return clips
+
+
+def _manifest_file(data: Path, split: str) -> Path:
     path = data / f"{split}.tsv"
     if not path.exists():
         found = ", ".join(find_splits(data)) or "none"
@@ -145,18 +186,7 @@ def inspect_split(
             f"{path}: there is no split {split!r}. Splits found: {found}. Name one of them "
             "(in training, with dataset.train_subset or dataset.valid_subset)."
         )
-    manifest = text = None
-    with report.collecting():
-        manifest = Manifest(path, report)
-    with report.collecting():
-        text = Labels(_label_file(data, split, labels), vocabulary)
-    paired = manifest is not None and text is not None and check_pairing(manifest, text, report)
-    if text is not None and vocabulary is not None:
-        check_symbols(text, vocabulary, report)
-    if manifest is None:
-        return None, text, None
-    clips = _measure(manifest, sample_rate, check_headers, report)
-    return clips, text, Split(clips, text, report.warnings) if text and paired else None
+    return path
 
 
 def _label_file(data: Path, split: str, labels: str) -> Path:

@@ -42,7 +42,7 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
     names = list(dict.fromkeys(splits or find_splits(data)))
     if not names:
         raise InputError(f"{data} has no manifest such as train.tsv. `w2v prepare` writes them.")
-    labels = labels or _guess_labels(data)
+    labels = labels or guess_labels(data)
     result = Survey(Report(examples=None))
     report = result.report
     vocabulary = None
@@ -73,7 +73,7 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
     return result
 
 
-def _guess_labels(data: Path) -> str:
+def guess_labels(data: Path) -> str:
     kinds = sorted(path.name[len("dict.") : -len(".txt")] for path in data.glob("dict.*.txt"))
     if not kinds or "ltr" in kinds:
         return "ltr"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
+from w2v_plugin.corpus.spelling import Speller
 from w2v_plugin.errors import InputError
 
 FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
@@ -14,7 +16,8 @@ _UNSPOKEN = frozenset(FAIRSEQ_SPECIALS) - {UNKNOWN}
 # fairseq's names for `criterion.post_process`, by the mark that they put between or inside words.
 WORD_BOUNDARIES = {"letter": "|", "wordpiece": "_", "sentencepiece": "\u2581", "_EOW": "_EOW"}
 CONTINUATIONS = {"subword_nmt": "@@", "@@ ": "@@", "@@": "@@"}
-POST_PROCESSES = (*WORD_BOUNDARIES, *CONTINUATIONS, "silence", "none")
+SPACED = ("silence", "none")  # each symbol stands apart: phones, or whole words
+POST_PROCESSES = (*WORD_BOUNDARIES, *CONTINUATIONS, *SPACED)
 
 
 def written(symbol: str, post_process: str) -> str:
@@ -48,6 +51,11 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.symbols)
+
+    @cached_property
+    def respell(self) -> Speller:
+        """Puts a text in the form in which it is compared and counted."""
+        return Speller(self.symbols)
 
     def is_spoken(self, index: int) -> bool:
         """False for the blank, the padding and the sentence marks, which no text shows."""

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from w2v_plugin.corpus.spacing import are_phones, post_process_of_labels
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.corpus.vocabulary import Vocabulary, join_symbols
+from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, join_symbols
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.lm import BeamDecoder
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
@@ -42,6 +43,7 @@ class Scored:
 @dataclass(frozen=True)
 class Evaluation:
     clips: list[Scored]
+    phones: bool  # if so, each phone counts as a word
     greedy: Errors | None = None  # with a language model: the word errors without it
     unknown_words: int | None = None  # and the reference words that it cannot write
 
@@ -62,22 +64,23 @@ class Evaluation:
 def evaluate(recognizer: Recognizer, split: Split, progress: Progress | None = None) -> Evaluation:
     """Scores every clip as validation does."""
     vocabulary, decoder = recognizer.vocabulary, recognizer.decoder
-    references, recase = _references(split, vocabulary)
+    references, respell = _references(split, recognizer)
     clips = []
     greedy = Errors()
     for index, emissions in enumerate(_emissions(recognizer, split, progress)):
         reference = references[index]
-        text = recase(vocabulary.text(collapse(emissions.best, vocabulary.blank)))
+        text = respell(vocabulary.text(collapse(emissions.best, vocabulary.blank)))
         if decoder is not None and emissions.log_probs is not None:
             greedy += word_errors(reference, text)
-            text = recase(decoder.text(emissions.log_probs))
+            text = respell(decoder.text(emissions.log_probs))
         errors = word_errors(reference, text), character_errors(reference, text)
         clips.append(Scored(split.where(index), split.location(index), reference, text, *errors))
+    phones = are_phones(vocabulary, split.label_kind)
     if decoder is None:
-        return Evaluation(clips)
-    known = set(map(recase, decoder.known_words))
+        return Evaluation(clips, phones)
+    known = set(map(respell, decoder.known_words))
     unknown = sum(word not in known for reference in references for word in reference.split())
-    return Evaluation(clips, greedy, unknown)
+    return Evaluation(clips, phones, greedy, unknown)
 
 
 def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None) -> BeamDecoder:
@@ -87,15 +90,20 @@ def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None)
     """
     decoder = recognizer.decoder
     assert decoder is not None
-    references, recase = _references(split, recognizer.vocabulary)
+    references, respell = _references(split, recognizer)
     clips = [
         e.log_probs for e in _emissions(recognizer, split, progress) if e.log_probs is not None
     ]
+    if not any(recognizer.vocabulary.text(np.unique(clip.argmax(1)).tolist()) for clip in clips):
+        raise InputError(
+            f"The model gives only blanks on {split.name}, so there is nothing to tune. Train it "
+            "further: a new output layer says nothing for hundreds or thousands of updates."
+        )
 
     @cache
     def cost(point: tuple[float, float]) -> tuple[int, int]:
         trial = decoder.reweighted(*point)
-        texts = [recase(trial.text(clip)) for clip in clips]
+        texts = [respell(trial.text(clip)) for clip in clips]
         words = total(map(word_errors, references, texts))
         logger.info("LM weight %g, word score %g: WER %.2f%%", *point, words.percent)
         # On a small split many weights tie in words; the characters tell them apart.
@@ -140,17 +148,32 @@ def _emissions(
         yield result
 
 
-def _references(split: Split, vocabulary: Vocabulary) -> tuple[Sequence[str], Callable[[str], str]]:
-    """The split's texts, and the function that puts a hypothesis in their letter case."""
-    texts = [join_symbols(split.symbols(i), vocabulary.post_process) for i in range(len(split))]
+def _references(split: Split, recognizer: Recognizer) -> tuple[Sequence[str], Callable[[str], str]]:
+    """The split's texts, and the function that puts a hypothesis in their form and letter case."""
+    vocabulary, respell = recognizer.vocabulary, recognizer.vocabulary.respell
+    post_process = post_process_of_labels(split.alphabet, split.label_kind, vocabulary)
+    texts = [respell(join_symbols(split.symbols(i), post_process)) for i in range(len(split))]
+    if vocabulary.post_process in SPACED and recognizer.decoder is None:
+        _require_same_units(split, texts, vocabulary)
     ours, theirs = _case(vocabulary.symbols), _case(texts)
     if ours is None or theirs is None or ours == theirs:
-        return texts, str
+        return texts, respell
     logger.info(
         "The model writes %s case and the references are in %s case, so the case is matched.",
         *(ours, theirs),
     )
-    return texts, str.upper if theirs == "upper" else str.lower
+    return texts, lambda text: respell(text.upper() if theirs == "upper" else text.lower())
+
+
+def _require_same_units(split: Split, texts: Sequence[str], vocabulary: Vocabulary) -> None:
+    known = {vocabulary.respell(symbol).casefold() for symbol in vocabulary.symbols}
+    found = [word.casefold() in known for text in texts for word in text.split()]
+    if 2 * sum(found) < len(found):
+        raise InputError(
+            f"{split.name}.{split.label_kind}: the model writes phones or whole words, such as "
+            f"{' '.join(vocabulary.symbols[-3:])}, and most of this text is none of them. Name its "
+            "own kind of labels, as in --labels phn, or get words from it with --lm and --lexicon."
+        )
 
 
 def _case(texts: Iterable[str]) -> str | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
 
-from w2v_plugin.decode.transcript import Transcript, Word
+from w2v_plugin.decode.cues import cues
+from w2v_plugin.decode.transcript import Transcript
 
 JSON_FORMAT = 1
 
@@ -17,11 +17,6 @@ _FORMULA_STARTS = ("=", "+", "-", "@", '"')
 # SubRip has no escapes, so markup characters become their full-width twins.
 _SUBRIP_MARKUP = re.compile(r"[<>{}\\]|&(?=#?\w+;)")
 _FULL_WIDTH = 0xFEE0
-
-_LINE_WIDTH = 42
-_LONGEST_CUE = 7.0  # seconds, as are the next two
-_PAUSE = 0.8
-_LINGER = 0.5
 
 
 def printable(text: str) -> str:
@@ -62,7 +57,7 @@ def json_line(path: str, transcript: Transcript) -> str:
 
 def subrip(transcript: Transcript) -> str:
     blocks = []
-    for number, (start, end, lines) in enumerate(_cues(transcript), 1):
+    for number, (start, end, lines) in enumerate(cues(transcript), 1):
         text = _SUBRIP_MARKUP.sub(
             lambda found: chr(ord(found[0]) + _FULL_WIDTH), "\n".join(map(printable, lines))
         )
@@ -72,41 +67,10 @@ def subrip(transcript: Transcript) -> str:
 
 def webvtt(transcript: Transcript) -> str:
     blocks = ["WEBVTT\n\n"]
-    for start, end, lines in _cues(transcript):
+    for start, end, lines in cues(transcript):
         text = html.escape("\n".join(map(printable, lines)), quote=False)
         blocks.append(f"{_clock(start, '.')} --> {_clock(end, '.')}\n{text}\n\n")
     return "".join(blocks)
-
-
-def _cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
-    """Up to two lines at a time. A cue stays a moment after its last word if there is room."""
-    groups: list[list[Word]] = []
-    for word in transcript.words:
-        if groups and _fits(groups[-1], word):
-            groups[-1].append(word)
-        else:
-            groups.append([word])
-    limits = [*(group[0].start for group in groups[1:]), transcript.duration]
-    for group, limit in zip(groups, limits, strict=False):
-        yield group[0].start, min(group[-1].end + _LINGER, limit), _lines(group)
-
-
-def _fits(cue: Sequence[Word], word: Word) -> bool:
-    return (
-        word.start - cue[-1].end < _PAUSE
-        and word.end - cue[0].start <= _LONGEST_CUE
-        and len(_lines([*cue, word])) <= 2
-    )
-
-
-def _lines(words: Iterable[Word]) -> list[str]:
-    lines: list[str] = []
-    for word in words:
-        if lines and len(lines[-1]) + 1 + len(word.text) <= _LINE_WIDTH:
-            lines[-1] += " " + word.text
-        else:
-            lines.append(word.text)
-    return lines
 
 
 def _clock(seconds: float, point: str) -> str:

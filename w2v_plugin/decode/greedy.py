@@ -27,20 +27,20 @@ def run_starts(path: np.ndarray) -> np.ndarray:
 
 def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> list[Span]:
     """The words that a path spells. `scores` holds the log-probability of each of its frames."""
-    words: list[Span] = []
-    inside_word = False
+    words: list[list[Span]] = [[]]
     for index, start, stop, confidence in spoken_runs(path, scores, vocabulary):
         share = written(vocabulary.symbols[index], vocabulary.post_process)
         for part in re.findall(r"\s+|\S+", share):
             if part.isspace():
-                inside_word = False
-            elif inside_word:
-                text, first, _, least = words[-1]
-                words[-1] = Span(text + part, first, stop, min(least, confidence))
+                words.append([])
             else:
-                words.append(Span(part, start, stop, confidence))
-                inside_word = True
-    return words
+                words[-1].append(Span(part, start, stop, confidence))
+    return [_joined(parts) for parts in words if parts]
+
+
+def _joined(parts: list[Span]) -> Span:
+    text, least = "".join(x.text for x in parts), min(x.confidence for x in parts)
+    return Span(text, parts[0].start, parts[-1].stop, least, tuple(parts))
 
 
 def spoken_runs(

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import mmap
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from w2v_plugin.corpus.textfile import read_text
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, WORD_BOUNDARIES, Vocabulary, join_symbols
+from w2v_plugin.corpus.vocabulary import (
+    FAIRSEQ_SPECIALS,
+    SPACED,
+    WORD_BOUNDARIES,
+    Vocabulary,
+    join_symbols,
+)
 from w2v_plugin.errors import InputError
 
 T = TypeVar("T")
@@ -73,9 +78,9 @@ def _unigrams(lines: Iterable[bytes]) -> list[bytes]:
 
 def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry]:
     """Spells each word in whichever case the alphabet has; leaves out those that it cannot."""
-    ids = {s: i for i, s in enumerate(vocabulary.symbols) if vocabulary.is_spoken(i)}
+    ids, respell = _ids(vocabulary), vocabulary.respell
     separator = word_separator(vocabulary)
-    whole_words = vocabulary.post_process in ("none", "silence")
+    whole_words = vocabulary.post_process in SPACED
     if not whole_words and (vocabulary.post_process != "letter" or separator is None):
         raise InputError(
             "Spellings can be generated only for letters with | between words, or for symbols "
@@ -85,8 +90,7 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry
     entries = []
     spelling: tuple[int, ...] | None
     for word in words:
-        composed = unicodedata.normalize("NFC", word)
-        for text in (composed, composed.lower(), composed.upper()):
+        for text in map(respell, (word, word.lower(), word.upper())):
             if whole_words:
                 spelling = (ids[text],) if text in ids else None
             else:
@@ -95,6 +99,11 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry
                 entries.append(Entry(word, text, spelling))
                 break
     return entries
+
+
+def _ids(vocabulary: Vocabulary) -> dict[str, int]:
+    symbols = enumerate(map(vocabulary.respell, vocabulary.symbols))
+    return {symbol: index for index, symbol in symbols if vocabulary.is_spoken(index)}
 
 
 def _spell(text: str, ids: dict[str, int], longest: int) -> tuple[int, ...] | None:
@@ -113,13 +122,13 @@ def _spell(text: str, ids: dict[str, int], longest: int) -> tuple[int, ...] | No
 
 def read_lexicon(path: Path, words: Iterable[str], vocabulary: Vocabulary) -> list[Entry]:
     """Reads fairseq's format: on each line a word, then its symbols. Case is matched both ways."""
-    known = _by_any_case({word: word for word in words})
-    ids = _by_any_case({s: i for i, s in enumerate(vocabulary.symbols) if vocabulary.is_spoken(i)})
+    known = _by_any_case({vocabulary.respell(word): word for word in words})
+    ids = _by_any_case(_ids(vocabulary))
     entries = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
-        word, *symbols = line.split()
+        word, *symbols = map(vocabulary.respell, line.split())
         if not symbols:
             raise InputError(f"{path}:{number}: {word!r} has no spelling. Write: WORD W O R D |")
         found = [ids.get(symbol, ids.get(symbol.lower(), -1)) for symbol in symbols]

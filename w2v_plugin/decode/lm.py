@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -64,9 +65,10 @@ class BeamDecoder:
             from flashlight.lib.text.decoder.kenlm import KenLM
             from flashlight.lib.text.dictionary import Dictionary
         except ImportError as error:
+            where = " on Python 3.10 to 3.12: kenlm does not build on 3.13"
             raise InputError(
-                "A language model needs flashlight-text and kenlm. "
-                f"Install this package with its `lm` extra. ({error})"
+                "A language model needs flashlight-text and kenlm. Install this package with its "
+                f"`lm` extra{where if sys.version_info >= (3, 13) else ''}. ({error})"
             ) from None
         words = lm_words(lm)
         if lexicon is not None:
@@ -126,7 +128,7 @@ class BeamDecoder:
         start = 0
         while start < len(log_probs):
             stop = start + self._next_pause(log_probs[start:])
-            for text, first, last, confidence in self._search(log_probs[start:stop]):
+            for text, first, last, confidence, _ in self._search(log_probs[start:stop]):
                 words.append(Span(text, start + first, start + last, confidence))
             start = stop
         return words

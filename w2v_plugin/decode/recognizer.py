@@ -6,27 +6,24 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import overload
+from typing import cast, overload
 
-import numpy as np
 import torch
 
-from w2v_plugin.audio.reading import convert, stream_audio
 from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
 from w2v_plugin.decode.acoustic import AcousticModel, Progress
+from w2v_plugin.decode.cues import may_be_cut
 from w2v_plugin.decode.greedy import collapse, path_words
+from w2v_plugin.decode.inputs import Audio, is_one, source_of
 from w2v_plugin.decode.lm import DEFAULT_BEAM, DEFAULT_WEIGHT, DEFAULT_WORD_SCORE, BeamDecoder
-from w2v_plugin.decode.transcript import Transcript, Word
+from w2v_plugin.decode.transcript import Span, Transcript, Word
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-Audio = str | os.PathLike | np.ndarray | torch.Tensor
 
 
 class Recognizer:
@@ -57,6 +54,7 @@ class Recognizer:
         *,
         device: str = "auto",
         bf16: bool = False,
+        blank: str | int | None = None,
         lm: str | os.PathLike | None = None,
         lexicon: str | os.PathLike | None = None,
         beam: int | None = None,
@@ -73,7 +71,7 @@ class Recognizer:
         dtype, remark = backend.choose_precision(torch.bfloat16 if bf16 else torch.float32)
         if remark:
             logger.warning(remark)
-        checkpoint = load_checkpoint(os.fspath(model))
+        checkpoint = load_checkpoint(os.fspath(model), blank)
         vocabulary = require_vocabulary(checkpoint, model)
         checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, model))
         decoder = None
@@ -99,15 +97,16 @@ class Recognizer:
     def transcribe(
         self, audio: Audio | Iterable[Audio], sample_rate: int | None = None
     ) -> Transcript | list[Transcript]:
-        """The transcript of a path or an array, or a list of them for a list.
+        """The transcript of a recording, or a list of them for a list.
 
-        `sample_rate` is that of the arrays, by default the model's; files carry their own.
+        A recording is a path, a file's bytes, an open binary file, an array, or a dict of `array`
+        and `sampling_rate`. `sample_rate` is that of bare arrays, by default the model's.
         Raises `InputError` at the first recording that cannot be read.
         """
-        if isinstance(audio, Audio):
+        if is_one(audio):
             return self.transcribe([audio], sample_rate)[0]
         transcripts = []
-        for result in self.stream(audio, sample_rate):
+        for result in self.stream(cast(Iterable[Audio], audio), sample_rate):
             if isinstance(result, InputError):
                 raise result
             transcripts.append(result)
@@ -120,34 +119,16 @@ class Recognizer:
         progress: Progress | None = None,
     ) -> Iterator[Transcript | InputError]:
         """For each of any number of recordings, in order, its transcript or why it has none."""
-        if isinstance(audio, Audio):
+        if is_one(audio):
             raise TypeError("stream takes several recordings; give one to transcribe")
         if sample_rate is not None and sample_rate <= 0:
             raise InputError(f"The sample rate is {sample_rate}. It must be above 0.")
         sources = (
-            partial(self._open, item, index, sample_rate or self.sample_rate)
+            source_of(item, index, sample_rate or self.sample_rate, self.sample_rate)
             for index, item in enumerate(audio)
         )
         for result in self.acoustic.emissions(sources, self.decoder is not None, progress):
             yield result if isinstance(result, InputError) else self._transcript(result)
-
-    def _open(self, audio: Audio, index: int, rate: int) -> Iterable[np.ndarray]:
-        if isinstance(audio, str | os.PathLike):
-            return stream_audio(os.fspath(audio), self.sample_rate)
-        if isinstance(audio, torch.Tensor):
-            audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
-        if not isinstance(audio, np.ndarray):
-            raise TypeError(f"expected a path, an array or a tensor, not {type(audio).__name__}")
-        if audio.ndim == 2 and audio.shape[0] < audio.shape[1]:
-            audio = audio.T  # torchaudio and librosa put the channels first, soundfile last
-        if audio.ndim == 2 and audio.shape[1] > 2:  # more likely a batch than surround sound
-            raise InputError(
-                f"array {index} is not mono or stereo. Mix it down, or give its clips as a list."
-            )
-        try:
-            return [convert(audio, rate, self.sample_rate)]
-        except InputError as error:
-            raise InputError(f"array {index}: {error}") from None
 
     def _transcript(self, emissions: Emissions) -> Transcript:
         best, scores, log_probs, samples = emissions
@@ -158,7 +139,9 @@ class Recognizer:
             spans = self.decoder.words(log_probs)
             text = " ".join(span.text for span in spans)
         hop, rate = self.acoustic.architecture.hop, self.sample_rate
-        words = (
-            Word(s.text, s.start * hop / rate, s.stop * hop / rate, s.confidence) for s in spans
-        )
-        return Transcript(text, tuple(words), samples / rate)
+
+        def timed(span: Span) -> Word:
+            return Word(span.text, span.start * hop / rate, span.stop * hop / rate, span.confidence)
+
+        parts = {n: tuple(map(timed, x.parts)) for n, x in enumerate(spans) if may_be_cut(x.text)}
+        return Transcript(text, tuple(map(timed, spans)), samples / rate, parts)

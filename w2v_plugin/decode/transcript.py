@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -13,6 +14,7 @@ class Span(NamedTuple):
     start: int
     stop: int
     confidence: float
+    parts: tuple[Span, ...] = ()  # its symbols
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Transcript:
     text: str
     words: tuple[Word, ...]
     duration: float
+    # By a word's place, its timed symbols. A script without spaces needs them for subtitles.
+    _parts: Mapping[int, tuple[Word, ...]] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from torch import Tensor, nn
 
 from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.batches import Batch
+from w2v_plugin.corpus.spacing import are_phones, choose_post_process
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.meters import log_losses
 from w2v_plugin.plugin.options import CRITERION, TASK, CriterionConfig, refuse_unsupported
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.step import clip_losses
 from w2v_plugin.train.validation import Scorer
+
+logger = logging.getLogger(__name__)
 
 
 @register_criterion(CRITERION, dataclass=CriterionConfig)
@@ -27,7 +31,13 @@ class StaticCtcCriterion(FairseqCriterion):
         super().__init__(task)
         refuse_unsupported("criterion", cfg, CriterionConfig)
         self.sentence_avg = cfg.sentence_avg
-        self.vocabulary = task.vocabulary = replace(task.vocabulary, post_process=cfg.post_process)
+        post_process = choose_post_process(task.vocabulary.symbols, cfg.post_process, task.labels)
+        if cfg.post_process not in (None, post_process):
+            logger.warning(
+                f"criterion.post_process={cfg.post_process} would run this alphabet's symbols "
+                f"together, as it has no | between words: using {post_process}"
+            )
+        self.vocabulary = task.vocabulary = replace(task.vocabulary, post_process=post_process)
         decoder = None
         if cfg.wer_kenlm_model:
             from w2v_plugin.decode.lm import BeamDecoder
@@ -41,7 +51,7 @@ class StaticCtcCriterion(FairseqCriterion):
             )
         elif cfg.wer_lexicon:
             raise InputError("criterion.wer_lexicon needs criterion.wer_kenlm_model as well.")
-        self.scorer = Scorer(self.vocabulary, decoder)
+        self.scorer = Scorer(self.vocabulary, decoder, are_phones(self.vocabulary, task.labels))
 
     def forward(
         self, model: nn.Module, sample: Batch, reduce: bool = True

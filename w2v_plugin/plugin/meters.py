@@ -9,13 +9,14 @@ from typing import Any
 
 from fairseq import metrics
 
-from w2v_plugin.train.metrics import DeferredMetrics
+from w2v_plugin.train.metrics import DeferredMetrics, Update
 
 # Each rate, in per cent, with the counts that it divides.
 _RATES = {
     "uer": ("unit_errors", "units"),
     "wer": ("word_errors", "words"),
     "raw_wer": ("greedy_word_errors", "words"),
+    "per": ("word_errors", "phones"),
     "cer": ("character_errors", "characters"),
     "blanks": ("blank_frames", "frames"),
 }
@@ -44,11 +45,11 @@ def _percentage(meters: Any, rate: str) -> float:
     return round(100 * meters[f"_{rate}_part"].sum / max(meters[f"_{rate}_whole"].sum, 1), 3)
 
 
-def log_updates(deferred: DeferredMetrics) -> None:
+def log_updates(deferred: DeferredMetrics) -> list[Update]:
     """Waits for the device, and logs the updates since the last call."""
     (updates, elapsed), settings = deferred.flush(), deferred.settings
     if not updates:
-        return
+        return []
     with metrics.aggregate("train_inner"):
         for update in updates:
             if settings.loss_scaling:
@@ -66,6 +67,7 @@ def log_updates(deferred: DeferredMetrics) -> None:
         metrics.log_scalar("audio_s_per_s", seconds / elapsed, elapsed, priority=80, round=2)
         metrics.log_scalar("ups", len(updates) / elapsed, elapsed, priority=100, round=2)
         log_counters(deferred)
+    return updates
 
 
 def log_counters(deferred: DeferredMetrics) -> None:

@@ -20,6 +20,7 @@ from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.nn.transforms import checkpoint_layers, train_only
 from w2v_plugin.plugin.options import MODEL, TASK, ModelConfig, refuse_unsupported
+from w2v_plugin.plugin.resume import origin_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,10 @@ class StaticWav2VecCtc(BaseFairseqModel):
         if task.model_spec is None:
             if OmegaConf.is_missing(cfg, "w2v_path"):
                 raise InputError("Set model.w2v_path to a checkpoint, a folder or a hub name.")
-            start = load_checkpoint(cfg.w2v_path)
+            start = load_checkpoint(cfg.w2v_path, cfg.blank)
+            task.origin = origin_of(start, cfg.w2v_path, cfg.blank)
+            if start.revision:
+                logger.info(f"{cfg.w2v_path} is at revision {start.revision}")
             task.adopt(start, cfg.w2v_path)
             if not cfg.no_pretrained_weights:
                 network = build_network(start, task.vocabulary, regularisation)

@@ -10,6 +10,7 @@ from fairseq.optim import lr_scheduler
 from omegaconf import OmegaConf
 
 from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.overrides import legacy_defaults
 from w2v_plugin.train.adam import FusedAdam, StackedAdam
 from w2v_plugin.train.optimizer import Optimizer, trainable_weights
 from w2v_plugin.train.parallel import OneDevice
@@ -19,11 +20,7 @@ def _options(cfg: Any) -> Any:
     """Optimizers from before hydra, such as `sgd`, get neither their defaults nor `lr` from it."""
     if cfg.optimizer._name in optim.OPTIMIZER_DATACLASS_REGISTRY:
         return cfg.optimizer
-    parser = argparse.ArgumentParser()
-    optim.OPTIMIZER_REGISTRY[cfg.optimizer._name].add_args(parser)
-    options = {**vars(parser.parse_args([])), "lr": cfg.optimization.lr}
-    for key in cfg.optimizer.keys() - options.keys() - {"_name"}:
-        raise InputError(f"{cfg.optimizer._name} has no option {key}: add '~optimizer.{key}'.")
+    options = {**legacy_defaults(cfg.optimizer._name), "lr": cfg.optimization.lr}
     return argparse.Namespace(**{**options, **cfg.optimizer, "optimizer": cfg.optimizer._name})
 
 

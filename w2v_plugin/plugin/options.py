@@ -22,7 +22,9 @@ def _option(default: Any, text: str) -> Any:
 
 @dataclass
 class TaskConfig(AudioFinetuningConfig):
-    labels: Optional[str] = _option("ltr", "extension of the label files, such as ltr or phn")
+    labels: Any = field(default="ltr", metadata={"help": "ltr, phn and so on, or HuBERT's [ltr]"})
+    label_dir: Optional[str] = _option(None, "folder of the labels and dictionary; default: data")
+    max_bad_clips: int = _option(10, "clips that may fail to decode before the run saves and stops")
     normalize: Optional[bool] = _option(None, "standardise each clip; default: as the checkpoint")
     max_shapes: Optional[int] = _option(
         None, "batch shapes; default: 8, or where each is compiled 1 and more for outliers"
@@ -30,16 +32,24 @@ class TaskConfig(AudioFinetuningConfig):
     feature_cache_gb: Optional[float] = _option(
         None, "host memory a process for a frozen extractor's output; default: 1 (CPU) or 4"
     )
+    # HuBERT's task has these too.
+    max_keep_size: Optional[int] = _option(None, "another name for max_sample_size")
+    fine_tuning: bool = _option(True, "must stay true")
+    label_rate: float = _option(-1.0, "must stay -1: labels are for whole clips")
+    single_target: bool = _option(True, "not needed: there is one kind of labels")
+    random_crop: bool = _option(False, "not needed: clips are never cropped")
+    pad_audio: bool = _option(True, "not needed: clips are never cropped")
 
 
 @dataclass
 class CriterionConfig(CtcCriterionConfig):
-    pass
+    post_process: Optional[str] = _option(None, "how symbols make words; default: by the alphabet")
 
 
 @dataclass
 class ModelConfig(Wav2Vec2CtcConfig):
     compile: bool = _option(False, "compile the training step with torch.compile")
+    blank: Optional[str] = _option(None, "w2v_path's blank or its number; default: by its output")
     normalize: Optional[bool] = II("task.normalize")
     require_same_masks: bool = _option(False, "must stay false: each clip gets its own count")
 
@@ -53,6 +63,8 @@ _ONE_TRAINER = "It needs fairseq's own trainer, which this task replaces."
 # Options that must keep their defaults, and why.
 REFUSED: dict[str, dict[str, str]] = {
     "task": {
+        "fine_tuning": "This task only fine-tunes.",
+        "label_rate": "CTC takes labels for whole clips, not for frames.",
         "binarized_dataset": "The .tsv manifest is read directly, and quickly.",
         "num_batch_buckets": "Clips are packed, not bucketed: set task.max_shapes.",
         "precompute_mask_indices": "Masks are drawn on the device.",

@@ -6,6 +6,8 @@ import argparse
 import functools
 import logging
 import os
+import re
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,16 +15,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fairseq import utils
+from fairseq import checkpoint_utils, utils
 from fairseq.distributed import utils as distributed_utils
 from fairseq.file_io import PathManager
 from hydra._internal import utils as hydra_utils
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.errors import CompactHydraException
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from w2v_plugin.checkpoints.native import copy_state
 from w2v_plugin.errors import InputError
+from w2v_plugin.locales import use_utf8
 from w2v_plugin.plugin.launch import launch
+from w2v_plugin.plugin.overrides import REPLACEABLE, apply_overrides, unknown_option
 from w2v_plugin.plugin.setup import is_ours, set_up
 from w2v_plugin.plugin.trainer import StaticTrainer
 
@@ -65,7 +70,12 @@ def add_user_dir_flag(stock: Callable[[], None]) -> None:
     known, words = parser.parse_known_args(sys.argv[1:])
     keyed = [word.partition("=")[2] for word in words if word.startswith("common.user_dir=")]
     if any(map(_names_us, [known.user_dir, *keyed])):
+        use_utf8("fairseq-hydra-train")
         known.config_dir = known.config_dir or str(recipes())
+        if known.config_dir == str(recipes()):  # they have these as settings, not as hydra's groups
+            words = [
+                re.sub(rf"^\+?({'|'.join(REPLACEABLE)})=(?=\w)", r"\1._name=", x) for x in words
+            ]
     if known.user_dir:
         named = known.user_dir == PACKAGE.name
         override = (
@@ -84,10 +94,20 @@ def show_real_error(stock: Callable[..., Any], job: Callable[[], Any]) -> Any:
     """Hydra 1.0's error printer itself fails on Python 3.10 and later, and hides the message."""
     try:
         return job()
+    except KeyboardInterrupt:  # before there was anything to save
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        if isinstance(error, (InputError, CompactHydraException, OmegaConfBaseException)):
+        if key := _unknown_key(error):
+            print(f"error: {unknown_option(key)}", file=sys.stderr)
+        elif isinstance(error, OSError) and error.filename:
+            way_out = "Start in a folder that you may write to, or set hydra.run.dir for the log."
+            by_hydra = str(error.filename).startswith(("outputs", "multirun"))
+            print(
+                f"error: {error.filename}: {error.strerror}. {way_out * by_hydra}", file=sys.stderr
+            )
+        elif isinstance(error, (InputError, CompactHydraException, OmegaConfBaseException)):
             cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else ""
             print(f"error: {error}\n{cause}".rstrip(), file=sys.stderr)
         else:
@@ -95,11 +115,23 @@ def show_real_error(stock: Callable[..., Any], job: Callable[[], Any]) -> Any:
         sys.exit(1)
 
 
-def profile_our_way(stock: Callable[..., float], cfg: Any, **kwargs: Any) -> float:
-    """For `common.profile` stock starts CUDA's profiler, which fails without a GPU."""
-    if is_ours(cfg):
-        kwargs["profile"], cfg.common.profile = cfg.common.profile, False
-    return stock(cfg, **kwargs)
+def _unknown_key(error: BaseException | None) -> str | None:
+    """The key, if a YAML file has one that fairseq's own groups lack."""
+    while error is not None and not isinstance(error, ConfigKeyError):
+        error = error.__cause__
+    return getattr(error, "full_key", None)
+
+
+def run_our_way(stock: Callable[..., float], cfg: Any, **kwargs: Any) -> float:
+    """For `common.profile` stock starts CUDA's profiler, which fails without a GPU.
+
+    It also gives a sweeper the mean of all validations, where it means the best.
+    """
+    if not is_ours(cfg):
+        return stock(cfg, **kwargs)
+    kwargs["profile"], cfg.common.profile = cfg.common.profile, False
+    mean = stock(cfg, **kwargs)
+    return getattr(checkpoint_utils.save_checkpoint, "best", mean)
 
 
 def launch_our_way(stock: Callable[..., None], cfg: Any, main: Any, **kwargs: Any) -> None:
@@ -121,26 +153,37 @@ def use_our_trainer(stock: Callable[[Any], None], cfg: Any) -> None:
 
     stock(cfg)
     train.Trainer = (
-        functools.partial(StaticTrainer, set_up(cfg)) if is_ours(cfg) else trainer.Trainer
+        functools.partial(StaticTrainer, *set_up(cfg)) if is_ours(cfg) else trainer.Trainer
     )
 
 
-def stay_finished(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> Any:
-    """Stock makes one more update each time that a finished run is started again."""
-    if isinstance(trainer, StaticTrainer) and trainer.finished:
+def save_at_every_end(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> Any:
+    """Stock saves nothing after an error, and gives a finished run one more update."""
+    if not isinstance(trainer, StaticTrainer):
+        return stock(cfg, trainer, *rest)
+    if trainer.finished:
         logger.info("this run has reached optimization.max_update; raise it to train further")
-        return [None], True
-    return stock(cfg, trainer, *rest)
+        scores, stops = [None], True
+    else:
+        with trainer.saves.rescuing():
+            scores, stops = stock(cfg, trainer, *rest)
+    if stops:
+        trainer.saves.finish()
+    return scores, stops
 
 
 def after_each_update(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> Any:
-    """Stock ignores SIGTERM, and would end an epoch with updates that are not yet read back."""
+    """Stock ignores signals, and the best score unless a save is due.
+
+    It would also end an epoch with updates that are not yet read back.
+    """
     if not isinstance(trainer, StaticTrainer):
         return stock(cfg, trainer, *rest)
     trainer.after_update()
-    result = stock(cfg, trainer, *rest)
+    scores, stops = stock(cfg, trainer, *rest)
+    trainer.saves.keep_if_best(scores[0])
     trainer.log_counters()  # those of validating and saving belong to this epoch
-    return result
+    return scores, stops
 
 
 def copy_atomically(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> None:
@@ -159,16 +202,16 @@ def copy_atomically(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: An
         stock(cfg, trainer, *rest)
     finally:
         PathManager.copy = plain
+        trainer.saves.saved_at = trainer.get_num_updates()  # a save that failed would fail again
 
 
 def patch_training() -> None:
     """Applied when the plugin is imported, in spawned ranks too."""
-    from fairseq import checkpoint_utils
     from fairseq_cli import train
 
     _wrap(utils, "import_user_module", accept_installed_package)
     _wrap(train, "add_defaults", use_our_trainer)
-    _wrap(train, "train", stay_finished)
+    _wrap(train, "train", save_at_every_end)
     _wrap(train, "validate_and_save", after_each_update)
     _wrap(checkpoint_utils, "save_checkpoint", copy_atomically)
 
@@ -177,6 +220,7 @@ def patch_command(command: ModuleType) -> None:
     """Applied by the start-up hook when one of fairseq's commands is imported."""
     if command.__name__ == "fairseq_cli.hydra_train":
         _wrap(command, "cli_main", add_user_dir_flag)
-        _wrap(command, "_hydra_main", profile_our_way)
+        _wrap(command, "_hydra_main", run_our_way)
         _wrap(hydra_utils, "run_and_report", show_real_error)
+        _wrap(ConfigLoaderImpl, "_apply_overrides_to_config", apply_overrides)
         _wrap(distributed_utils, "call_main", launch_our_way)

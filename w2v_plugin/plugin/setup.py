@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +12,9 @@ from fairseq.optim import OPTIMIZER_REGISTRY
 from w2v_plugin.backends import open_backend
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION, MODEL, REFUSED, TASK, refuse_unsupported
+from w2v_plugin.plugin.resume import Start, choose_start
 from w2v_plugin.train.plan import Schedule
+from w2v_plugin.train.save_dir import SaveDir
 from w2v_plugin.train.settings import LossScaling, Settings
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _check(cfg: Any) -> None:
         raise InputError("Set dataset.max_tokens, the audio samples in one device's batch.")
     if cfg.common.tpu and cfg.model.compile:
         raise InputError("model.compile is for CPU and GPU: XLA compiles the step already.")
-    scores = ("loss", "nll_loss", "wer", "raw_wer", "uer", "cer")
+    scores = ("loss", "nll_loss", "wer", "raw_wer", "uer", "cer", "per")
     if cfg.checkpoint.best_checkpoint_metric not in scores:
         raise InputError(f"checkpoint.best_checkpoint_metric must be one of {', '.join(scores)}.")
 
@@ -87,23 +87,14 @@ def _wanted_type(common: Any) -> torch.dtype:
     return torch.float16 if half else torch.float32
 
 
-def _start_from_saved(cfg: Any) -> None:
-    """A run that will resume takes its network from that file, and needs no other."""
+def _claim_folder(cfg: Any, rank: int) -> Start:
     options = cfg.checkpoint
-    suffix = options.checkpoint_suffix or ""
-    if options.restore_file != "checkpoint_last.pt":
-        candidates = [options.restore_file.replace(".pt", f"{suffix}.pt")]
-    else:
-        last = os.path.join(options.save_dir, f"checkpoint_last{suffix}.pt")
-        candidates = [last, options.continue_once, options.finetune_from_model]
-    saved = next((path for path in candidates if path and Path(path).exists()), None)
-    if saved:
-        cfg.model.w2v_path = saved
-        cfg.model.no_pretrained_weights = False
-    elif options.restore_file != "checkpoint_last.pt":
-        raise InputError(f"checkpoint.restore_file: there is no file {candidates[0]}.")
-    if saved == options.finetune_from_model:  # its weights are all that is wanted
-        options.finetune_from_model = None
+    folder = SaveDir(options.save_dir, options.checkpoint_suffix or "")
+    if rank == 0:
+        folder.check_writable()
+        if not options.no_save:
+            folder.lock()
+    return choose_start(cfg, folder)
 
 
 def _loss_scaling(cfg: Any, devices: int) -> LossScaling:
@@ -127,7 +118,7 @@ def schedule_of(cfg: Any) -> Schedule:
     )
 
 
-def set_up(cfg: Any) -> Settings:
+def set_up(cfg: Any) -> tuple[Settings, Start]:
     """Also clears the settings that would send fairseq down its own XLA and fairscale paths."""
     _check(cfg)
     distributed = cfg.distributed_training
@@ -141,15 +132,16 @@ def set_up(cfg: Any) -> Settings:
     if change:
         logger.info(change)
     backend.why_plain()  # refuses a W2V_KERNELS that cannot be had
-    _start_from_saved(cfg)
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    start = _claim_folder(cfg, rank)
     cfg.common.tpu = cfg.task.tpu = distributed.tpu = False
     distributed.ddp_backend = "pytorch_ddp"
     cfg.dataset.ignore_unused_valid_subsets = True  # stock takes a file valid1.wav for a split
-    return Settings(
+    settings = Settings(
         backend=backend,
         dtype=dtype,
         devices=devices,
-        rank=torch.distributed.get_rank() if torch.distributed.is_initialized() else 0,
+        rank=rank,
         strategy=strategy,
         compiled=cfg.model.compile,
         seed=cfg.common.seed,
@@ -161,3 +153,4 @@ def set_up(cfg: Any) -> Settings:
         gradient_as_bucket_view=distributed.gradient_as_bucket_view,
         reshard_after_forward=not distributed.no_reshard_after_forward,
     )
+    return settings, start

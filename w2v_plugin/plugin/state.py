@@ -2,17 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from typing import Any, NamedTuple
 
 from fairseq_cli import train
 from omegaconf import OmegaConf
 
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, parse_header
+from w2v_plugin.corpus.textfile import tidy
 from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.step import Step
+
+
+class Judge(NamedTuple):
+    """All that must be the same for two validation scores to be compared."""
+
+    metric: str
+    maximize: bool
+    split: str
+    clips: str | None = None  # the split's fingerprint; release 0.1 did not record the last two
+    decoding: str | None = None
+
+    def differs_from(self, old: Judge) -> str | None:
+        if (self.metric, self.maximize) != (old.metric, old.maximize):
+            now, then = (f"{'highest' if x.maximize else 'lowest'} {x.metric}" for x in (self, old))
+            return f"best_checkpoint_metric asks for the {now}, and it had the {then}"
+        if self.split != old.split:
+            return f"it was scored on {old.split}, not on {self.split}"
+        if self.clips and old.clips not in (None, self.clips):
+            return f"the clips or labels of {self.split} have changed"
+        if old.decoding not in (None, self.decoding):
+            return "the criterion's settings have changed"
+        return None
+
+
+def judge_for(cfg: Any, task: StaticAudioFinetuningTask) -> Judge:
+    options, split = cfg.checkpoint, cfg.dataset.valid_subset.split(",")[0]
+    clips = None if cfg.dataset.disable_validation else task.dataset(split).fingerprint
+    criterion = cfg.criterion
+    decoding = [task.vocabulary.post_process, criterion.sentence_avg]
+    if criterion.wer_kenlm_model:
+        model = os.path.basename(criterion.wer_kenlm_model)
+        decoding += [model, criterion.wer_lm_weight, criterion.wer_word_score]
+    maximize = options.maximize_best_checkpoint_metric
+    return Judge(options.best_checkpoint_metric, maximize, split, clips, str(decoding))
+
+
+def judge_of(state: dict[str, Any]) -> Judge:
+    if recorded := state["extra_state"].get("judge"):
+        return Judge(**recorded)
+    options, split = state["cfg"]["checkpoint"], state["cfg"]["dataset"]["valid_subset"]
+    maximize = options["maximize_best_checkpoint_metric"]
+    return Judge(options["best_checkpoint_metric"], maximize, split.split(",")[0])
 
 
 def gather_state(
@@ -46,8 +90,9 @@ def gather_state(
 def check_dictionary(state: dict[str, Any], path: str, vocabulary: Vocabulary) -> None:
     saved = parse_header(state[HEADER], path).vocabulary
     assert saved is not None
-    if saved.symbols != vocabulary.symbols:
-        changed = sorted(set(saved.symbols) ^ set(vocabulary.symbols))
+    old, new = (list(map(tidy, x.symbols)) for x in (saved, vocabulary))
+    if old != new:
+        changed = sorted(set(old) ^ set(new))
         raise InputError(
             f"{path} was trained with another dictionary "
             f"({'only one has ' + ' '.join(changed[:20]) if changed else 'the order differs'}), so "
@@ -56,9 +101,16 @@ def check_dictionary(state: dict[str, Any], path: str, vocabulary: Vocabulary) -
         )
 
 
-def restore_optimizer(
-    state: dict[str, Any], path: str, step: Step, scheduler: Any, with_schedule: bool
-) -> int:
+def restore_schedule(state: dict[str, Any], cfg: Any, scheduler: Any, same_judge: bool) -> None:
+    """A scheduler that reacts to validation remembers its best score."""
+    old, new = ((x["lr_scheduler"] or {}).get("_name") for x in (state["cfg"], cfg))
+    if old == new:
+        saved = state["optimizer_history"][-1]["lr_scheduler_state"]
+        fresh = {} if same_judge else {"best": scheduler.state_dict().get("best")}
+        scheduler.load_state_dict({**saved, **fresh})
+
+
+def restore_optimizer(state: dict[str, Any], path: str, step: Step, same_judge: bool) -> int:
     """Returns the number of updates made. The weights came with the model."""
     history = state["optimizer_history"][-1]
     if history["optimizer_name"] != step.optimizer.name:
@@ -68,7 +120,6 @@ def restore_optimizer(
         )
     if "last_optimizer_state" in state:
         step.load_state_dict(state["last_optimizer_state"])
-    if with_schedule:
-        scheduler.load_state_dict(history["lr_scheduler_state"])
-    vars(train.should_stop_early).update(state["extra_state"]["patience"])
+    if same_judge:
+        vars(train.should_stop_early).update(state["extra_state"]["patience"])
     return history["num_updates"]

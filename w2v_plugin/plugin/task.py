@@ -10,10 +10,13 @@ from typing import Any
 
 from fairseq.data import Dictionary
 from fairseq.tasks import FairseqTask, register_task
+from omegaconf import OmegaConf
 
-from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching.bad_clips import BadClips
+from w2v_plugin.batching.batches import Batch, Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.checkpoints import Checkpoint
+from w2v_plugin.checkpoints.checkpoint import normalizes
 from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
 from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import Split, load_split
@@ -37,20 +40,31 @@ class StaticAudioFinetuningTask(FairseqTask):
             raise InputError(f"task.max_shapes={cfg.max_shapes} must be from 1 to {MOST_SHAPES}.")
         if (cfg.feature_cache_gb or 0) < 0:
             raise InputError("task.feature_cache_gb must not be negative; 0 turns the cache off.")
+        if cfg.max_bad_clips < 0:
+            raise InputError("task.max_bad_clips must not be negative; 0 stops at the first.")
+        self.bad_clips = BadClips(cfg.max_bad_clips)
+        self.label_dir = Path(cfg.label_dir or cfg.data)
+        self.origin: dict[str, Any] | None = None  # of the model that the run started from
         # What the model is, without weights: from a saved task state, or else from `adopt`.
         self.model_spec: Checkpoint | None = None
 
     @functools.cached_property
+    def labels(self) -> str:
+        given = self.cfg.labels
+        kinds = list(given) if OmegaConf.is_list(given) else [given]
+        if len(kinds) != 1 or not kinds[0]:
+            raise InputError(f"task.labels={given} must be one extension of label files: ltr.")
+        return str(kinds[0])
+
+    @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        if not self.cfg.labels:
-            raise InputError("task.labels is empty. Set it to the label files' extension: ltr.")
-        return read_dictionary(Path(self.cfg.data) / f"dict.{self.cfg.labels}.txt")
+        return read_dictionary(self.label_dir / f"dict.{self.labels}.txt")
 
     @functools.cached_property
     def target_dictionary(self) -> Dictionary:
         dictionary = Dictionary()
         for symbol in self.vocabulary.symbols[len(FAIRSEQ_SPECIALS) :]:
-            dictionary.add_symbol(symbol)
+            dictionary.add_symbol(symbol, overwrite=True)
         return dictionary
 
     @property
@@ -64,10 +78,8 @@ class StaticAudioFinetuningTask(FairseqTask):
                 f"{source} takes {start.sample_rate} Hz audio, but task.sample_rate is "
                 f"{self.cfg.sample_rate}. Set it to {start.sample_rate}: files are resampled."
             )
-        normalize = bool(start.normalize) if self.cfg.normalize is None else self.cfg.normalize
-        if start.normalize is None and self.cfg.normalize is None:
-            logger.warning(f"{source} does not say if it wants task.normalize; taking false")
-        elif start.normalize not in (None, normalize):
+        normalize = normalizes(start, source) if self.cfg.normalize is None else self.cfg.normalize
+        if start.normalize not in (None, normalize):
             logger.warning(
                 f"task.normalize={normalize}, but {source} was trained with {start.normalize}. "
                 "Remove the setting to follow the checkpoint."
@@ -87,7 +99,9 @@ class StaticAudioFinetuningTask(FairseqTask):
 
     def load_dataset(self, split: str, combine: bool = False, **_: Any) -> None:
         cfg = self.cfg
-        clips = load_split(Path(cfg.data), split, cfg.labels, self.vocabulary, cfg.sample_rate)
+        clips = load_split(
+            cfg.data, split, self.labels, self.vocabulary, cfg.sample_rate, label_dir=self.label_dir
+        )
         for warning in clips.warnings:
             logger.warning(warning)
         self.datasets[split] = clips
@@ -107,7 +121,7 @@ class StaticAudioFinetuningTask(FairseqTask):
             max_tokens,
             max_clips,
             min_samples=cfg.min_sample_size,
-            max_samples=cfg.max_sample_size,
+            max_samples=min(filter(None, (cfg.max_sample_size, cfg.max_keep_size)), default=None),
             **rest,
         )
 
@@ -124,7 +138,13 @@ class StaticAudioFinetuningTask(FairseqTask):
         """Batches for scoring, as `fairseq-validate` asks for them."""
         name = next(name for name, split in self.datasets.items() if split is dataset)
         batching = self.batching(max_tokens, max_sentences, devices=num_shards, rank=shard_id)
-        return EpochIterator(PackedSplit(name, dataset, batching, training=False), 0, num_workers)
+
+        def note_faults(batch: Batch) -> Batch:
+            self.bad_clips.note(name, batch.unreadable)
+            return batch
+
+        data = PackedSplit(name, dataset, batching, training=False)
+        return EpochIterator(data, 0, num_workers, note_faults)
 
     def train_step(self, *_: Any, **__: Any) -> None:
         raise InputError(f"{TASK} has its own trainer: start it with fairseq-hydra-train.")

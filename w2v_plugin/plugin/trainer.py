@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
-import signal
-import threading
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fairseq import checkpoint_utils, metrics
+from fairseq import metrics
 
 from w2v_plugin.batching.batches import Batch, PackedSplit
 from w2v_plugin.checkpoints.native import read_state, write_state
@@ -18,17 +17,20 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
 from w2v_plugin.plugin.criterion import StaticCtcCriterion
 from w2v_plugin.plugin.iterator import EpochIterator
-from w2v_plugin.plugin.launch import STOPPED
 from w2v_plugin.plugin.legacy_ddp import LegacyDdp
 from w2v_plugin.plugin.model import StaticWav2VecCtc
 from w2v_plugin.plugin.optimizers import build_optimizer
+from w2v_plugin.plugin.resume import Start
+from w2v_plugin.plugin.saves import Saves
 from w2v_plugin.plugin.setup import schedule_of
 from w2v_plugin.plugin.task import COMPILED_SHAPES, EAGER_SHAPES, StaticAudioFinetuningTask
 from w2v_plugin.train.features import Features
+from w2v_plugin.train.history import History
 from w2v_plugin.train.kernels import hardware_for
 from w2v_plugin.train.metrics import DeferredMetrics
 from w2v_plugin.train.parallel import parallelize
 from w2v_plugin.train.profile import Profile
+from w2v_plugin.train.progress import Progress
 from w2v_plugin.train.settings import Settings
 from w2v_plugin.train.start import start
 from w2v_plugin.train.step import Step
@@ -45,6 +47,7 @@ class StaticTrainer:
     def __init__(
         self,
         settings: Settings,
+        beginning: Start,
         cfg: Any,
         task: StaticAudioFinetuningTask,
         model: StaticWav2VecCtc,
@@ -53,6 +56,8 @@ class StaticTrainer:
     ) -> None:
         self.settings, self.cfg, self.task = settings, cfg, task
         self.model, self.criterion = model, criterion
+        if cfg.checkpoint.best_checkpoint_metric == "per" and not criterion.scorer.phones:
+            raise InputError("best_checkpoint_metric=per is for labels of phones. Use wer or cer.")
         self.data_parallel_rank = settings.rank
         self.should_save_checkpoint_on_current_rank = settings.rank == 0
         self.checkpoint_suffix = cfg.checkpoint.checkpoint_suffix or ""
@@ -65,7 +70,7 @@ class StaticTrainer:
         self._reporter = ValidationReporter(criterion.scorer)
         task.post_validate = self._after_validation
 
-        self._epochs = self._iterator(cfg.dataset.train_subset, training=True)
+        self.epochs = self._iterator(cfg.dataset.train_subset, training=True)
         self._validation: dict[str, EpochIterator] = {}
         if not cfg.dataset.disable_validation:
             for name in cfg.dataset.valid_subset.split(","):
@@ -73,12 +78,17 @@ class StaticTrainer:
         self._log_interval = cfg.common.log_interval
         self._gathered: dict[str, Any] = {}
         self._profile: Profile | None = None
-        self._planned = self._terminated = False
+        self._planned = False
+        self._position = 0  # in the epoch, after the last whole update
+        self._subset = ""  # being validated
         self._started = time.time()
         self._set_num_updates(0)
         metrics.log_start_time("wall", priority=790, round=0)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        draws = settings.rank == 0 and not cfg.checkpoint.no_save
+        picture = beginning.folder.path / f"curves{self.checkpoint_suffix}.png" if draws else None
+        self.progress = Progress(picture, shown=settings.rank == 0)
+        self._schedule = schedule_of(cfg)
+        self.saves = Saves(self, beginning, state.judge_for(cfg, task))
 
     def _iterator(self, name: str, training: bool) -> EpochIterator:
         options, settings = self.cfg.dataset, self.settings
@@ -98,32 +108,56 @@ class StaticTrainer:
 
     def train_step(self, samples: list[Batch]) -> dict[str, Any]:
         self._set_training(True)
-        self.step.prepare(self.model.frozen)
         for batch in samples:
             self.features.complete(batch)
-        if self._profile:
-            self._profile.before_update()
-        outcome = self.step(samples, self._num_updates)
-        if self._profile:
-            self._profile.after_update()
+        samples = [x.without(lost) for x, lost in zip(samples, self._lost(samples), strict=True)]
         with metrics.aggregate("train"):
+            with self.parallel.exchanging():
+                self.step.prepare(self.model.frozen)
+                if self._profile:
+                    self._profile.before_update()
+                outcome = self.step(samples, self._num_updates)
+            self._position = self.epochs.position
             self._set_num_updates(self._num_updates + 1)
             self.deferred.add(self._num_updates, outcome, samples)
+            if self._profile:
+                self._profile.after_update()
             # On a CPU there is nothing to wait for, so a fault is seen at once.
             if self.settings.backend.is_host or not self._num_updates % self._log_interval:
-                meters.log_updates(self.deferred)
+                self._flush()
         return {}
 
+    def _lost(self, batches: list[Batch]) -> list[list[int]]:
+        """For each batch, the clips that any rank failed to decode. All must divide by one size."""
+        shares, lost = self.parallel.gather([batch.unreadable for batch in batches]), []
+        for batch, *parts in zip(batches, *shares, strict=True):
+            faults = [fault for part in parts for fault in part]
+            self.task.bad_clips.note(batch.split.name, faults, quiet=self.settings.rank > 0)
+            lost.append([clip for clip, _ in faults])
+        return lost
+
+    def _flush(self) -> None:
+        self.progress.trained(self._num_updates, meters.log_updates(self.deferred), self.get_lr())
+
     def valid_step(self, sample: Batch) -> None:
+        self.saves.stop_if_signalled()
         self._set_training(False)
         self.features.complete(sample)
-        results = self.settings.backend.to_host(self._validate(sample.audio, sample.targets))
+        self._lost([sample])
+        with self.parallel.exchanging():
+            results = self.settings.backend.to_host(self._validate(sample.audio, sample.targets))
         with metrics.aggregate("valid"):
             meters.log_losses(self.parallel.gather(self.criterion.log(sample, *results)))
         self.deferred.restart_clock()
 
     def _after_validation(self, model: StaticWav2VecCtc, stats: dict[str, Any], _: Any) -> None:
+        if "blanks" not in stats:
+            raise InputError(
+                f"No clip of {self._subset} could be decoded. Run `w2v check --decode`."
+            )
+        self.progress.validated(self._num_updates, self._subset, stats)
         self._reporter.report(stats["blanks"], model.freeze_updates if model.frozen else None)
+        self.saves.validated_at = self._num_updates
 
     def _set_training(self, training: bool) -> None:
         if self.model.training != training:
@@ -133,53 +167,68 @@ class StaticTrainer:
         meters.log_counters(self.deferred)
 
     def after_update(self) -> None:
-        if self._epochs.end_of_epoch() or self.finished:
-            meters.log_updates(self.deferred)
-        stopped = not self.finished and any(self.parallel.gather(self._terminated))
-        epochs_over = (
-            self._epochs.end_of_epoch() and self._epochs.epoch == self.cfg.optimization.max_epoch
-        )
-        if self._profile and (self.finished or stopped or epochs_over):
+        if self.epochs.end_of_epoch() or self.finished:
+            self._flush()
+        self.progress.bar.move_to(self._num_updates, self._updates_left())
+        if not self.finished:
+            self.saves.stop_if_signalled()
+
+    def _updates_left(self) -> float:
+        return max(0, self._schedule.updates_left(self.epochs, self._num_updates))
+
+    def rewind(self) -> None:
+        """Forgets the batches that were loaded for an update that was not made."""
+        self.epochs.rewind(self._position)
+
+    def end(self) -> None:
+        self._flush()
+        self.progress.bar.close()
+        if self._profile:
             self._profile.finish()
-        if stopped:
-            logger.warning(f"SIGTERM: saving at update {self._num_updates}; rerun to resume")
-            checkpoint_utils.save_checkpoint(self.cfg.checkpoint, self, self._epochs, None)
-            self.parallel.gather(None)  # a launcher kills the rest when one rank has ended
-            raise SystemExit(STOPPED)
 
     # Epochs
 
     def get_train_iterator(self, *_: Any, **__: Any) -> EpochIterator:
-        return self._epochs
+        return self.epochs
 
     def get_valid_iterator(self, subset: str) -> EpochIterator:
+        self._subset = subset
         return self._validation[subset]
 
     def begin_epoch(self, epoch: int) -> None:
         if not self._planned:
             self._planned = True
             self._start()
+        self._position = self.epochs.position
         self.scheduler.step_begin_epoch(epoch)
         self._set_num_updates(self._num_updates)
         self.deferred.restart_clock()
 
     def _start(self) -> None:
-        validation, schedule = [x.data for x in self._validation.values()], schedule_of(self.cfg)
+        validation, frozen = [x.data for x in self._validation.values()], self.model.frozen
         self._set_training(True)
-        start(self.step, self.features, self._epochs, validation, schedule, self.model.frozen)
+        with self.parallel.exchanging():
+            start(self.step, self.features, self.epochs, validation, self._schedule, frozen)
+        self.saves.begin()
+        self.progress.begin(self._num_updates, self._updates_left())
         if self.cfg.common.profile:
-            left = schedule.updates_left(self._epochs, self._num_updates)
-            self._profile = Profile(
-                self.settings, Path(self.cfg.checkpoint.save_dir, "profile"), left
-            )
+            folder = Path(self.cfg.checkpoint.save_dir, "profile")
+            self._profile = Profile(self.settings, folder, self._updates_left())
 
     def begin_valid_epoch(self, epoch: int) -> None:
         self.step.release()
-        meters.log_updates(self.deferred)
+        self._flush()
+        self.progress.bar.say("validating")
 
     def lr_step(self, epoch: int, val_loss: float | None = None) -> float:
+        """fairseq calls this last before it decides whether there is another epoch."""
         self.scheduler.step(epoch, val_loss)
         self._set_num_updates(self._num_updates)
+        limits = self.cfg.optimization
+        if 0 < limits.max_epoch < self.epochs.next_epoch_idx or self.get_lr() <= limits.stop_min_lr:
+            if not self._planned:
+                logger.info("optimization.max_epoch or stop_min_lr leaves nothing to train")
+            self.saves.finish()
         return self.get_lr()
 
     def get_lr(self) -> float:
@@ -213,14 +262,23 @@ class StaticTrainer:
 
     def consolidate_optimizer(self) -> None:
         """The one call before a save that every rank makes."""
-        meters.log_updates(self.deferred)
-        self._gathered = state.gather_state(
-            self.cfg, self.task, self.step, self.scheduler, self._num_updates
-        )
+        self._flush()
+        self.progress.bar.say("saving")
+        self.parallel.gather(None)
+        with self.parallel.exchanging():
+            self._gathered = state.gather_state(
+                self.cfg, self.task, self.step, self.scheduler, self._num_updates
+            )
 
     def save_checkpoint(self, filename: str, extra_state: dict[str, Any]) -> None:
         gathered, self._gathered = self._gathered, {}
-        gathered["extra_state"].update(extra_state, training_time=time.time() - self._started)
+        gathered["extra_state"].update(
+            extra_state,
+            **self.saves.extra_state(),
+            training_time=time.time() - self._started,
+            origin=self.task.origin,
+            history=asdict(self.progress.history),
+        )
         write_state(gathered, filename)
         self.deferred.restart_clock()
 
@@ -239,11 +297,18 @@ class StaticTrainer:
             raise InputError(f"Only some ranks see {filename}. Put save_dir on a shared disk.")
         saved = read_state(filename)
         state.check_dictionary(saved, filename, self.task.vocabulary)
+        extra = saved["extra_state"]
+        self.task.origin = extra.get("origin")
+        same_judge = not self.saves.judge.differs_from(state.judge_of(saved))
         if not reset_optimizer:
-            with_schedule = not reset_lr_scheduler
-            self._set_num_updates(
-                state.restore_optimizer(saved, filename, self.step, self.scheduler, with_schedule)
-            )
-        self._started -= saved["extra_state"]["training_time"]
+            if not reset_lr_scheduler:
+                state.restore_schedule(saved, self.cfg, self.scheduler, same_judge)
+            self._set_num_updates(state.restore_optimizer(saved, filename, self.step, same_judge))
+            self.progress.history = History(**extra.get("history", {}))
+            if Path(filename).resolve() == self.saves.start.folder.last.resolve():
+                self.saves.saved_at = self._num_updates
+                if same_judge and extra["val_loss"] is not None:
+                    self.saves.validated_at = self._num_updates
+        self._started -= extra["training_time"]
         logger.info(f"resuming {filename} at update {self._num_updates}")
-        return saved["extra_state"]
+        return extra

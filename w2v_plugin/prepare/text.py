@@ -14,6 +14,9 @@ _SPOKEN_MARKS = "%‰٪％&＆@#§"
 # Parts of a word when letters surround them: Catalan l·l, Hebrew acronyms, and the joiners that
 # Persian and the Indic scripts spell with.
 _INSIDE_WORDS = "·״\u200c\u200d"
+# A joiner ends a word too: after a virama it makes another letter, such as a Malayalam chillu, and
+# after an Arabic letter it marks an abbreviation.
+_FINAL_JOINER = r"(?<=[\p{ccc=Virama}\p{Arabic}])\u200d"
 # Armenian writes its stress, exclamation and question marks over a vowel inside the word.
 _OVER_VOWELS = "՛՜՞"
 _HEBREW_GERESH = "׳"
@@ -35,7 +38,7 @@ class Cleaner:
         kept = regex.escape(_SPOKEN_MARKS + _HEBREW_GERESH + options.keep.replace("|", ""))
         stays = (
             rf"(?![{kept}]|(?<={_LETTER})[{_INSIDE_WORDS}]{_LETTER}"
-            rf"|(?<={_LETTER})'|'{_LETTER})"
+            rf"|(?<={_LETTER})'|'{_LETTER}|{_FINAL_JOINER})"
         )
         self._invisible = regex.compile(rf"{stays}(?!\u200b)[\p{{Cf}}\p{{Cs}}{_OVER_VOWELS}]")
         marks = rf"(?:{stays}[\p{{P}}\p{{Cc}}|\u200b])+"

@@ -12,11 +12,10 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from w2v_plugin.device_names import DEVICES
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.speed.contenders import STOCK, arguments
 from w2v_plugin.speed.stopwatch import Timing
-
-DEVICES = {"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}
 
 
 class Unfinished(Exception):

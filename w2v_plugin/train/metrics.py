@@ -22,6 +22,10 @@ logger = logging.getLogger(__name__)
 MOST_BAD_UPDATES = 5  # in a row
 
 
+class Diverged(InputError):
+    """The state is not worth saving."""
+
+
 class Update(NamedTuple):
     loss: float  # summed
     norm: float
@@ -104,7 +108,7 @@ class DeferredMetrics:
         problem = f"update {entry.number} had a non-finite {what}, on the clips {names}"
         self._bad_updates += 1
         if self._bad_updates >= MOST_BAD_UPDATES:
-            raise InputError(
+            raise Diverged(
                 f"{MOST_BAD_UPDATES} updates in a row were not finite; {problem}. None reached the "
                 "weights, and the last checkpoint is intact. Check these clips with "
                 "`w2v check --decode`, lower optimization.lr, or use bf16 instead of fp16."

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from w2v_plugin.encoders.wav2vec2.model import CtcNetwork
+from w2v_plugin.errors import InputError
 from w2v_plugin.train.settings import Settings
+
+
+class RankFailed(InputError):
+    """Another rank has told this one of its error."""
+
+
+class _Failure(NamedTuple):
+    message: str
 
 
 class OneDevice:
@@ -43,6 +52,17 @@ class OneDevice:
         """Each process's item. This never waits for an accelerator."""
         return [item]
 
+    def exchanging(self) -> contextlib.AbstractContextManager[Any]:
+        """Around any work in which the devices wait for each other.
+
+        Enter it straight after a `gather`, at which a rank that has failed meanwhile is heard.
+        """
+        return contextlib.nullcontext()
+
+    def share_failure(self, error: Exception) -> bool:
+        """Tells the other processes. False if it cannot: this one is then on its own."""
+        return True
+
     def own_part(self, tensor: Tensor) -> Tensor:
         """The memory of a weight or gradient that this process's optimizer works on."""
         return tensor
@@ -69,6 +89,7 @@ class Ranks(OneDevice):
         super().__init__(network, settings)
         self.averaged_over = settings.devices
         self._hosts = dist.new_group(backend="gloo")
+        self._exchanging = self._alone = False
 
     def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
         both = torch.stack([loss, squared_norm])
@@ -76,9 +97,32 @@ class Ranks(OneDevice):
         return both[0], both[1] if self.settings.sharded else both[1] / self.settings.devices
 
     def gather(self, item: Any) -> list[Any]:
-        items = [None] * self.settings.devices
+        if self._alone:
+            return [item]
+        items: list[Any] = [None] * self.settings.devices
         dist.all_gather_object(items, item, group=self._hosts)
+        for rank, theirs in enumerate(items):
+            if isinstance(theirs, _Failure):
+                raise RankFailed(f"rank {rank} failed: {theirs.message}")
         return items
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        self._exchanging = True
+        yield
+        self._exchanging = False
+
+    def share_failure(self, error: Exception) -> bool:
+        """The others get it at their next `gather`, which they reach unless they wait for us."""
+        self._alone = self._exchanging
+        if not (self._alone or isinstance(error, RankFailed)):
+            try:
+                self.gather(_Failure(str(error) if isinstance(error, InputError) else repr(error)))
+            except RankFailed:
+                pass
+            except RuntimeError:  # one of them is gone
+                self._alone = True
+        return not self._alone
 
     def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
         wrapped: Any = self.wrapped

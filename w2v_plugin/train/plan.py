@@ -146,7 +146,7 @@ def _warn_of_long_waits(schedule: Schedule, length: float, epoch: int) -> None:
     if schedule.validate_after_updates > length:
         logger.warning(
             f"dataset.validate_after_updates={schedule.validate_after_updates} is beyond the run's "
-            f"{length} updates: there will be no validation, and no checkpoint_best.pt"
+            f"{length} updates: it will validate only at its end"
         )
     elif min(filter(None, (schedule.validate_interval * epoch, *intervals))) > length:
         logger.warning(

@@ -60,6 +60,8 @@ class Step:
         self._scale = self.backend.upload(torch.tensor([scaling.start if scaling else 1.0, 0.0]))
         self._graphs: list[Graphs] = []
         self._frozen: bool | None = None
+        # An error now leaves some weights updated. A replay that fails leaves none readable.
+        self.half_applied = False
 
     def __call__(self, batches: Sequence[Batch], number: int) -> Outcome:
         """Makes update `number`, at the optimizer's present learning rate."""
@@ -80,6 +82,7 @@ class Step:
             self.parallel.add_up([*self._gradients.tensors, self._loss])
             (figures,) = self._run_apply(numbers)
         self.optimizer.advance()
+        self.half_applied = False
         return Outcome(figures, losses, size)
 
     def upload(self, batch: Batch) -> Batch:
@@ -217,6 +220,7 @@ class Step:
         is_finite = (norm.abs() < torch.inf) & (loss.abs() < torch.inf)
         if self.settings.clip_norm > 0:
             factor = factor * (self.settings.clip_norm / (norm + 1e-6)).clamp(max=1)
+        self.half_applied = True
         self.optimizer.apply(gradients, numbers[1:], factor, is_finite)
         self._adjust_scale(is_finite)
         self._gradients.clear()

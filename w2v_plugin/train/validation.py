@@ -13,6 +13,7 @@ from w2v_plugin.backends.base import Program
 from w2v_plugin.batching.batches import Batch
 from w2v_plugin.corpus.vocabulary import Vocabulary, join_symbols
 from w2v_plugin.ctc.packed import PackedTargets
+from w2v_plugin.decode.formats import printable
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.scoring import character_errors, edit_errors, word_errors
 from w2v_plugin.nn.layout import PackedAudio
@@ -28,8 +29,8 @@ _BLANK_ROUNDS = 2  # validations in a row with nothing but blanks before that is
 
 
 class Scorer:
-    def __init__(self, vocabulary: Vocabulary, decoder: BeamDecoder | None) -> None:
-        self.vocabulary, self.decoder = vocabulary, decoder
+    def __init__(self, vocabulary: Vocabulary, decoder: BeamDecoder | None, phones: bool) -> None:
+        self.vocabulary, self.decoder, self.phones = vocabulary, decoder, phones
         self.examples: list[tuple[str, str]] = []  # the first references and hypotheses
 
     def scores(self, logits: Tensor) -> Tensor:
@@ -45,19 +46,21 @@ class Scorer:
                 counts.update(nsentences=1, ntokens=int(batch.split.label_counts[place.clip]))
         for clip, span in spans:
             reference = join_symbols(batch.split.symbols(clip), self.vocabulary.post_process)
-            counts.update(self._errors(reference, batch.split.labels(clip).tolist(), span))
+            labels = batch.split.labels(clip).tolist()
+            counts.update(self._errors(self.vocabulary.respell(reference), labels, span))
         return dict(counts)
 
     def _errors(self, reference: str, labels: list[int], span: Tensor) -> dict[str, int]:
         best = (span.argmax(-1) if self.decoder else span).numpy()
         units = collapse(best, self.vocabulary.blank)
-        greedy = text = self.vocabulary.text(units)
+        greedy = text = self.vocabulary.respell(self.vocabulary.text(units))
         if self.decoder and len(span):
-            text = self.decoder.text(span.numpy())
+            text = self.vocabulary.respell(self.decoder.text(span.numpy()))
         if len(self.examples) < _EXAMPLES:
             self.examples.append((reference, text))
         words, characters = word_errors(reference, text), character_errors(reference, text)
         return {
+            **({"phones": words.length} if self.phones else {}),
             "unit_errors": edit_errors(labels, units).count,
             "units": len(labels),
             "word_errors": words.count,
@@ -90,9 +93,9 @@ class ValidationReporter:
 
     def report(self, blanks: float, frozen_until: int | None) -> None:
         """`blanks` is their share of the frames, in per cent."""
-        for reference, hypothesis in self.examples:
-            logger.info(f"reference:  {reference}")
-            logger.info(f"hypothesis: {hypothesis}")
+        for place, (reference, hypothesis) in enumerate(self.examples):
+            logger.info(f"reference:  {printable(reference)}", extra={"file_only": place > 0})
+            logger.info(f"hypothesis: {printable(hypothesis)}", extra={"file_only": place > 0})
         self.examples.clear()
         self.silent_rounds = self.silent_rounds + 1 if blanks >= 99.9 else 0
         if self.silent_rounds == _BLANK_ROUNDS:

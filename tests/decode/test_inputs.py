@@ -1,0 +1,119 @@
+"""The forms of a recording, devices' names, and subtitles without spaces."""
+
+import io
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.decode.models import Oracle, noise, write_audio
+from tests.decode.test_alphabets import relabelled
+from w2v_plugin import InputError, Recognizer
+from w2v_plugin.decode.cues import cues
+from w2v_plugin.decode.transcript import Transcript, Word
+
+
+@pytest.fixture(scope="module")
+def recognizer(oracle):
+    return Recognizer.load(oracle.folder, device="cpu")
+
+
+def test_every_form_gives_the_files_transcript(recognizer, tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", noise(1, rate=8000), 8000)
+    content, array = path.read_bytes(), soundfile.read(path)[0]
+    with path.open("rb") as file:
+        forms = [content, bytearray(content), io.BytesIO(content), file]
+        forms += [{"array": x, "sampling_rate": 8000, "path": "gone"} for x in (array, [*array])]
+        forms += [{"bytes": content, "path": "gone"}, {"bytes": None, "path": str(path)}]
+        assert [recognizer.transcribe(x).text for x in forms] == [
+            recognizer.transcribe(path).text
+        ] * 8
+    assert recognizer.transcribe(content).duration == 1 and recognizer.transcribe(content).text
+
+
+def test_files_may_be_closed_as_soon_as_they_are_handed_over(recognizer, tmp_path):
+    paths = [write_audio(tmp_path / f"{n}.wav", seed=n) for n in range(3)]
+
+    def opened():
+        for path in paths:
+            with path.open("rb") as file:
+                yield file
+
+    assert recognizer.transcribe(opened()) == recognizer.transcribe(paths)
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+def test_the_bytes_of_a_container(recognizer, tmp_path):
+    clip, packed = write_audio(tmp_path / "a.wav"), tmp_path / "a.m4a"
+    subprocess.run(["ffmpeg", "-v", "error", "-i", clip, packed], check=True)
+    assert recognizer.transcribe(packed.read_bytes()) == recognizer.transcribe(packed)
+
+
+@pytest.mark.parametrize(
+    "audio,words",
+    [
+        (b"", "0 bytes"),
+        (b"not audio at all", "recording 0: is not audio"),
+        (io.StringIO("text"), "mode 'rb'"),
+        ({"array": np.zeros(800)}, "needs array and sampling_rate; it has array"),
+    ],
+)
+def test_a_bad_form_says_why(recognizer, audio, words):
+    with pytest.raises(InputError, match=words):
+        recognizer.transcribe(audio)
+
+
+def test_a_device_has_two_names(w2v, oracle, tmp_path, xla):
+    clip = write_audio(tmp_path / "a.wav")
+    assert (
+        w2v("transcribe", oracle.folder, clip, "--device", "tpu")[1]
+        .strip()
+        .endswith(oracle.text(clip))
+    )
+    status, _, error = w2v("transcribe", oracle.folder, clip, "--device", "gpu")
+    assert status == 0 if torch.cuda.is_available() else "sees no GPU" in error
+
+
+def test_tuning_a_model_that_says_only_blanks_says_so(w2v, tmp_path, lm):
+    silent = Oracle(tmp_path / "model")
+    silent.model.lm_head.bias[0] = 100
+    silent.model.save_pretrained(silent.folder)
+    write_audio(tmp_path / "a.wav")
+    (tmp_path / "valid.tsv").write_text(".\na.wav\n")
+    (tmp_path / "valid.ltr").write_text("A B |\n")
+    _, out, error = w2v("evaluate", silent.folder, tmp_path, "--lm", lm, "--tune", "valid")
+    assert "only blanks" in error and "Tuned" not in out
+
+
+def test_chinese_subtitles_keep_the_limits_and_the_symbols_times(w2v, oracle, tmp_path):
+    relabelled(oracle, tmp_path / "model", "你好猫狗")
+    clip = write_audio(tmp_path / "a.wav", 10)
+    blocks = w2v("transcribe", tmp_path / "model", clip, "--format", "srt")[1].strip().split("\n\n")
+    best = oracle.log_probs(clip).argmax(1)
+    onsets = np.flatnonzero((best > 3) & (best != np.r_[0, best[:-1]])) / 50
+    shown = 0
+    for block in blocks:
+        _, times, *lines = block.split("\n")
+        assert len(lines) <= 2 and max(map(len, lines)) <= 21
+        assert float(re.match(r"00:00:(\S+)", times)[1].replace(",", ".")) == onsets[shown]
+        shown += len("".join(lines))
+    assert shown == len(onsets) > 100
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(
+    st.lists(st.sampled_from(["猫", "ที่", "ก", "น้ำ"]), min_size=1, max_size=200),
+    st.floats(0.05, 0.5),
+)
+def test_a_cue_never_parts_a_letter_from_its_marks(letters, pace):
+    text = "".join(letters)
+    found = list(cues(Transcript(text, (Word(text, 0, pace * len(text), 1),), 1000)))
+    lines = [line for *_, cue in found for line in cue]
+    assert "".join(lines) == text and all(line[0] in "猫ทกนำ" and len(line) <= 42 for line in lines)
+    assert all(end - start <= 7.51 for start, end, _ in found)

@@ -1,0 +1,34 @@
+"""Counts the clips that fail to decode in the middle of a run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+from w2v_plugin.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+class BadClips:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.faults: dict[tuple[str, int], str] = {}  # by split and clip
+
+    def note(self, split: str, faults: Iterable[tuple[int, str]], quiet: bool = False) -> None:
+        """Names each clip once, and raises when there are more than the limit."""
+        for clip, fault in faults:
+            if (split, clip) in self.faults:
+                continue
+            self.faults[split, clip] = fault
+            if len(self.faults) > self.limit:
+                raise InputError(
+                    f"{fault} With it, more than task.max_bad_clips={self.limit} clips could not "
+                    "be decoded. List them all with `w2v check --decode` and mend them, or raise "
+                    "that limit."
+                )
+            if not quiet:
+                logger.warning(
+                    f"skipping a clip ({len(self.faults)} of at most task.max_bad_clips="
+                    f"{self.limit}): {fault}"
+                )

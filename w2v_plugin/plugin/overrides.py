@@ -1,0 +1,164 @@
+"""Applies the command line's settings, knowing which options exist.
+
+hydra knows only the keys that a YAML file happens to list, so it wants a plus before some real
+options, and takes any made-up one that has a plus.
+"""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from fairseq.dataclass.configs import FairseqConfig
+from fairseq.models import MODEL_DATACLASS_REGISTRY
+from fairseq.optim import OPTIMIZER_REGISTRY
+from fairseq.registry import REGISTRIES
+from hydra.core.override_parser.types import OverrideType
+from omegaconf import OmegaConf, open_dict
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.options import TASK, TaskConfig
+
+REPLACEABLE = ("optimizer", "lr_scheduler")  # groups whose options depend on their `_name`
+_PHASES = ("warmup_steps", "hold_steps", "decay_steps")  # of tri_stage
+
+
+def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any], cfg: Any) -> None:
+    given = {x.key_or_group: x.value() for x in overrides if not x.is_delete()}
+    if _name_of("task", cfg, given) != TASK:
+        stock(overrides, cfg)
+        return
+    known = _options(cfg, given)
+    for group in REPLACEABLE:
+        if f"{group}._name" in given:
+            _check_name(group, given[f"{group}._name"])
+    before = {group: _name_of(group, cfg, {}) for group in REPLACEABLE}
+    for override in overrides:
+        key = override.key_or_group
+        if override.is_delete() or override.is_hydra_override() or override.get_subject_package():
+            stock([override], cfg)
+        elif _is_option(key, known):
+            override.type = OverrideType.CHANGE
+            with open_dict(cfg):
+                if "." in key and cfg.get(key.partition(".")[0]) is None:
+                    cfg[key.partition(".")[0]] = {}
+                stock([override], cfg)
+        elif override.is_add() and _is_users_own(key, known, cfg):
+            stock([override], cfg)
+        else:
+            raise InputError(unknown_option(key, known))
+    for group, name in before.items():
+        if name != _name_of(group, cfg, {}):
+            _drop_foreign(cfg, group, known[group])
+    _mix_phases(cfg, given)
+    for group, names in known.items():  # those that a YAML file lists
+        if names is not None and (unknown := set(_settings(cfg, group)) - names):
+            raise InputError(unknown_option(f"{group}.{min(unknown)}", known))
+
+
+def unknown_option(key: str, known: Mapping[str, Any] | None = None) -> str:
+    """The message for it. Without `known`, it looks among the options that every run has."""
+    nearest = _nearest(key, known or _options(OmegaConf.create(), {}))
+    advice = f"The nearest are {', '.join(nearest)}." if nearest else "See docs/training.md."
+    return f"There is no option {key}. {advice}"
+
+
+def _name_of(group: str, cfg: Any, given: Mapping[str, Any]) -> str | None:
+    return given.get(f"{group}._name") or _settings(cfg, group).get("_name")
+
+
+def _settings(cfg: Any, group: str) -> Any:
+    node = None if OmegaConf.is_missing(cfg, group) else cfg.get(group)
+    return node if node is not None and OmegaConf.is_dict(node) else {}
+
+
+def _check_name(group: str, name: str | None) -> None:
+    names = sorted(REGISTRIES[group]["registry"])
+    if name not in names:
+        raise InputError(f"There is no {group} {name}. Choose one of {', '.join(names)}.")
+
+
+def legacy_defaults(optimizer: str) -> dict[str, Any]:
+    """Optimizers from before hydra, such as `sgd`, declare their options as flags."""
+    parser = argparse.ArgumentParser()
+    OPTIMIZER_REGISTRY[optimizer].add_args(parser)
+    return vars(parser.parse_args([]))
+
+
+def _options(cfg: Any, given: Mapping[str, Any]) -> dict[str, set[str] | None]:
+    """Each group's options; None where a later check will say what is wrong with its name."""
+    known: dict[str, set[str] | None] = {}
+    for group in fields(FairseqConfig):
+        name = _name_of(group.name, cfg, given)
+        if group.name == "task":
+            schema: Any = TaskConfig
+        elif group.name == "model":
+            schema = MODEL_DATACLASS_REGISTRY.get(name)
+        elif group.name in REGISTRIES:
+            schema = REGISTRIES[group.name]["dataclass_registry"].get(name)
+        else:
+            schema = group.default
+        known[group.name] = {x.name for x in fields(schema)} if is_dataclass(schema) else None
+        if group.name == "optimizer" and schema is None and name in OPTIMIZER_REGISTRY:
+            known["optimizer"] = {"_name", "lr", *legacy_defaults(str(name))}
+    return known
+
+
+def _is_option(key: str, known: Mapping[str, set[str] | None]) -> bool:
+    group, *rest = key.split(".")
+    names = known.get(group)
+    return group in known and (not rest or names is None or rest[0] in names)
+
+
+def _is_users_own(key: str, known: Mapping[str, Any], cfg: Any) -> bool:
+    """A key outside fairseq's groups can name a run, or feed an interpolation."""
+    if key.partition(".")[0] in known:
+        return False
+    return "${" + key in str(OmegaConf.to_container(cfg)) or not _nearest(key, known, cutoff=0.9)
+
+
+def _nearest(key: str, known: Mapping[str, Any], cutoff: float = 0.6) -> list[str]:
+    """By the last part above all, as an option is often sought in the wrong group."""
+
+    def likeness(first: str, second: str) -> float:
+        return difflib.SequenceMatcher(None, first, second).ratio()
+
+    group, _, name = key.rpartition(".")
+    found = [
+        (own + 0.2 * likeness(group, other), f"{other}.{option}")
+        for other, options in known.items()
+        for option in options or ()
+        if (own := likeness(name, option)) >= cutoff
+    ]
+    return [option for _, option in sorted(found, reverse=True)[:3]]
+
+
+def _drop_foreign(cfg: Any, group: str, names: set[str] | None) -> None:
+    """The file's settings for the optimizer or scheduler that the command line has replaced."""
+    if names is not None:
+        with open_dict(cfg[group]):
+            for name in cfg[group].keys() - names:
+                del cfg[group][name]
+
+
+def _mix_phases(cfg: Any, given: Mapping[str, Any]) -> None:
+    """tri_stage would ignore a phase's length beside the file's `phase_ratio`.
+
+    The other phases share the remaining updates in their ratio.
+    """
+    ratios = _settings(cfg, "lr_scheduler").get("phase_ratio")
+    fixed = [name for name in _PHASES if f"lr_scheduler.{name}" in given]
+    if not ratios or not fixed:
+        return
+    if "lr_scheduler.phase_ratio" in given:
+        raise InputError(f"Set lr_scheduler.phase_ratio or lr_scheduler.{fixed[0]}, but not both.")
+    schedule = cfg.lr_scheduler
+    free = {name: ratio for name, ratio in zip(_PHASES, ratios, strict=True) if name not in fixed}
+    left = cfg.optimization.max_update - sum(int(schedule[name]) for name in fixed)
+    with open_dict(schedule):
+        schedule.phase_ratio = None
+        for name, ratio in free.items():
+            schedule[name] = max(1, round(left * ratio / (sum(free.values()) or 1)))

@@ -1,0 +1,160 @@
+"""Chooses what a run starts from, such that a rerun neither loses work nor takes the wrong work."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from torch import Tensor
+
+from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
+from w2v_plugin.checkpoints.load import is_hub_name
+from w2v_plugin.checkpoints.native import read_state
+from w2v_plugin.errors import InputError
+from w2v_plugin.train.save_dir import SaveDir, updates_of
+
+logger = logging.getLogger(__name__)
+
+_LAST = "checkpoint_last.pt"  # as `restore_file`, it means the one in `save_dir`
+_RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
+
+
+@dataclass
+class Start:
+    folder: SaveDir
+    restored: dict[str, str] | None = None  # the `restore_file` that this line of runs began with
+    displaced: list[Path] = field(default_factory=list)  # checkpoints that are not of that line
+
+
+def origin_of(model: Checkpoint, source: str, blank: str | None) -> dict[str, Any]:
+    """What a checkpoint records of the model that its run started from."""
+    content = f"{_digest(model.weights)}/{model.vocabulary and model.vocabulary.blank}"
+    return {"source": source, "revision": model.revision, "blank": blank, "content": content}
+
+
+def _digest(weights: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(weights[name].contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def choose_start(cfg: Any, folder: SaveDir) -> Start:
+    """Points `cfg` at the file to start from. A run that resumes needs no other."""
+    options, start = cfg.checkpoint, Start(folder)
+    restore = Path(options.restore_file.replace(".pt", f"{folder.suffix}.pt"))
+    named = options.restore_file != _LAST and restore.resolve() != folder.last.resolve()
+    if options.restore_file != _LAST and options.finetune_from_model:
+        raise InputError("Set checkpoint.restore_file or finetune_from_model, but not both.")
+    if folder.last.exists() and (not named or _began_with(folder, restore)):
+        state = _read_last(folder)
+        if named:
+            logger.info(
+                f"{folder.last} continues checkpoint.restore_file={restore}, so it is resumed in "
+                "its place. To start from that file again, choose another checkpoint.save_dir."
+            )
+            options.restore_file = _LAST
+            options.update(dict.fromkeys(_RESETS, False))
+        elif options.restore_file == _LAST and not options.continue_once:
+            _check_origin(cfg, folder, state["extra_state"].get("origin"))
+        start.restored = state["extra_state"].get("restored")
+        if named and start.restored is None:
+            start.restored = {"path": str(restore.absolute()), "content": ""}
+        source: Path | str | None = folder.last
+    elif options.restore_file != _LAST:
+        if not restore.exists():
+            raise InputError(f"checkpoint.restore_file: there is no file {restore}.")
+        state, source = _read_resumable(restore), restore
+        start.restored = {"path": str(restore.absolute()), "content": _digest(state["model"])}
+        kept = updates_of(state) if _lies_in(folder, restore) else -1
+        start.displaced = [x for x, n in folder.checkpoints().items() if n is None or n > kept]
+    else:
+        source = options.continue_once or options.finetune_from_model
+        if source and not os.path.exists(source):
+            raise InputError(f"There is no file {source} to continue or fine-tune from.")
+        options.finetune_from_model = None  # its weights are all that is wanted
+        own = Path(source).resolve() if source else None
+        start.displaced = [path for path in folder.checkpoints() if path.resolve() != own]
+    if source:
+        cfg.model.w2v_path, cfg.model.blank = str(source), None
+        cfg.model.no_pretrained_weights = False
+    return start
+
+
+def _lies_in(folder: SaveDir, path: Path) -> bool:
+    return path.parent.resolve() == folder.path.resolve()
+
+
+def _read_resumable(path: Path) -> dict[str, Any]:
+    state = read_state(path)
+    if "optimizer_history" not in state:
+        raise InputError(f"{path} holds weights alone. Give it as model.w2v_path.")
+    return state
+
+
+def _read_last(folder: SaveDir) -> dict[str, Any]:
+    try:
+        return _read_resumable(folder.last)
+    except InputError as error:
+        way_out = "The folder has no whole checkpoint: to start anew, move that file away."
+        if newest := folder.newest_whole():
+            way_out = (
+                f"The newest whole checkpoint is at update {newest[1]}. To go on from it, add "
+                f"checkpoint.restore_file={newest[0]}"
+            )
+        raise InputError(f"{error} {way_out}") from None
+
+
+def _began_with(folder: SaveDir, restore: Path) -> bool:
+    """Whether the folder's last checkpoint comes from a run that was given this file."""
+    try:
+        state = _read_resumable(folder.last)
+    except InputError:
+        return False
+    # Release 0.1 recorded only the setting.
+    recorded = {"path": state["cfg"]["checkpoint"]["restore_file"], "content": ""}
+    recorded = state["extra_state"].get("restored") or recorded
+    same_path = Path(recorded["path"]).resolve() == restore.resolve()
+    # The run itself replaces and prunes the files of its own folder.
+    if not recorded["content"] or not restore.exists() or (same_path and _lies_in(folder, restore)):
+        return same_path
+    return recorded["content"] == _digest(_read_resumable(restore)["model"])
+
+
+def _check_origin(cfg: Any, folder: SaveDir, origin: dict[str, Any] | None) -> None:
+    key, source = "checkpoint.finetune_from_model", cfg.checkpoint.finetune_from_model
+    if not source:
+        if OmegaConf.is_missing(cfg.model, "w2v_path"):
+            return
+        key, source = "model.w2v_path", cfg.model.w2v_path
+    if Path(source).resolve() == folder.last.resolve():
+        return
+    if origin is None:
+        logger.warning(
+            f"{folder.last} does not record the model that it started from, so it is resumed "
+            f"whether or not that was {source}. For a new run, choose another checkpoint.save_dir."
+        )
+        return
+    # A branch on the hub may have moved on since, and is still what the user asked for.
+    if is_hub_name(source) and (source, cfg.model.blank) == (origin["source"], origin["blank"]):
+        return
+    try:
+        now = origin_of(load_checkpoint(source, cfg.model.blank), source, cfg.model.blank)
+    except InputError as error:
+        level = logging.INFO if source == origin["source"] else logging.WARNING
+        logger.log(level, f"{key} is not needed to resume, and was not compared: {error}")
+        return
+    if now["content"] != origin["content"]:
+        began = origin["source"] + (" as it was then" if source == origin["source"] else "")
+        raise InputError(
+            f"{folder.last} is from a run that started from {began}, and {key}={source} is another "
+            f"model{', or has another model.blank' * (now['blank'] != origin['blank'])}. To train "
+            f"this one, choose another checkpoint.save_dir. To resume that run, set {key} back, "
+            f"or add checkpoint.restore_file={folder.last.absolute()}"
+        )

@@ -1,0 +1,169 @@
+"""The saves that fairseq's schedule lacks: at a new best score, and however the run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import signal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from fairseq import checkpoint_utils
+from fairseq_cli import train
+
+from w2v_plugin.plugin.resume import Start
+from w2v_plugin.plugin.state import Judge, judge_of
+from w2v_plugin.plugin.summary import summarise
+from w2v_plugin.train.metrics import Diverged
+from w2v_plugin.train.save_dir import read_whole
+from w2v_plugin.train.signals import Signals
+
+if TYPE_CHECKING:
+    from w2v_plugin.plugin.trainer import StaticTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class Saves:
+    """All ranks make the same calls."""
+
+    def __init__(self, trainer: StaticTrainer, start: Start, judge: Judge) -> None:
+        self.trainer, self.start, self.judge = trainer, start, judge
+        self.options = trainer.cfg.checkpoint
+        self.saved_at = 0  # updates, as is the next
+        self.validated_at: int | None = None
+        self.signals = Signals(self._announce)
+        self._begun = self._ended = False
+        # fairseq keeps the best score and the patience on these functions, even between the jobs
+        # of a sweep.
+        self._memory = vars(checkpoint_utils.save_checkpoint)
+        self._memory.pop("best", None)
+        vars(train.should_stop_early).clear()
+
+    def _announce(self, number: int) -> None:
+        if number == signal.SIGINT and self.trainer.settings.rank == 0:
+            logger.warning("Ctrl-C: saving after this update. Press it again to leave at once.")
+
+    def begin(self) -> None:
+        """Nothing in the folder is touched until the run is known to work."""
+        if self._begun:
+            return
+        self._begun = True
+        parallel, writes = self.trainer.parallel, not self.options.no_save
+        parallel.gather(None)  # every rank has read what it resumes
+        best = self._clear_folder() if writes and self.trainer.settings.rank == 0 else None
+        self._memory.pop("best", None)
+        if (best := parallel.gather(best)[0]) is not None:
+            self._memory["best"] = best
+        else:
+            self.validated_at = None
+
+    def _clear_folder(self) -> float | None:
+        """Returns the score to beat, which is the one in `checkpoint_best.pt` itself."""
+        folder, displaced = self.start.folder, self.start.displaced
+        if displaced:
+            logger.warning(
+                f"this run does not continue {', '.join(path.name for path in displaced)}, which "
+                f"now lie in {folder.set_aside(displaced)}"
+            )
+        if not folder.best.exists():
+            return None
+        state, cause = read_whole(folder.best), None
+        if state is None or state["extra_state"]["val_loss"] is None:
+            cause = "it cannot be read"
+        elif self.options.reset_meters or self.options.reset_optimizer:
+            cause = "the run was reset"
+        elif not (cause := self.judge.differs_from(judge_of(state))):
+            return state["extra_state"]["val_loss"]
+        ranked = folder.path.glob(f"checkpoint.best_*{folder.suffix}.pt")
+        logger.warning(
+            f"the comparison for {folder.best.name} starts anew, as {cause}. The old one now lies "
+            f"in {folder.set_aside([folder.best, *ranked])}"
+        )
+        return None
+
+    def _save(self, score: float | None) -> None:
+        checkpoint_utils.save_checkpoint(self.options, self.trainer, self.trainer.epochs, score)
+
+    @property
+    def _unsaved(self) -> bool:
+        return self.trainer.get_num_updates() != self.saved_at
+
+    def keep_if_best(self, score: float | None) -> None:
+        """After fairseq has had its turn to validate and to save."""
+        if score is None or not self._unsaved:
+            return
+        best, sign = self._memory.get("best"), -1 if self.judge.maximize else 1
+        if best is None or sign * score <= sign * best or self.options.keep_best_checkpoints > 0:
+            self._save(score)
+
+    def stop_if_signalled(self) -> None:
+        trainer = self.trainer
+        number = next(filter(None, trainer.parallel.gather(self.signals.received)), 0)
+        if not number:
+            return
+        if trainer.settings.rank == 0:
+            logger.warning(
+                f"{signal.Signals(number).name}: saving at update {trainer.get_num_updates()}; "
+                "rerun to resume"
+            )
+        if self._unsaved:
+            self._save(None)
+        self._end()
+        raise SystemExit(128 + number)
+
+    def finish(self) -> None:
+        """Validates and saves, unless that was done at the last update."""
+        trainer, dataset = self.trainer, self.trainer.cfg.dataset
+        if self._ended or not trainer.get_num_updates():
+            return
+        with self.rescuing():
+            self.begin()
+            if not dataset.disable_validation and self.validated_at != trainer.get_num_updates():
+                subsets = dataset.valid_subset.split(",")
+                scores = train.validate(trainer.cfg, trainer, trainer.task, trainer.epochs, subsets)
+                self._save(scores[0])
+            elif self._unsaved:
+                self._save(None)
+            self._end()
+
+    def _end(self) -> None:
+        self._ended, trainer = True, self.trainer
+        trainer.end()
+        if trainer.settings.rank == 0:
+            summarise(trainer.cfg, self.start.folder, trainer.task, trainer.progress)
+        trainer.parallel.gather(None)  # a launcher kills the rest when one rank has ended
+        self.signals.close()
+        self.start.folder.unlock()
+
+    @contextlib.contextmanager
+    def rescuing(self) -> Iterator[None]:
+        """Saves before an error ends the run, unless the error may have spoilt the state."""
+        try:
+            yield
+        except Exception as error:
+            if not self._ended:
+                self._ended = True
+                try:
+                    self._rescue(error)
+                except Exception as second:
+                    logger.warning(f"the run could not be saved: {second}")
+                self.trainer.progress.bar.close()
+            raise
+
+    def _rescue(self, error: Exception) -> None:
+        trainer = self.trainer
+        together = trainer.parallel.share_failure(error)
+        if not self._unsaved or self.options.no_save:
+            return
+        # Weights that have grown too large give no finite loss, though they are finite themselves.
+        sound = not isinstance(error, Diverged) and not trainer.step.half_applied
+        if all(trainer.parallel.gather(sound)) and (together or not trainer.settings.sharded):
+            trainer.rewind()
+            self._save(None)
+            if trainer.settings.rank == 0:
+                logger.warning(f"saved at update {self.saved_at} before the error; rerun to resume")
+            trainer.parallel.gather(None)
+
+    def extra_state(self) -> dict[str, Any]:
+        return {"restored": self.start.restored, "judge": self.judge._asdict()}

@@ -1,0 +1,53 @@
+"""What a run says last: where its best model is, how good it is, and what to type next."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from typing import Any
+
+from w2v_plugin.corpus.report import counted
+from w2v_plugin.plugin.task import StaticAudioFinetuningTask
+from w2v_plugin.train.history import describe
+from w2v_plugin.train.progress import Progress
+from w2v_plugin.train.save_dir import SaveDir, read_whole, updates_of
+
+logger = logging.getLogger("w2v_plugin")
+
+
+def summarise(
+    cfg: Any, folder: SaveDir, task: StaticAudioFinetuningTask, progress: Progress
+) -> None:
+    lines = []
+    if skipped := task.bad_clips.faults:
+        lines.append(f"{counted(len(skipped), 'clip')} could not be decoded: see the warnings")
+    if cfg.checkpoint.no_save:
+        lines.append("nothing was saved, as checkpoint.no_save is set")
+    elif best := read_whole(folder.best):
+        lines += [*_best(best, folder), *_next(cfg, folder.best, task)]
+    elif last := read_whole(folder.last):
+        lines.append(f"last checkpoint: {folder.last}, at update {updates_of(last)}, not validated")
+        lines += _next(cfg, folder.last, task)
+    if progress.picture and progress.picture.exists():
+        lines.insert(0, f"curves: {progress.picture}")
+    for line in lines:
+        logger.info(line)
+
+
+def _best(state: dict[str, Any], folder: SaveDir) -> list[str]:
+    extra, update = state["extra_state"], updates_of(state)
+    metric = state["cfg"]["checkpoint"]["best_checkpoint_metric"]
+    validations = extra.get("history", {}).get("validations", [])
+    own = {entry["split"]: describe(entry) for entry in validations if entry["update"] == update}
+    scores = "; ".join(own.values()) or f"{metric} {extra['val_loss']:g}"
+    return [f"best checkpoint by {metric}: {folder.best}, at update {update}", f"scores: {scores}"]
+
+
+def _next(cfg: Any, model: object, task: StaticAudioFinetuningTask) -> list[str]:
+    lines = [f"next: {shlex.join(['w2v', 'transcribe', str(model), 'RECORDING'])}"]
+    if not cfg.dataset.disable_validation and task.label_dir.samefile(cfg.task.data):
+        split = cfg.dataset.valid_subset.split(",")[0]
+        words = ["w2v", "evaluate", str(model), cfg.task.data, "--split", split]
+        words += ["--labels", task.labels] * (task.labels != "ltr")
+        lines.insert(0, f"next: {shlex.join(words)}")
+    return lines

@@ -1,0 +1,49 @@
+"""A run's losses, learning rates and validation scores, which checkpoints carry along."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_MOST_POINTS = 1000
+_SCORES = ("loss", "wer", "cer", "per", "blanks")
+
+
+@dataclass
+class History:
+    """Plain data. A long run's updates are merged, `stride` into each point."""
+
+    # Each point's last update, its summed loss in bits, its sample size and its learning rate.
+    points: list[list[float]] = field(default_factory=list)
+    stride: int = 1
+    validations: list[dict[str, Any]] = field(default_factory=list)  # `update`, `split`, scores
+
+    def add_updates(self, update: float, bits: float, size: float, rate: float) -> None:
+        self._merge([update, bits, size, rate])
+        if len(self.points) > _MOST_POINTS:
+            points, self.points, self.stride = self.points, [], 2 * self.stride
+            for point in points:
+                self._merge(point)
+
+    def _merge(self, point: list[float]) -> None:
+        update, bits, size, rate = point
+        if self.points and (self.points[-1][0] - 1) // self.stride == (update - 1) // self.stride:
+            _, earlier_bits, earlier_size, _ = self.points.pop()
+            bits, size = bits + earlier_bits, size + earlier_size
+        self.points.append([update, bits, size, rate])
+
+    def add_validation(self, update: int, split: str, stats: dict[str, Any]) -> dict[str, Any]:
+        scores = {name: float(value) for name, value in stats.items() if name in _SCORES}
+        self.validations.append({"update": update, "split": split, **scores})
+        return self.validations[-1]
+
+
+def error_rates(validation: dict[str, Any]) -> dict[str, float]:
+    """Those that mean something for the model's alphabet, by their usual names."""
+    names = ("per",) if "per" in validation else ("wer", "cer")
+    return {name.upper(): validation[name] for name in names}
+
+
+def describe(validation: dict[str, Any]) -> str:
+    rates = ", ".join(f"{name} {value:.1f}%" for name, value in error_rates(validation).items())
+    return f"{validation['split']} {rates}, loss {validation['loss']:.4g}"

@@ -1,0 +1,100 @@
+"""A run's folder: who may write to it, and which checkpoints it holds."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import itertools
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from w2v_plugin.checkpoints.native import read_state
+from w2v_plugin.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def updates_of(state: dict[str, Any]) -> int:
+    return state["optimizer_history"][-1]["num_updates"]
+
+
+def read_whole(path: Path) -> dict[str, Any] | None:
+    """None for a file that is absent or damaged, or that no run of ours wrote."""
+    try:
+        state = read_state(path)
+    except InputError:
+        return None
+    return state if "optimizer_history" in state else None
+
+
+class SaveDir:
+    def __init__(self, path: str, suffix: str) -> None:
+        self.path, self.suffix = Path(path), suffix
+        self.last = self.path / f"checkpoint_last{suffix}.pt"
+        self.best = self.path / f"checkpoint_best{suffix}.pt"
+        self._lock: IO[bytes] | None = None
+
+    def check_writable(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> InputError:
+        return InputError(
+            f"{self.path.absolute()} cannot be written ({error.strerror}), so nothing could be "
+            "saved. Choose another checkpoint.save_dir; checkpoint.restore_file can name a "
+            "checkpoint in this one."
+        )
+
+    def lock(self) -> None:
+        """The system drops this kind of lock when its process ends, however that happens."""
+        try:
+            file = (self.path / ".lock").open("a+b", buffering=0)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            with file:
+                file.seek(0)
+                owner = file.read().decode(errors="replace")
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise InputError(
+                    f"Another run ({owner}) is saving into {self.path.absolute()}. Stop it, or "
+                    "give this one its own checkpoint.save_dir."
+                ) from None
+            logger.warning(f"{self.path} cannot be locked ({error.strerror}): start no second run")
+            return
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+        self._lock = file
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def checkpoints(self) -> dict[Path, int | None]:
+        """Each one's number of updates; None where it cannot be read."""
+        paths = sorted(x for x in self.path.glob("checkpoint*.pt") if x.stem.endswith(self.suffix))
+        return {x: updates_of(state) if (state := read_whole(x)) else None for x in paths}
+
+    def newest_whole(self) -> tuple[Path, int] | None:
+        whole = [(path, n) for path, n in self.checkpoints().items() if n is not None]
+        return max(whole, key=lambda found: found[1], default=None)
+
+    def set_aside(self, paths: Sequence[Path]) -> Path:
+        """Moves checkpoints that the run would overwrite or prune, and returns their new folder."""
+        folders = (self.path / f"earlier{number}" for number in itertools.count(1))
+        folder = next(folder for folder in folders if not folder.exists())
+        folder.mkdir()
+        # The last one goes last: while it is here, a killed run plans the same move again.
+        for path in sorted(paths, key=self.last.__eq__):
+            path.rename(folder / path.name)
+        return folder

@@ -24,7 +24,6 @@ dataset:
 
 criterion:
   _name: static_ctc
-  post_process: null # by the alphabet
   wer_kenlm_model: null
   wer_lexicon: null
   wer_lm_weight: 2.0

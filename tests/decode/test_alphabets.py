@@ -5,7 +5,9 @@ import re
 import shutil
 import unicodedata
 
+import jiwer
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -121,11 +123,13 @@ def test_training_keeps_phones_apart_and_logs_their_error_rate(w2v, pretrained, 
     )
     scores = run.logged("valid")[-1]
     assert re.search("reference:  (.*)", run.output)[1] in lines.splitlines()
-    assert scores["per"] == pytest.approx(scores["uer"], rel=0.05)  # but for special symbols
+    heard = Recognizer.load(tmp_path / "checkpoint_last.pt").transcribe(
+        sorted(data.glob("valid*.wav"))
+    )
+    expected = jiwer.wer(lines.splitlines(), [x.text for x in heard])
+    assert scores["per"] == pytest.approx(100 * expected, abs=0.01)
     (line,) = rates(w2v, tmp_path / "checkpoint_last.pt", data, "--labels", "phn")
     assert line.startswith(f"PER {scores['per']:.2f}%") and f"{len(lines.split())} phones" in line
-
-    import torch
 
     state = run.state()
     state["w2v_plugin"]["vocabulary"]["post_process"] = "letter"  # as release 0.1 wrote it

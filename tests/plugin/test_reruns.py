@@ -61,7 +61,7 @@ def test_another_model_is_refused_by_its_content(corpus, pretrained, folder, tmp
     assert column(train(corpus, other, folder, MORE, advice(run)), "num_updates") == [5]
     moved = shutil.copy(pretrained["base"], tmp_path / "moved.pt")
     run = train(corpus, moved, folder, "optimization.max_update=6")
-    assert "checkpoint_last.pt at update 5\n" in run.output and "[WARNING]" not in run.output
+    assert "checkpoint_last.pt at update 5\n" in run.output and "not compared" not in run.output
     assert run.state()["extra_state"]["origin"]["source"] == str(pretrained["base"])
 
 

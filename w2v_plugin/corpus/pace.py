@@ -54,9 +54,9 @@ def _shifted(audio: np.ndarray, text: np.ndarray) -> tuple[int, int, int, float,
         stop = int((sums - np.minimum.accumulate(sums)).argmax())
         first = int(sums[: stop + 1].argmin())
         rows = first + np.flatnonzero(np.isfinite(audio + moved)[first:stop])
-        if len(rows) >= _FEWEST:
+        if len(rows) >= _FEWEST and audio[rows].std() > _VARIED / 2:
             as_is, shifted = (_correlation(audio[rows], x[rows]) for x in (text, moved))
-            lead = (np.arctanh(shifted) - np.arctanh(as_is)) * np.sqrt((len(rows) - 3) / 2)
+            lead = (np.arctanh(shifted) - np.arctanh(max(as_is, 0))) * np.sqrt((len(rows) - 3) / 2)
             # The stretch is the best of many, so a longer file must show more.
             if as_is < _GOOD < shifted and lead > max(_SURE, np.sqrt(3 * np.log(len(audio)))):
                 found.append((lead, (shift, first, stop - 1, as_is, shifted)))

@@ -38,20 +38,27 @@ def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any],
     before = {group: _name_of(group, cfg, {}) for group in REPLACEABLE}
     for override in overrides:
         key = override.key_or_group
+        group, _, name = key.partition(".")
+        if (
+            override.is_delete()
+            and name in (known.get(group) or ())
+            and name not in _settings(cfg, group)
+        ):
+            continue  # it has its default already
         if override.is_delete() or override.is_hydra_override() or override.get_subject_package():
             stock([override], cfg)
         elif _is_option(key, known):
             override.type = OverrideType.CHANGE
             with open_dict(cfg):
-                if "." in key and cfg.get(key.partition(".")[0]) is None:
-                    cfg[key.partition(".")[0]] = {}
+                if name and cfg.get(group) is None:
+                    cfg[group] = {}
                 stock([override], cfg)
         elif override.is_add() and _is_users_own(key, known, cfg):
             stock([override], cfg)
         else:
             raise InputError(unknown_option(key, known))
-    for group, name in before.items():
-        if name != _name_of(group, cfg, {}):
+    for group, old in before.items():
+        if old != _name_of(group, cfg, {}):
             _drop_foreign(cfg, group, known[group])
     _mix_phases(cfg, given)
     for group, names in known.items():  # those that a YAML file lists
@@ -67,7 +74,7 @@ def unknown_option(key: str, known: Mapping[str, Any] | None = None) -> str:
 
 
 def _name_of(group: str, cfg: Any, given: Mapping[str, Any]) -> str | None:
-    return given.get(f"{group}._name") or _settings(cfg, group).get("_name")
+    return given.get(f"{group}._name") or getattr(_settings(cfg, group), "_name", None)
 
 
 def _settings(cfg: Any, group: str) -> Any:
@@ -149,13 +156,13 @@ def _mix_phases(cfg: Any, given: Mapping[str, Any]) -> None:
 
     The other phases share the remaining updates in their ratio.
     """
-    ratios = _settings(cfg, "lr_scheduler").get("phase_ratio")
+    schedule = _settings(cfg, "lr_scheduler")
+    ratios = schedule.phase_ratio if "phase_ratio" in schedule else None
     fixed = [name for name in _PHASES if f"lr_scheduler.{name}" in given]
     if not ratios or not fixed:
         return
     if "lr_scheduler.phase_ratio" in given:
         raise InputError(f"Set lr_scheduler.phase_ratio or lr_scheduler.{fixed[0]}, but not both.")
-    schedule = cfg.lr_scheduler
     free = {name: ratio for name, ratio in zip(_PHASES, ratios, strict=True) if name not in fixed}
     left = cfg.optimization.max_update - sum(int(schedule[name]) for name in fixed)
     with open_dict(schedule):

@@ -25,6 +25,7 @@ from w2v_plugin.corpus.vocabulary import Vocabulary
 SMALL = {"dataset.max_tokens": 64000, "distributed_training.distributed_world_size": 1}
 
 
+@pytest.mark.slow
 def test_the_printed_command_is_the_same_run(corpus, pretrained, tmp_path):
     data = shutil.copytree(corpus, tmp_path / "it's, é")
     command = [BIN / "w2v", "train", data, "optimization.max_update=2", "--device", "cpu"]

@@ -80,9 +80,8 @@ def test_a_perfect_hypothesis_scores_zero_and_exports_score_alike(w2v, oracle, t
     assert rates(w2v, tmp_path / "out", *scored, kind) == before
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "nukta" else pytest.param(x, marks=pytest.mark.slow) for x in ALPHABETS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALPHABETS)
 def test_an_export_to_fairseq_has_the_same_alphabet(w2v, oracle, tmp_path, name):
     relabelled(oracle, tmp_path / "model", ALPHABETS[name][0])
     assert w2v("export", tmp_path / "model", tmp_path / "out", "--to", "fairseq")[0] == 0

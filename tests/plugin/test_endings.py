@@ -66,12 +66,12 @@ def assert_stopped(run, number):
     assert updates(run) == column(run, "num_updates")[-1]
 
 
-def signals(quick):
+def signals(*quick):
     names = "SIGINT", "SIGHUP", "SIGUSR1"
     return [pytest.param(signal.Signals[x], id=x, marks=() if x in quick else slow) for x in names]
 
 
-@pytest.mark.parametrize("number", signals(("SIGINT", "SIGHUP", "SIGUSR1")))
+@pytest.mark.parametrize("number", signals("SIGINT", "SIGHUP", "SIGUSR1"))
 def test_a_signal_saves(corpus, pretrained, tmp_path, number):
     job = start(corpus, pretrained["base"], tmp_path, LONG, RARELY)
     job.wait_for('"num_updates": "3"')
@@ -80,7 +80,7 @@ def test_a_signal_saves(corpus, pretrained, tmp_path, number):
     assert f"{number.name}: saving at update {updates(run)}" in run.output
 
 
-@pytest.mark.parametrize("number", signals(("SIGUSR1",)))
+@pytest.mark.parametrize("number", signals())
 def test_a_signal_saves_on_xla(corpus, pretrained, tmp_path, xla, number):
     job = start(corpus, pretrained["base"], tmp_path, LONG, RARELY, "device=tpu", TWO, **on_xla(2))
     job.wait_for('"num_updates": "3"')
@@ -93,7 +93,7 @@ def two_ranks(command, folder, **options):
     return [Job(command, folder, env={**world, "RANK": rank}, **options) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("number", signals(("SIGHUP",)))
+@pytest.mark.parametrize("number", signals("SIGHUP"))
 def test_a_signal_to_one_rank_saves(corpus, pretrained, tmp_path, number):
     ranks = two_ranks(train_command(corpus, pretrained["base"], tmp_path, LONG, RARELY), tmp_path)
     ranks[0].wait_for('"num_updates": "3"')
@@ -107,7 +107,7 @@ def spawn_in_own_group():
     two_gpus()
 
 
-@pytest.mark.parametrize("number", signals(("SIGINT",)))
+@pytest.mark.parametrize("number", signals())
 def test_a_terminals_signal_to_a_launcher_and_its_ranks_saves(corpus, pretrained, tmp_path, number):
     job = start(corpus, pretrained["base"], tmp_path, LONG, RARELY, TWO, prelude=spawn_in_own_group)
     job.wait_for('"num_updates": "3"')
@@ -168,8 +168,8 @@ def fail_in(place, call, rank=None):
     "place,call,saved",
     [
         ("batching.batches.PackedSplit.load", 6, 2),  # the second batch of an update
-        ("train.step.Step._accumulate", 6, 2),
-        ("train.validation.Scorer.counts", 1, 3),
+        pytest.param("train.step.Step._accumulate", 6, 2, marks=slow),
+        pytest.param("train.validation.Scorer.counts", 1, 3, marks=slow),
     ],
 )
 def test_an_error_saves_first_and_the_rerun_equals_an_unbroken_run(
@@ -228,7 +228,8 @@ def without(data, folder, split, clip):
     "mode,how",
     [
         ((), {}),
-        (("task.feature_cache_gb=0",), {"ranks": 2}),
+        (("task.feature_cache_gb=0",), {}),
+        pytest.param((), {"ranks": 2}, marks=slow),
         pytest.param(("device=tpu", TWO), on_xla(2), marks=slow),
     ],
 )

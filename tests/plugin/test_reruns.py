@@ -149,6 +149,7 @@ def test_an_ascii_locale_just_works(pretrained, tmp_path):
     assert re.search("reference: .*ж", execute(evaluate, tmp_path, env=ascii_only).output)
 
 
+@pytest.mark.slow
 def test_the_jobs_of_a_sweep_share_nothing(corpus, pretrained, tmp_path):
     command = train_command(corpus, pretrained["base"], "checkpoints", "optimization.lr=[0.01],[0]")
     command = [word for word in command if not str(word).startswith("hydra.run.dir")]

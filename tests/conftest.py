@@ -28,9 +28,9 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish(session):
     """Open XLA first: once a backward pass has run on the CPU, none on XLA works."""
     if HAS_XLA and any({"xla", "device"} & set(item.fixturenames) for item in session.items):
-        import torch_xla
+        from w2v_plugin.backends import open_backend
 
-        torch_xla.device()
+        open_backend("xla")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -44,6 +44,8 @@ class Xla(Backend):
     def open(cls, name: str, for_training: bool) -> Backend:
         if for_training and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
             raise InputError(_SEVERAL_HOSTS)
+        if runtime.device_type() == "CPU":
+            _avoid_bf16_instructions()
         if _can_store_programs():
             _keep_programs()
         if not for_training:
@@ -154,6 +156,13 @@ class Xla(Backend):
 
 def _replays() -> bool:
     return os.environ.get("W2V_XLA_REPLAY") != "0"
+
+
+def _avoid_bf16_instructions() -> None:
+    """With AVX512-BF16, XLA leaves bf16 products for XNNPACK, and then fails on some of them."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "--xla_cpu_max_isa" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_max_isa=AVX512"
 
 
 def _can_store_programs() -> bool:

@@ -14,6 +14,7 @@ from matplotlib.image import imread
 
 from tests.plugin.helpers import column
 from tests.support import environment, train, train_command
+from w2v_plugin.train.curves import draw
 from w2v_plugin.train.history import History
 
 
@@ -62,6 +63,14 @@ def test_the_history_and_its_picture_go_on_after_a_resume(corpus, pretrained, tm
     logged = [x for run in runs for x in column(run, "cer", "valid")]
     assert [x["cer"] for x in history["validations"]] == pytest.approx(logged, rel=1e-4)
     assert pictures[0].shape == pictures[1].shape and (pictures[0] != pictures[1]).any()
+
+
+@pytest.mark.parametrize("loss", [0.0, np.inf, np.nan])
+def test_a_run_whose_updates_were_all_skipped_is_drawn(tmp_path, loss):
+    history = History()
+    history.add_validation(3, "_dev$1$", {"loss": loss, "wer": 100, "cer": 100, "blanks": 100})
+    draw(history, tmp_path / "curves.png")
+    assert imread(tmp_path / "curves.png").shape[:2] == (800, 800)
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import pty
@@ -70,14 +69,13 @@ def _run(argv: list[str]) -> tuple[int, str]:
             os.close(writer)
         try:
             _relay(output, ending)
+            process.wait()
         except KeyboardInterrupt:
             process.terminate()  # not SIGINT: it may have had one, and a second would not save
             _relay(output, ending)
             raise
         finally:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0 if sys.exc_info()[0] else None)
-            process.kill()
+            process.kill()  # after a second interrupt
             process.wait()
     return process.returncode, "".join(ending).replace("\r", "\n")
 

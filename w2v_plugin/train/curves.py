@@ -39,7 +39,8 @@ def draw(history: History, path: Path) -> None:
         (rates, "learning rate"),
     ):
         axes.set_ylabel(title)
-        axes.set_ylim(0, 1.05 * axes.dataLim.ymax if axes.dataLim.ymax > 0 else 1)
+        top = axes.dataLim.y1  # minus infinity if nothing finite was drawn
+        axes.set_ylim(0, 1.05 * top if top > 0 else 1)
         axes.grid(alpha=0.3)
         if axes is not rates and axes.lines:
             axes.legend(loc="upper right")

@@ -88,6 +88,12 @@ def _restore_typing_io() -> None:
     sys.modules.setdefault("typing.io", module)
 
 
+def _quieten_ctrl_c() -> None:
+    """The imports take seconds, and an interrupt in them would print pages of traceback."""
+    report = sys.excepthook
+    sys.excepthook = lambda kind, *rest: None if kind is KeyboardInterrupt else report(kind, *rest)
+
+
 def _after_import(module: "ModuleType") -> None:
     if module.__name__ == "hydra.core.plugins" and sys.version_info >= (3, 12):
         _mend_plugin_scan(module)
@@ -119,6 +125,8 @@ class _Finder:
             _active.add(library)
             if library == "hydra" and sys.version_info >= (3, 13):
                 _restore_typing_io()
+        if name == "fairseq_cli.hydra_train" and any("w2v_plugin" in word for word in sys.argv[1:]):
+            _quieten_ctrl_c()
         if library in _active or library == "fairseq_cli":
             self._wrap(spec.loader)
         return spec

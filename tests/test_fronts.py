@@ -110,3 +110,23 @@ def test_a_bad_setting_raises_its_message(corpus, pretrained, tmp_path, monkeypa
         finetune(corpus, pretrained["base"], overrides=["model.mask_probb=1"])
     with pytest.raises(InputError, match="set by --model already"):
         finetune(corpus, pretrained["base"], overrides={"model.w2v_path": "x"})
+    with pytest.raises(InputError, match="makes one run"):
+        finetune(corpus, pretrained["base"], overrides=["--multirun"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options,expected",
+    [
+        ({"hydra.run.dir": "run"}, "run/checkpoints/checkpoint_best.pt"),
+        ({"dataset.disable_validation": True}, "checkpoints/checkpoint_last.pt"),
+        ({"checkpoint.no_save": True}, None),
+    ],
+)
+def test_the_result_is_this_runs_own(corpus, pretrained, tmp_path, monkeypatch, options, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/checkpoint_best-other.pt").touch()
+    overrides = {**SMALL, **options, "optimization.max_update": 2}
+    found = finetune(corpus, pretrained["base"], recipe="demo", device="cpu", overrides=overrides)
+    assert (found and found.resolve()) == (expected and tmp_path / expected)

@@ -100,38 +100,44 @@ def test_a_language_models_words_are_spelt_in_either_form(oracle, tmp_path, lm, 
     assert recognizer.decoder.known_words == {f"ক{YYA}", f"{YYA}ক"}
 
 
-def test_words_are_no_reference_for_phones(w2v, oracle, tmp_path):
-    relabelled(oracle, tmp_path / "model", ALPHABETS["phones"][0])
+def test_phones_make_words_if_the_user_says_so():
+    assert choose_post_process(["|", "sh", "ih"], "letter", "phn", meant=True) == "letter"
+
+
+@pytest.mark.parametrize("kind,text", [("wrd", "the ship"), ("ltr", "p i t | t i p |")])
+def test_words_are_no_reference_for_phones(w2v, oracle, tmp_path, kind, text):
+    relabelled(oracle, tmp_path / "model", ("|", "ih", "p", "t"))
+    phonemes = {"tokenizer_class": "Wav2Vec2PhonemeCTCTokenizer", "word_delimiter_token": "|"}
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(phonemes))
     write_audio(tmp_path / "a.wav")
     (tmp_path / "valid.tsv").write_text(".\na.wav\n")
-    (tmp_path / "valid.wrd").write_text("the ship\n")
-    status, _, error = w2v("evaluate", tmp_path / "model", tmp_path, "--labels", "wrd")
+    (tmp_path / f"valid.{kind}").write_text(text)
+    status, _, error = w2v("evaluate", tmp_path / "model", tmp_path, "--labels", kind)
     assert status == 1 and "--labels phn" in error
 
 
-@pytest.mark.parametrize("phones", [("sh", "ih", "p", "ae", "t", "sil"), "ʃɪpætə"])
+@pytest.mark.parametrize("phones", [("sh", "ih", "p", "ae", "t", "|"), "ʃɪpætə"])
 def test_training_keeps_phones_apart_and_logs_their_error_rate(w2v, pretrained, tmp_path, phones):
     data, names = write_corpus(tmp_path / "data"), dict(zip("abcde|", phones, strict=True))
     for name in ("train.ltr", "valid.ltr", "dict.ltr.txt"):
         text = "".join(names.get(c, c) for c in (data / name).read_text())
         (data / name.replace("ltr", "phn")).write_text(text)
     options = "task.labels=phn", "checkpoint.best_checkpoint_metric=per"
-    run, lines = (
-        train(data, pretrained["base"], tmp_path, *options),
-        (data / "valid.phn").read_text(),
-    )
+    run = train(data, pretrained["base"], tmp_path, *options)
+    lines = (data / "valid.phn").read_text().replace(" |", "")
     scores = run.logged("valid")[-1]
     assert re.search("reference:  (.*)", run.output)[1] in lines.splitlines()
     heard = Recognizer.load(tmp_path / "checkpoint_last.pt").transcribe(
         sorted(data.glob("valid*.wav"))
     )
-    expected = jiwer.wer(lines.splitlines(), [x.text for x in heard])
+    expected = jiwer.wer(lines.splitlines(), [x.text.replace("|", "") for x in heard])
     assert scores["per"] == pytest.approx(100 * expected, abs=0.01)
-    (line,) = rates(w2v, tmp_path / "checkpoint_last.pt", data, "--labels", "phn")
+    (line,) = rates(w2v, tmp_path / "checkpoint_last.pt", data)
     assert line.startswith(f"PER {scores['per']:.2f}%") and f"{len(lines.split())} phones" in line
 
     state = run.state()
     state["w2v_plugin"]["vocabulary"]["post_process"] = "letter"  # as release 0.1 wrote it
+    del state["extra_state"]["judge"]
     torch.save(state, tmp_path / "old.pt")
     assert rates(w2v, tmp_path / "old.pt", data, "--labels", "phn") == [line]
 
@@ -141,7 +147,7 @@ def test_training_keeps_phones_apart_and_logs_their_error_rate(w2v, pretrained, 
     [
         ("| a ch <noise>", None, "ltr", "letter"),
         ("| sh ih", None, "phn", "none"),
-        ("| sh ih", "letter", "phn", "letter"),
+        ("| sh ih", "letter", "phn", "none"),
         ("sh ih p", "letter", None, "none"),
         ("a b [noise]", None, None, "letter"),
         ("ก า ที่", None, None, "letter"),

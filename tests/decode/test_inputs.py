@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 import subprocess
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -30,11 +31,22 @@ def test_every_form_gives_the_files_transcript(recognizer, tmp_path):
     with path.open("rb") as file:
         forms = [content, bytearray(content), io.BytesIO(content), file]
         forms += [{"array": x, "sampling_rate": 8000, "path": "gone"} for x in (array, [*array])]
+        forms += [{"array": array, "sampling_rate": 8000.0}]
         forms += [{"bytes": content, "path": "gone"}, {"bytes": None, "path": str(path)}]
         assert [recognizer.transcribe(x).text for x in forms] == [
             recognizer.transcribe(path).text
-        ] * 8
+        ] * 9
     assert recognizer.transcribe(content).duration == 1 and recognizer.transcribe(content).text
+
+
+def test_a_transcript_has_the_fields_of_the_first_release(recognizer):
+    assert list(asdict(recognizer.transcribe(noise(1)))) == ["text", "words", "duration"]
+
+
+@pytest.mark.parametrize("rate", [0, 8000.5, "8000", float("nan")])
+def test_a_rate_that_is_no_whole_number_is_refused(recognizer, rate):
+    with pytest.raises(InputError, match="must be positive and whole"):
+        recognizer.transcribe({"array": noise(1), "sampling_rate": rate})
 
 
 def test_files_may_be_closed_as_soon_as_they_are_handed_over(recognizer, tmp_path):

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import signal
+import subprocess
 import time
 
 import numpy as np
@@ -13,11 +14,12 @@ import torch
 from tests.plugin.helpers import ALL_RANDOMNESS, NO_RANDOMNESS, SGD, column, distance, on_xla
 from tests.plugin.test_clusters import two_gpus
 from tests.plugin.test_faults import LONG, spoil, updates
-from tests.support import Job, free_port, start, train, train_command, write_corpus
+from tests.support import Job, environment, free_port, start, train, train_command, write_corpus
 
 slow = pytest.mark.slow
 SHARDED = "distributed_training.ddp_backend=fully_sharded"
 RARELY = "dataset.validate_interval=1000"
+NO_LAST = "checkpoint.no_last_checkpoints=true"
 TWO = "distributed_training.distributed_world_size=2"
 
 
@@ -122,6 +124,58 @@ def test_under_nohup_a_hang_up_changes_nothing(corpus, pretrained, tmp_path):
     os.kill(job.process.pid, signal.SIGHUP)
     job.process.terminate()
     assert_stopped(job.finish(check=False), signal.SIGTERM)
+
+
+def test_no_last_checkpoints_gives_way_to_a_signal(corpus, pretrained, tmp_path):
+    arguments = corpus, pretrained["base"], tmp_path, RARELY, NO_LAST
+    job = start(*arguments, LONG, "checkpoint.save_interval_updates=1")
+    job.wait_for('"num_updates": "3"')
+    job.process.terminate()
+    assert_stopped(run := job.finish(check=False), signal.SIGTERM)
+    more = updates(run) + 1
+    assert updates(train(*arguments, f"optimization.max_update={more}")) == more
+
+
+@pytest.mark.parametrize("validates,left", [(True, "best"), (False, "last")])
+def test_no_last_checkpoints_leaves_one(corpus, pretrained, tmp_path, validates, left):
+    train(
+        corpus, pretrained["base"], tmp_path, NO_LAST, f"dataset.disable_validation={not validates}"
+    )
+    assert [path.name for path in tmp_path.glob("*.pt")] == [f"checkpoint_{left}.pt"]
+
+
+def stop_at_the_second_split(number):
+    from w2v_plugin.plugin.trainer import StaticTrainer
+
+    stock = StaticTrainer.get_valid_iterator
+
+    def get_valid_iterator(self, subset):
+        if subset == "train":
+            signal.raise_signal(number) if number else 1 / 0
+        return stock(self, subset)
+
+    StaticTrainer.get_valid_iterator = get_valid_iterator
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(0, marks=slow)])
+def test_a_score_that_was_logged_is_kept_though_the_next_split_is_cut_off(
+    corpus, pretrained, tmp_path, number
+):
+    options = LONG, "dataset.valid_subset='valid,train'", "dataset.validate_interval_updates=2"
+    stop = functools.partial(stop_at_the_second_split, number)
+    run = train(corpus, pretrained["base"], tmp_path, *options, prelude=stop, check=False)
+    (scores,), best = run.logged("valid"), run.state("checkpoint_best.pt")
+    assert run.status and best["extra_state"]["val_loss"] == pytest.approx(scores["wer"])
+
+
+def test_ctrl_c_during_the_imports_is_quiet(corpus, pretrained, tmp_path):
+    command = list(map(str, train_command(corpus, pretrained["base"], tmp_path)))
+    env = environment(PYTHONPROFILEIMPORTTIME=1)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        assert any("hydra" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == -signal.SIGINT
 
 
 def hang_in_native_code():

@@ -1,5 +1,6 @@
 """A command that is run again, perhaps changed, loses nothing and resumes nothing else."""
 
+import functools
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from tests.plugin.helpers import column
+from tests.plugin.test_endings import fail_in
 from tests.plugin.test_faults import LONG, updates
 from tests.support import BIN, execute, start, train, train_command, write_corpus, write_split
 
@@ -107,11 +109,35 @@ def test_going_back_on_purpose_keeps_the_newer_checkpoints(corpus, pretrained, f
     assert column(train(corpus, pretrained["base"], folder, back, MORE), "num_updates") == [5]
 
 
+def test_an_error_at_the_start_leaves_the_folder_as_it_was(corpus, pretrained, folder):
+    before, back = contents(folder), f"checkpoint.restore_file={folder / 'checkpoint_1_2.pt'}"
+    fault = functools.partial(fail_in, "plugin.trainer.start", 1)
+    run = train(corpus, pretrained["base"], folder, back, prelude=fault, check=False)
+    assert "an injected fault" in run.output and contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "name", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in ("last", "1_2"))]
+)
+def test_a_reset_in_the_same_folder_acts_once_and_keeps_the_old(corpus, pretrained, folder, name):
+    before, options = contents(folder), [*KEEP_EACH, "checkpoint.reset_optimizer=true"]
+    options += [f"checkpoint.restore_file={folder}/checkpoint_{name}.pt"] if name else []
+    for limit, expected in ((2, [1, 2]), (3, [3]), (4, [4])):
+        run = train(
+            corpus, pretrained["base"], folder, *options, f"optimization.max_update={limit}"
+        )
+        assert column(run, "num_updates") == expected
+    assert contents(folder / "earlier1") == before and not (folder / "earlier2").exists()
+
+
 def test_a_start_from_nothing_keeps_what_the_folder_held(corpus, pretrained, folder):
     (folder / "checkpoint_last.pt").unlink()
-    before = contents(folder)
+    before, others = contents(folder), ("checkpoint_last-other.pt", "checkpoint_mine.pt")
+    for name in others:
+        shutil.copy(folder / "checkpoint_best.pt", folder / name)
     run = train(corpus, pretrained["large"], folder)
     assert contents(folder / "earlier1") == before and "earlier1" in run.output
+    assert contents(folder).keys() > set(others)
 
 
 def test_a_last_checkpoint_cut_short_names_the_newest_whole_one(corpus, pretrained, folder):

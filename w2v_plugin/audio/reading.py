@@ -6,6 +6,7 @@ A location is a path, or fairseq's `archive.zip:offset:length` for a file stored
 from __future__ import annotations
 
 import logging
+import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -83,8 +84,9 @@ def convert(array: np.ndarray, rate: int, sample_rate: int) -> np.ndarray:
         )
     if array.ndim == 2 and 0 < array.shape[0] < array.shape[1]:
         raise InputError(f"audio of shape {array.shape} has its channels first. Transpose it.")
-    if rate <= 0:
-        raise InputError(f"the sample rate must be positive, not {rate}.")
+    if not isinstance(rate, numbers.Real) or not (rate > 0 and float(rate).is_integer()):
+        raise InputError(f"the sample rate must be positive and whole, not {rate!r}.")
+    rate = int(rate)
     if array.dtype.kind != "f":
         if array.dtype.itemsize > 4:
             raise InputError(f"{array.dtype} audio has no known scale. Pass floats or int16.")

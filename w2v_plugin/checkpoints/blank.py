@@ -53,7 +53,7 @@ def find_blank(
     logger.log(
         logging.INFO if blank == stated else logging.WARNING,
         "%s: the blank is output %d, %s. Without speech the model gives its padding token %s "
-        "%.1f%% and %s %.1f%%. To choose another, set model.blank or --blank.",
+        "%.1f%% and %s %.1f%%. To choose another, give its number as model.blank or --blank.",
         *(where, blank, tokens[blank], tokens[stated], 100 * shares[stated]),
         *(tokens[rival], 100 * shares[rival]),
     )

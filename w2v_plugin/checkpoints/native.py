@@ -74,8 +74,8 @@ def from_native(state: dict[str, Any], where: object) -> Checkpoint:
     weights = checked_weights(weights, model_spec.architecture, len(model_spec.vocabulary), where)
     # Release 0.1 recorded `letter` for phones and word pieces too, unless it was told otherwise.
     kind = first_text(fields(fields(state.get("cfg")).get("task")).get("labels"))
-    alphabet = model_spec.vocabulary
-    post_process = choose_post_process(alphabet.symbols, alphabet.post_process, kind)
+    alphabet, meant = model_spec.vocabulary, "judge" in fields(state.get("extra_state"))
+    post_process = choose_post_process(alphabet.symbols, alphabet.post_process, kind, meant)
     return replace(
         model_spec, weights=weights, vocabulary=replace(alphabet, post_process=post_process)
     )

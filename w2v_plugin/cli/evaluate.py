@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from w2v_plugin.cli.recognition import add_model_arguments, clock, load_recognizer, progress_bar
+from w2v_plugin.corpus.spacing import PHONE_KINDS
+from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary
 from w2v_plugin.decode.formats import printable, table_row
 from w2v_plugin.errors import InputError
 
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="the folder of manifests")
     parser.add_argument("--split", default="valid", metavar="NAME", help="default: valid")
     parser.add_argument(
-        "--labels", default="ltr", metavar="SUFFIX", help="of the label files (default: ltr)"
+        "--labels", metavar="SUFFIX", help="of the label files (default: ltr, or phn for phones)"
     )
     parser.add_argument(
         "--worst", type=int, default=5, metavar="N", help="clips to show (default: 5)"
@@ -45,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
     recognizer = load_recognizer(args)
     rate = recognizer.sample_rate
     names = dict.fromkeys(name for name in (args.split, args.tune) if name is not None)
-    splits = {name: load_split(args.data, name, args.labels, None, rate) for name in names}
+    labels = args.labels or _usual_labels(args, recognizer.vocabulary)
+    splits = {name: load_split(args.data, name, labels, None, rate) for name in names}
     seconds = {name: float(split.samples.sum()) / rate for name, split in splits.items()}
     if args.tune is not None:
         with logging_redirect_tqdm(), progress_bar("Tuning", seconds[args.tune]) as bar:
@@ -63,6 +66,12 @@ def run(args: argparse.Namespace) -> int:
     print(f"{args.split}: {len(result.clips)} clips, {clock(seconds[args.split])} of audio")
     _report(result, args.worst)
     return 0
+
+
+def _usual_labels(args: argparse.Namespace, vocabulary: Vocabulary) -> str:
+    """A model of phones is scored on phones, unless a language model makes words of them."""
+    kinds = PHONE_KINDS if vocabulary.post_process in SPACED and args.lm is None else ()
+    return next((x for x in kinds if (args.data / f"{args.split}.{x}").exists()), "ltr")
 
 
 def _check(args: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ import os
 import pty
 import subprocess
 import sys
+import tempfile
 import tty
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import IO
 
 from w2v_plugin.cli.train_command import setting, write_command
 from w2v_plugin.errors import InputError
+from w2v_plugin.train.save_dir import RESULT_VARIABLE
 
 _KEPT_LINES = 40
 
@@ -38,20 +40,23 @@ def finetune(
         overrides = [setting(key, value) for key, value in overrides.items()]
     elif isinstance(overrides, str):
         overrides = [overrides]
+    if "--multirun" in overrides:
+        raise InputError("finetune makes one run. For a sweep, call it with each value and `out`.")
     folder = None if out is None else Path(out)
     command = write_command(Path(data), os.fspath(model), folder, recipe, device, overrides)
     print(command, flush=True)
-    status, ending = _run(command.argv())
+    with tempfile.NamedTemporaryFile() as result:
+        status, ending = _run(command.argv(), result.name)
+        saved = result.read()
     if status:
         _, named, message = ("\n" + ending).rpartition("\nerror: ")
         if named and status == 1:
             raise InputError(message.strip())
         raise RuntimeError(f"Training ended with status {status}. Its last lines:\n{ending}")
-    saved = (command.save_dir.glob(f"checkpoint_{kind}*.pt") for kind in ("best", "last"))
-    return next((path for paths in saved for path in sorted(paths)), None)
+    return Path(os.fsdecode(saved)) if saved else None
 
 
-def _run(argv: list[str]) -> tuple[int, str]:
+def _run(argv: list[str], result: str) -> tuple[int, str]:
     """A notebook shows only what goes to `sys.stdout`, and redraws a line as terminals do."""
     if sys.stdout.isatty() or "ipykernel" in sys.modules:
         reader, writer = pty.openpty()
@@ -62,6 +67,7 @@ def _run(argv: list[str]) -> tuple[int, str]:
     with open(reader, encoding="utf-8", errors="replace", newline="") as output:
         try:
             environment = {**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"}
+            environment[RESULT_VARIABLE] = result
             process = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer, env=environment
             )

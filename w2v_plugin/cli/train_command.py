@@ -24,7 +24,6 @@ _OWN_OPTIONS = {"task.data": "DATA", "model.w2v_path": "--model"}
 
 class Command(NamedTuple):
     words: list[str]
-    save_dir: Path
     remarks: list[str]  # what was chosen, and why
 
     def __str__(self) -> str:
@@ -72,7 +71,8 @@ def write_command(
     device = recipe_name(given.get("device") or (best_present() if device == "auto" else device))
     splits, remarks = find_splits(data), []
     settings: dict[str, object] = {"device": device, "task.data": data, "model.w2v_path": model}
-    save_dir = Path(given.get("checkpoint.save_dir") or out or "checkpoints")
+    usual = Path(given.get("hydra.run.dir", ""), "checkpoints")
+    save_dir = Path(given.get("checkpoint.save_dir") or out or usual)
     if out is not None:
         settings["checkpoint.save_dir"] = out
     if "task.labels" not in given and (labels := guess_labels(data)) != "ltr":
@@ -87,14 +87,14 @@ def write_command(
     if recipe is None:
         hours = _hours(data, given.get("dataset.train_subset", "train"))
         amount = min(_HOURS, key=lambda name: abs(math.log(_HOURS[name] / hours)))
-        recipe = f"{_size(model, save_dir)}_{amount}"
+        recipe = f"{_size(model, save_dir, given.get('checkpoint.checkpoint_suffix', ''))}_{amount}"
         length = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
         remarks.append(f"{length} of speech: the recipe {recipe}, on the {device.upper()}.")
         if device == "cpu":
             remarks.append("It would take a CPU weeks. For a short run, choose the recipe demo.")
     words = ["--user-dir", "w2v_plugin", "--config-name", recipe]
     words += [setting(key, value) for key, value in settings.items() if key not in given]
-    return Command([*words, *overrides], save_dir, remarks)
+    return Command([*words, *overrides], remarks)
 
 
 def _parse(overrides: Sequence[str], out: Path | None) -> dict[str, str]:
@@ -117,13 +117,13 @@ def _hours(data: Path, split: str) -> float:
     return max(int(load_clips(data, split, SAMPLE_RATE).samples.sum()), 1) / SAMPLE_RATE / 3600
 
 
-def _size(model: str, save_dir: Path) -> str:
+def _size(model: str, save_dir: Path, suffix: str) -> str:
     """A run that resumes may no longer have its first model."""
     from w2v_plugin.checkpoints import load_checkpoint
     from w2v_plugin.checkpoints.native import HEADER, parse_header
     from w2v_plugin.train.save_dir import SaveDir, read_whole
 
-    last = SaveDir(str(save_dir), "").last
+    last = SaveDir(str(save_dir), suffix).last
     state = read_whole(last)
     found = parse_header(state[HEADER], last) if state else load_checkpoint(model)
     return "large" if found.architecture.dim > _BASE_WIDTH else "base"

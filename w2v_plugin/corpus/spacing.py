@@ -10,7 +10,8 @@ from w2v_plugin.corpus.textfile import tidy
 from w2v_plugin.corpus.vocabulary import SPACED, UNKNOWN, WORD_BOUNDARIES, Vocabulary
 
 WORDS = "wrd"  # the kind of label file that holds plain text
-_SPACED_KINDS = (WORDS, "phn", "phone", "phones", "phonemes", "ipa")
+PHONE_KINDS = ("phn", "phone", "phones", "phonemes", "ipa")
+_SPACED_KINDS = (WORDS, *PHONE_KINDS)
 _BAR, _PIECE = WORD_BOUNDARIES["letter"], WORD_BOUNDARIES["sentencepiece"]
 _TAG = regex.compile(r"<.+>|\[.+\]")  # such as <unk> or [noise]
 _ONE_LETTER = regex.compile(r"\X")
@@ -20,15 +21,15 @@ UNSPACED_SCRIPT = regex.compile(
 
 
 def choose_post_process(
-    symbols: Iterable[str], stated: str | None = None, kind: str | None = None
+    symbols: Iterable[str], stated: str | None = None, kind: str | None = None, meant: bool = False
 ) -> str:
     """`kind` is the label files' suffix, which alone tells phones of one letter from letters.
 
     `letter` is fairseq's default, so files state it for any alphabet. It is taken at its word only
-    where there is a bar to part the words.
+    where there is a bar to part the words, and for phones only if it is known to be `meant`.
     """
     own = [symbol for symbol in symbols if not _TAG.fullmatch(symbol)]
-    if stated and (stated != "letter" or _BAR in own):
+    if stated and (stated != "letter" or (_BAR in own and (meant or kind not in PHONE_KINDS))):
         return stated
     if kind in _SPACED_KINDS:
         return "none"
@@ -44,7 +45,8 @@ def post_process_of_labels(symbols: Collection[str], kind: str, model: Vocabular
         return "none"
     if set(symbols) - {UNKNOWN} <= set(map(tidy, model.symbols)):
         return model.post_process
-    if model.post_process in SPACED and not _by_marks(set(symbols) - set(model.symbols)):
+    marks = symbols if kind == "ltr" else set(symbols) - set(model.symbols)  # phones have bars too
+    if model.post_process in SPACED and not _by_marks(marks):
         return model.post_process
     return choose_post_process(symbols, kind=kind)
 

@@ -54,8 +54,14 @@ class Vocabulary:
 
     @cached_property
     def respell(self) -> Speller:
-        """Puts a text in the form in which it is compared and counted."""
+        """Puts a text in the alphabet's own characters."""
         return Speller(self.symbols)
+
+    def scored(self, text: str) -> str:
+        """A text as it is compared and counted. Between phones, a bar only marks a word's end."""
+        if self.post_process in SPACED:
+            text = " ".join(word for word in text.split() if word != WORD_BOUNDARIES["letter"])
+        return self.respell(text)
 
     def is_spoken(self, index: int) -> bool:
         """False for the blank, the padding and the sentence marks, which no text shows."""

@@ -150,7 +150,7 @@ def _emissions(
 
 def _references(split: Split, recognizer: Recognizer) -> tuple[Sequence[str], Callable[[str], str]]:
     """The split's texts, and the function that puts a hypothesis in their form and letter case."""
-    vocabulary, respell = recognizer.vocabulary, recognizer.vocabulary.respell
+    vocabulary, respell = recognizer.vocabulary, recognizer.vocabulary.scored
     post_process = post_process_of_labels(split.alphabet, split.label_kind, vocabulary)
     texts = [respell(join_symbols(split.symbols(i), post_process)) for i in range(len(split))]
     if vocabulary.post_process in SPACED and recognizer.decoder is None:

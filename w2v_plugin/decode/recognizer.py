@@ -144,4 +144,6 @@ class Recognizer:
             return Word(span.text, span.start * hop / rate, span.stop * hop / rate, span.confidence)
 
         parts = {n: tuple(map(timed, x.parts)) for n, x in enumerate(spans) if may_be_cut(x.text)}
-        return Transcript(text, tuple(map(timed, spans)), samples / rate, parts)
+        transcript = Transcript(text, tuple(map(timed, spans)), samples / rate)
+        object.__setattr__(transcript, "_parts", parts)
+        return transcript

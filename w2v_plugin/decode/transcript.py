@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 
 class Span(NamedTuple):
@@ -35,7 +35,8 @@ class Transcript:
     words: tuple[Word, ...]
     duration: float
     # By a word's place, its timed symbols. A script without spaces needs them for subtitles.
-    _parts: Mapping[int, tuple[Word, ...]] = field(default_factory=dict, repr=False, compare=False)
+    # It is no field, so that `asdict` and `astuple` give the three above.
+    _parts: ClassVar[Mapping[int, tuple[Word, ...]]] = {}
 
     def __str__(self) -> str:
         return self.text

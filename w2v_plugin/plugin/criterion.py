@@ -31,7 +31,9 @@ class StaticCtcCriterion(FairseqCriterion):
         super().__init__(task)
         refuse_unsupported("criterion", cfg, CriterionConfig)
         self.sentence_avg = cfg.sentence_avg
-        post_process = choose_post_process(task.vocabulary.symbols, cfg.post_process, task.labels)
+        post_process = choose_post_process(
+            task.vocabulary.symbols, cfg.post_process, task.labels, meant=True
+        )
         if cfg.post_process not in (None, post_process):
             logger.warning(
                 f"criterion.post_process={cfg.post_process} would run this alphabet's symbols "

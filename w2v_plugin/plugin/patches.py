@@ -202,7 +202,7 @@ def copy_atomically(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: An
         stock(cfg, trainer, *rest)
     finally:
         PathManager.copy = plain
-        trainer.saves.saved_at = trainer.get_num_updates()  # a save that failed would fail again
+        trainer.saves.note_save()  # a save that failed would fail again
 
 
 def patch_training() -> None:

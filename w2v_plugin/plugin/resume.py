@@ -30,6 +30,8 @@ class Start:
     folder: SaveDir
     restored: dict[str, str] | None = None  # the `restore_file` that this line of runs began with
     displaced: list[Path] = field(default_factory=list)  # checkpoints that are not of that line
+    resets: list[str] = field(default_factory=list)  # the `reset_` options that the command sets
+    from_last: bool = False
 
 
 def origin_of(model: Checkpoint, source: str, blank: str | None) -> dict[str, Any]:
@@ -47,7 +49,8 @@ def _digest(weights: Mapping[str, Tensor]) -> str:
 
 def choose_start(cfg: Any, folder: SaveDir) -> Start:
     """Points `cfg` at the file to start from. A run that resumes needs no other."""
-    options, start = cfg.checkpoint, Start(folder)
+    options = cfg.checkpoint
+    start = Start(folder, resets=[name for name in _RESETS if options[name]])
     restore = Path(options.restore_file.replace(".pt", f"{folder.suffix}.pt"))
     named = options.restore_file != _LAST and restore.resolve() != folder.last.resolve()
     if options.restore_file != _LAST and options.finetune_from_model:
@@ -63,6 +66,14 @@ def choose_start(cfg: Any, folder: SaveDir) -> Start:
             options.update(dict.fromkeys(_RESETS, False))
         elif options.restore_file == _LAST and not options.continue_once:
             _check_origin(cfg, folder, state["extra_state"].get("origin"))
+        if not named and start.resets and start.resets == _resets_of(state):
+            logger.warning(
+                f"{folder.last} comes from a run with {', '.join(start.resets)} already, so it is "
+                "resumed with no reset. To reset it again, give it as checkpoint.restore_file with "
+                "another checkpoint.save_dir."
+            )
+            options.update(dict.fromkeys(_RESETS, False))
+        start.from_last, start.displaced = True, folder.files() if _renumbers(options) else []
         start.restored = state["extra_state"].get("restored")
         if named and start.restored is None:
             start.restored = {"path": str(restore.absolute()), "content": ""}
@@ -72,19 +83,30 @@ def choose_start(cfg: Any, folder: SaveDir) -> Start:
             raise InputError(f"checkpoint.restore_file: there is no file {restore}.")
         state, source = _read_resumable(restore), restore
         start.restored = {"path": str(restore.absolute()), "content": _digest(state["model"])}
-        kept = updates_of(state) if _lies_in(folder, restore) else -1
+        kept = updates_of(state) if _lies_in(folder, restore) and not _renumbers(options) else -1
         start.displaced = [x for x, n in folder.checkpoints().items() if n is None or n > kept]
     else:
         source = options.continue_once or options.finetune_from_model
         if source and not os.path.exists(source):
             raise InputError(f"There is no file {source} to continue or fine-tune from.")
         options.finetune_from_model = None  # its weights are all that is wanted
-        own = Path(source).resolve() if source else None
-        start.displaced = [path for path in folder.checkpoints() if path.resolve() != own]
+        own = Path(options.continue_once).resolve() if options.continue_once else None
+        start.displaced = [path for path in folder.files() if path.resolve() != own]
     if source:
         cfg.model.w2v_path, cfg.model.blank = str(source), None
         cfg.model.no_pretrained_weights = False
     return start
+
+
+def _renumbers(options: Any) -> bool:
+    """Whether the updates or the epochs start again, and with them the checkpoints' names."""
+    return options.reset_optimizer or options.reset_dataloader
+
+
+def _resets_of(state: dict[str, Any]) -> list[str]:
+    # Release 0.1 recorded only the settings.
+    settings = [name for name in _RESETS if state["cfg"]["checkpoint"].get(name)]
+    return state["extra_state"].get("resets", settings)
 
 
 def _lies_in(folder: SaveDir, path: Path) -> bool:

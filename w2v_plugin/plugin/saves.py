@@ -32,6 +32,7 @@ class Saves:
         self.options = trainer.cfg.checkpoint
         self.saved_at = 0  # updates, as is the next
         self.validated_at: int | None = None
+        self.score: float | None = None  # of the first split, from when it is logged until saved
         self.signals = Signals(self._announce)
         self._begun = self._ended = False
         # fairseq keeps the best score and the patience on these functions, even between the jobs
@@ -48,7 +49,6 @@ class Saves:
         """Nothing in the folder is touched until the run is known to work."""
         if self._begun:
             return
-        self._begun = True
         parallel, writes = self.trainer.parallel, not self.options.no_save
         parallel.gather(None)  # every rank has read what it resumes
         best = self._clear_folder() if writes and self.trainer.settings.rank == 0 else None
@@ -57,6 +57,16 @@ class Saves:
             self._memory["best"] = best
         else:
             self.validated_at = None
+        if self.start.from_last:
+            self._keep_last("the next rerun would resume an old one")
+        self._begun = True
+
+    def _keep_last(self, cause: str) -> None:
+        if self.options.no_last_checkpoints and not self.options.no_save:
+            self.options.no_last_checkpoints = False
+            if self.trainer.settings.rank == 0:
+                name = self.start.folder.last.name
+                logger.warning(f"writing {name} despite checkpoint.no_last_checkpoints, or {cause}")
 
     def _clear_folder(self) -> float | None:
         """Returns the score to beat, which is the one in `checkpoint_best.pt` itself."""
@@ -64,7 +74,7 @@ class Saves:
         if displaced:
             logger.warning(
                 f"this run does not continue {', '.join(path.name for path in displaced)}, which "
-                f"now lie in {folder.set_aside(displaced)}"
+                f"now lie in {folder.set_aside(displaced, self.start.from_last)}"
             )
         if not folder.best.exists():
             return None
@@ -75,22 +85,36 @@ class Saves:
             cause = "the run was reset"
         elif not (cause := self.judge.differs_from(judge_of(state))):
             return state["extra_state"]["val_loss"]
-        ranked = folder.path.glob(f"checkpoint.best_*{folder.suffix}.pt")
         logger.warning(
             f"the comparison for {folder.best.name} starts anew, as {cause}. The old one now lies "
-            f"in {folder.set_aside([folder.best, *ranked])}"
+            f"in {folder.set_aside([folder.best, *folder.ranked()])}"
         )
         return None
 
     def _save(self, score: float | None) -> None:
         checkpoint_utils.save_checkpoint(self.options, self.trainer, self.trainer.epochs, score)
 
+    def note_save(self) -> None:
+        self.saved_at, self.score = self.trainer.get_num_updates(), None
+
     @property
     def _unsaved(self) -> bool:
         return self.trainer.get_num_updates() != self.saved_at
 
+    @property
+    def _resumable(self) -> bool:
+        """Whether a rerun would find all that was done."""
+        if self._unsaved or self.score is not None:
+            return False
+        return not (self.options.no_last_checkpoints and self.saved_at)
+
+    def _save_to_resume(self) -> None:
+        self._keep_last("the run could not be resumed")
+        self._save(self.score)
+
     def keep_if_best(self, score: float | None) -> None:
         """After fairseq has had its turn to validate and to save."""
+        self.score = None
         if score is None or not self._unsaved:
             return
         best, sign = self._memory.get("best"), -1 if self.judge.maximize else 1
@@ -103,12 +127,11 @@ class Saves:
         if not number:
             return
         if trainer.settings.rank == 0:
-            logger.warning(
-                f"{signal.Signals(number).name}: saving at update {trainer.get_num_updates()}; "
-                "rerun to resume"
-            )
-        if self._unsaved:
-            self._save(None)
+            at = f"at update {trainer.get_num_updates()}"
+            act = f"stopping {at}" if self.options.no_save else f"saving {at}; rerun to resume"
+            logger.warning(f"{signal.Signals(number).name}: {act}")
+        if not self._resumable:
+            self._save_to_resume()
         self._end()
         raise SystemExit(128 + number)
 
@@ -124,6 +147,12 @@ class Saves:
                 scores = train.validate(trainer.cfg, trainer, trainer.task, trainer.epochs, subsets)
                 self._save(scores[0])
             elif self._unsaved:
+                self._save(None)
+            if (
+                self.options.no_last_checkpoints
+                and not trainer.parallel.gather(bool(self.start.folder.files()))[0]
+            ):
+                self._keep_last("the run would leave no checkpoint")
                 self._save(None)
             self._end()
 
@@ -154,16 +183,17 @@ class Saves:
     def _rescue(self, error: Exception) -> None:
         trainer = self.trainer
         together = trainer.parallel.share_failure(error)
-        if not self._unsaved or self.options.no_save:
+        if not self._begun or self._resumable or self.options.no_save:
             return
         # Weights that have grown too large give no finite loss, though they are finite themselves.
         sound = not isinstance(error, Diverged) and not trainer.step.half_applied
         if all(trainer.parallel.gather(sound)) and (together or not trainer.settings.sharded):
             trainer.rewind()
-            self._save(None)
+            self._save_to_resume()
             if trainer.settings.rank == 0:
                 logger.warning(f"saved at update {self.saved_at} before the error; rerun to resume")
             trainer.parallel.gather(None)
 
     def extra_state(self) -> dict[str, Any]:
-        return {"restored": self.start.restored, "judge": self.judge._asdict()}
+        start = self.start
+        return {"restored": start.restored, "resets": start.resets, "judge": self.judge._asdict()}

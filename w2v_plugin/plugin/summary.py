@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+import os
 import shlex
+from pathlib import Path
 from typing import Any
 
 from w2v_plugin.corpus.report import counted
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.history import describe
 from w2v_plugin.train.progress import Progress
-from w2v_plugin.train.save_dir import SaveDir, read_whole, updates_of
+from w2v_plugin.train.save_dir import RESULT_VARIABLE, SaveDir, read_whole, updates_of
 
 logger = logging.getLogger("w2v_plugin")
 
@@ -18,16 +20,21 @@ logger = logging.getLogger("w2v_plugin")
 def summarise(
     cfg: Any, folder: SaveDir, task: StaticAudioFinetuningTask, progress: Progress
 ) -> None:
-    lines = []
+    lines, result = [], None
     if skipped := task.bad_clips.faults:
         lines.append(f"{counted(len(skipped), 'clip')} could not be decoded: see the warnings")
     if cfg.checkpoint.no_save:
         lines.append("nothing was saved, as checkpoint.no_save is set")
     elif best := read_whole(folder.best):
-        lines += [*_best(best, folder), *_next(cfg, folder.best, task)]
+        lines += _best(best, folder)
+        result = folder.best
     elif last := read_whole(folder.last):
         lines.append(f"last checkpoint: {folder.last}, at update {updates_of(last)}, not validated")
-        lines += _next(cfg, folder.last, task)
+        result = folder.last
+    if result:
+        lines += _next(cfg, result, task)
+        if wanted := os.environ.get(RESULT_VARIABLE):
+            Path(wanted).write_bytes(os.fsencode(result))
     if progress.picture and progress.picture.exists():
         lines.insert(0, f"curves: {progress.picture}")
     for line in lines:

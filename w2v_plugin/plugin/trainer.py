@@ -158,6 +158,8 @@ class StaticTrainer:
         self.progress.validated(self._num_updates, self._subset, stats)
         self._reporter.report(stats["blanks"], model.freeze_updates if model.frozen else None)
         self.saves.validated_at = self._num_updates
+        if self._subset == next(iter(self._validation)):
+            self.saves.score = stats[self.cfg.checkpoint.best_checkpoint_metric]
 
     def _set_training(self, training: bool) -> None:
         if self.model.training != training:

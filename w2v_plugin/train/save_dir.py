@@ -7,16 +7,22 @@ import fcntl
 import itertools
 import logging
 import os
+import re
 import socket
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from w2v_plugin.checkpoints.native import read_state
+from w2v_plugin.checkpoints.native import copy_state, read_state
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+
+RESULT_VARIABLE = "_W2V_RESULT"  # a file in which `finetune` wants the best checkpoint's path
+_RANKED = r"\.best_\w+_[\d.]+"  # for `keep_best_checkpoints`
+_ANY = rf"\d+|_\d+_\d+|_best|_last|{_RANKED}"
 
 
 def updates_of(state: dict[str, Any]) -> int:
@@ -80,21 +86,31 @@ class SaveDir:
         if self._lock:
             self._lock.close()
 
+    def files(self, kinds: str = _ANY) -> list[Path]:
+        """Those that fairseq would write or prune: not a user's copies, nor another suffix's."""
+        name = re.compile(rf"checkpoint({kinds}){re.escape(self.suffix)}\.pt")
+        return sorted(x for x in self.path.glob("checkpoint*.pt") if name.fullmatch(x.name))
+
+    def ranked(self) -> list[Path]:
+        return self.files(_RANKED)
+
     def checkpoints(self) -> dict[Path, int | None]:
         """Each one's number of updates; None where it cannot be read."""
-        paths = sorted(x for x in self.path.glob("checkpoint*.pt") if x.stem.endswith(self.suffix))
-        return {x: updates_of(state) if (state := read_whole(x)) else None for x in paths}
+        return {x: updates_of(state) if (state := read_whole(x)) else None for x in self.files()}
 
     def newest_whole(self) -> tuple[Path, int] | None:
         whole = [(path, n) for path, n in self.checkpoints().items() if n is not None]
         return max(whole, key=lambda found: found[1], default=None)
 
-    def set_aside(self, paths: Sequence[Path]) -> Path:
+    def set_aside(self, paths: Sequence[Path], keep_last: bool = False) -> Path:
         """Moves checkpoints that the run would overwrite or prune, and returns their new folder."""
         folders = (self.path / f"earlier{number}" for number in itertools.count(1))
         folder = next(folder for folder in folders if not folder.exists())
         folder.mkdir()
         # The last one goes last: while it is here, a killed run plans the same move again.
         for path in sorted(paths, key=self.last.__eq__):
-            path.rename(folder / path.name)
+            if keep_last and path == self.last:
+                copy_state(str(path), str(folder / path.name))
+            else:
+                path.rename(folder / path.name)
         return folder

@@ -47,15 +47,15 @@ class Scorer:
         for clip, span in spans:
             reference = join_symbols(batch.split.symbols(clip), self.vocabulary.post_process)
             labels = batch.split.labels(clip).tolist()
-            counts.update(self._errors(self.vocabulary.respell(reference), labels, span))
+            counts.update(self._errors(self.vocabulary.scored(reference), labels, span))
         return dict(counts)
 
     def _errors(self, reference: str, labels: list[int], span: Tensor) -> dict[str, int]:
         best = (span.argmax(-1) if self.decoder else span).numpy()
         units = collapse(best, self.vocabulary.blank)
-        greedy = text = self.vocabulary.respell(self.vocabulary.text(units))
+        greedy = text = self.vocabulary.scored(self.vocabulary.text(units))
         if self.decoder and len(span):
-            text = self.vocabulary.respell(self.decoder.text(span.numpy()))
+            text = self.vocabulary.scored(self.decoder.text(span.numpy()))
         if len(self.examples) < _EXAMPLES:
             self.examples.append((reference, text))
         words, characters = word_errors(reference, text), character_errors(reference, text)

@@ -1,9 +1,11 @@
-"""The README's walk from recordings to a transcript, with a tiny model in place of the real one."""
+"""The manual's walks from recordings to a transcript, with a tiny model for the real one."""
 
+import os
 import re
 import shlex
 
 import numpy as np
+import pytest
 import soundfile
 
 from tests.support import BIN, ROOT, execute, speak
@@ -11,7 +13,8 @@ from w2v_plugin import Recognizer
 from w2v_plugin.cli.main import main
 
 
-def test_from_a_folder_of_recordings_to_a_transcript(pretrained, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def recordings(tmp_path, monkeypatch):
     rng, folder = np.random.default_rng(0), tmp_path / "recordings"
     folder.mkdir()
     for number in range(20):
@@ -21,6 +24,8 @@ def test_from_a_folder_of_recordings_to_a_transcript(pretrained, tmp_path, monke
     soundfile.write(tmp_path / "new.wav", speak("bad|ace|", rng), 16000)
     monkeypatch.chdir(tmp_path)
 
+
+def test_from_a_folder_of_recordings_to_a_transcript(pretrained, recordings, tmp_path, capsys):
     (block,) = re.findall(r"```sh\n(w2v prepare.*?)```", (ROOT / "README.md").read_text(), re.S)
     block = block.replace("\\\n", "").replace(
         "facebook/wav2vec2-base-960h", str(pretrained["base"])
@@ -34,6 +39,21 @@ def test_from_a_folder_of_recordings_to_a_transcript(pretrained, tmp_path, monke
     output = capsys.readouterr().out
     heard = Recognizer.load("checkpoints/checkpoint_best.pt").transcribe("new.wav").text
     assert "WER " in output and heard and output.splitlines()[-1] == f"new.wav\t{heard}"
+
+
+@pytest.mark.slow
+def test_the_walkthrough(pretrained, recordings, tmp_path):
+    page = (ROOT / "docs/walkthrough.md").read_text()
+    page = page.replace("facebook/wav2vec2-base-960h", str(pretrained["base"]))
+    env = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", page, re.S):
+        if "xls-r" not in block:  # which is for an accelerator
+            command = ["bash", "-ec"] if language == "sh" else [BIN / "python", "-c"]
+            execute([*command, block], tmp_path, cwd=tmp_path, env=env)
+    for folder in ("patient", "from-python", "sweep/0/checkpoints", "sweep/1/checkpoints"):
+        assert (tmp_path / folder / "checkpoint_best.pt").exists()
+    trained, exported = map(Recognizer.load, ("checkpoints/checkpoint_best.pt", "my-model"))
+    assert exported.transcribe("new.wav").text == trained.transcribe("new.wav").text
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -44,7 +44,8 @@ def test_a_kernel_that_a_run_would_replace_is_a_fault(tuned, monkeypatch, capsys
     assert "ok    kernels   flex attention" in report and "ok    loss" in report
 
 
-@pytest.mark.parametrize("kind", ["cpu", pytest.param("tpu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cpu", "tpu"])
 def test_speed(kind, monkeypatch, capsys, request):
     if kind == "tpu":
         request.getfixturevalue("xla")

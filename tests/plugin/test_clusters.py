@@ -131,7 +131,7 @@ def two_gpus():
     launch._gpus = lambda cfg: 2
 
 
-@pytest.mark.parametrize("spawned", [False, True])
+@pytest.mark.parametrize("spawned", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_sigterm_reaches_the_trainers(corpus, pretrained, scontrol, tmp_path, spawned):
     long = "optimization.max_update=9999"
     command = train_command(corpus, pretrained["base"], tmp_path, *FOUR_BATCHES, long)

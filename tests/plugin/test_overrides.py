@@ -84,9 +84,8 @@ def test_huberts_own_recipe_trains_with_its_labels_apart(corpus, pretrained, tmp
 @pytest.mark.parametrize("name,same", [("cuda", "gpu"), ("xla", "tpu")])
 def test_a_device_has_two_names(tmp_path, name, same):
     words = BIN / "fairseq-hydra-train", "--user-dir", "w2v_plugin", "--config-name", "demo"
-    shown = [
-        execute([*words, f"device={x}", "--cfg", "job"], tmp_path).output for x in (name, same)
-    ]
+    runs = [execute([*words, f"device={x}", "--cfg", "job"], tmp_path) for x in (name, same)]
+    shown = [run.output.split("# @package")[1] for run in runs]  # DeepSpeed logs as it is imported
     assert shown[0] == shown[1] and ("tpu: true" in shown[0]) == (name == "xla")
 
 

@@ -71,7 +71,9 @@ def assert_same(run, one_device, pretrained):
     assert not any(change for name, change in moved.items() if "feature_extractor" in name)
 
 
-@pytest.mark.parametrize("backend", ["pytorch_ddp", "legacy_ddp", "fully_sharded"])
+@pytest.mark.parametrize(
+    "backend", ["pytorch_ddp", pytest.param("legacy_ddp", marks=slow), "fully_sharded"]
+)
 def test_two_ranks_equal_one(data, pretrained, one_device, tmp_path, backend):
     options = *SAME_UPDATES, f"distributed_training.ddp_backend={backend}"
     run = train(data, pretrained["base"], tmp_path, *options, ranks=2)
@@ -122,7 +124,8 @@ def test_ranks_spawned_on_gpus(data, pretrained, one_device, tmp_path, backend):
 @pytest.mark.parametrize(
     "ranks,backend,compiled",
     [
-        (4, "pytorch_ddp", False),
+        (2, "pytorch_ddp", False),
+        pytest.param(4, "pytorch_ddp", False, marks=slow),
         pytest.param(4, "legacy_ddp", False, marks=slow),
         pytest.param(2, "pytorch_ddp", True, marks=slow),
         pytest.param(2, "legacy_ddp", True, marks=slow),

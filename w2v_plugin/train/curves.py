@@ -43,7 +43,7 @@ def draw(history: History, path: Path) -> None:
         axes.set_ylim(0, 1.05 * top if top > 0 else 1)
         axes.grid(alpha=0.3)
         if axes is not rates and axes.lines:
-            axes.legend(loc="upper right")
+            axes.legend(loc="best")  # named, since the default warns when it is slow
     rates.yaxis.set_major_formatter(lambda value, _: f"{value:.2g}")
     rates.xaxis.set_major_locator(MaxNLocator(integer=True))
     rates.set_xlabel("update")

@@ -82,6 +82,7 @@ class Notebook(io.StringIO):
         return super().write(text)
 
 
+@pytest.mark.slow
 def test_in_a_notebook_an_interrupt_saves_and_a_second_call_resumes(
     corpus, pretrained, tmp_path, monkeypatch
 ):

@@ -127,6 +127,7 @@ def test_non_finite_losses_that_persist_stop_the_run(pretrained, tmp_path):
     assert distance(run.state(), sound) == 0 and all_finite(run.state())
 
 
+@pytest.mark.slow
 def test_one_failing_rank_ends_the_job_with_its_error(pretrained, tmp_path):
     data = spoil(write_corpus(tmp_path / "data"), [5], np.nan)
     run = train(

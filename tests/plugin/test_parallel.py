@@ -102,6 +102,7 @@ def test_compiled_equals_eager(data, pretrained, one_device, tmp_path):
     assert_same(run, one_device, pretrained)
 
 
+@slow
 def test_two_torchrun_nodes_equal_one_device(data, pretrained, one_device, tmp_path):
     command, port = train_command(data, pretrained["base"], tmp_path, *SAME_UPDATES), free_port()
     where = "--nnodes", "2", "--master-port", port, "--node-rank"
@@ -147,6 +148,7 @@ def test_reduction_finishes_with_layerdrop_checkpointing_and_fp16(
     assert sum(line["nsentences"] for line in first_epoch) == 24
 
 
+@slow
 def test_ranks_draw_different_masks(pretrained, tmp_path):
     """Two ranks hold the same clip, so equal masks would give the loss of one rank."""
     data = write_corpus(tmp_path / "data", train=1)
@@ -162,6 +164,7 @@ def test_ranks_draw_different_masks(pretrained, tmp_path):
     assert column(two, "loss") != pytest.approx(column(one, "loss"), rel=1e-3)
 
 
+@slow
 def test_each_fsdp_rank_holds_half(corpus, pretrained, tmp_path):
     command = train_command(corpus, pretrained["base"], tmp_path, ranks=2)
     command = [word for word in command if "fairseq-hydra-train" not in str(word)]

@@ -17,8 +17,9 @@ HAS_XLA = importlib.util.find_spec("torch_xla") is not None
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`-m gpu` chooses the tests that would use a GPU."""
-    for item in items:
+    # Installing takes minutes, so it starts first: at the end it would leave a worker idle.
+    items.sort(key=lambda item: item.path.name != "test_install.py")
+    for item in items:  # `-m gpu` chooses the tests that would use a GPU
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         named = any(isinstance(value, str) and value in ("cuda", "gpu") for value in values)
         if named or {"cuda", "tuned"} & set(item.fixturenames):

@@ -15,6 +15,9 @@ from w2v_plugin.speed.arithmetic import training_flops
 from w2v_plugin.speed.inputs import clip_lengths
 
 
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("xla", marks=pytest.mark.slow), "cuda"], indirect=True
+)
 def test_a_sound_machine(device, capsys):
     kind = {"cpu": "cpu", "cuda": "gpu", "xla": "tpu"}[device.type]
     status, report = main(["doctor", "--device", kind]), capsys.readouterr().out

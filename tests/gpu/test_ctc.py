@@ -81,6 +81,7 @@ def test_the_public_loss(device, frames, labels, symbols, blank):
     agree(ctc_loss, logits, targets, lengths, counts, device=device, **options)
 
 
+@pytest.mark.slow
 def test_joined_targets_lengths_on_the_device_and_compiling(device):
     logits, targets, lengths, counts = problem(12, 5)
     joined = torch.cat([row[:count] for row, count in zip(targets, counts, strict=True)])

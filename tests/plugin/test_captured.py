@@ -80,11 +80,12 @@ def announce_tracing():
     "options",
     [
         ("optimization.update_freq=[2]", "model.checkpoint_activations=true"),
-        pytest.param((SHARDED, "optimizer.weight_decay=0.1"), marks=slow),
-        pytest.param((*SGD, "+optimizer.momentum=0.9"), marks=slow),
+        (SHARDED, "optimizer.weight_decay=0.1"),
+        (*SGD, "+optimizer.momentum=0.9"),
     ],
     ids=["accumulated", "sharded", "sgd"],
 )
+@slow
 def test_replayed_equals_traced_across_an_unfreeze_and_a_resume(xla, pretrained, tmp_path, options):
     data = write_corpus(tmp_path / "data", train=40)
     options += *ALL_RANDOMNESS, *DROPOUTS, *KEEP_EACH, "device=tpu", "optimization.max_update=8"

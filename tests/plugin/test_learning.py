@@ -128,6 +128,7 @@ def test_the_second_epoch_on_xla_compiles_nothing_and_never_falls_back(
 
 
 @pytest.mark.parametrize("where", ["cpu", "gpu"])
+@pytest.mark.slow
 def test_no_graph_break_with_masks_fp16_and_checkpointing(
     corpus, pretrained, tmp_path, where, request
 ):

@@ -82,6 +82,7 @@ def test_huberts_own_recipe_trains_with_its_labels_apart(corpus, pretrained, tmp
 
 
 @pytest.mark.parametrize("name,same", [("cuda", "gpu"), ("xla", "tpu")])
+@pytest.mark.slow
 def test_a_device_has_two_names(tmp_path, name, same):
     words = BIN / "fairseq-hydra-train", "--user-dir", "w2v_plugin", "--config-name", "demo"
     runs = [execute([*words, f"device={x}", "--cfg", "job"], tmp_path) for x in (name, same)]

@@ -163,6 +163,7 @@ def test_a_read_only_folder_is_refused_before_training(corpus, pretrained, folde
     assert f"{folder} cannot be written" in message(run) and not run.logged("train_inner")
 
 
+@pytest.mark.slow
 def test_an_ascii_locale_just_works(pretrained, tmp_path):
     data = write_corpus(tmp_path / "données")
     for name in ("train.ltr", "valid.ltr", "dict.ltr.txt"):

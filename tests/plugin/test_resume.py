@@ -74,9 +74,10 @@ def test_resumes_from_the_end_of_an_epoch(corpus, pretrained, tmp_path):
     "modes",
     [
         ("eager", "fsdp", "eager"),
-        pytest.param(("fsdp", "sharded xla", "ddp", "xla", "eager"), marks=slow),
+        ("fsdp", "sharded xla", "ddp", "xla", "eager"),
     ],
 )
+@slow
 def test_any_mode_resumes_any_other_and_repacks_the_unseen_clips(
     pretrained, tmp_path, modes, request
 ):

@@ -33,9 +33,9 @@ class Header(NamedTuple):
     channels: int
 
 
-def read_header(location: str) -> Header:
+def read_header(location: str, content: bytes | None = None) -> Header:
     """The length and layout. Decodes only those formats that do not state an exact length."""
-    with open_recording(str(location)) as recording:
+    with open_recording(str(location), content) as recording:
         samples = recording.samples
         if samples is None:
             samples = sum(len(block) for block in _blocks(recording, location))

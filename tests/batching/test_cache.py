@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.batching.sources import mixed, write_sources
 from tests.plugin.test_faults import spoil
 from tests.support import tiny_architecture, write_corpus
 from w2v_plugin.backends import backend_of
@@ -21,7 +22,7 @@ def packed(corpus, network, name="train"):
 
 def read_epoch(features, data, seed, atol=1e-4):
     """Checks every clip against the extractor, and gives the number that had to be decoded."""
-    steps, decoded = data.steps(seed, shuffle=True), 0
+    steps, decoded = data.steps(seed, True, data.mixer.counts(seed, 1)), 0
     for step in range(len(steps)):
         batch = data.load(steps, step)
         features.complete(batch)
@@ -41,6 +42,21 @@ def test_clips_are_found_again_in_any_place_and_splits_are_kept_apart(corpus, ki
     for name, clips in (("train", 24), ("valid", 7)):
         features.choose([data := packed(corpus, network, name)])
         assert [read_epoch(features, data, seed) for seed in (0, 1)] == [clips, 0]
+
+
+def test_a_mix_keeps_each_clip_once_and_shares_it_with_validation(device, tmp_path):
+    folder = write_sources(tmp_path)
+    network = CtcNetwork(tiny_architecture(), 10).to(device)
+    features = Features(network, Settings(backend=backend_of(device)), None)
+    mix, part = mixed(folder, weights=[1, 4]), packed(folder, network, "train_b")
+    features.cache.limit = features.cache.bytes_for(int(mix.frames.sum()))
+    assert all("features are cached" in line for line in features.choose([mix, part]))
+    features.fill(mix, threads=2)
+    atol = 1e-4 if device.type == "cpu" else 1e-2
+    read_epoch(features, mix, 0, atol)
+    assert read_epoch(features, part, 0, atol) == 0
+    met = mix.mixer.counts(0, 1) > 0 if device.type == "cpu" else mix.packed
+    assert features.cache.size == features.cache.bytes_for(mix.frames[met].sum())
 
 
 def test_a_cpu_keeps_what_fits(corpus):

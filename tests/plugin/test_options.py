@@ -115,6 +115,7 @@ def test_no_option_is_left_over():
     always_done = manual.partition("These need no setting")[2].partition("\n\n")[0]
     # test_learning.py counts the graphs of `model.compile`.
     tried = {*TRIALS, *TRIALS_WITH_LM, "model.checkpoint_activations", "model.compile"}
+    tried |= {"task.mix_weights", "task.mix_temperature"}  # test_mixing.py has several splits
     for group in ("task", "criterion", "model"):
         for field in fields(getattr(options, f"{group.title()}Config")):
             key = f"{group}.{field.name}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 
+from w2v_plugin.corpus.joined import AnySplit, source_of
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -15,12 +16,13 @@ class BadClips:
         self.limit = limit
         self.faults: dict[tuple[str, int], str] = {}  # by split and clip
 
-    def note(self, split: str, faults: Iterable[tuple[int, str]], quiet: bool = False) -> None:
+    def note(self, split: AnySplit, faults: Iterable[tuple[int, str]], quiet: bool = False) -> None:
         """Names each clip once, and raises when there are more than the limit."""
         for clip, fault in faults:
-            if (split, clip) in self.faults:
+            source, index = source_of(split, clip)
+            if (source.name, index) in self.faults:
                 continue
-            self.faults[split, clip] = fault
+            self.faults[source.name, index] = fault
             if len(self.faults) > self.limit:
                 raise InputError(
                     f"{fault} With it, more than task.max_bad_clips={self.limit} clips could not "

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from w2v_plugin.batching.cache import FeatureCache, Key
 from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out, starts_of
+from w2v_plugin.batching.mixing import Mix, Mixer
 from w2v_plugin.batching.packing import Packing, Shape, pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes, round_up
-from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
-from w2v_plugin.corpus.split import Split
+from w2v_plugin.corpus.joined import AnySplit, parts_of, source_of
+from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out, within
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import InputError
@@ -40,6 +41,7 @@ class Batching:
     devices: int = 1
     rank: int | None = 0  # the device that this process feeds; None for all, in one tensor
     hardware: Hardware = field(default_factory=Hardware)
+    mix: Mix = field(default_factory=Mix)
 
 
 class Totals(NamedTuple):
@@ -76,12 +78,13 @@ class Batch:
     rows: list[list[int]]  # the clips, as indices into `split`
     places: list[Place]
     uncached: list[Uncached]
-    split: Split
+    split: AnySplit
     totals: Totals
     # On one batch of a validation pass: clips too short for a frame. And how many get no score.
     frameless: Sequence[int] = ()
     unscored: int = 0
-    # Clips that failed to decode, and why. They have no place and no loss, but are in `totals`.
+    # Clips that failed to decode, and why. They have no place and no loss, but are in `totals`,
+    # so one that the batch holds twice is listed twice.
     unreadable: Sequence[tuple[int, str]] = ()
 
     def without(self, clips: Sequence[int]) -> Batch:
@@ -92,7 +95,7 @@ class Batch:
         return replace(self, totals=Totals._make(map(operator.sub, self.totals, lost)))
 
 
-def _totals(split: Split, clips: np.ndarray) -> Totals:
+def _totals(split: AnySplit, clips: np.ndarray) -> Totals:
     seconds = float(split.samples[clips].sum() / split.sample_rate)
     return Totals(len(clips), int(split.label_counts[clips].sum()), seconds)
 
@@ -101,7 +104,7 @@ def _totals(split: Split, clips: np.ndarray) -> Totals:
 class Steps:
     """An epoch's order. Each step names a batch of `packing` for every device, or -1 for none."""
 
-    clips: np.ndarray  # what the packing's clip numbers stand for
+    clips: np.ndarray  # what the packing's clip numbers stand for; a mix may repeat a clip
     packing: Packing
     table: np.ndarray  # (steps, devices)
 
@@ -113,18 +116,17 @@ class Steps:
         return self.clips[np.concatenate([self.packing.clips_of(b) for b in batches[batches >= 0]])]
 
     def covered(self, steps: int, size: int) -> np.ndarray:
-        """A mask over the split: the clips in the first so many steps."""
+        """How often each clip of the split comes in the first so many steps."""
         done = np.isin(np.arange(len(self.packing)), self.table[:steps])
         counts = np.diff(self.packing.row_bounds[self.packing.batch_bounds])
-        mask = np.zeros(size, bool)
-        mask[self.clips[self.packing.clips[np.repeat(done, counts)]]] = True
-        return mask
+        clips = self.clips[self.packing.clips[np.repeat(done, counts)]]
+        return np.bincount(clips, minlength=size).astype(np.int32)
 
 
 class PackedSplit:
-    """Plans a split's shapes once, and packs it anew for each epoch."""
+    """Plans the shapes of a split, or of joined ones, once, and packs it anew for each epoch."""
 
-    def __init__(self, name: str, split: Split, batching: Batching, training: bool) -> None:
+    def __init__(self, name: str, split: AnySplit, batching: Batching, training: bool) -> None:
         self.name, self.split, self.batching, self.training = name, split, batching, training
         self.cache: FeatureCache | None = None  # if set, batches hold features and no samples
         model = batching.encoder
@@ -133,16 +135,22 @@ class PackedSplit:
         self.has_loss = np.ones(len(split), bool)
         for clips in self.left_out.values():
             self.has_loss[clips] = False
-        if not self.has_loss.any():
-            causes = " ".join(describe_left_out(split, self.left_out))
-            raise InputError(f"The split {name!r} has no usable clip. {causes}")
+        for part, own in parts_of(split):
+            if not self.has_loss[own].any():
+                causes = " ".join(describe_left_out(part, within(self.left_out, own)))
+                raise InputError(f"The split {part.name!r} has no usable clip. {causes}")
         # Validation decodes and scores a clip that CTC cannot align, and gives it no loss.
         self.packed = self.has_loss.copy()
         if not training:
             self.packed[self.left_out.get(Reason.IMPOSSIBLE, _NO_CLIPS)] = True
         self.label_counts = split.label_counts * self.has_loss
+        self.mixer = Mixer(split, self.packed, batching.mix)
         frames, labels = self.frames[self.packed], self.label_counts[self.packed]
         budget = self._budget(frames + model.gap)
+        typical = None
+        if not self.mixer.is_even:
+            counts = self.mixer.counts(seed=0, epoch=1)[self.packed]
+            typical = np.repeat(np.arange(len(frames)), counts)
         self.shapes = plan_shapes(
             frames,
             labels,
@@ -151,6 +159,7 @@ class PackedSplit:
             batching.max_shapes,
             batching.max_clips,
             batching.hardware,
+            typical,
         )
 
     def _size_limits(self) -> tuple[int | None, int | None]:
@@ -176,10 +185,10 @@ class PackedSplit:
             limits.append(batching.max_clips * longest)
         return min(limits)
 
-    def steps(self, seed: int, shuffle: bool, seen: np.ndarray | None = None) -> Steps:
-        """Every clip that is not yet `seen`, once."""
+    def steps(self, seed: int, shuffle: bool, counts: np.ndarray | None = None) -> Steps:
+        """Each clip as often as `counts` says, or else every usable one once."""
         batching = self.batching
-        clips = np.flatnonzero(self.packed if seen is None else self.packed & ~seen)
+        clips = np.repeat(np.arange(len(self.packed)), self.packed if counts is None else counts)
         sizes = self.frames[clips], self.label_counts[clips]
         packing = pack(*sizes, self.shapes, batching.encoder.gap, seed, batching.max_clips)
         rng = np.random.default_rng(seed)
@@ -192,6 +201,15 @@ class PackedSplit:
         ]
         table = np.concatenate(padded).reshape(-1, batching.devices)
         return Steps(clips, packing, rng.permutation(table) if shuffle and runs[1:] else table)
+
+    def key(self, clip: int) -> Key:
+        """The same in every mix that has the clip, and in validation."""
+        source, index = source_of(self.split, clip)
+        return source.name, index
+
+    def _fault(self, clip: int) -> str | None:
+        source, index = source_of(self.split, clip)
+        return source.unreadable.get(index)
 
     def padding(self, steps: Steps) -> float:
         """The share of an epoch's frames that belong to no clip."""
@@ -242,7 +260,7 @@ class PackedSplit:
             frames = [self.frames[row].tolist() for row in rows]
             starts, lengths = map(torch.from_numpy, lay_out(frames, shape, batching.encoder))
             audio = PackedAudio(None, starts, lengths, features=features)
-        failed = {x.clip: why for x in places if (why := split.unreadable.get(x.clip))}
+        failed = {x.clip: why for x in places if (why := self._fault(x.clip))}
         labels = [
             [split.labels(x) if self.has_loss[x] and x not in failed else None for x in row]
             for row in rows
@@ -261,7 +279,7 @@ class PackedSplit:
             _totals(split, everyone[self.has_loss[everyone]]),
             rest.get(Reason.TOO_SHORT, _NO_CLIPS).tolist(),
             len(rest.get(Reason.TOO_LONG, _NO_CLIPS)) + len(failed),
-            list(failed.items()),
+            [(x.clip, failed[x.clip]) for x in places if x.clip in failed],
         )
 
     def collate(self, rows: list[list[int]], shape: Shape, threads: int = 0) -> PackedAudio:
@@ -283,7 +301,7 @@ class PackedSplit:
         features = torch.zeros(shape.rows, shape.frames, cache.width, dtype=cache.dtype)
         uncached = []
         for place in places:
-            key, own = (self.name, place.clip), features[place.row, place.frames]
+            key, own = self.key(place.clip), features[place.row, place.frames]
             if (found := cache.get(key)) is not None:
                 own.copy_(found)
             else:

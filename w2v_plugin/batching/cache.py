@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-Key = tuple[str, int]  # a split's name, and a clip's index in it
+Key = tuple[str, int]  # the name of a split of the data folder, and a clip's index in it
 
 
 class FeatureCache:
     """Holds up to `limit` bytes in host memory for one run, and keeps what came first.
 
-    Every epoch visits each clip once, so evicting would only replace one hit by another.
+    Epochs visit a split's clips equally often, so evicting would only replace one hit by another.
     """
 
     def __init__(self, limit: int, width: int, dtype: torch.dtype) -> None:

@@ -31,19 +31,21 @@ class Epochs:
         finish: Callable[[Batch], Batch] = lambda batch: batch,
     ) -> None:
         self.data, self.seed, self.workers, self.finish = data, seed, workers, finish
-        self._start(1, np.zeros(len(data.split), bool))
+        self._start(1, np.zeros(len(data.split), np.int32))
 
     def _start(self, epoch: int, seen: np.ndarray) -> None:
         self.epoch, self.position = epoch, 0
-        self._seen_before = seen  # when this epoch's packing was made
+        self._seen_before = seen  # how often each clip had come when this epoch was packed
         self._packed: dict[int, Steps] = {}  # this epoch, and those that the loader has reached
         self._loader: Iterator[Batch] | None = None
 
     def _steps_of(self, epoch: int) -> Steps:
         if epoch not in self._packed:
             seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
-            seen = self._seen_before if epoch == self.epoch else None
-            self._packed[epoch] = self.data.steps(seed, self.data.training, seen)
+            counts = self.data.mixer.counts(self.seed, epoch)
+            if epoch == self.epoch:
+                counts = np.maximum(counts - self._seen_before, 0)
+            self._packed[epoch] = self.data.steps(seed, self.data.training, counts)
         return self._packed[epoch]
 
     @property
@@ -107,22 +109,45 @@ class Epochs:
         ]
 
     def _seen(self) -> np.ndarray:
-        return self._seen_before | self.steps.covered(self.position, len(self._seen_before))
+        return self._seen_before + self.steps.covered(self.position, len(self._seen_before))
+
+    def _mix(self) -> list[dict[str, Any]] | None:
+        """None for a single split, whose name and share decide nothing."""
+        mixer = self.data.mixer
+        if len(mixer.portions) == 1:
+            return None
+        return [
+            {"split": portion.name, "repeats": portion.repeats, "share": share}
+            for portion, share in zip(mixer.portions, mixer.shares(), strict=True)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
+        """A single split stores a bit for each clip, and a mix stores a count."""
+        mix = self._mix()
+        before, seen = (x if mix else np.packbits(x > 0) for x in (self._seen_before, self._seen()))
         return {
             "version": 1,
             "epoch": self.epoch,
             "iterations_in_epoch": self.position,
             "corpus": self.data.split.fingerprint,
             "plan": self._plan(),
-            "seen_before": torch.from_numpy(np.packbits(self._seen_before)),
-            "seen": torch.from_numpy(np.packbits(self._seen())),
+            "seen_before": torch.from_numpy(before),
+            "seen": torch.from_numpy(seen),
             "finished": self.end_of_epoch(),
+            **({"mix": mix} if mix else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         nothing = np.zeros_like(self._seen_before)
+        old, new = state.get("mix"), self._mix()
+        if _repeats(old) != _repeats(new):
+            epoch = state["epoch"] + state["finished"]
+            logger.warning(
+                f"the mix has changed from {_describe(old)} to {_describe(new)}, so epoch {epoch} "
+                f"starts {'with the new one' if state['finished'] else 'again'}"
+            )
+            self._start(epoch, nothing)
+            return
         if state["finished"]:
             self._start(state["epoch"] + 1, nothing)
             return
@@ -131,8 +156,8 @@ class Epochs:
             self._start(state["epoch"], nothing)
             return
         before, seen = (
-            np.unpackbits(state[key].numpy(), count=len(nothing)).astype(bool)
-            for key in ("seen_before", "seen")
+            (x if old else np.unpackbits(x, count=len(nothing))).astype(np.int32)
+            for x in (state["seen_before"].numpy(), state["seen"].numpy())
         )
         if state["plan"] == self._plan():
             self._start(state["epoch"], before)
@@ -141,3 +166,12 @@ class Epochs:
                 return
         logger.info(f"the batch shapes have changed: repacking the rest of epoch {state['epoch']}")
         self._start(state["epoch"], seen)
+
+
+def _repeats(mix: list[dict[str, Any]] | None) -> list[tuple[str, float]]:
+    return [(part["split"], part["repeats"]) for part in mix or ()]
+
+
+def _describe(mix: list[dict[str, Any]] | None) -> str:
+    parts = (f"{x['split']} {x['share']:.1%} ({x['repeats']:.3g} repeats)" for x in mix or ())
+    return " + ".join(parts) or "a single split"

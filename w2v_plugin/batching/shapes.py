@@ -220,13 +220,19 @@ def plan_shapes(
     max_shapes: int = 1,
     max_clips: int | None = None,
     hardware: Hardware | None = None,
+    typical: np.ndarray | None = None,
 ) -> list[Shape]:
-    """At most `max_shapes` shapes of at most `budget` frames that between them hold every clip."""
+    """At most `max_shapes` shapes of at most `budget` frames that between them hold every clip.
+
+    Where clips do not come equally often, `typical` lists those of an epoch, with their repeats.
+    The shapes are priced on these.
+    """
     sizes = frames + encoder.gap
     if sizes.max() > budget:
         raise ValueError(f"a clip takes {sizes.max()} frames, over the budget of {budget}")
     limits = _Limits(budget, encoder, max_clips, hardware or Hardware())
-    _, shapes = _plan(frames, labels, limits, min(max_shapes, MOST_SHAPES))
+    priced = slice(None) if typical is None else np.append(typical, frames.argmax())
+    _, shapes = _plan(frames[priced], labels[priced], limits, min(max_shapes, MOST_SHAPES))
 
     def with_room_for_any_clip(shape: Shape) -> Shape:
         single = labels.max(where=sizes <= shape.frames, initial=1)

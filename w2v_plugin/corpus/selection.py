@@ -7,6 +7,7 @@ from enum import Enum
 
 import numpy as np
 
+from w2v_plugin.corpus.joined import AnySplit
 from w2v_plugin.corpus.report import EXAMPLES, listed
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.encoders.spec import EncoderSpec
@@ -26,7 +27,7 @@ _WAYS_OUT = {
 
 
 def left_out(
-    split: Split, encoder: EncoderSpec, min_samples: int | None, max_samples: int | None
+    split: AnySplit, encoder: EncoderSpec, min_samples: int | None, max_samples: int | None
 ) -> dict[Reason, np.ndarray]:
     """The clips' indices by the first reason that applies; reasons without clips are absent."""
     short = split.samples < max(encoder.receptive_field, min_samples or 0)
@@ -39,6 +40,12 @@ def left_out(
         Reason.IMPOSSIBLE: crowded & ~short & ~long,
     }
     return {reason: np.flatnonzero(mask) for reason, mask in masks.items() if mask.any()}
+
+
+def within(reasons: Mapping[Reason, np.ndarray], part: slice) -> dict[Reason, np.ndarray]:
+    """Of the clips that joined splits leave out, those of one split, by their indices in it."""
+    own = {why: x[(part.start <= x) & (x < part.stop)] - part.start for why, x in reasons.items()}
+    return {why: clips for why, clips in own.items() if len(clips)}
 
 
 def describe_left_out(

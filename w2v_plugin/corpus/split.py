@@ -52,11 +52,11 @@ class Clips:
 class Split:
     """The clips and labels of one split, in the manifest's order."""
 
-    def __init__(self, clips: Clips, labels: Labels, warnings: list[str]) -> None:
+    def __init__(self, name: str, clips: Clips, labels: Labels, warnings: list[str]) -> None:
         self._clips, self._labels = clips, labels
         self._warned: set[int] = set()
         self.unreadable: dict[int, str] = {}  # why, for the clips that silence stands in for
-        self.name = clips.manifest.path.stem
+        self.name = name
         self.sample_rate = clips.sample_rate
         self.samples = clips.samples
         self.label_counts = labels.counts[: len(self)].astype(np.int64)
@@ -167,7 +167,7 @@ def inspect_split(
     if text is None or not paired:
         return clips, text, None
     check_pace(manifest, clips.samples, text, report)
-    return clips, text, Split(clips, text, report.warnings)
+    return clips, text, Split(split, clips, text, report.warnings)
 
 
 def load_clips(data: Path, split: str, sample_rate: int) -> Clips:

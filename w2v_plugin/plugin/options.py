@@ -32,6 +32,10 @@ class TaskConfig(AudioFinetuningConfig):
     feature_cache_gb: Optional[float] = _option(
         None, "host memory a process for a frozen extractor's output; default: 1 (CPU) or 4"
     )
+    mix_weights: Any = field(default=None, metadata={"help": "each training split's share: 3,1"})
+    mix_temperature: Optional[float] = _option(
+        None, "give each training split a share in proportion to hours ** (1 / this)"
+    )
     # HuBERT's task has these too.
     max_keep_size: Optional[int] = _option(None, "another name for max_sample_size")
     fine_tuning: bool = _option(True, "must stay true")

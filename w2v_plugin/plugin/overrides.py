@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -24,6 +25,19 @@ from w2v_plugin.plugin.options import TASK, TaskConfig
 
 REPLACEABLE = ("optimizer", "lr_scheduler")  # groups whose options depend on their `_name`
 _PHASES = ("warmup_steps", "hold_steps", "decay_steps")  # of tri_stage
+_SUBSETS = ("dataset.train_subset", "dataset.valid_subset")
+_WITH_COMMAS = (*_SUBSETS, "task.mix_weights")
+
+
+def quote_commas(words: Sequence[str]) -> list[str]:
+    """hydra refuses `dataset.train_subset=a,b` unless quotes get past the shell to it.
+
+    In a sweep the commas keep their meaning, which is a run for each value.
+    """
+    if any(word == "-m" or (len(word) > 2 and "--multirun".startswith(word)) for word in words):
+        return list(words)
+    bare = rf"(\+?(?:{'|'.join(map(re.escape, _WITH_COMMAS))}))=([^'\"\[{{]*,[^'\"]*)"
+    return [f"{x[1]}='{x[2]}'" if (x := re.fullmatch(bare, word)) else word for word in words]
 
 
 def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any], cfg: Any) -> None:
@@ -39,6 +53,8 @@ def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any],
     for override in overrides:
         key = override.key_or_group
         group, _, name = key.partition(".")
+        if key in _SUBSETS and isinstance(names := override.value(), list):
+            override._value = ",".join(map(str, names))  # these options are text
         if (
             override.is_delete()
             and name in (known.get(group) or ())

@@ -18,6 +18,7 @@ from typing import Any
 from fairseq import checkpoint_utils, utils
 from fairseq.distributed import utils as distributed_utils
 from fairseq.file_io import PathManager
+from fairseq.logging import progress_bar
 from hydra._internal import utils as hydra_utils
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.errors import CompactHydraException
@@ -27,13 +28,14 @@ from w2v_plugin.checkpoints.native import copy_state
 from w2v_plugin.errors import InputError
 from w2v_plugin.locales import use_utf8
 from w2v_plugin.plugin.launch import launch
-from w2v_plugin.plugin.overrides import REPLACEABLE, apply_overrides, unknown_option
+from w2v_plugin.plugin.overrides import REPLACEABLE, apply_overrides, quote_commas, unknown_option
 from w2v_plugin.plugin.setup import is_ours, set_up
 from w2v_plugin.plugin.trainer import StaticTrainer
 
 logger = logging.getLogger(__name__)
 
 PACKAGE = Path(__file__).resolve().parents[1]
+_TRAINING_TAGS = ("train", "train_inner")
 
 
 def recipes() -> Path:
@@ -71,6 +73,7 @@ def add_user_dir_flag(stock: Callable[[], None]) -> None:
     keyed = [word.partition("=")[2] for word in words if word.startswith("common.user_dir=")]
     if any(map(_names_us, [known.user_dir, *keyed])):
         use_utf8("fairseq-hydra-train")
+        words = quote_commas(words)
         known.config_dir = known.config_dir or str(recipes())
         if known.config_dir == str(recipes()):  # they have these as settings, not as hydra's groups
             words = [
@@ -205,6 +208,20 @@ def copy_atomically(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: An
         trainer.saves.note_save()  # a save that failed would fail again
 
 
+def keep_boards_apart(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """In TensorBoard, stock draws a validation on the split `train` into the training's curves."""
+    bar = stock(*arguments, **options)
+    if isinstance(bar, progress_bar.TensorboardProgressBarWrapper):
+        write = bar._log_to_tensorboard
+
+        def write_apart(stats: Any, tag: str | None = None, step: int | None = None) -> None:
+            ours = "blanks" in stats  # which only our validation has
+            write(stats, f"valid_on_{tag}" if ours and tag in _TRAINING_TAGS else tag, step)
+
+        bar._log_to_tensorboard = write_apart
+    return bar
+
+
 def patch_training() -> None:
     """Applied when the plugin is imported, in spawned ranks too."""
     from fairseq_cli import train
@@ -214,6 +231,7 @@ def patch_training() -> None:
     _wrap(train, "train", save_at_every_end)
     _wrap(train, "validate_and_save", after_each_update)
     _wrap(checkpoint_utils, "save_checkpoint", copy_atomically)
+    _wrap(progress_bar, "progress_bar", keep_boards_apart)
 
 
 def patch_command(command: ModuleType) -> None:

@@ -13,6 +13,7 @@ from w2v_plugin.backends import open_backend
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION, MODEL, REFUSED, TASK, refuse_unsupported
 from w2v_plugin.plugin.resume import Start, choose_start
+from w2v_plugin.plugin.subsets import mix_of, valid_splits
 from w2v_plugin.train.plan import Schedule
 from w2v_plugin.train.save_dir import SaveDir
 from w2v_plugin.train.settings import LossScaling, Settings
@@ -55,6 +56,7 @@ def _check(cfg: Any) -> None:
             raise InputError(f"The task {TASK} makes packed batches: set {group}._name={name}.")
     for group in REFUSED.keys() - {"task", "model", "criterion"}:
         refuse_unsupported(group, cfg[group], FairseqConfig.__dataclass_fields__[group].default)
+    mix_of(cfg)  # refuses a bad one before the model is loaded
     backend = str(cfg.distributed_training.ddp_backend)
     if backend not in _STRATEGIES:
         raise InputError(f"ddp_backend={backend} is not supported. Use {', '.join(_STRATEGIES)}.")
@@ -121,6 +123,7 @@ def schedule_of(cfg: Any) -> Schedule:
 def set_up(cfg: Any) -> tuple[Settings, Start]:
     """Also clears the settings that would send fairseq down its own XLA and fairscale paths."""
     _check(cfg)
+    cfg.dataset.valid_subset = ",".join(valid_splits(cfg))  # stock takes spaces for part of a name
     distributed = cfg.distributed_training
     strategy = _STRATEGIES[str(distributed.ddp_backend)]
     name = "xla" if cfg.common.tpu else "cpu" if cfg.common.cpu else "auto"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from w2v_plugin.corpus.report import counted
+from w2v_plugin.plugin.state import judge_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.history import describe
 from w2v_plugin.train.progress import Progress
@@ -47,7 +48,8 @@ def _best(state: dict[str, Any], folder: SaveDir) -> list[str]:
     validations = extra.get("history", {}).get("validations", [])
     own = {entry["split"]: describe(entry) for entry in validations if entry["update"] == update}
     scores = "; ".join(own.values()) or f"{metric} {extra['val_loss']:g}"
-    return [f"best checkpoint by {metric}: {folder.best}, at update {update}", f"scores: {scores}"]
+    judge = f"{metric} on {judge_of(state).split}" if len(own) > 1 else metric
+    return [f"best checkpoint by {judge}: {folder.best}, at update {update}", f"scores: {scores}"]
 
 
 def _next(cfg: Any, model: object, task: StaticAudioFinetuningTask) -> list[str]:

@@ -145,7 +145,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         batching = self.batching(max_tokens, max_sentences, devices=num_shards, rank=shard_id)
 
         def note_faults(batch: Batch) -> Batch:
-            self.bad_clips.note(name, batch.unreadable)
+            self.bad_clips.note(dataset, batch.unreadable)
             return batch
 
         data = PackedSplit(name, dataset, batching, training=False)

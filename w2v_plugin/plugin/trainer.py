@@ -12,7 +12,9 @@ from typing import Any
 from fairseq import metrics
 
 from w2v_plugin.batching.batches import Batch, PackedSplit
+from w2v_plugin.batching.mixing import Mix
 from w2v_plugin.checkpoints.native import read_state, write_state
+from w2v_plugin.corpus.joined import AnySplit, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
 from w2v_plugin.plugin.criterion import StaticCtcCriterion
@@ -23,6 +25,7 @@ from w2v_plugin.plugin.optimizers import build_optimizer
 from w2v_plugin.plugin.resume import Start
 from w2v_plugin.plugin.saves import Saves
 from w2v_plugin.plugin.setup import schedule_of
+from w2v_plugin.plugin.subsets import mix_of, train_splits, valid_splits
 from w2v_plugin.plugin.task import COMPILED_SHAPES, EAGER_SHAPES, StaticAudioFinetuningTask
 from w2v_plugin.train.features import Features
 from w2v_plugin.train.history import History
@@ -67,14 +70,14 @@ class StaticTrainer:
         self.features = Features(model.w2v_encoder, settings, cfg.task.feature_cache_gb)
         self.deferred = DeferredMetrics(self.parallel)
         self._validate = capture_validation(self.step, criterion.scorer)
-        self._reporter = ValidationReporter(criterion.scorer)
         task.post_validate = self._after_validation
 
-        self.epochs = self._iterator(cfg.dataset.train_subset, training=True)
+        self.epochs = self._iterator(join([task.dataset(x) for x in train_splits(cfg)]), True)
         self._validation: dict[str, EpochIterator] = {}
         if not cfg.dataset.disable_validation:
-            for name in cfg.dataset.valid_subset.split(","):
-                self._validation[name] = self._iterator(name, training=False)
+            for name in valid_splits(cfg):
+                self._validation[name] = self._iterator(task.dataset(name), training=False)
+        self._reporter = ValidationReporter(criterion.scorer, self._validation)
         self._log_interval = cfg.common.log_interval
         self._gathered: dict[str, Any] = {}
         self._profile: Profile | None = None
@@ -86,11 +89,11 @@ class StaticTrainer:
         metrics.log_start_time("wall", priority=790, round=0)
         draws = settings.rank == 0 and not cfg.checkpoint.no_save
         picture = beginning.folder.path / f"curves{self.checkpoint_suffix}.png" if draws else None
-        self.progress = Progress(picture, shown=settings.rank == 0)
+        self.progress = Progress(picture, shown=settings.rank == 0, splits=list(self._validation))
         self._schedule = schedule_of(cfg)
         self.saves = Saves(self, beginning, state.judge_for(cfg, task))
 
-    def _iterator(self, name: str, training: bool) -> EpochIterator:
+    def _iterator(self, split: AnySplit, training: bool) -> EpochIterator:
         options, settings = self.cfg.dataset, self.settings
         hardware, compiles = hardware_for(self.parallel, training, bool(self.cfg.task.max_shapes))
         batching = self.task.batching(
@@ -100,8 +103,9 @@ class StaticTrainer:
             hardware=hardware,
             devices=settings.devices,
             rank=None if settings.backend.drives_all_devices else settings.rank,
+            mix=mix_of(self.cfg) if training else Mix(),
         )
-        data = PackedSplit(name, self.task.dataset(name), batching, training)
+        data = PackedSplit(split.name, split, batching, training)
         return EpochIterator(data, self.cfg.common.seed, options.num_workers, self.step.upload)
 
     # Steps
@@ -132,7 +136,7 @@ class StaticTrainer:
         shares, lost = self.parallel.gather([batch.unreadable for batch in batches]), []
         for batch, *parts in zip(batches, *shares, strict=True):
             faults = [fault for part in parts for fault in part]
-            self.task.bad_clips.note(batch.split.name, faults, quiet=self.settings.rank > 0)
+            self.task.bad_clips.note(batch.split, faults, quiet=self.settings.rank > 0)
             lost.append([clip for clip, _ in faults])
         return lost
 
@@ -156,7 +160,8 @@ class StaticTrainer:
                 f"No clip of {self._subset} could be decoded. Run `w2v check --decode`."
             )
         self.progress.validated(self._num_updates, self._subset, stats)
-        self._reporter.report(stats["blanks"], model.freeze_updates if model.frozen else None)
+        frozen_until = model.freeze_updates if model.frozen else None
+        self._reporter.report(self._subset, stats["blanks"], frozen_until)
         self.saves.validated_at = self._num_updates
         if self._subset == next(iter(self._validation)):
             self.saves.score = stats[self.cfg.checkpoint.best_checkpoint_metric]
@@ -309,7 +314,10 @@ class StaticTrainer:
             self.progress.history = History(**extra.get("history", {}))
             if Path(filename).resolve() == self.saves.start.folder.last.resolve():
                 self.saves.saved_at = self._num_updates
-                if same_judge and extra["val_loss"] is not None:
+                # A split may have been added since, or a signal may have cut the validation short.
+                scored = self.progress.history.scored(self._num_updates)
+                whole = scored.issuperset(list(self._validation)[1:])
+                if same_judge and extra["val_loss"] is not None and whole:
                     self.saves.validated_at = self._num_updates
         self._started -= extra["training_time"]
         logger.info(f"resuming {filename} at update {self._num_updates}")

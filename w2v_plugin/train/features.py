@@ -2,7 +2,8 @@
 
 A CPU extracts clip by clip, so it caches what fits as it goes. An accelerator gains only if every
 clip of a batch is cached, so it extracts a whole split before training, or caches none of it. Its
-step then never holds the extractor, and no audio is decoded again.
+step then never holds the extractor, and no audio is decoded again. The splits of a mix share their
+batches, so they count as one.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from torch import Tensor
 from w2v_plugin.batching.batches import Batch, PackedSplit
 from w2v_plugin.batching.cache import FeatureCache
 from w2v_plugin.batching.packing import Shape
+from w2v_plugin.corpus.joined import parts_of
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
@@ -59,11 +61,15 @@ class Features:
         promised: dict[str, np.ndarray] = {}  # by split, which may serve for validation too
         taken = 0
         for data in splits if cache.limit else ():
-            new = data.packed & ~promised.get(data.name, np.zeros_like(data.packed))
+            parts, new = parts_of(data.split), data.packed.copy()
+            for part, own in parts:
+                if part.name in promised:
+                    new[own] &= ~promised[part.name]
             size = cache.bytes_for(int(data.frames[new].sum()))
             fits = taken + size <= cache.limit
             if fits or self.backend.is_host:
-                data.cache, promised[data.name] = cache, data.packed
+                data.cache = cache
+                promised.update((part.name, data.packed[own]) for part, own in parts)
             if fits:
                 lines.append(f"{data.name} features are cached, in {size / 1e9:.2f} GB a process")
             else:
@@ -79,7 +85,7 @@ class Features:
         if self.backend.is_host or data.cache is None:
             return
         if all(
-            self.cache.get((data.name, clip)) is not None
+            self.cache.get(data.key(clip)) is not None
             for clip in np.flatnonzero(data.packed).tolist()
         ):
             return
@@ -104,7 +110,7 @@ class Features:
             (features,), spoilt = self.backend.to_host(self._extract(audio)), []
             for clip, row, frames, _ in data.places(rows):
                 if len(rows[row]) == 1 or features[row, frames].isfinite().all():
-                    self.cache.keep((data.name, clip), features[row, frames])
+                    self.cache.keep(data.key(clip), features[row, frames])
                 else:
                     spoilt.append([clip])
             spoilt += [[]] * (-len(spoilt) % shape.rows)

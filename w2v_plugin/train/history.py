@@ -33,9 +33,15 @@ class History:
         self.points.append([update, bits, size, rate])
 
     def add_validation(self, update: int, split: str, stats: dict[str, Any]) -> dict[str, Any]:
+        """Replaces the split's earlier scores at this update, which a rerun may have left."""
         scores = {name: float(value) for name, value in stats.items() if name in _SCORES}
-        self.validations.append({"update": update, "split": split, **scores})
+        kept = (x for x in self.validations if (x["update"], x["split"]) != (update, split))
+        self.validations = [*kept, {"update": update, "split": split, **scores}]
         return self.validations[-1]
+
+    def scored(self, update: int) -> set[str]:
+        """The splits that were validated at this update."""
+        return {entry["split"] for entry in self.validations if entry["update"] == update}
 
 
 def error_rates(validation: dict[str, Any]) -> dict[str, float]:

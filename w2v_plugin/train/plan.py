@@ -13,8 +13,9 @@ from w2v_plugin.backends.base import type_name
 from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.batching.shapes import outlier_cost
+from w2v_plugin.corpus.joined import parts_of
 from w2v_plugin.corpus.report import counted, listed
-from w2v_plugin.corpus.selection import Reason, describe_left_out
+from w2v_plugin.corpus.selection import Reason, describe_left_out, within
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.step import Step
 
@@ -75,12 +76,31 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
         f"plan: {data.name} has {data.packed.sum():,} clips, {hours:.2f} h, {updates:,} updates an "
         f"epoch, padding {data.padding(epochs.steps):.1%}, {(~data.packed).sum():,} clips left out"
     )
+    show(describe_mix(data))
     _show_shapes(data)
-    for line in describe_left_out(data.split, data.left_out):
-        logger.warning(line)
+    for part, own in parts_of(data.split):
+        for line in describe_left_out(part, within(data.left_out, own)):
+            logger.warning(line)
     _show_memory(step, data, schedule.freeze_updates * frozen)
     limits = schedule.max_update, schedule.max_epoch * updates
     _warn_of_long_waits(schedule, min(filter(None, limits), default=math.inf), updates)
+
+
+def describe_mix(data: PackedSplit) -> list[str]:
+    """A line for each split, if there are several."""
+    mixer, lines = data.mixer, []
+    for portion, share in zip(mixer.portions, mixer.shares(), strict=True):
+        hours = portion.seconds / 3600
+        lines.append(
+            f"mix: {portion.name} has {counted(len(portion.clips), 'clip')}, {_figure(hours)} h, "
+            f"{share:.1%} of the audio, {_figure(portion.repeats)} repeats an epoch"
+        )
+    return lines if len(lines) > 1 else []
+
+
+def _figure(value: float) -> str:
+    """With two decimals, or as many as keep a small one from reading as 0."""
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
 def _show_shapes(data: PackedSplit) -> None:

@@ -19,8 +19,9 @@ _SMOOTHED = 10  # points of the history in the bar's loss
 
 
 class Progress:
-    def __init__(self, picture: Path | None, shown: bool) -> None:
-        self.picture, self._shown = picture, shown
+    def __init__(self, picture: Path | None, shown: bool, splits: Sequence[str]) -> None:
+        """`splits` are those to validate on. The bar has room for the first, which decides."""
+        self.picture, self._shown, self._splits = picture, shown, list(splits)
         self.history = History()
         self.bar = Bar(0, 0, shown=False)
 
@@ -40,7 +41,8 @@ class Progress:
         self._show_figures()
         if self._shown and has_terminal():  # elsewhere the JSON line says it
             logger.info(f"update {update}: {describe(entry)}, blanks {entry['blanks']:.0f}%")
-        self.draw()
+        if split == self._splits[-1]:  # drawing can take longer than scoring a small split
+            self.draw()
 
     def draw(self) -> None:
         if self.picture is None:
@@ -57,8 +59,7 @@ class Progress:
         if recent := history.points[-_SMOOTHED:]:
             loss = sum(point[1] for point in recent) / max(sum(point[2] for point in recent), 1)
             self.bar.show({"loss": f"{loss:.4g}"})
-        if history.validations:
-            latest = history.validations[-1]["update"]
-            first = next(entry for entry in history.validations if entry["update"] == latest)
-            name, value = error_rates(first).popitem()
-            self.bar.show({name: f"{value:.1f}%"})
+        if own := [entry for entry in history.validations if entry["split"] in self._splits[:1]]:
+            name, value = error_rates(own[-1]).popitem()
+            label = f"{self._splits[0]} {name}" if self._splits[1:] else name
+            self.bar.show({label: f"{value:.1f}%"})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -88,23 +89,27 @@ def capture_validation(step: Step, scorer: Scorer) -> Program:
 class ValidationReporter:
     """Shows a few transcripts after each validation, and explains a model that says nothing."""
 
-    def __init__(self, scorer: Scorer) -> None:
-        self.examples, self.silent_rounds = scorer.examples, 0
+    def __init__(self, scorer: Scorer, splits: Iterable[str]) -> None:
+        self.examples, self.silent_rounds = scorer.examples, dict.fromkeys(splits, 0)
 
-    def report(self, blanks: float, frozen_until: int | None) -> None:
-        """`blanks` is their share of the frames, in per cent."""
+    def report(self, split: str, blanks: float, frozen_until: int | None) -> None:
+        """`blanks` is their share of the frames, in per cent. One split of several is named."""
+        several = len(self.silent_rounds) > 1
+        label = f"{split} " * several
         for place, (reference, hypothesis) in enumerate(self.examples):
-            logger.info(f"reference:  {printable(reference)}", extra={"file_only": place > 0})
-            logger.info(f"hypothesis: {printable(hypothesis)}", extra={"file_only": place > 0})
+            extra = {"file_only": place > 0}
+            logger.info(f"{label}reference:  {printable(reference)}", extra=extra)
+            logger.info(f"{label}hypothesis: {printable(hypothesis)}", extra=extra)
         self.examples.clear()
-        self.silent_rounds = self.silent_rounds + 1 if blanks >= 99.9 else 0
-        if self.silent_rounds == _BLANK_ROUNDS:
+        self.silent_rounds[split] = self.silent_rounds[split] + 1 if blanks >= 99.9 else 0
+        if self.silent_rounds[split] == _BLANK_ROUNDS:
             advice = (
                 "If it lasts, lower optimization.lr, and check that the text matches the audio."
             )
             if frozen_until:
                 advice = f"The encoder is frozen until update {frozen_until}."
             logger.warning(
-                "the model gives only blanks, so WER stays at 100. A new output layer often does "
-                f"for its first hundreds or thousands of updates, while the loss falls. {advice}"
+                f"the model gives only blanks{f' on {split}' * several}, so WER stays at 100. A "
+                "new output layer often does for its first hundreds or thousands of updates, "
+                f"while the loss falls. {advice}"
             )

@@ -16,9 +16,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT = 64 * 2**20
 # torch and transformers bring the first line. fairseq asks for the second, but we need neither.
+# PyAV's wheel alone would take half of the limit; a file that needs it is refused with that advice.
 _LEFT_OUT = [
     *("torch", "numpy", "regex", "tqdm", "safetensors", "huggingface-hub", "pyyaml", "setuptools"),
     *("torchaudio", "cython"),
+    "av",
 ]
 _PIP = "pip==24.0"  # the last that accepts omegaconf 2.0's metadata
 _TOOLS = [_PIP, "pytest", "pytest-xdist", "hypothesis"]

@@ -31,3 +31,4 @@ def test_it_installs_and_trains(tmp_path):
     assert cut_off(python, "-c", "import fairseq").returncode == 1  # that Python is as it was
     doctor = cut_off(tmp_path / "w2v_offline/env/bin/w2v", "doctor")
     assert "torch 2.11.0" in doctor.stdout and "No fault found" in doctor.stdout, doctor
+    assert "no av" in doctor.stdout

@@ -3,6 +3,7 @@
 import os
 import pickle
 import struct
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ from tests.data.folders import (
     needs_ffmpeg,
     tone,
 )
-from w2v_plugin.audio import decoders
+from w2v_plugin.audio import recording
 from w2v_plugin.audio.reading import convert, read_audio, read_header, stream_audio
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
 from w2v_plugin.encoders.wav2vec2.config import Architecture
@@ -95,8 +96,9 @@ def test_a_compressed_zip(folder):
 
 @needs_ffmpeg
 @pytest.mark.parametrize("name", ["b.m4a", "b.webm", "-b: c.m4a"])
-def test_ffmpeg_decodes_other_containers(folder, name):
+def test_other_containers_need_no_program(folder, name, monkeypatch):
     ffmpeg(folder.audio / "b.wav", "-ar 48000", replace_second(folder, name))
+    monkeypatch.setenv("PATH", str(folder.path))
     split = folder.load()
     assert_is_tone(split.audio(1), 330, 0.75)
     assert len(split.audio(1)) == split.samples[1]
@@ -109,18 +111,28 @@ def test_m4a_in_a_zip(folder):
     assert_is_tone(folder.load().audio(1), 330, 0.75)
 
 
-def test_without_ffmpeg_m4a_is_refused_up_front(folder, monkeypatch):
+def test_without_pyav_m4a_is_refused_up_front(folder, monkeypatch):
     replace_second(folder, "b.m4a").write_bytes(b"\0\0\0\x1cftypM4A " + bytes(200))
-    monkeypatch.setenv("PATH", str(folder.path))
-    assert_mentions(folder.refusal(), "train.tsv:3 (b.m4a)", "Install ffmpeg")
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert_mentions(folder.refusal(), "train.tsv:3 (b.m4a)", "Install the package `av`")
 
 
 @needs_ffmpeg
-def test_ffmpeg_follows_no_playlist(folder):
-    playlist = replace_second(folder, "b.m4a")
-    playlist.write_text("ffconcat version 1.0\nfile a.wav\n")
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("b.m4a", "ffconcat version 1.0\nfile a.wav\n"),
+        ("b.m3u8", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n"),
+    ],
+    ids=["concat", "hls"],
+)
+def test_no_playlist_is_followed(folder, monkeypatch, name, text):
+    monkeypatch.chdir(folder.audio)
+    ffmpeg("a.wav", "", "a.ts")
+    playlist = replace_second(folder, name)
+    playlist.write_text(text)
     assert len(ffmpeg(playlist, "-f wav", "-")) > 32000  # left to itself, it would
-    assert_mentions(folder.refusal(), "train.tsv:3 (b.m4a)", "is not audio")
+    assert_mentions(folder.refusal(), f"train.tsv:3 ({name})", "is not audio")
 
 
 @needs_ffmpeg
@@ -138,7 +150,7 @@ def test_variable_rate_mp3_without_a_length_table_is_read_to_its_end(tmp_path, m
     content = path.read_bytes()
     second_frame = content.index(content[:2], content.index(b"Xing") + 150)
     path.write_bytes(content[second_frame:])
-    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "av", None)
     audio = read_audio(str(path), 16000)
     assert len(audio) >= 3 * 16000 + 8000 * 16000 // rate
     assert_is_tone(audio[-17900:], 220, 1)
@@ -179,8 +191,11 @@ def test_truncated_files(folder, suffix):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize(("name", "options"), [("b.m4a", "-movflags faststart"), ("b.webm", "")])
-def test_truncated_files_through_ffmpeg(folder, name, options):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("b.m4a", "-movflags faststart"), ("b.webm", ""), ("b.avi", ""), ("b.wv", ""), ("b.wma", "")],
+)
+def test_truncated_containers(folder, name, options):
     path = replace_second(folder, name)
     ffmpeg(folder.audio / "c.wav", options, path)
     os.truncate(path, path.stat().st_size * 2 // 3)
@@ -223,14 +238,14 @@ def test_limit_on_clip_length_spares_streams(folder):
     assert_mentions(folder.refusal(), "train.tsv:3", "limit of 2 hours")
     with pytest.raises(InputError, match="limit of 2 hours"):
         read_audio(str(path), 16000)
-    assert len(next(stream_audio(str(path), 16000))) <= decoders.BLOCK_VALUES
+    assert len(next(stream_audio(str(path), 16000))) <= recording.BLOCK_VALUES
 
 
 @pytest.mark.parametrize("suffix", ["wav", "mp3"])
 def test_block_boundaries_leave_no_trace(tmp_path, monkeypatch, suffix):
     path = str(tmp_path / f"a.{suffix}")
     soundfile.write(path, NOISE.reshape(-1, 2), 44100)
-    monkeypatch.setattr(decoders, "BLOCK_VALUES", 3000)
+    monkeypatch.setattr(recording, "BLOCK_VALUES", 3000)
     blocks = list(stream_audio(path, 16000))
     assert len(blocks) > 5
     whole = convert(soundfile.read(path)[0], 44100, 16000)

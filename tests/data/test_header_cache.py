@@ -1,15 +1,22 @@
 """Headers are read once, and again when a file changes; the cache can never change a result."""
 
+import hashlib
 import os
+import pwd
 import shutil
+import struct
 import subprocess
 import sys
 import threading
+import zlib
 
+import platformdirs
+import platformdirs.macos
 import pytest
 import soundfile
 
 from tests.data.folders import SAMPLES, assert_clean, tone
+from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.corpus import header_cache, headers
 
 
@@ -17,7 +24,7 @@ from w2v_plugin.corpus import header_cache, headers
 def cache(tmp_path, monkeypatch, folder):
     folder.age()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "w2v_plugin" / "headers-v1"
+    return tmp_path / "cache" / "w2v_plugin" / "headers-v2"
 
 
 @pytest.fixture
@@ -82,9 +89,28 @@ def test_a_damaged_cache_is_rebuilt(load, cache, spoil):
     assert load() == (SAMPLES, [])
 
 
-def test_another_format_is_not_read(load, monkeypatch):
+def test_lengths_that_the_first_release_stored_are_read_again(folder, load, cache, monkeypatch):
+    """It took only the first part of a joined file."""
+    path = folder.audio / "b.wav"
+    path.write_bytes(path.read_bytes() * 2)
+    folder.age()
+    entry = struct.pack("<Qqii", header_cache.file_key(str(path), path.stat()), 12000, 16000, 1)
+    stored = zlib.crc32(entry).to_bytes(4, "little") + entry
+    name = hashlib.sha256(bytes(folder.path / "train.tsv")).hexdigest()[:32]
+    (old := cache.with_name("headers-v1")).mkdir(parents=True)
+    for file in (name, "unused"):
+        (old / file).write_bytes(stored)
+    os.utime(old / "unused", (1, 1))
+    assert load() == ([16000, 24000, 20000], ["a.wav", "b.wav", "c.wav"])
+    assert load() == ([16000, 24000, 20000], [])
+    assert {file.name: file.read_bytes() for file in old.iterdir()} == {name: stored}
+    next(cache.iterdir()).write_bytes(stored)  # to show that the entry would have been believed
+    assert load()[0] == SAMPLES
+
+
+def test_lengths_from_another_pyav_are_read_again(load, monkeypatch):
     load()
-    monkeypatch.setattr(header_cache, "FORMAT", 2)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.0")
     assert len(load()[1]) == 3
 
 
@@ -98,7 +124,32 @@ def test_the_default_place_is_under_home(folder, tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
     folder.load()
-    assert len(list((tmp_path / ".cache/w2v_plugin/headers-v1").iterdir())) == 1
+    assert len(list((tmp_path / ".cache/w2v_plugin/headers-v2").iterdir())) == 1
+
+
+def test_on_macos_an_existing_cache_stays_in_use(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(platformdirs, "PlatformDirs", platformdirs.macos.MacOS)
+    assert cache_folder("xla") == tmp_path / "Library/Caches/w2v_plugin/xla"
+    (tmp_path / ".cache/w2v_plugin").mkdir(parents=True)
+    assert cache_folder("xla") == tmp_path / ".cache/w2v_plugin/xla"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "mine"))
+    assert cache_folder("xla") == tmp_path / "mine/w2v_plugin/xla"
+
+
+def test_a_relative_cache_variable_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "here")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache_folder("xla").is_relative_to(tmp_path)
+
+
+def test_a_user_without_a_home_only_gets_a_warning(folder, monkeypatch, caplog):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert_clean(folder.load())
+    assert "XDG_CACHE_HOME" in caplog.text
 
 
 def test_long_unused_files_are_removed(folder, cache):

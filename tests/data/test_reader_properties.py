@@ -142,10 +142,7 @@ def test_the_header_predicts_the_length(samples, rate):
 @seeded
 @given(st.sampled_from(["wav", "flac", "ogg", "mp3"]), st.integers(0, 80), st.binary(max_size=4))
 def test_a_damaged_header_gives_finite_audio_or_an_input_error(suffix, start, scrap):
-    with (
-        tempfile.NamedTemporaryFile(suffix=f".{suffix}") as file,
-        mock.patch("shutil.which", return_value=None),  # starting ffmpeg each time is slow
-    ):
+    with tempfile.NamedTemporaryFile(suffix=f".{suffix}") as file:
         soundfile.write(file.name, tone(seconds=0.2), 16000)
         file.seek(start)
         file.write(scrap)

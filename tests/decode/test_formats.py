@@ -45,7 +45,9 @@ def test_unbroken_speech_becomes_short_cues_that_do_not_overlap(step):
     assert max(end - start for start, end in zip(times[::2], times[1::2], strict=True)) <= 7.5
 
 
-@pytest.mark.parametrize("text", ["<unk>", "<b>x</b>", "-->", "{\\an8}", "&lt;", "R&D"])
+@pytest.mark.parametrize(
+    "text", ["<unk>", "<b>x</b>", "-->", "{\\an8}", "{\\p1}a", "a\\hb", "a\\Nb", "&lt;", "R&D"]
+)
 def test_markup_in_a_word_stays_text(text):
     spoken = transcript((text, 0.0, 1.0))
     vtt, srt = webvtt(spoken).split("\n")[3], subrip(spoken).split("\n")[2]

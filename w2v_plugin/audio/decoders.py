@@ -1,73 +1,38 @@
-"""Opens a location with libsndfile, or with ffmpeg for the containers that libsndfile lacks."""
+"""Opens a location with the decoder that reads all of it, one joined file after another.
+
+libsndfile gets the files whose header accounts for their bytes, and PyAV the rest.
+"""
 
 from __future__ import annotations
 
-import io
-import os
-import re
-import shutil
-import stat
-import struct
-import subprocess
-import tempfile
+import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, NamedTuple
 
 import numpy as np
-import soundfile
 
-from w2v_plugin.audio.containers import Mp3Start, shortfall, zip_problem
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MIN_SAMPLE_RATE
+from w2v_plugin.audio import flac, mp3, ogg, pyav, wav
+from w2v_plugin.audio.recording import NO_SAMPLES, AudioError, Recording, check_rate
+from w2v_plugin.audio.resampling import conform, resampled_length
+from w2v_plugin.audio.sndfile import open_sound, recording_of
+from w2v_plugin.audio.source import Source, file_of, open_source
+from w2v_plugin.audio.tags import after_tags
 
-BLOCK_VALUES = 1 << 19
-
-_SLICE = re.compile(r"(.+\.zip):(\d{1,18}):(\d{1,18})", re.IGNORECASE)
-_UNKNOWN_LENGTH = 1 << 62
-# Containers only: playlists and scripts would make ffmpeg open further files or addresses.
-_FFMPEG_FORMATS = "mov,matroska,aac,asf,amr,ogg,wav,w64,mp3,flac,aiff,caf,wv,ape,avi,nistsphere"
-
-
-class AudioError(InputError):
-    """Keeps the cause apart, so that a manifest can put its own line in front."""
-
-    def __init__(self, location: str, cause: str) -> None:
-        super().__init__(location, cause)
-        self.location, self.cause = location, cause
-
-    def __str__(self) -> str:
-        return f"{self.location}: {self.cause}"
-
-
-class Recording(NamedTuple):
-    rate: int
-    channels: int
-    samples: int | None  # None where only decoding tells
-    blocks: Iterator[np.ndarray]  # float32 of shape (samples, channels), none of them empty
-
-
-class _Sound(soundfile.SoundFile):
-    def seekable(self) -> bool:
-        """Else soundfile seeks after each read, which jolts MP3 and fails on streamed FLAC."""
-        return False
-
-
-def file_of(location: str) -> str:
-    """The file that holds the recording."""
-    match = _SLICE.fullmatch(location)
-    return match[1] if match else location
+__all__ = ["AudioError", "Recording", "file_of", "open_recording"]
 
 
 @contextmanager
-def open_recording(location: str, content: bytes | None = None) -> Iterator[Recording]:
-    """With a file's `content`, the location only names it."""
-    if content == b"":
-        raise AudioError(location, "is empty: it has 0 bytes. An open file may need a seek(0).")
+def open_recording(
+    location: str, content: bytes | None = None, *, quick: bool = False
+) -> Iterator[Recording]:
+    """With a file's `content`, the location only names it.
+
+    `quick` is for a caller that wants only the length: a FLAC file whose two ends agree is then
+    not searched for a join.
+    """
     with ExitStack() as stack:
         try:
-            file = _open_file(location, stack) if content is None else io.BytesIO(content)
-            recording = _open(location, file, stack)
+            recording = _open(open_source(location, content, stack), stack, quick)
         except FileNotFoundError:
             raise AudioError(
                 location, "is missing. Correct the path or restore the file."
@@ -75,135 +40,59 @@ def open_recording(location: str, content: bytes | None = None) -> Iterator[Reco
         except OSError as error:
             raise AudioError(location, f"cannot be read: {error.strerror}.") from None
         if recording.samples == 0:
-            raise AudioError(location, "is empty: it has a header but no samples. Export it again.")
-        if recording.rate < MIN_SAMPLE_RATE:
-            raise AudioError(
-                location,
-                f"has a sample rate of {recording.rate} Hz, under the limit of "
-                f"{MIN_SAMPLE_RATE} Hz. Export it again.",
-            )
+            raise AudioError(location, NO_SAMPLES)
+        check_rate(location, recording.rate)
         yield recording
 
 
-def _open_file(location: str, stack: ExitStack) -> IO[bytes]:
-    path = file_of(location)
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise AudioError(location, "is a folder, pipe or device. Name an audio file.")
-    if status.st_size == 0:
-        raise AudioError(location, "is empty: it has 0 bytes. Copy it again.")
-    file: IO[bytes] = stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    return file if path == location else _read_slice(file, location, status.st_size)
+def _open(source: Source, stack: ExitStack, quick: bool = False) -> Recording:
+    start = after_tags(source)
+    head = source.read(start, 4)
+    if source.head.startswith(wav.MAGIC):
+        joins = wav.joins(source)
+        return _open_joined(source, joins) if joins else wav.open_wav(source, stack)
+    if mp3.starts_frame(head):
+        counted = mp3.with_true_count(source, start)
+        if counted and (sound := open_sound(counted, stack)):
+            return recording_of(sound, counted)
+        return pyav.open_container(source, stack, "mp3")
+    if head == flac.MAGIC:
+        as_stated = flac.ends_as_stated(source, start)
+        if not (as_stated and quick) and (joins := flac.joins(source, start)):
+            return _open_joined(source, joins)
+        if not as_stated:
+            source = flac.without_low_count(source, start)
+    elif source.head.startswith(ogg.MAGIC):
+        if joins := ogg.joins(source):
+            return _open_joined(source, joins)
+        if not ogg.is_plain(source):
+            return pyav.open_container(source, stack)
+    sound = open_sound(source, stack)
+    # What is left of MPEG audio is of another layer, or starts with stray bytes.
+    if sound and sound.format != "MP3":
+        return recording_of(sound, source)
+    return pyav.open_container(source, stack)
 
 
-def _open(location: str, file: IO[bytes], stack: ExitStack) -> Recording:
-    # soundfile opens one file at a time, so threads wait for slow storage here instead.
-    head = file.read(1024)
-    file.seek(0)
-    try:
-        # libsndfile gets bytes of its own, as it must keep its place in them.
-        source = (
-            io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else os.fsencode(location)
-        )
-        sound = stack.enter_context(_Sound(source))
-        samples = sound.frames if sound.frames < _UNKNOWN_LENGTH else None
-        lack = shortfall(sound.extra_info, head, sound.frames)
-        if sound.format == "MP3":
-            start = Mp3Start(file)
-            size = file.seek(0, os.SEEK_END)
-            if not start.found:
-                return _open_with_ffmpeg(location, file, stack)
-            if size < 0.99 * start.stated_bytes:  # taggers leave the figure slightly off
-                lack = f"{size:,} of {start.stated_bytes:,} bytes are there"
-            if not start.states_length:
-                file.seek(start.offset)
-                content = start.endless_table(sound.samplerate) + file.read()
-                sound, samples = stack.enter_context(_Sound(io.BytesIO(content))), None
-    except (soundfile.SoundFileError, TypeError):  # TypeError: a .raw file, which has no header
-        return _open_with_ffmpeg(location, file, stack)
-    if lack:
-        raise AudioError(location, f"is truncated: {lack}. Copy it again.")
-    return Recording(sound.samplerate, sound.channels, samples, _sound_blocks(sound, location))
+def _open_joined(source: Source, joins: list[int]) -> Recording:
+    """At the first part's rate and channels. Only one part is open at a time."""
+    bounds = list(itertools.pairwise([0, *joins, source.size]))
+    warnings: list[str] = []
 
-
-def _read_slice(file: IO[bytes], location: str, size: int) -> io.BytesIO:
-    offset, length = map(int, location.rsplit(":", 2)[1:])
-    if problem := zip_problem(file, size, offset, length):
-        raise AudioError(
-            location,
-            f"has a wrong zip offset or length: {problem}. "
-            "Write the manifest again from the archive.",
-        )
-    file.seek(offset)
-    return io.BytesIO(file.read(length))
-
-
-def _sound_blocks(sound: soundfile.SoundFile, location: str) -> Iterator[np.ndarray]:
-    size = min(BLOCK_VALUES // sound.channels, sound.frames)
-    try:
-        while len(block := sound.read(size, dtype="float32", always_2d=True)):
-            yield block
-    except soundfile.SoundFileError as error:
-        raise AudioError(location, f"is truncated or damaged ({error}). Copy it again.") from None
-
-
-def _open_with_ffmpeg(location: str, file: IO[bytes], stack: ExitStack) -> Recording:
-    path, unreadable = location, "is not audio, or is damaged"
-    program = shutil.which("ffmpeg")
-    if program is None:
-        raise AudioError(
-            location,
-            f"{unreadable}, or is in a format such as m4a that needs ffmpeg. "
-            "Install ffmpeg, or convert the file to WAV or FLAC.",
-        )
-    if isinstance(file, io.BytesIO):  # MP4 needs seeking, which a pipe cannot offer
-        copy = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-        copy.write(file.getvalue())
-        copy.flush()
-        path = copy.name
-    # A file, as a full pipe that nobody reads would stop ffmpeg.
-    log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    command = [program, "-nostdin", "-loglevel", "error", "-xerror"]
-    command += ["-protocol_whitelist", "file", "-format_whitelist", _FFMPEG_FORMATS]
-    command += ["-i", f"file:{os.path.abspath(path)}", "-map", "0:a:0?"]
-    command += ["-codec:a", "pcm_f32be", "-f", "au", "pipe:1"]
-    # In a session of its own, or Ctrl-C would end it and make a sound clip look damaged.
-    process = stack.enter_context(
-        subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            start_new_session=True,
-        )
-    )
-    stack.callback(process.kill)
-    output = process.stdout
-    assert output is not None
-
-    def complaints() -> str:
-        log.seek(0)
-        return log.read(1 << 16).decode(errors="replace").strip()
-
-    def failure(cause: str) -> AudioError:
-        last = re.split(r"\n|: |\] ", complaints())[-1]
-        return AudioError(location, f"{cause} (ffmpeg: {last}). Export it again.")
-
-    # The AU format states the rate and channels in six numbers, which saves a run of ffprobe.
-    header = output.read(24)
-    if len(header) < 24:
-        process.wait()
-        raise failure(unreadable)
-    _, start, _, _, rate, channels = struct.unpack(">6I", header)
-    output.read(start - 24)
+    def parts() -> Iterator[Recording]:
+        for start, end in bounds:
+            with ExitStack() as stack:
+                part = _open(source.part(start, end), stack)
+                check_rate(source.location, part.rate)
+                yield part
 
     def blocks() -> Iterator[np.ndarray]:
-        frame = 4 * channels
-        while len(content := output.read(BLOCK_VALUES // channels * frame)) >= frame:
-            values = np.frombuffer(content, ">f4", len(content) // frame * channels)
-            yield values.astype(np.float32).reshape(-1, channels)
-        # ffmpeg counts a Matroska file that is cut short as a success.
-        if process.wait() or "ended prematurely" in complaints():
-            raise failure("is truncated or damaged")
+        for part in parts():
+            yield from conform(zip(itertools.repeat(part.rate), part.blocks), rate, channels)
+            warnings.extend(part.warnings)
 
-    return Recording(rate, channels, None, blocks())
+    headers = [(part.rate, part.channels, part.samples) for part in parts()]
+    rate, channels, _ = headers[0]
+    lengths = [resampled_length(n, own, rate) for own, _, n in headers if n is not None]
+    samples = sum(lengths) if len(lengths) == len(headers) else None
+    return Recording(rate, channels, samples, blocks(), warnings)

@@ -8,20 +8,26 @@ from __future__ import annotations
 import logging
 import numbers
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import soxr
 
-from w2v_plugin.audio.decoders import AudioError, Recording, open_recording
+from w2v_plugin.audio.decoders import open_recording
+from w2v_plugin.audio.recording import NO_SAMPLES, AudioError, Recording
+from w2v_plugin.audio.resampling import fit, mix, resample, resampled_length
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_CLIP_SECONDS
 
 logger = logging.getLogger(__name__)
 
-_NATIVE = ".wav .flac .mp3 .ogg .oga .opus .aif .aiff .aifc .au .caf .sph .w64 .rf64"
-_THROUGH_FFMPEG = ".m4a .m4b .mp4 .mov .aac .webm .mka .mkv .wma .amr .3gp .wv"
-AUDIO_SUFFIXES = (*_NATIVE.split(), *_THROUGH_FFMPEG.split())  # compare in lower case
+_SUFFIXES = """
+    .wav .wave .bwf .rf64 .w64 .flac .mp3 .ogg .oga .opus .aif .aiff .aifc .au .snd .caf .sph
+    .m4a .m4b .aac .weba .mka .wma .amr .awb .3ga .wv .ape .tta .spx .mp2 .mpga .ac3 .eac3 .dts .ra
+    .mp4 .m4v .mov .3gp .3g2 .webm .mkv .ogv .avi .wmv .asf .flv .f4v .mxf .rm .rmvb
+    .ts .mts .m2ts .mpg .mpeg .vob
+"""
+AUDIO_SUFFIXES = tuple(_SUFFIXES.split())  # compare in lower case
 
 _CANCELLED = 0.01  # the mix keeps less than this share of the channels' energy
 _OVERDRIVEN = 16.0  # lossy codecs and float mixes overshoot 1, but not by this much
@@ -35,7 +41,7 @@ class Header(NamedTuple):
 
 def read_header(location: str, content: bytes | None = None) -> Header:
     """The length and layout. Decodes only those formats that do not state an exact length."""
-    with open_recording(str(location), content) as recording:
+    with open_recording(str(location), content, quick=True) as recording:
         samples = recording.samples
         if samples is None:
             samples = sum(len(block) for block in _blocks(recording, location))
@@ -43,7 +49,7 @@ def read_header(location: str, content: bytes | None = None) -> Header:
 
 
 def read_audio(location: str, sample_rate: int) -> np.ndarray:
-    """The whole recording; logs a warning if it is silent or its channels cancel."""
+    """The whole recording; logs a warning if it is damaged, silent or its channels cancel."""
     audio, remark = decode_audio(location, sample_rate)
     if remark:
         logger.warning("%s: %s", location, remark)
@@ -60,7 +66,7 @@ def decode_audio(location: str, sample_rate: int) -> tuple[np.ndarray, str | Non
             samples += len(block)
             check_length(location, samples / sample_rate)
             blocks.append(block)
-    return np.concatenate([np.zeros(0, np.float32), *blocks]), levels.remark()
+    return np.concatenate([np.zeros(0, np.float32), *blocks]), _remark(recording, levels)
 
 
 def stream_audio(
@@ -70,7 +76,7 @@ def stream_audio(
     levels = _Levels()
     with open_recording(str(location), content) as recording:
         yield from _converted(recording, location, sample_rate, levels)
-    if remark := levels.remark():
+    if remark := _remark(recording, levels):
         logger.warning("%s: %s", location, remark)
 
 
@@ -95,21 +101,11 @@ def convert(array: np.ndarray, rate: int, sample_rate: int) -> np.ndarray:
     array = array.astype(np.float32)
     if not np.isfinite(array).all():
         raise InputError("the audio holds NaN or infinite samples.")
-    mono = _mix(array) if array.ndim == 2 else array
+    mono = mix(array) if array.ndim == 2 else array
     if rate == sample_rate:
         return mono
     length = resampled_length(len(mono), rate, sample_rate)
     return fit(soxr.resample(mono, rate, sample_rate), length)
-
-
-def resampled_length(samples: Any, rate: Any, sample_rate: int) -> Any:
-    """How many samples `read_audio` returns for a header; takes numbers or numpy arrays."""
-    return (samples * sample_rate + rate // 2) // rate
-
-
-def fit(audio: np.ndarray, samples: int) -> np.ndarray:
-    """Absorbs a rounding difference in length."""
-    return audio[:samples] if len(audio) >= samples else np.pad(audio, (0, samples - len(audio)))
 
 
 def check_length(location: str, seconds: float) -> None:
@@ -141,11 +137,6 @@ class _Levels:
         return None
 
 
-def _mix(block: np.ndarray) -> np.ndarray:
-    # Several times faster than `mean`, which is slow over so short an axis.
-    return sum(block.T[1:], block[:, 0]) / np.float32(block.shape[1])
-
-
 def _blocks(recording: Recording, location: str) -> Iterator[np.ndarray]:
     """The decoder's blocks, refusing what it lets through."""
     done = 0
@@ -157,31 +148,21 @@ def _blocks(recording: Recording, location: str) -> Iterator[np.ndarray]:
             )
         done += len(block)
         yield block
-    if done < (recording.samples or 0):
-        raise AudioError(
-            location,
-            f"is truncated: {done:,} of {recording.samples:,} samples are there. Copy it again.",
-        )
     if done == 0:
-        raise AudioError(location, "is empty: it has a header but no samples. Export it again.")
+        raise AudioError(location, NO_SAMPLES)
 
 
 def _converted(
     recording: Recording, location: str, sample_rate: int, levels: _Levels
 ) -> Iterator[np.ndarray]:
-    resampler = None
-    if recording.rate != sample_rate:
-        resampler = soxr.ResampleStream(recording.rate, sample_rate, 1, dtype="float32")
-    taken = given = 0
-    for block in _blocks(recording, location):
-        mono = _mix(block)
-        levels.add(block, mono)
-        taken += len(mono)
-        if resampler is not None:
-            mono = resampler.resample_chunk(mono)
-        given += len(mono)
-        if len(mono):
+    def mixed() -> Iterator[np.ndarray]:
+        for block in _blocks(recording, location):
+            mono = mix(block)
+            levels.add(block, mono)
             yield mono
-    owed = resampled_length(taken, recording.rate, sample_rate) - given
-    if resampler is not None and owed > 0:
-        yield fit(resampler.resample_chunk(np.zeros(0, np.float32), last=True), owed)
+
+    return resample(mixed(), recording.rate, sample_rate)
+
+
+def _remark(recording: Recording, levels: _Levels) -> str | None:
+    return recording.warnings[0] if recording.warnings else levels.remark()

@@ -40,6 +40,7 @@ _PACKAGES = (
     "hydra-core",
     "numpy",
     "soundfile",
+    "av",
 )
 _LETTERS = "abc|"
 _TRAIN = "from fairseq_cli.hydra_train import cli_main; cli_main()"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib.metadata
 import logging
 import os
 import tempfile
@@ -21,7 +22,10 @@ from w2v_plugin.cache_folder import cache_folder
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1  # raise it too when `read_header` comes to judge any file differently
+# Raise it too when `read_header` comes to judge any file differently. Format 1 has the same layout,
+# but too short a length for joined files and late sound. Only the audio tells which entries those
+# are, so none is carried over; release 0.1 can go on using them until they expire.
+FORMAT = 2
 ENTRY = np.dtype([("key", "<u8"), ("samples", "<i8"), ("rate", "<i4"), ("channels", "<i4")])
 _NO_KEY = 0
 # Some file systems keep times to 2 s, so a file this fresh could change again unnoticed.
@@ -40,7 +44,8 @@ class HeaderCache:
     """The file is a CRC-32, then the entries in the order of their keys."""
 
     def __init__(self, manifest: Path) -> None:
-        name = hashlib.sha256(os.fsencode(manifest.resolve())).hexdigest()[:32]
+        facts = f"{manifest.resolve()}\0{_pyav_version()}"
+        name = hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
         self._path = cache_folder(f"headers-v{FORMAT}") / name
         self._entries = self._load()
         self._keys = np.ascontiguousarray(self._entries["key"])
@@ -91,12 +96,20 @@ class HeaderCache:
             os.replace(temporary, self._path)
         finally:
             Path(temporary).unlink(missing_ok=True)
-        # Deleted manifests and killed writers would otherwise leave their files for ever.
-        for other in folder.iterdir():
+        # Deleted manifests, killed writers and earlier formats would leave their files for ever.
+        for other in folder.parent.glob("headers-v*/*"):
             with contextlib.suppress(OSError):
                 status = other.stat()
                 if time.time() - max(status.st_atime, status.st_mtime) > _KEEP_SECONDS:
                     other.unlink()
+
+
+def _pyav_version() -> str:
+    """Its releases trim a codec's delay differently: by 4 ms for Opus in WebM, from 14 to 17."""
+    try:
+        return importlib.metadata.version("av")
+    except importlib.metadata.PackageNotFoundError:  # as in the offline bundle
+        return ""
 
 
 def _checksum(content: bytes | memoryview) -> bytes:

@@ -1,4 +1,8 @@
-"""Writes transcripts so that no terminal, spreadsheet or player takes their text for a command."""
+"""Writes transcripts so that no terminal, spreadsheet or player takes their text for a command.
+
+Subtitles are not written with pysubs2, which reads a cue's braces and backslashes as SubStation's
+markup and has no escape for them.
+"""
 
 from __future__ import annotations
 

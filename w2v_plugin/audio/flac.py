@@ -1,0 +1,71 @@
+"""FLAC files that hold more than their header says. libsndfile stops at the stated count, and
+FFmpeg loses a second file that has another rate. The layout is that of RFC 9639.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from w2v_plugin.audio.source import Source
+
+MAGIC = b"fLaC"
+
+_START = rb'fLaC[\x00\x80]\x00\x00"'  # with the header of STREAMINFO, which has 34 bytes
+_SYNC = b"\xff\xf8"  # starts a frame, whose number follows after two more bytes
+_COUNT_BITS = (1 << 36) - 1
+_TRAILING_TAG = 128
+
+
+class _Info(NamedTuple):
+    frames: int  # 0 if not known
+    largest_frame: int  # in bytes; 0 if not known
+
+
+def ends_as_stated(source: Source, start: int) -> bool:
+    """Whether the header's count fits the file's size and its last frame.
+
+    This reads a few kilobytes, and may miss a second file with as many frames as the first.
+    """
+    info = _info(source, start)
+    if not (info.frames and info.largest_frame):
+        return False
+    offset, last = start + 4, False  # the frames follow the last block of metadata
+    while not last and len(header := source.read(offset, 4)) == 4:
+        offset, last = offset + 4 + int.from_bytes(header[1:], "big"), header[0] >= 0x80
+    if source.size - offset > info.frames * info.largest_frame + _TRAILING_TAG:
+        return False
+    length = min(info.largest_frame + _TRAILING_TAG, source.size)
+    tail = source.read(source.size - length, length)
+    # The sync code occurs by chance too, so the search goes on past numbers that are far off.
+    last_frame, beyond, place = _coded(info.frames - 1), _coded(info.frames), len(tail)
+    while (place := tail.rfind(_SYNC, 0, place)) >= 0 and not tail.startswith(beyond, place + 4):
+        if tail.startswith(last_frame, place + 4):
+            return True
+    return False
+
+
+def joins(source: Source, start: int) -> list[int]:
+    """Where further FLAC files start."""
+    return [offset for offset in source.find(_START) if offset > start]
+
+
+def without_low_count(source: Source, start: int) -> Source:
+    """The file with its count marked as unknown, if it has a frame beyond that count."""
+    frames = _info(source, start).frames
+    if not frames or not any(source.find(_SYNC + b".." + re.escape(_coded(frames)))):
+        return source
+    head = int.from_bytes(source.read(start, 26), "big") & ~_COUNT_BITS
+    return source.part(start + 26, source.size, head.to_bytes(26, "big"))
+
+
+def _info(source: Source, start: int) -> _Info:
+    head = source.read(start + 8, 18)
+    block, samples = int.from_bytes(head[:2], "big"), int.from_bytes(head, "big") & _COUNT_BITS
+    frames = -(-samples // block) if block and head[:2] == head[2:4] else 0
+    return _Info(frames if frames < 0x110000 else 0, int.from_bytes(head[7:10], "big"))
+
+
+def _coded(number: int) -> bytes:
+    """A frame's number is written as UTF-8 writes a character."""
+    return chr(number).encode("utf-8", "surrogatepass")

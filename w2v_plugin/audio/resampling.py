@@ -1,0 +1,56 @@
+"""Brings blocks of samples to one rate and one number of channels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import soxr
+
+Piece = tuple[int, np.ndarray]  # a sample rate, and float32 of shape (samples, channels)
+
+
+def resampled_length(samples: Any, rate: Any, sample_rate: int) -> Any:
+    """How many samples `read_audio` returns for a header; takes numbers or numpy arrays."""
+    return (samples * sample_rate + rate // 2) // rate
+
+
+def fit(audio: np.ndarray, samples: int) -> np.ndarray:
+    """Absorbs a rounding difference in length."""
+    if len(audio) >= samples:
+        return audio[:samples]
+    return np.pad(audio, [(0, samples - len(audio)), *[(0, 0)] * (audio.ndim - 1)])
+
+
+def mix(block: np.ndarray) -> np.ndarray:
+    # Several times faster than `mean`, which is slow over so short an axis.
+    return sum(block.T[1:], block[:, 0]) / np.float32(block.shape[1])
+
+
+def resample(blocks: Iterable[np.ndarray], rate: int, sample_rate: int) -> Iterator[np.ndarray]:
+    """Blocks of (samples,) or (samples, channels) that add up to exactly `resampled_length`."""
+    if rate == sample_rate:
+        yield from blocks
+        return
+    resampler, taken, given = None, 0, 0
+    for block in blocks:
+        resampler = resampler or soxr.ResampleStream(rate, sample_rate, block[0].size, "float32")
+        resampled = resampler.resample_chunk(block)
+        taken, given = taken + len(block), given + len(resampled)
+        if len(resampled):
+            yield resampled
+    owed = resampled_length(taken, rate, sample_rate) - given
+    if resampler and owed > 0:
+        yield fit(resampler.resample_chunk(block[:0], last=True), owed)
+
+
+def conform(pieces: Iterable[Piece], rate: int, channels: int) -> Iterator[np.ndarray]:
+    """A piece with another number of channels is mixed down, and put on every channel."""
+    for own_rate, run in itertools.groupby(pieces, key=lambda piece: piece[0]):
+        blocks = (
+            block if block.shape[1] == channels else np.tile(mix(block)[:, None], channels)
+            for _, block in run
+        )
+        yield from resample(blocks, own_rate, rate)

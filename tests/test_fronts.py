@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.batching.sources import write_sources
 from tests.plugin.helpers import distance
 from tests.support import BIN, execute, tiny_architecture
 from w2v_plugin import InputError, finetune
@@ -54,6 +55,84 @@ def test_the_recipe_follows_the_hours(pretrained, tmp_path, capsys, hours, amoun
     assert {f"base_{amount}", "device=tpu", "dataset.valid_subset=dev", "task.labels=phn"} <= {
         *shown
     }
+
+
+@pytest.mark.parametrize(
+    "words,minutes",
+    [
+        (["dataset.train_subset=a,b"], 6),
+        (["+dataset.train_subset='a, b'"], 6),
+        ([setting("dataset.train_subset", ["b", "é"])], 12),
+        (["--train-splits", "b, é", "--multirun"], 12),
+        (["dataset.train_subset=a,b", "--multirun"], 1.5),
+        (["dataset.train_subset=[a,b],[a,é]", "--multirun"], 6),
+    ],
+)
+def test_the_hours_are_those_of_all_training_splits(pretrained, tmp_path, capsys, words, minutes):
+    import soundfile
+
+    soundfile.write(tmp_path / "a.flac", [0.0] * 360_000, 1000 * 4)  # 90 s
+    for name, clips in {"a": 1, "b": 3, "é": 5, "valid": 2}.items():
+        (tmp_path / f"{name}.tsv").write_text(".\n" + "a.flac\n" * clips)
+    (tmp_path / "dict.ltr.txt").touch()
+    command = ["train", str(tmp_path), "--dry-run", "--device", "cpu", "--out", str(tmp_path)]
+    assert main([*command, "--model", str(pretrained["base"]), *words]) == 0
+    assert capsys.readouterr().out.startswith(f"{minutes:.1f} minutes of speech")
+
+
+def test_a_flag_and_its_setting_are_not_both_taken(corpus, capsys):
+    words = ["train", str(corpus), "--model", "m.pt", "--dry-run", "--mix-temperature", "2"]
+    assert main([*words, "+task.mix_temperature=3"]) == 1
+    assert "task.mix_temperature is set by --mix-temperature already" in capsys.readouterr().err
+    for flag, message in (("1,x", "is not numbers with commas"), ("1,2", "not allowed with")):
+        with pytest.raises(SystemExit):
+            main([*words, "--mix-weights", flag])
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_both_fronts_mix_splits_as_a_user_types_them(pretrained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, options = write_sources(tmp_path / "data"), {**SMALL, "optimization.max_update": 2}
+    command = [BIN / "w2v", "train", data, "--model", pretrained["base"], "--device", "cpu"]
+    command += ["--train-splits", "train_a,train_b", "--mix-weights", "1,3"]
+    command += ["--valid-splits", "valid_b,valid_a", *(f"{k}={v}" for k, v in options.items())]
+    typed = execute(command, tmp_path / "checkpoints", cwd=tmp_path)
+    assert re.search(r"train_b has .* 75.0% of the audio", typed.output)
+    options |= {"dataset.train_subset": ["train_a", "train_b"], "task.mix_weights": [0.25, 0.75]}
+    options |= {"dataset.valid_subset": "valid_b, valid_a"}
+    called = torch.load(
+        finetune(data, pretrained["base"], out="py", device="cpu", overrides=options)
+    )
+    assert distance(called, typed.state()) == 0
+    assert called["extra_state"]["history"] == typed.state()["extra_state"]["history"]
+
+
+def follow(advice, data, model, folder, capsys):
+    """Runs the command that `w2v train` prints when it is given these words."""
+    words = ["train", str(data), "--model", str(model), "--device", "cpu", "--out", str(folder)]
+    words += ["optimization.max_update=2", *(f"{k}={v}" for k, v in SMALL.items()), "--dry-run"]
+    main(words)
+    advised = shlex.split(" ".join(re.findall(advice, "".join(capsys.readouterr()))))
+    assert main([*words, *advised]) == 0
+    program, *words = shlex.split(re.search(r"^\$ (.*)", capsys.readouterr().out, re.M)[1])
+    return execute([BIN / program, *words], folder)
+
+
+@pytest.mark.slow
+def test_the_advice_for_merged_sources_works(pretrained, tmp_path, capsys):
+    data = write_sources(tmp_path / "data")
+    run = follow(r", add (.*)", data, pretrained["base"], tmp_path, capsys)
+    shares = dict(re.findall(r"mix: (\w+) has .* ([\d.]+)% of the audio", run.output))
+    assert float(shares["train_b"]) == pytest.approx(38.7, abs=1)  # it has 28% of the hours
+    assert all(run.logged(split) for split in ("valid", "valid_a", "valid_b"))
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_folder_without_validation_works(corpus, pretrained, tmp_path, capsys):
+    data = shutil.copytree(corpus, tmp_path / "data", ignore=shutil.ignore_patterns("valid*"))
+    run = follow(r"or add (\S+)\.", data, pretrained["base"], tmp_path, capsys)
+    assert "at update 2, not validated" in run.output
 
 
 def test_a_wide_model_gets_a_large_recipe_even_when_its_first_file_is_gone(

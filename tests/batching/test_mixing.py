@@ -189,6 +189,15 @@ def test_a_changed_mix_is_announced_and_starts_an_epoch(sources, caplog, old, ne
     assert len(after.steps.clips) == after.data.mixer.counts(1, after.epoch).sum()
 
 
+def test_a_split_that_has_lost_a_clip_is_a_change_of_the_data(tmp_path, caplog):
+    take(before := Epochs(mixed(write_sources(tmp_path), weights=[1, 3]), 1, 0), 2)
+    for path in (tmp_path / "train_b.tsv", tmp_path / "train_b.ltr"):
+        path.write_text("".join(path.read_text().splitlines(True)[:-1]))
+    after = resumed(before, Epochs(mixed(tmp_path, weights=[1, 3]), 1, 0))
+    assert caplog.messages == ["the training data has changed, so epoch 1 starts again"]
+    assert after.position == 0
+
+
 def test_the_same_shares_in_other_numbers_are_no_change(sources, caplog):
     caplog.set_level(logging.INFO)
     take(before := Epochs(mixed(sources, weights=[1, 3]), 1, 0), 2)

@@ -57,6 +57,7 @@ def test_each_set_scores_as_it_does_alone(sources, runs, capsys):
             assert found == pytest.approx(float(rate), abs=0.06)
     best, first, second = (x.state("checkpoint_best.pt")["extra_state"] for x in (both, *alone))
     assert best["val_loss"] == first["val_loss"] != second["val_loss"]
+    assert "the wer on valid_b picks the best checkpoint" in both.output
     assert "best checkpoint by wer on valid_b: " in both.output
 
 

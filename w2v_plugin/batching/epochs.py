@@ -140,7 +140,9 @@ class Epochs:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         nothing = np.zeros_like(self._seen_before)
         old, new = state.get("mix"), self._mix()
-        if _repeats(old) != _repeats(new):
+        same_data = state["corpus"] == self.data.split.fingerprint
+        # New clips move the repeats too, and are then the cause to name.
+        if _names(old) != _names(new) or (same_data and _repeats(old) != _repeats(new)):
             epoch = state["epoch"] + state["finished"]
             logger.warning(
                 f"the mix has changed from {_describe(old)} to {_describe(new)}, so epoch {epoch} "
@@ -151,7 +153,7 @@ class Epochs:
         if state["finished"]:
             self._start(state["epoch"] + 1, nothing)
             return
-        if state["corpus"] != self.data.split.fingerprint:
+        if not same_data:
             logger.warning(f"the training data has changed, so epoch {state['epoch']} starts again")
             self._start(state["epoch"], nothing)
             return
@@ -168,8 +170,12 @@ class Epochs:
         self._start(state["epoch"], seen)
 
 
-def _repeats(mix: list[dict[str, Any]] | None) -> list[tuple[str, float]]:
-    return [(part["split"], part["repeats"]) for part in mix or ()]
+def _names(mix: list[dict[str, Any]] | None) -> list[str]:
+    return [part["split"] for part in mix or ()]
+
+
+def _repeats(mix: list[dict[str, Any]] | None) -> list[float]:
+    return [part["repeats"] for part in mix or ()]
 
 
 def _describe(mix: list[dict[str, Any]] | None) -> str:

@@ -6,8 +6,16 @@ import argparse
 import os
 from pathlib import Path
 
-from w2v_plugin.cli.train_command import write_command
+from w2v_plugin.cli.train_command import setting, write_command
 from w2v_plugin.device_names import DEVICE_NAMES
+from w2v_plugin.errors import InputError
+
+_KEYS = {  # the flags that stand for one setting each
+    "train_splits": "dataset.train_subset",
+    "valid_splits": "dataset.valid_subset",
+    "mix_weights": "task.mix_weights",
+    "mix_temperature": "task.mix_temperature",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +25,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="for the checkpoints (default: checkpoints)")
     add("--recipe", metavar="NAME", help="default: by the model and the corpus's hours")
     add("--device", choices=("auto", *DEVICE_NAMES), default="auto")
+    add("--train-splits", type=_names, metavar="A,B", help="to train on (default: train)")
+    add(
+        "--valid-splits",
+        type=_names,
+        metavar="A,B",
+        help="each is scored apart, and the first picks the best checkpoint",
+    )
+    mix = parser.add_mutually_exclusive_group().add_argument
+    mix("--mix-weights", type=_numbers, metavar="3,1", help="each training split's share")
+    mix("--mix-temperature", type=float, metavar="T", help="shares follow hours ** (1 / T)")
     add("--multirun", action="store_true", help="a run for each value, as in KEY=1,2,3")
     add("--dry-run", action="store_true", help="only print the command")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="passed to fairseq-hydra-train")
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not numbers with commas, as 3,1") from None
+
+
+def _flagged(args: argparse.Namespace) -> list[str]:
+    typed = {word.lstrip("+~").partition("=")[0] for word in args.overrides}
+    settings = []
+    for name, key in _KEYS.items():
+        if (value := getattr(args, name)) is None:
+            continue
+        if key in typed:
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(f"{key} is set by {flag} already. Leave one of them out.")
+        settings.append(setting(key, value))
+    return settings
+
+
 def run(args: argparse.Namespace) -> int:
-    overrides = [*args.overrides, *["--multirun"] * args.multirun]
+    overrides = [*_flagged(args), *args.overrides, *["--multirun"] * args.multirun]
     command = write_command(args.data, args.model, args.out, args.recipe, args.device, overrides)
     print(command, flush=True)
     if args.dry_run:

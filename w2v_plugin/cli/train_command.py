@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from w2v_plugin.corpus.names import split_names
 from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 PROGRAM = "fairseq-hydra-train"
 _HOURS = {"10m": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
 _VALIDATION_SPLITS = ("valid", "dev", "validation", "val", "dev_other", "dev_clean")
+_VALIDATION_OPTIONS = {"dataset.valid_subset", "dataset.disable_validation"}
 _BASE_WIDTH = 768
 _OWN_OPTIONS = {"task.data": "DATA", "model.w2v_path": "--model"}
 
@@ -83,13 +85,21 @@ def write_command(
         settings["task.labels"] = labels
     if held_out := [name for name in _VALIDATION_SPLITS if name in splits]:
         settings["dataset.valid_subset"] = held_out[0]
-    elif not given.keys() & {"dataset.valid_subset", "dataset.disable_validation"}:
+        if (parts := _sources(held_out[0], splits)) and not given.keys() & _VALIDATION_OPTIONS:
+            each = shlex.quote(f"dataset.valid_subset={','.join([held_out[0], *parts])}")
+            remarks.append(f"To score each source on its own too, add {each}")
+    elif not given.keys() & _VALIDATION_OPTIONS:
         raise InputError(
             f"{data} has no split to validate on, only {', '.join(splits) or 'no manifest'}. Name "
             "one with dataset.valid_subset=NAME, or add dataset.disable_validation=true."
         )
+    if (parts := _sources("train", splits)) and "dataset.train_subset" not in given:
+        each = shlex.quote(f"dataset.train_subset={','.join(parts)}")
+        remarks.append(
+            f"To give the smaller sources more weight, add {each} task.mix_temperature=2"
+        )
     if recipe is None:
-        hours = _hours(data, given.get("dataset.train_subset", "train"))
+        hours = sum(_hours(data, name) for name in _train_splits(overrides))
         sizes = _architecture(model, save_dir, given.get("checkpoint.checkpoint_suffix", ""))
         recipe = _recipe(sizes, hours, given)
         length = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
@@ -112,6 +122,23 @@ def _parse(overrides: Sequence[str], out: Path | None) -> dict[str, str]:
             raise InputError(f"{key} is set by {taken[key]} already. Leave one of them out.")
         given[key] = value.strip("'\"")
     return given
+
+
+def _sources(union: str, splits: Sequence[str]) -> list[str]:
+    """The splits that `w2v prepare` writes beside their union when it merges sources."""
+    parts = [name for name in splits if name.startswith(f"{union}_")]
+    return parts if len(parts) > 1 else []
+
+
+def _train_splits(overrides: Sequence[str]) -> list[str]:
+    """Typed as `a,b`, `'a,b'` or `[a,b]`. Of a sweep, they are the first job's."""
+    key, value = "dataset.train_subset", "train"
+    for override in overrides:
+        if override.lstrip("+").startswith(f"{key}="):
+            value = override.partition("=")[2]
+    if "--multirun" in overrides and (first := re.match(r"""\[.*?\]|'.*?'|".*?"|[^,]+""", value)):
+        value = first[0]
+    return split_names(key, ",".join(word.strip("[]'\" ") for word in value.split(",")))
 
 
 def _hours(data: Path, split: str) -> float:

@@ -114,6 +114,7 @@ def schedule_of(cfg: Any) -> Schedule:
         max_epoch=cfg.optimization.max_epoch,
         freeze_updates=cfg.model.freeze_finetune_updates,
         validates=not dataset.disable_validation,
+        best_metric=cfg.checkpoint.best_checkpoint_metric,
         validate_after_updates=dataset.validate_after_updates,
         validate_interval=dataset.validate_interval,
         update_intervals=(dataset.validate_interval_updates, cfg.checkpoint.save_interval_updates),

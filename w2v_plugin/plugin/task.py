@@ -103,17 +103,18 @@ class StaticAudioFinetuningTask(FairseqTask):
         self.vocabulary = self.model_spec.vocabulary
 
     def load_dataset(self, split: str, combine: bool = False, **_: Any) -> None:
-        cfg = self.cfg
-        clips = load_split(
-            cfg.data, split, self.labels, self.vocabulary, cfg.sample_rate, label_dir=self.label_dir
-        )
-        for warning in clips.warnings:
-            logger.warning(warning)
-        self.datasets[split] = clips
+        """Leaves the reading to `dataset`.
+
+        fairseq calls this for `dataset.valid_subset` even when it will not validate, and such a
+        run need not have that split.
+        """
 
     def dataset(self, split: str) -> Split:
         if split not in self.datasets:
-            self.load_dataset(split)
+            arguments = self.cfg.data, split, self.labels, self.vocabulary, self.cfg.sample_rate
+            self.datasets[split] = load_split(*arguments, label_dir=self.label_dir)
+            for warning in self.datasets[split].warnings:
+                logger.warning(warning)
         return self.datasets[split]
 
     def batching(self, max_tokens: int | None, max_clips: int | None, **rest: Any) -> Batching:
@@ -141,14 +142,13 @@ class StaticAudioFinetuningTask(FairseqTask):
         **_: Any,
     ) -> EpochIterator:
         """Batches for scoring, as `fairseq-validate` asks for them."""
-        name = next(name for name, split in self.datasets.items() if split is dataset)
         batching = self.batching(max_tokens, max_sentences, devices=num_shards, rank=shard_id)
 
         def note_faults(batch: Batch) -> Batch:
             self.bad_clips.note(dataset, batch.unreadable)
             return batch
 
-        data = PackedSplit(name, dataset, batching, training=False)
+        data = PackedSplit(dataset.name, dataset, batching, training=False)
         return EpochIterator(data, 0, num_workers, note_faults)
 
     def train_step(self, *_: Any, **__: Any) -> None:

@@ -72,11 +72,11 @@ class StaticTrainer:
         self._validate = capture_validation(self.step, criterion.scorer)
         task.post_validate = self._after_validation
 
+        # These are small, so a fault in them shows before the wait for the training splits.
+        held_out = [] if cfg.dataset.disable_validation else valid_splits(cfg)
+        valid = [task.dataset(name) for name in held_out]
         self.epochs = self._iterator(join([task.dataset(x) for x in train_splits(cfg)]), True)
-        self._validation: dict[str, EpochIterator] = {}
-        if not cfg.dataset.disable_validation:
-            for name in valid_splits(cfg):
-                self._validation[name] = self._iterator(task.dataset(name), training=False)
+        self._validation = {split.name: self._iterator(split, training=False) for split in valid}
         self._reporter = ValidationReporter(criterion.scorer, self._validation)
         self._log_interval = cfg.common.log_interval
         self._gathered: dict[str, Any] = {}

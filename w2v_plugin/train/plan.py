@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,7 @@ class Schedule:
     max_epoch: int
     freeze_updates: int
     validates: bool
+    best_metric: str  # of the first validation split, which picks the best checkpoint
     validate_after_updates: int
     validate_interval: int  # epochs
     update_intervals: tuple[int, ...]  # each of which brings a validation too
@@ -109,11 +110,17 @@ def _show_shapes(data: PackedSplit) -> None:
     _show_outliers(data)
 
 
-def show_validation_plan(data: PackedSplit) -> None:
-    _show_shapes(data)
-    for reason, clips in data.left_out.items():
-        names = listed(map(data.split.where, clips), len(clips))
-        logger.warning(f"{len(clips):,} clips of {data.name} {_IN_VALIDATION[reason]}: {names}")
+def show_validation_plan(splits: Sequence[PackedSplit], schedule: Schedule) -> None:
+    if len(splits) > 1:
+        logger.info(
+            f"plan: {', '.join(data.name for data in splits)} are each scored apart, and the "
+            f"{schedule.best_metric} on {splits[0].name} picks the best checkpoint"
+        )
+    for data in splits:
+        _show_shapes(data)
+        for reason, clips in data.left_out.items():
+            names = listed(map(data.split.where, clips), len(clips))
+            logger.warning(f"{len(clips):,} clips of {data.name} {_IN_VALIDATION[reason]}: {names}")
 
 
 def _show_memory(step: Step, data: PackedSplit, frozen_until: int) -> None:

@@ -24,8 +24,7 @@ def start(
     splits = [epochs.data, *validation]
     cached = features.choose(splits)
     plan.show_plan(step, epochs, schedule, frozen)
-    for data in validation:
-        plan.show_validation_plan(data)
+    plan.show_validation_plan(validation, schedule)
     plan.show(cached)
     shapes = [(shape.rows, shape.frames) for data in splits for shape in data.shapes]
     plan.show(choose_kernels(step.parallel, shapes))

@@ -87,7 +87,7 @@ def without_pyav(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
 
 
-@pytest.mark.parametrize("kind", ["wav", "rf64", "flac", "ogg", "opus"])
+@pytest.mark.parametrize("kind", ["wav", "rf64", "flac", "ogg", "opus", "aiff", "au", "caf"])
 @pytest.mark.parametrize(("rate", "channels"), [(RATE, 1), (48000, 2)])
 def test_joined_files_are_read_one_after_another(read, without_pyav, kind, rate, channels):
     middle = np.tile(sweep(300, 0.5, rate)[:, None], channels)
@@ -103,6 +103,30 @@ def test_a_file_joined_to_itself(read, monkeypatch, kind):
     monkeypatch.setattr(source, "CHUNK_BYTES", len(content) + 2)  # a chunk ends within the join
     alone = soundfile.read(io.BytesIO(content), dtype="float32")[0]
     assert np.array_equal(read(content * 2), np.tile(alone, 2))
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.m4a", ""),
+        ("a.mp4", "-movflags frag_keyframe+empty_moov"),
+        ("a.wma", ""),
+        ("a.flv", "-c:a aac"),
+        ("a.webm", ""),
+        ("a.aac", ""),
+    ],
+)
+def test_joined_containers(read, made, name, options):
+    first, second = made(sweep(200), name, options), made(sweep(500), name, options)
+    audio = read(first + second)
+    assert start_of(sweep(500), audio) - start_of(sweep(200), audio) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac"])
+def test_a_tag_before_each_of_two_joined_files(read, without_pyav, kind):
+    audio = read((COVER + encoded(kind, NOISE)) * 2)
+    np.testing.assert_allclose(audio, np.tile(NOISE, 2), atol=1e-4)
 
 
 def test_decoding_finds_a_flac_join_that_the_ends_of_the_file_hide():
@@ -191,6 +215,11 @@ def test_a_wav_whose_sizes_were_never_put_right(read, subtype, size):
     np.testing.assert_allclose(read(bytes(content)), expected, atol=0.01)
 
 
+def test_an_au_whose_size_is_zero(read, without_pyav):
+    content = encoded("au", NOISE)
+    np.testing.assert_allclose(read(content[:8] + bytes(4) + content[12:]), NOISE, atol=1e-4)
+
+
 def test_a_wav_of_over_4_gib_whose_size_wrapped_round(tmp_path):
     (path := tmp_path / "a.wav").write_bytes(encoded("wav", NOISE))
     os.truncate(path, path.stat().st_size + 2**32)  # sparse, so it takes no room
@@ -264,6 +293,15 @@ def test_uneven_timestamps_put_no_holes_into_speech(read, made):
 def test_broadcasts_joined_where_the_clock_restarts_or_jumps(read, made, options):
     audio = read(made(sweep(200), "a.ts") + made(2**0.5 * sweep(500), "b.ts", options))
     assert start_of(sweep(500), audio) - start_of(sweep(200), audio) == pytest.approx(1, abs=0.04)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("offset", [0, 5000])
+def test_joined_broadcasts_keep_their_sound_with_their_picture(read, made, offset):
+    """The first one's sound ends 2 s before its picture, and the second one's starts 4 s after."""
+    late = f"{PICTURE.format(6)} -af asetpts=PTS+4/TB -output_ts_offset {offset}"
+    audio = read(made(sweep(200), "a.ts", PICTURE.format(3)) + made(sweep(500), "b.ts", late))
+    assert start_of(sweep(500), audio) == pytest.approx(3 + 4, abs=0.06)
 
 
 @needs_ffmpeg

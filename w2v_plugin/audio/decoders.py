@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from w2v_plugin.audio import flac, mp3, ogg, pyav, wav
+from w2v_plugin.audio import flac, joins, mp3, ogg, pyav, wav
 from w2v_plugin.audio.recording import NO_SAMPLES, AudioError, Recording, check_rate
 from w2v_plugin.audio.resampling import conform, resampled_length
 from w2v_plugin.audio.sndfile import open_sound, recording_of
@@ -48,25 +48,32 @@ def open_recording(
 def _open(source: Source, stack: ExitStack, quick: bool = False) -> Recording:
     start = after_tags(source)
     head = source.read(start, 4)
-    if source.head.startswith(wav.MAGIC):
-        joins = wav.joins(source)
-        return _open_joined(source, joins) if joins else wav.open_wav(source, stack)
     if mp3.starts_frame(head):
         counted = mp3.with_true_count(source, start)
         if counted and (sound := open_sound(counted, stack)):
             return recording_of(sound, counted)
         return pyav.open_container(source, stack, "mp3")
+    if start and head in (*wav.MAGIC, flac.MAGIC):
+        source = source.part(start, source.size)
+    if head in wav.MAGIC:
+        starts = wav.joins(source)
+        return _open_joined(source, starts) if starts else wav.open_wav(source, stack)
     if head == flac.MAGIC:
-        as_stated = flac.ends_as_stated(source, start)
-        if not (as_stated and quick) and (joins := flac.joins(source, start)):
-            return _open_joined(source, joins)
+        as_stated = flac.ends_as_stated(source)
+        if not (as_stated and quick) and (starts := flac.joins(source)):
+            return _open_joined(source, starts)
         if not as_stated:
-            source = flac.without_low_count(source, start)
+            source = flac.without_low_count(source)
     elif source.head.startswith(ogg.MAGIC):
-        if joins := ogg.joins(source):
-            return _open_joined(source, joins)
+        if starts := ogg.joins(source):
+            return _open_joined(source, starts)
         if not ogg.is_plain(source):
             return pyav.open_container(source, stack)
+    elif starts := joins.joins(source):
+        return _open_joined(source, starts)
+    elif source.head.startswith(b".snd") and source.head[8:12] == bytes(4):
+        # An AU file that was never closed states a size of 0. All ones mean "to the end".
+        source = source.part(12, source.size, source.head[:8] + b"\xff" * 4)
     sound = open_sound(source, stack)
     # What is left of MPEG audio is of another layer, or starts with stray bytes.
     if sound and sound.format != "MP3":
@@ -74,9 +81,9 @@ def _open(source: Source, stack: ExitStack, quick: bool = False) -> Recording:
     return pyav.open_container(source, stack)
 
 
-def _open_joined(source: Source, joins: list[int]) -> Recording:
+def _open_joined(source: Source, starts: list[int]) -> Recording:
     """At the first part's rate and channels. Only one part is open at a time."""
-    bounds = list(itertools.pairwise([0, *joins, source.size]))
+    bounds = list(itertools.pairwise([0, *starts, source.size]))
     warnings: list[str] = []
 
     def parts() -> Iterator[Recording]:

@@ -22,15 +22,15 @@ class _Info(NamedTuple):
     largest_frame: int  # in bytes; 0 if not known
 
 
-def ends_as_stated(source: Source, start: int) -> bool:
+def ends_as_stated(source: Source) -> bool:
     """Whether the header's count fits the file's size and its last frame.
 
     This reads a few kilobytes, and may miss a second file with as many frames as the first.
     """
-    info = _info(source, start)
+    info = _info(source)
     if not (info.frames and info.largest_frame):
         return False
-    offset, last = start + 4, False  # the frames follow the last block of metadata
+    offset, last = 4, False  # the frames follow the last block of metadata
     while not last and len(header := source.read(offset, 4)) == 4:
         offset, last = offset + 4 + int.from_bytes(header[1:], "big"), header[0] >= 0x80
     if source.size - offset > info.frames * info.largest_frame + _TRAILING_TAG:
@@ -45,22 +45,22 @@ def ends_as_stated(source: Source, start: int) -> bool:
     return False
 
 
-def joins(source: Source, start: int) -> list[int]:
+def joins(source: Source) -> list[int]:
     """Where further FLAC files start."""
-    return [offset for offset in source.find(_START) if offset > start]
+    return [offset for offset in source.find(_START) if offset]
 
 
-def without_low_count(source: Source, start: int) -> Source:
+def without_low_count(source: Source) -> Source:
     """The file with its count marked as unknown, if it has a frame beyond that count."""
-    frames = _info(source, start).frames
+    frames = _info(source).frames
     if not frames or not any(source.find(_SYNC + b".." + re.escape(_coded(frames)))):
         return source
-    head = int.from_bytes(source.read(start, 26), "big") & ~_COUNT_BITS
-    return source.part(start + 26, source.size, head.to_bytes(26, "big"))
+    head = int.from_bytes(source.read(0, 26), "big") & ~_COUNT_BITS
+    return source.part(26, source.size, head.to_bytes(26, "big"))
 
 
-def _info(source: Source, start: int) -> _Info:
-    head = source.read(start + 8, 18)
+def _info(source: Source) -> _Info:
+    head = source.read(8, 18)
     block, samples = int.from_bytes(head[:2], "big"), int.from_bytes(head, "big") & _COUNT_BITS
     frames = -(-samples // block) if block and head[:2] == head[2:4] else 0
     return _Info(frames if frames < 0x110000 else 0, int.from_bytes(head[7:10], "big"))

@@ -15,8 +15,7 @@ def id3_size(head: bytes) -> int:
     return 10 + (head[6] << 21 | head[7] << 14 | head[8] << 7 | head[9]) + footer
 
 
-def after_tags(source: Source) -> int:
-    offset = 0
+def after_tags(source: Source, offset: int = 0) -> int:
     while size := id3_size(source.read(offset, 10)):
         offset += size
     return offset

@@ -15,7 +15,7 @@ from w2v_plugin.audio import pyav
 from w2v_plugin.audio.recording import Recording
 from w2v_plugin.audio.sndfile import open_sound, recording_of
 from w2v_plugin.audio.source import Source
-from w2v_plugin.audio.tags import TAG_STARTS
+from w2v_plugin.audio.tags import TAG_STARTS, after_tags
 
 MAGIC = (b"RIFF", b"RF64")
 
@@ -32,6 +32,7 @@ def joins(source: Source) -> list[int]:
             break
         while (size := _chunk_size(source, offset := _aligned(source, offset))) is not None:
             offset += 8 + size
+        offset = after_tags(source, offset)
         if not _starts_file(source, offset):
             break
         starts.append(offset)

@@ -123,6 +123,12 @@ def test_joined_containers(read, made, name, options):
     assert start_of(sweep(500), audio) - start_of(sweep(200), audio) == pytest.approx(1, abs=0.1)
 
 
+@needs_ffmpeg
+def test_joined_matroska_whose_parts_differ_in_codec_and_rate(read, made):
+    audio = read(made(sweep(200), "a.mka") + made(sweep(500), "b.mka", "-c:a flac -ar 44100"))
+    assert start_of(sweep(500), audio) == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize("kind", ["wav", "flac"])
 def test_a_tag_before_each_of_two_joined_files(read, without_pyav, kind):
     audio = read((COVER + encoded(kind, NOISE)) * 2)

@@ -1,6 +1,7 @@
-"""Where further files start in AIFF, CAF, AU, MP4, ASF and FLV that were joined end to end.
+"""Where further files start in AIFF, CAF, AU, MP4, Matroska, ASF and FLV that were joined.
 
-libsndfile and FFmpeg read only the first of them, and give no sign of the rest.
+libsndfile and FFmpeg read only the first of them, and give no sign of the rest. In Matroska, FFmpeg
+reads on, but with the first part's codec and rate, which can turn the rest into noise.
 """
 
 from __future__ import annotations
@@ -12,14 +13,15 @@ from w2v_plugin.audio.source import Source
 # These may be written as a stream, with no size to go by, but their first bytes occur nowhere else.
 _ASF = re.escape(bytes.fromhex("3026b2758e66cf11a6d900aa0062ce6c"))
 _FLV = rb"FLV\x01[\x01\x04\x05]\x00{3}\x09\x00{4}"
+_MATROSKA = rb"\x1a\x45\xdf\xa3.{1,40}?\x42\x82.{1,8}?(?:matroska|webm)"
 
 
 def joins(source: Source) -> list[int]:
     head = source.head
     if head[4:8] == b"ftyp":
         return _mp4_joins(source)
-    for start in (_ASF, _FLV):
-        if re.match(start, head):
+    for start in (_ASF, _FLV, _MATROSKA):
+        if re.match(start, head, re.DOTALL):
             return list(source.find(start))[1:]
     starts = [0]
     while (end := _stated_end(source, starts[-1])) and source.read(end, 4) == head[:4]:

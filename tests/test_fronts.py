@@ -80,6 +80,14 @@ def test_the_hours_are_those_of_all_training_splits(pretrained, tmp_path, capsys
     assert capsys.readouterr().out.startswith(f"{minutes:.1f} minutes of speech")
 
 
+def test_the_advice_for_merged_sources_is_one_run_of_a_sweep(tmp_path, capsys):
+    words = ["train", str(write_sources(tmp_path)), "--model", "m.pt", "--recipe", "demo"]
+    assert main([*words, "--device", "cpu", "--multirun", "--dry-run"]) == 0
+    advised = shlex.split(" ".join(re.findall(r", add (.*)", capsys.readouterr().out)))
+    parsed = OverridesParser.create().parse_overrides(advised)
+    assert [override.is_sweep_override() for override in parsed] == [False] * 3
+
+
 def test_a_flag_and_its_setting_are_not_both_taken(corpus, capsys):
     words = ["train", str(corpus), "--model", "m.pt", "--dry-run", "--mix-temperature", "2"]
     assert main([*words, "+task.mix_temperature=3"]) == 1

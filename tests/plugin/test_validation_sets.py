@@ -1,20 +1,23 @@
 """Each validation set has its own scores wherever scores are shown, and the first decides."""
 
+import functools
 import logging
 import re
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
 
 from tests.batching.sources import write_sources
-from tests.plugin.helpers import column
+from tests.plugin.helpers import column, distance
 from tests.plugin.test_progress import in_terminal
 from tests.support import train, train_command
 from w2v_plugin.cli.main import main
 from w2v_plugin.train.validation import ValidationReporter
 
 slow = pytest.mark.slow
+BOTH = "valid_b,valid_a"
 OFTEN = "dataset.validate_interval_updates=2", "optimization.max_update=6", "optimization.lr=[3e-4]"
 
 
@@ -29,7 +32,7 @@ def runs(sources, pretrained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     return {
         x: train(sources, pretrained["base"], folder / str(n), *OFTEN, f"dataset.valid_subset={x}")
-        for n, x in enumerate(("valid_b,valid_a", "valid_b", "valid_a"))
+        for n, x in enumerate((BOTH, "valid_b", "valid_a"))
     }
 
 
@@ -69,6 +72,46 @@ def test_a_set_that_is_added_to_a_finished_run_is_scored_once(sources, pretraine
     assert history_of(added, "valid_a") == history_of(runs["valid_a"], "valid_a")[-1:]
     assert history_of(again, "valid_b") == history_of(runs["valid_b"], "valid_b")
     assert not again.logged("valid_a")
+
+
+def stop_in(place):
+    """Sends SIGTERM at the second update: in the update itself, or as a split's turn comes."""
+    from w2v_plugin.plugin.trainer import StaticTrainer
+
+    name = "after_update" if place == "update" else "get_valid_iterator"
+    stock = getattr(StaticTrainer, name)
+
+    def signalling(self, *split):
+        if self.get_num_updates() == 2 and split in ((), (place,)):
+            signal.raise_signal(signal.SIGTERM)
+        return stock(self, *split)
+
+    setattr(StaticTrainer, name, signalling)
+
+
+@slow
+@pytest.mark.parametrize("place", ["update", "valid_a"])
+def test_a_rerun_repeats_the_validation_that_was_cut_short(
+    sources, pretrained, runs, tmp_path, place
+):
+    arguments = sources, pretrained["base"], tmp_path, *OFTEN, f"dataset.valid_subset={BOTH}"
+    stopped = train(*arguments, prelude=functools.partial(stop_in, place), check=False)
+    assert stopped.status == 128 + signal.SIGTERM and not stopped.logged("valid_a")
+    resumed = train(*arguments)
+    for name in ("checkpoint_best.pt", "checkpoint_last.pt"):
+        ours, theirs = resumed.state(name), runs[BOTH].state(name)
+        assert distance(ours, theirs) == 0
+        assert ours["extra_state"]["history"] == theirs["extra_state"]["history"]
+
+
+@slow
+def test_a_repeated_validation_counts_for_the_patience(sources, pretrained, tmp_path):
+    """Nothing is learnt, so the second validation is no better than the first."""
+    options = "optimization.lr=[0]", "dataset.validate_interval_updates=1", "checkpoint.patience=1"
+    arguments = sources, pretrained["base"], tmp_path, *options, f"dataset.valid_subset={BOTH}"
+    train(*arguments, prelude=functools.partial(stop_in, "valid_a"), check=False)
+    resumed = train(*arguments)
+    assert column(resumed, "num_updates", "valid_a") == [2] and not resumed.logged("train_inner")
 
 
 @slow

@@ -86,7 +86,7 @@ def write_command(
     if held_out := [name for name in _VALIDATION_SPLITS if name in splits]:
         settings["dataset.valid_subset"] = held_out[0]
         if (parts := _sources(held_out[0], splits)) and not given.keys() & _VALIDATION_OPTIONS:
-            each = shlex.quote(f"dataset.valid_subset={','.join([held_out[0], *parts])}")
+            each = shlex.quote(setting("dataset.valid_subset", [held_out[0], *parts]))
             remarks.append(f"To score each source on its own too, add {each}")
     elif not given.keys() & _VALIDATION_OPTIONS:
         raise InputError(
@@ -94,7 +94,7 @@ def write_command(
             "one with dataset.valid_subset=NAME, or add dataset.disable_validation=true."
         )
     if (parts := _sources("train", splits)) and "dataset.train_subset" not in given:
-        each = shlex.quote(f"dataset.train_subset={','.join(parts)}")
+        each = shlex.quote(setting("dataset.train_subset", parts))  # a sweep keeps a list whole
         remarks.append(
             f"To give the smaller sources more weight, add {each} task.mix_temperature=2"
         )

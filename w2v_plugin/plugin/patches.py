@@ -161,7 +161,10 @@ def use_our_trainer(stock: Callable[[Any], None], cfg: Any) -> None:
 
 
 def save_at_every_end(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: Any) -> Any:
-    """Stock saves nothing after an error, and gives a finished run one more update."""
+    """Stock saves nothing after an error, and gives a finished run one more update.
+
+    It would also resume without the validation that the run was stopped in.
+    """
     if not isinstance(trainer, StaticTrainer):
         return stock(cfg, trainer, *rest)
     if trainer.finished:
@@ -169,7 +172,8 @@ def save_at_every_end(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: 
         scores, stops = [None], True
     else:
         with trainer.saves.rescuing():
-            scores, stops = stock(cfg, trainer, *rest)
+            impatient = trainer.saves.redo_validation()
+            scores, stops = ([None], True) if impatient else stock(cfg, trainer, *rest)
     if stops:
         trainer.saves.finish()
     return scores, stops
@@ -186,6 +190,8 @@ def after_each_update(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: 
     scores, stops = stock(cfg, trainer, *rest)
     trainer.saves.keep_if_best(scores[0])
     trainer.log_counters()  # those of validating and saving belong to this epoch
+    if not stops:  # only now, so that a validation that is due has begun, and a rerun repeats it
+        trainer.saves.stop_if_signalled()
     return scores, stops
 
 

@@ -32,6 +32,7 @@ class Saves:
         self.options = trainer.cfg.checkpoint
         self.saved_at = 0  # updates, as is the next
         self.validated_at: int | None = None
+        self.mid_validation = False  # until the last split is scored; a checkpoint records it
         self.score: float | None = None  # of the first split, from when it is logged until saved
         self.signals = Signals(self._announce)
         self._begun = self._ended = False
@@ -135,6 +136,22 @@ class Saves:
         self._end()
         raise SystemExit(128 + number)
 
+    def _validate(self) -> float:
+        """Scores every split, and returns the first one's score."""
+        trainer = self.trainer
+        subsets = trainer.cfg.dataset.valid_subset.split(",")
+        return train.validate(trainer.cfg, trainer, trainer.task, trainer.epochs, subsets)[0]
+
+    def redo_validation(self) -> bool:
+        """Repeats one that a signal or an error cut short. Returns whether patience has run out."""
+        if not self.mid_validation:
+            return False
+        self.trainer.begin_epoch(self.trainer.epochs.epoch)
+        score = self._validate()
+        stops = train.should_stop_early(self.trainer.cfg, score)
+        self._save(score)
+        return stops
+
     def finish(self) -> None:
         """Validates and saves, unless that was done at the last update."""
         trainer, dataset = self.trainer, self.trainer.cfg.dataset
@@ -143,9 +160,7 @@ class Saves:
         with self.rescuing():
             self.begin()
             if not dataset.disable_validation and self.validated_at != trainer.get_num_updates():
-                subsets = dataset.valid_subset.split(",")
-                scores = train.validate(trainer.cfg, trainer, trainer.task, trainer.epochs, subsets)
-                self._save(scores[0])
+                self._save(self._validate())
             elif self._unsaved:
                 self._save(None)
             if (
@@ -195,5 +210,9 @@ class Saves:
             trainer.parallel.gather(None)
 
     def extra_state(self) -> dict[str, Any]:
-        start = self.start
-        return {"restored": start.restored, "resets": start.resets, "judge": self.judge._asdict()}
+        return {
+            "restored": self.start.restored,
+            "resets": self.start.resets,
+            "judge": self.judge._asdict(),
+            "mid_validation": self.mid_validation,
+        }

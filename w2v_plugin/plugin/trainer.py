@@ -163,6 +163,7 @@ class StaticTrainer:
         frozen_until = model.freeze_updates if model.frozen else None
         self._reporter.report(self._subset, stats["blanks"], frozen_until)
         self.saves.validated_at = self._num_updates
+        self.saves.mid_validation = self._subset != list(self._validation)[-1]
         if self._subset == next(iter(self._validation)):
             self.saves.score = stats[self.cfg.checkpoint.best_checkpoint_metric]
 
@@ -177,8 +178,6 @@ class StaticTrainer:
         if self.epochs.end_of_epoch() or self.finished:
             self._flush()
         self.progress.bar.move_to(self._num_updates, self._updates_left())
-        if not self.finished:
-            self.saves.stop_if_signalled()
 
     def _updates_left(self) -> float:
         return max(0, self._schedule.updates_left(self.epochs, self._num_updates))
@@ -223,6 +222,7 @@ class StaticTrainer:
             self._profile = Profile(self.settings, folder, self._updates_left())
 
     def begin_valid_epoch(self, epoch: int) -> None:
+        self.saves.mid_validation = True
         self.step.release()
         self._flush()
         self.progress.bar.say("validating")
@@ -314,6 +314,7 @@ class StaticTrainer:
             self.progress.history = History(**extra.get("history", {}))
             if Path(filename).resolve() == self.saves.start.folder.last.resolve():
                 self.saves.saved_at = self._num_updates
+                self.saves.mid_validation = bool(self._validation and extra.get("mid_validation"))
                 # A split may have been added since, or a signal may have cut the validation short.
                 scored = self.progress.history.scored(self._num_updates)
                 whole = scored.issuperset(list(self._validation)[1:])

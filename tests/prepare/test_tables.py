@@ -18,7 +18,7 @@ from tests.prepare.sources import (
 )
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.columns import find_columns, parse_table
-from w2v_plugin.prepare.options import TableOptions
+from w2v_plugin.prepare.options import SourceOptions
 
 ROWS = [(f"{u.name}.wav", u.written) for u in CORPUS]
 
@@ -96,7 +96,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, cells, se
     assume(separator in ",;" or not any(separator in c and "\n" in c for r in cells for c in r))
     rows = [[note, f"{n}.wav", text] for n, (note, text) in enumerate(cells)]
     text = as_csv(rows, ("note", "path", "text"), delimiter=separator, quoting=quoting)
-    table = parse_table(text, tmp_path_factory.getbasetemp(), TableOptions())
+    table = parse_table(text, tmp_path_factory.getbasetemp(), SourceOptions())
     assert [row for _, row in table.rows] == [[cell.strip() for cell in row] for row in rows]
 
 
@@ -105,8 +105,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, cells, se
 def test_any_text_is_read_or_refused_with_a_message(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "t.csv"
     try:
-        table = parse_table("".join(pieces), path, TableOptions())
-        columns = find_columns(table, TableOptions())
+        table = parse_table("".join(pieces), path, SourceOptions())
+        columns = find_columns(table, SourceOptions())
     except InputError as error:
         assert str(path) in str(error)
     else:
@@ -131,41 +131,64 @@ def test_an_unknown_column_is_not_taken_for_the_text(tmp_path, audio, out, prepa
 
 def test_lj_speech_by_column_numbers(tmp_path, out, prepare, refusal):
     write_clips(tmp_path / "in" / "wavs")
-    write_text(tmp_path / "in" / "metadata.csv", [f"{u.name}|x|{u.written}" for u in CORPUS])
-    assert "--audio-column" in refusal(tmp_path / "in")
-    prepare(tmp_path / "in", "--audio-column", 1, "--text-column", 3)
-    assert read_clips(out, "train", "valid") == expected()
+    rows = [f"{u.name}|As it is printed|{u.written}" for u in CORPUS]
+    write_text(tmp_path / "in" / "metadata.csv", rows)
+    assert "--text-column" in refusal(tmp_path / "in")
+    for options in (["--audio-column", 1], []):
+        prepare(tmp_path / "in", *options, "--text-column", 3, "--overwrite")
+        assert read_clips(out, "train", "valid") == expected()
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1251", "добрый день"),
-        ("cp1254", "ışık yandı"),
-        ("cp1250", "miłość"),
-        ("gbk", "你好世界"),
-        ("shift_jis", "こんにちは"),
-        ("mac_roman", "café"),
-    ],
-)
-def test_other_code_pages_must_be_named(encoding, text, tmp_path, audio, out, prepare, refusal):
-    table = write_csv(tmp_path / "t.csv", [("path", "text"), (audio / ROWS[0][0], text)], encoding)
-    message = refusal(table)
-    assert "t.csv:2" in message
-    assert "--encoding" in message
-    prepare(table, "--encoding", encoding, "--valid-share", 0)
-    assert read_clips(out, "train") == [(16000, text)]
+CODE_PAGES = {
+    "cp1250": "večeras ću doći kući i skuhati ručak za cijelu obitelj",
+    "cp1251": "добрый день как ваши дела сегодня",
+    "cp1253": "καλημέρα σας τι κάνετε σήμερα",
+    "cp1254": "ışık yandı ve çocuklar bahçeye doğru koştu",
+    "gbk": "今天的天气很好我们去公园散步",
+    "shift_jis": "こんにちは今日はいい天気ですね",
+}
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+def test_code_pages_are_recognised(encoding, tmp_path, audio, out, prepare):
+    rows = [("path", "text"), (ROWS[0][0], CODE_PAGES[encoding])]
+    prepare(
+        write_csv(tmp_path / "t.csv", rows, encoding), "--audio-root", audio, "--valid-share", 0
+    )
+    assert read_clips(out, "train") == [(16000, CODE_PAGES[encoding])]
+
+
+def test_the_files_of_a_source_are_judged_together(tmp_path, out, prepare):
+    texts = ["ću", *CODE_PAGES["cp1250"].split(" i "), "još jučer"]
+    for n, text in enumerate(texts):
+        write_audio(tmp_path / "in" / f"{n}" / "a.wav", 8000 + n)
+        (tmp_path / "in" / f"{n}" / "a.txt").write_text(text, "cp1250" if n < 3 else "utf-8")
+    prepare(tmp_path / "in", "--valid-share", 0)
+    assert read_clips(out, "train") == list(enumerate(texts, 8000))
+
+
+def test_a_named_encoding_overrides_the_guess(tmp_path, audio, out, prepare, refusal):
+    table = write_csv(tmp_path / "t.csv", [("path", "text"), (audio / ROWS[0][0], "café")], "cp850")
+    assert "t.csv:2: this is not ascii text" in refusal(table, "--encoding", "ascii")
+    assert "not a text encoding" in refusal(table, "--encoding", "base64")
+    prepare(table, "--encoding", "cp850", "--valid-share", 0)
+    assert read_clips(out, "train") == [(16000, "café")]
+
+
+def test_utf8_with_a_stray_byte_is_not_taken_for_a_code_page(tmp_path, refusal):
+    (tmp_path / "t.csv").write_bytes("path,text\na.wav,déjà été\n".encode() + b"b.wav,caf\xe9\n")
+    assert "t.csv:3: the file is UTF-8 but for some bytes" in refusal(tmp_path / "t.csv")
 
 
 def test_a_guessed_encoding_is_shown_with_words_to_check(tmp_path, audio, prepare):
     table = write_csv(tmp_path / "t.csv", [("path", "text"), *ROWS], "cp1252")
     report = prepare(table, "--audio-root", audio)
-    assert "read as Windows-1252" in report
+    assert "so read as " in report
     assert "t.csv:4 (Café)" in report
 
 
 def test_every_broken_row_is_named_in_one_pass(tmp_path, out, prepare, refusal):
-    for name in "abcdef":
+    for name in "abcdefg":
         write_audio(tmp_path / f"{name}.wav")
     (tmp_path / "empty.wav").touch()
     lines = {
@@ -175,8 +198,9 @@ def test_every_broken_row_is_named_in_one_pass(tmp_path, out, prepare, refusal):
         "gone.wav,,,missing": "gone.wav",
         "empty.wav,,,nothing": "empty.wav",
         "c.wav,,,#NAME?": "a spreadsheet's error",
-        "a.wav,,,other words": "with another text",
-        "d.wav,500,900,milliseconds": "lasts 1.00 s",
+        "g.wav,,,some words": "with another text",
+        "g.wav,,,other words": "with another text",
+        "d.wav,0.5,9.5,too late": "lasts 1.00 s",
         "e.wav,soon,1,words": "'soon' is not a time",
         "f.wav,,1,words": "an end and no start",
     }
@@ -185,9 +209,9 @@ def test_every_broken_row_is_named_in_one_pass(tmp_path, out, prepare, refusal):
     for number, cause in enumerate(lines.values(), 2):
         found = [line for line in message if line.startswith(f"  {table}:{number}: ")]
         assert [cause in line for line in found] == ([True] if cause else [])
-    assert "Left out 9 (broken)" in prepare(table, "--skip-bad", "--valid-share", 0)
+    assert "Left out 10 (broken)" in prepare(table, "--skip-bad", "--valid-share", 0)
     assert read_clips(out, "train") == [(16000, "fine")]
-    assert (out / "prepare.log").read_text().count(f"\n  {table}:") == 9
+    assert (out / "prepare.log").read_text().count(f"\n  {table}:") == 10
 
 
 def test_broken_json_names_its_line(tmp_path, refusal):

@@ -10,9 +10,14 @@ from collections.abc import Iterator
 from w2v_plugin.audio.decoders import file_of
 from w2v_plugin.audio.reading import AUDIO_SUFFIXES
 
+# Each one tried costs a call to the file system, so the usual ones come first.
+_ENDINGS = tuple(dict.fromkeys([".wav", ".opus", ".ogg", ".mp3", ".m4a", ".flac", *AUDIO_SUFFIXES]))
+_KNOWN = frozenset(AUDIO_SUFFIXES)
+
 
 def is_audio(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in AUDIO_SUFFIXES
+    dot = name.rfind(".")
+    return dot > 0 and name[dot:].lower() in _KNOWN
 
 
 def locate(root: str, written: str, guess: bool = False) -> tuple[str, os.stat_result | None]:
@@ -43,4 +48,4 @@ def _spellings(written: str, guess: bool) -> Iterator[str]:
             stem, suffix = os.path.splitext(form)
             yield from (stem + suffix.lower(), stem + suffix.upper())
         elif guess:
-            yield from (form + ending for ending in sorted(AUDIO_SUFFIXES, reverse=True))
+            yield from (form + ending for ending in _ENDINGS)

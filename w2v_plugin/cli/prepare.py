@@ -1,111 +1,172 @@
-"""`w2v prepare`: from a corpus as it is to manifests, labels and a dictionary."""
+"""`w2v prepare`: from corpora as they are to manifests, labels and a dictionary."""
 
 from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.prepare.options import Options, SplitOptions, TableOptions, TextOptions
+from w2v_plugin.cli import prepare_values as values
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.options import (
+    LAYOUTS,
+    TIME_UNITS,
+    FilterOptions,
+    Options,
+    SourceOptions,
+    SplitOptions,
+    TextOptions,
+)
+
+_Add = Callable[..., argparse.Action]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "source",
+        "sources",
         type=Path,
+        nargs="+",
         metavar="SOURCE",
-        help="a CSV, TSV or JSON Lines table or its folder, a LibriSpeech tree, a Kaldi folder, "
-        "or a folder of audio files with .txt files beside them",
+        help="a corpus's folder, or one table, list of texts, Parquet file or annotation file; "
+        "several are merged",
     )
     add("out", type=Path, metavar="OUT", help="the folder to write")
     add("--overwrite", action="store_true", help="replace files that OUT already holds")
     add("--skip-bad", action="store_true", help="leave out broken clips, and list them")
-    add("--max-seconds", type=_seconds, metavar="S", help="leave out longer clips, and list them")
     add("--convert", action="store_true", help="copy the audio into OUT as 16 kHz mono FLAC")
+    _add_reading(parser.add_argument_group("reading the sources").add_argument)
+    _add_cleaning(parser.add_argument_group("cleaning the text").add_argument)
+    _add_filters(parser.add_argument_group("leaving clips out; each is listed").add_argument)
+    _add_splitting(parser.add_argument_group("dividing into splits").add_argument)
 
-    add = parser.add_argument_group("reading the source").add_argument
-    column = {"audio": "", "text": "", "speaker": ", or `none`", "split": ", or `none`"}
-    for role, other in column.items():
+
+def _add_reading(add_any: _Add) -> None:
+    def add(flag: str, **settings: Any) -> None:
+        add_any(flag, action=values.ForSource, **settings)
+
+    add_any(
+        "--for",
+        dest="scope",
+        action=values.Scope,
+        type=Path,
+        metavar="SOURCE",
+        help="the options of this group that follow are for this source only",
+    )
+    add("--layout", choices=LAYOUTS, help="default: recognised from the files")
+    for role in ("audio", "text", "speaker", "split", "start", "end", "duration"):
+        other = "" if role in ("audio", "text") else ", or `none`"
         add(f"--{role}-column", metavar="COLUMN", help=f"its name, or its number from 1{other}")
-    add("--audio-root", type=Path, metavar="FOLDER", help="where relative audio paths start")
+    add("--time-unit", choices=TIME_UNITS, help="default: as the names and the values show")
+    add("--tier", metavar="NAME", help="of TextGrid and ELAN files; * is a wildcard; repeatable")
+    add("--audio-root", type=Path, metavar="FOLDER", help="where the audio is")
+    add("--audio-files", metavar="PATTERN", help="use only such recordings, as in '*_mic1.flac'")
+    add("--text-files", metavar="PATTERN", help="use only such texts, as in '*.original.txt'")
     add("--encoding", metavar="NAME", help="of text that is not Unicode, such as cp1251")
+    add(
+        "--speaker-pattern",
+        type=values.pattern,
+        metavar="REGEX",
+        help="its group finds the speaker in the audio's path",
+    )
+    add(
+        "--where",
+        type=values.condition,
+        metavar="COLUMN=VALUE",
+        help="keep only such rows; also != < <= > >=; repeatable",
+    )
 
-    add = parser.add_argument_group("cleaning the text").add_argument
+
+def _add_cleaning(add: _Add) -> None:
     add("--case", choices=("lower", "upper", "keep"), default="lower", help="default: lower")
     add(
         "--turkish-i",
         action=argparse.BooleanOptionalAction,
         help="pair I with dotless i when changing case (default: as the text suggests)",
     )
-    add("--keep", type=_marks, default="", metavar="MARKS", help="punctuation to keep")
+    add("--keep", type=values.marks, default="", metavar="MARKS", help="punctuation to keep")
     add(
         "--replace",
-        type=_replacement,
+        type=values.replacement,
         action="append",
         default=[],
         metavar="OLD=NEW",
-        help="replace text before the other steps; NEW may be empty; can be repeated",
+        help="replace text before the other steps; NEW may be empty; repeatable",
+    )
+    add(
+        "--replace-regex",
+        dest="replace",
+        action=values.RegexReplacement,
+        nargs=2,
+        metavar=("REGEX", "NEW"),
+        help=r"the same by regular expression; \1 in NEW is the first group",
     )
 
-    add = parser.add_argument_group("where the source has no validation split").add_argument
+
+def _add_filters(add: _Add) -> None:
+    for bound in ("min", "max"):
+        add(f"--{bound}-seconds", type=values.positive, metavar="S", help="of a clip")
+    for bound in ("min", "max"):
+        add(f"--{bound}-letters-per-second", type=values.positive, metavar="N", help="of a clip")
+    for flag, which in (("--drop-matching", "leave out"), ("--only-matching", "keep only")):
+        add(
+            flag,
+            type=values.pattern,
+            action="append",
+            default=[],
+            metavar="REGEX",
+            help=f"{which} texts that have a match as they are written; repeatable",
+        )
+    add("--drop-overlaps", action="store_true", help="leave out parts that overlap in time")
+
+
+def _add_splitting(add: _Add) -> None:
     add(
         "--valid-share",
-        type=_share,
+        type=values.share,
         metavar="SHARE",
-        help="of the clips to hold out (default: 0.1, up to 3000 clips)",
+        help="to hold out of a source with no validation split (default: 0.1, up to 3000 clips)",
     )
     add("--seed", type=int, help="picks the clips to hold out (default: 0)")
-    add("--ignore-speakers", action="store_true", help="let a speaker be in both splits")
+    add("--ignore-speakers", action="store_true", help="let a speaker be in several splits")
+    add(
+        "--separate-speakers",
+        action="store_true",
+        help="take the same speaker id in two sources for two people",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.prepare.pipeline import prepare
 
-    values = vars(args) | {"replace": tuple(args.replace)}
+    given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(args).items()}
 
     def build(kind: Any) -> Any:
-        return kind(**{field.name: values[field.name] for field in fields(kind)})
+        return kind(**{field.name: given[field.name] for field in fields(kind)})
 
-    values |= {"table": build(TableOptions), "text": build(TextOptions)}
-    values |= {"split": build(SplitOptions)}
-    report = prepare(args.source, args.out, build(Options))
+    given |= {"text": build(TextOptions), "split": build(SplitOptions)}
+    given |= {"filters": build(FilterOptions)}
+    report = prepare(_sources(args), args.out, build(Options))
     # The alphabet may hold letters that the terminal's encoding lacks.
     encoding = sys.stdout.encoding or "utf-8"
     print(report.encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 
-def _number(word: str) -> float:
-    try:
-        return float(word)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a number") from None
-
-
-def _seconds(word: str) -> float:
-    if not _number(word) > 0:
-        raise argparse.ArgumentTypeError("give a number of seconds above 0")
-    return float(word)
-
-
-def _share(word: str) -> float:
-    if not 0 <= _number(word) < 1:
-        raise argparse.ArgumentTypeError("give a share from 0 to below 1, such as 0.1 for 10%")
-    return float(word)
-
-
-def _marks(word: str) -> str:
-    if "|" in word:
-        raise argparse.ArgumentTypeError("| cannot be kept: it ends words in the labels")
-    return word
-
-
-def _replacement(word: str) -> tuple[str, str]:
-    # The search starts at the second character, so that `==equals` replaces the sign itself.
-    cut = word.find("=", 1)
-    if cut < 0:
-        raise argparse.ArgumentTypeError("write OLD=NEW, such as '&= and '")
-    return word[:cut], word[cut + 1 :]
+def _sources(args: argparse.Namespace) -> list[tuple[Path, SourceOptions]]:
+    places = [path.resolve() for path in args.sources]
+    if len(set(places)) < len(places):
+        raise InputError("a source is given twice. Give each once.")
+    if args.separate_speakers and len(places) == 1:
+        raise InputError("--separate-speakers is for several sources. Drop it.")
+    scoped = getattr(args, "scoped", {})
+    for scope in scoped:
+        if scope is not None and scope not in places:
+            raise InputError(f"--for {scope} is none of the sources. Write it as the source is.")
+    return [
+        (path, SourceOptions(**scoped.get(None, {}) | scoped.get(place, {})))
+        for path, place in zip(args.sources, places, strict=True)
+    ]

@@ -6,6 +6,29 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+# Start and end of a part of a recording. No end means the recording's.
+Span = tuple[float, float | None]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How the times in one file are to be read."""
+
+    file: str
+    # "s", "ms" or "samples"; empty where neither the file nor the user says.
+    unit: str = "s"
+    # Times are rounded, so an end may pass the recording's by this many seconds.
+    slack: float = 0.05
+
+
+class Embedded(NamedTuple):
+    """The place of a recording inside a Parquet file."""
+
+    file: Path
+    column: str
+    row: int
 
 
 @dataclass(slots=True)
@@ -15,8 +38,14 @@ class Clip:
     where: str
     speaker: str = ""
     split: str = ""
-    # Start and end in seconds, for a part of a recording. No end means the recording's.
-    span: tuple[float, float | None] | None = None
+    # Names the source, where there are several.
+    corpus: str = ""
+    # In the unit of `timing` until the audio is measured, and in seconds from then on.
+    span: Span | None = None
+    timing: Timing | None = None
+    embedded: Embedded | None = None
+    # Why a filter leaves the clip out, if one does.
+    excluded: str = ""
     samples: int = 0
     rate: int = 0
 
@@ -31,12 +60,35 @@ class Findings:
 
     # Broken clips. They stop the command unless it is told to skip them.
     errors: list[str] = field(default_factory=list)
+    # What may mend the broken clips all at once.
+    advice: list[str] = field(default_factory=list)
     # Cause -> places, for clips that are whole but of no use.
     left_out: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     notes: list[str] = field(default_factory=list)
-    tables: list[Path] = field(default_factory=list)
+    # Heading -> items, for notes that the terminal shows in part and the log in full.
+    lists: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # Words in brackets -> their first place.
+    tags: dict[str, str] = field(default_factory=dict)
+    # Files of the source, which the output must not replace.
+    guarded: list[Path] = field(default_factory=list)
+    # Whether the clips are rows of tables, on which --where has been tested.
+    has_columns: bool = False
+
+    def add(self, other: Findings) -> None:
+        self.errors += other.errors
+        self.advice += other.advice
+        self.notes += other.notes
+        self.guarded += other.guarded
+        self.has_columns |= other.has_columns
+        for mine, theirs in ((self.left_out, other.left_out), (self.lists, other.lists)):
+            for heading, items in theirs.items():
+                mine[heading] += items
 
 
 def first_few(items: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
     more = [f"and {len(items) - limit} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *more])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

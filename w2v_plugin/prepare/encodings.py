@@ -4,70 +4,91 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 
 from w2v_plugin.corpus.textfile import read_text, tidy
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Findings
 
-# What other encodings look like when read as Windows-1252, one kind a line: Cyrillic, Greek,
-# Arabic or CJK; Turkish, Czech or Baltic; Polish; Mac OS Roman; UTF-8 with a stray byte.
-_NOT_WESTERN = re.compile(
-    r"[À-ÿ]{4}|[^\x00-\x7f]{6}"
-    r"|[ýþðÝÞÐ]"
-    r"|[a-z][³¹¿¾±¼¥¯]+[a-z]"
-    r"|[a-z][ŽŠŸˆ‡‰˜ƒ§]"
-    r"|[ÂÃ][\x80-\xbf]"
-)
-_WORD_BEYOND_ASCII = re.compile(r"\w*[^\x00-\x7f]\w*")
+_COMMON = [
+    *(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)),
+    *("gb18030", "big5hkscs", "euc_jis_2004", "koi8-r", "iso8859-2", "mac-roman"),
+]
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_WORD_BEYOND_ASCII = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
+_NAME_IT = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
 
 
-def read_source_text(path: Path, encoding: str | None, findings: Findings) -> str:
-    """The file's text in NFC, with every line ending as a line feed."""
-    data = path.read_bytes()
-    has_mark = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if has_mark or (encoding is None and b"\0" in data[:200]):
-        text = read_text(path)
-    elif encoding is not None:
-        text = _decode(data, encoding, path)
-        # A folder can mix UTF-8 files with others, and --encoding garbles those.
-        if _is_utf8(data) and text != data.decode() and not data.isascii():
-            findings.notes.append(f"Looks like UTF-8, but read as {encoding}: {path}")
-    else:
-        try:
-            text = data.decode()
-        except UnicodeDecodeError as error:
-            text = _decode_western(data, f"{path}:{_line(error)}", findings)
-    return tidy(re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a"))
+class Decoder:
+    """Decodes the files of one source. `files` lists them all, should a guess be needed."""
+
+    def __init__(self, encoding: str | None, files: Callable[[], Iterable[Path]]) -> None:
+        self._named = encoding
+        self._files = files
+        self._guess: str | None = None
+        if encoding is not None:
+            try:
+                "".encode(encoding).decode(encoding)
+                codecs.lookup(encoding)
+            except LookupError:
+                raise InputError(
+                    f"--encoding {encoding} is not a text encoding. "
+                    "Use a name such as cp1251 or gbk."
+                ) from None
+
+    def read(self, path: Path, findings: Findings) -> str:
+        """The file's text in NFC, with every line ending as a line feed."""
+        data = path.read_bytes()
+        if data.startswith(_MARKS) or (self._named is None and b"\0" in data):
+            text = read_text(path)
+        elif self._named is not None:
+            text = _decode(data, self._named, path)
+            # A folder can mix UTF-8 files with others, and --encoding garbles those.
+            if not data.isascii() and _is_utf8(data) and text != data.decode():
+                findings.lists[f"Looks like UTF-8, but read as {self._named}"].append(str(path))
+        else:
+            try:
+                text = data.decode()
+            except UnicodeDecodeError as error:
+                text = self._read_guessed(data, path, f"{path}:{_line(error)}", findings)
+        if "\r" in text:
+            text = re.sub(r"\r*\n|\r", "\n", text)
+        return tidy(text.rstrip("\x1a"))
+
+    def _read_guessed(self, data: bytes, path: Path, where: str, findings: Findings) -> str:
+        whole = [_is_utf8(word) for word in data.split() if not word.isascii()]
+        if 2 * sum(whole) >= len(whole):
+            raise InputError(
+                f"{where}: the file is UTF-8 but for some bytes here, so it is damaged or joined "
+                "from files in two encodings. Type the line again."
+            )
+        if self._guess is None:
+            import chardet
+
+            # A few lines say too little, so the source's files are judged together.
+            texts = (file.read_bytes() for file in dict.fromkeys([path, *self._files()]))
+            joined = b"\n".join(t for t in texts if b"\0" not in t and not _is_utf8(t))
+            self._guess = chardet.detect(
+                joined, max_bytes=len(joined), include_encodings=_COMMON, prefer_superset=True
+            )["encoding"]
+        if self._guess is None:
+            raise InputError(f"{where}: the file is in no encoding that is recognised. {_NAME_IT}")
+        text = _decode(data, self._guess, path)
+        found = (match[0] for match in islice(_WORD_BEYOND_ASCII.finditer(text), 100))
+        heading = f"Not UTF-8, so read as {self._guess} (if the words look wrong, set --encoding)"
+        findings.lists[heading].append(f"{where} ({', '.join(list(dict.fromkeys(found))[:5])})")
+        return text
 
 
 def _decode(data: bytes, encoding: str, path: Path) -> str:
     try:
         return data.decode(encoding)
-    except LookupError:
-        raise InputError(
-            f"--encoding {encoding} is not a text encoding. Use a name such as cp1251 or gbk."
-        ) from None
     except UnicodeDecodeError as error:
         raise InputError(
-            f"{path}:{_line(error)}: this is not {encoding} text. Correct --encoding."
+            f"{path}:{_line(error)}: this is not {encoding} text. {_NAME_IT}"
         ) from None
-
-
-def _decode_western(data: bytes, where: str, findings: Findings) -> str:
-    text = data.decode("cp1252", errors="replace")
-    if "\ufffd" in text or _NOT_WESTERN.search(text):
-        raise InputError(
-            f"{where}: the file is not UTF-8, and its bytes do not say which encoding it has. "
-            "Save it as UTF-8, or name the encoding: --encoding cp1250 (Central European), cp1251 "
-            "(Cyrillic), cp1252 (Western), cp1254 (Turkish), gbk, shift_jis, mac_roman, ..."
-        )
-    words = ", ".join(list(dict.fromkeys(_WORD_BEYOND_ASCII.findall(text)))[:3])
-    findings.notes.append(
-        f"Not UTF-8, so read as Windows-1252 (if the words look wrong, set --encoding): "
-        f"{where} ({words})"
-    )
-    return text
 
 
 def _is_utf8(data: bytes) -> bool:
@@ -75,4 +96,4 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def _line(error: UnicodeDecodeError) -> int:
-    return error.object.count(b"\n", 0, error.start) + 1
+    return len((error.object[: error.start] + b".").splitlines())

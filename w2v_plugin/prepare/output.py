@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from w2v_plugin.corpus.dictionary import write_dictionary
@@ -14,6 +16,7 @@ from w2v_plugin.prepare.clips import Clip, first_few
 DICTIONARY = "dict.ltr.txt"
 LOG = "prepare.log"
 CONVERTED = "audio16k"
+SHARDS = "shards"
 
 
 def file_names(splits: Iterable[str]) -> list[str]:
@@ -44,10 +47,10 @@ def write_splits(folder: Path, splits: Mapping[str, Sequence[Clip]]) -> None:
         write_lines(folder / f"{name}.wrd", (clip.text for clip in clips))
 
 
-def write_alphabet(folder: Path, clips: Iterable[Clip]) -> None:
-    counts: Counter[str] = Counter()
-    for clip in clips:
-        counts.update(_letters(clip.text))
+def write_alphabet(folder: Path, letters: Counter[str], clips: int) -> None:
+    """`letters` counts the spaces too. Each is a bar in the labels, as is each clip's end."""
+    counts = Counter({**letters, "|": letters[" "] + clips})
+    del counts[" "]
     write_dictionary(folder / DICTIONARY, counts)
 
 
@@ -56,15 +59,27 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n" for line in lines)
 
 
-def publish(staging: Path, out: Path) -> None:
-    """Moves the finished files into place, so that a failed run leaves no half-written split."""
-    if (staging / CONVERTED).is_dir():
-        (out / CONVERTED).mkdir(exist_ok=True)
-        for file in (staging / CONVERTED).iterdir():
-            file.replace(out / CONVERTED / file.name)
-    for file in staging.iterdir():
-        if file.is_file():
-            file.replace(out / file.name)
+@contextmanager
+def staging(out: Path) -> Iterator[Path]:
+    """A folder whose files move into `out` once all are written. A failed run leaves nothing."""
+    made = [folder for folder in (out, *out.parents) if not folder.exists()]
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=out, prefix=".prepare-") as temporary:
+            yield Path(temporary)
+            # The audio first, so that no manifest lists a file that is not there yet.
+            for path in sorted(Path(temporary).iterdir(), key=Path.is_file):
+                if path.is_file():
+                    path.replace(out / path.name)
+                    continue
+                (out / path.name).mkdir(exist_ok=True)
+                for file in path.iterdir():
+                    file.replace(out / path.name / file.name)
+    except BaseException:
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+        raise
 
 
 def _letters(text: str) -> str:

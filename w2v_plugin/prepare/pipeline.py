@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import output, recordings, report
-from w2v_plugin.prepare.clips import Clip, Findings, first_few
-from w2v_plugin.prepare.layouts import read_source
-from w2v_plugin.prepare.options import Options, TextOptions
+from w2v_plugin.prepare import cutting, filters, output, recordings, report
+from w2v_plugin.prepare.clips import Clip, Findings, count, first_few
+from w2v_plugin.prepare.layouts.recognise import read_source
+from w2v_plugin.prepare.merging import merge_splits, name_sources
+from w2v_plugin.prepare.options import Options, SourceOptions, TextOptions
+from w2v_plugin.prepare.shards import write_shards
+from w2v_plugin.prepare.source import Source
 from w2v_plugin.prepare.splits import make_splits
 from w2v_plugin.prepare.text import Cleaner, has_turkish_i
 
@@ -19,30 +21,37 @@ _EXAMPLES_SHOWN = 5
 _ERRORS_SHOWN = 20
 
 
-def prepare(source: Path, out: Path, options: Options) -> str:
+def prepare(sources: Sequence[tuple[Path, SourceOptions]], out: Path, options: Options) -> str:
     """Writes the data folder `out`, and returns the report."""
     findings = Findings()
+    paths = [path for path, _ in sources]
     # Checked again once the splits are known. This first look spares the wait for a refusal.
-    output.guard(out, [output.DICTIONARY], [source], options.overwrite)
-    layout, clips = read_source(source, options.table, findings)
-    clips = _clean_texts(clips, options.text, findings)
+    output.guard(out, [output.DICTIONARY], paths, options.overwrite)
+    titles, clips = _read(sources, options, findings)
     clips = _drop_repeats(recordings.measure(clips, findings), findings)
-    clips = _drop_long(clips, options.max_seconds, findings)
-    _stop_if_unusable(source, clips, findings, options.skip_bad)
+    filters.find_overlaps(clips, options.filters.drop_overlaps, findings)
+    clips = filters.filter_measured(clips, options.filters, findings)
+    _stop_if_unusable(paths, clips, findings, options.skip_bad)
 
-    splits = make_splits(clips, options.split, findings)
-    to_convert = [clip for clip in clips if options.convert or clip.span is not None]
-    names = output.file_names(splits) + [output.CONVERTED] * bool(to_convert)
-    output.guard(out, names, findings.tables, options.overwrite)
+    is_merger = len({clip.corpus for clip in clips}) > 1
+    splits = (merge_splits if is_merger else make_splits)(clips, options.split, findings)
+    embedded = [clip for clip in clips if clip.embedded]
+    to_convert = [clip for clip in clips if not clip.embedded and (options.convert or clip.span)]
+    names = output.file_names(splits)
+    names += [output.CONVERTED] * bool(to_convert) + [output.SHARDS] * bool(embedded)
+    output.guard(out, names, findings.guarded, options.overwrite)
 
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".prepare-") as temporary:
-        staging = Path(temporary)
+    with output.staging(out) as staging:
+        failed: set[str] = set()
         if to_convert:
-            final = out.resolve() / output.CONVERTED
-            failed = recordings.convert(to_convert, staging / output.CONVERTED, final, findings)
+            folders = staging / output.CONVERTED, out.resolve() / output.CONVERTED
+            failed |= cutting.convert(to_convert, *folders, findings)
+        if embedded:
+            folders = staging / output.SHARDS, out.resolve() / output.SHARDS
+            failed |= write_shards(embedded, *folders, options.convert, findings)
+        if failed:
             clips = [clip for clip in clips if clip.audio not in failed]
-            _stop_if_unusable(source, clips, findings, options.skip_bad)
+            _stop_if_unusable(paths, clips, findings, options.skip_bad)
             splits = {
                 name: kept
                 for name, members in splits.items()
@@ -50,20 +59,39 @@ def prepare(source: Path, out: Path, options: Options) -> str:
             }
         report.note_other_rates(clips, findings)
         _note_stale_splits(out, names, findings)
+        heading = [
+            f"Read {' and '.join(titles)}, and wrote {out}:",
+            *report.describe_splits(splits),
+        ]
+        letters = report.Letters(clips)
 
         def describe(limit: int) -> list[str]:
-            return [
-                f"Read {source} as {layout}, and wrote {out}:",
-                *report.describe_splits(splits),
-                *report.describe_text(clips, limit),
-                *report.describe_findings(findings, limit),
-            ]
+            return [*heading, *letters.describe(limit), *report.describe_findings(findings, limit)]
 
         output.write_splits(staging, splits)
-        output.write_alphabet(staging, clips)
+        output.write_alphabet(staging, letters.counts, len(clips))
         output.write_lines(staging / output.LOG, describe(sys.maxsize))
-        output.publish(staging, out)
     return "\n".join([*describe(_EXAMPLES_SHOWN), f"The full report is in {out / output.LOG}."])
+
+
+def _read(
+    sources: Sequence[tuple[Path, SourceOptions]], options: Options, findings: Findings
+) -> tuple[list[str], list[Clip]]:
+    """How each source was read, and the clips with their texts cleaned."""
+    opened = [Source(*source) for source in sources]
+    names = name_sources([source.path for source in opened]) if len(opened) > 1 else [("", "")]
+    titles, clips = [], []
+    for source, (corpus, split) in zip(opened, names, strict=True):
+        layout, own = read_source(source)
+        findings.add(source.findings)
+        titles.append(f"{source.path} as {layout.title}")
+        for clip in own:
+            clip.corpus, clip.split = corpus, clip.split or split
+            if options.separate_speakers and clip.speaker:
+                clip.speaker = f"{corpus}/{clip.speaker}"
+        own = filters.filter_written(own, options.filters, findings)
+        clips += _clean_texts(own, options.text, findings)
+    return titles, clips
 
 
 def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings) -> list[Clip]:
@@ -72,13 +100,12 @@ def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings
         turkish_i = options.case != "keep" and has_turkish_i(clip.text for clip in clips)
         if turkish_i:
             findings.notes.append("I pairs with ı and İ with i, as in Turkish (--no-turkish-i).")
-    report.note_brackets(clips, [old for old, _ in options.replace], findings)
-    clean = Cleaner(options, turkish_i)
+    clean = Cleaner(options, turkish_i, (clip.text for clip in clips))
     kept = []
     for clip in clips:
-        if "\ufffd" in clip.text and not any("\ufffd" in old for old, _ in options.replace):
-            findings.notes.append(f"An earlier conversion lost a letter (\ufffd): {clip.where}")
-        clip.text = clean(clip.text)
+        replaced = clean.replace(clip.text)
+        report.note_oddities(replaced, clip.where, findings)
+        clip.text = clean.finish(replaced)
         if clip.text:
             kept.append(clip)
         else:
@@ -89,6 +116,7 @@ def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings
 
 def _drop_repeats(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
     seen: dict[object, Clip] = {}
+    doubtful: dict[object, Clip] = {}
     for clip in clips:
         earlier = seen.setdefault((clip.audio, clip.span), clip)
         if earlier is clip:
@@ -96,39 +124,36 @@ def _drop_repeats(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
         if (earlier.text, earlier.split) == (clip.text, clip.split):
             findings.left_out["listed twice"].append(clip.where)
         else:
-            findings.errors.append(
-                f"{clip.where}: {clip.audio} is also at {earlier.where}, with another "
-                f"{'split' if earlier.text == clip.text else 'text'}. Remove one of the two."
-            )
+            findings.errors.append(_conflict(clip, earlier))
+            if earlier.text != clip.text:
+                doubtful[clip.audio, clip.span] = clip
+    # Nothing says that the first text is the right one, or that it covers the whole recording.
+    findings.errors += [_conflict(seen.pop(key), other) for key, other in doubtful.items()]
     return list(seen.values())
 
 
-def _drop_long(clips: list[Clip], limit: float | None, findings: Findings) -> list[Clip]:
-    if limit is None:
-        return clips
-    for clip in clips:
-        if clip.seconds > limit:
-            findings.left_out[f"longer than {limit:g} s"].append(clip.where)
-    return [clip for clip in clips if clip.seconds <= limit]
+def _conflict(clip: Clip, other: Clip) -> str:
+    return (
+        f"{clip.where}: {clip.audio} is also at {other.where}, with another "
+        f"{'split' if other.text == clip.text else 'text'}. Remove one of the two."
+    )
 
 
 def _stop_if_unusable(
-    source: Path, clips: Sequence[Clip], findings: Findings, skip_bad: bool
+    sources: Sequence[Path], clips: Sequence[Clip], findings: Findings, skip_bad: bool
 ) -> None:
     if findings.errors and not (skip_bad and clips):
-        way_out = (
-            "Mend them, or add --skip-bad to leave them out."
-            if clips
-            else "If the audio is in another folder, name it with --audio-root."
-        )
+        skipping = ", or add --skip-bad to leave them out" if clips else ""
+        way_out = " ".join([*dict.fromkeys(findings.advice), f"Mend them{skipping}."])
         listed = first_few(findings.errors, _ERRORS_SHOWN, "\n  ")
         raise InputError(
-            f"nothing was written, because of {len(findings.errors)} broken "
-            f"clip{'s' * (len(findings.errors) > 1)}:\n  {listed}\n{way_out}"
+            f"nothing was written, because of {count(len(findings.errors), 'broken clip')}:\n"
+            f"  {listed}\n{way_out}"
         )
     if not clips:
         causes = report.describe_findings(findings, _EXAMPLES_SHOWN)
-        raise InputError("\n".join([f"{source} holds no clip with audio and text.", *causes]))
+        names = " and ".join(map(str, sources))
+        raise InputError("\n".join([f"no clip with audio and text is left of {names}.", *causes]))
     if findings.errors:
         findings.left_out["broken"] += findings.errors
         findings.errors = []

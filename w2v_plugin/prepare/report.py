@@ -7,8 +7,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from w2v_plugin.prepare.clips import Clip, Findings, first_few
+from w2v_plugin.prepare.clips import Clip, Findings, count, first_few
 from w2v_plugin.prepare.recordings import RATE
+from w2v_plugin.prepare.tree import option
 
 # A letter is rare below both limits: too few to learn, and far rarer than the alphabet's others.
 _RARE_COUNT = 10
@@ -23,61 +24,60 @@ def describe_splits(splits: Mapping[str, Sequence[Clip]]) -> list[str]:
         minutes = sum(clip.seconds for clip in clips) / 60
         length = f"{minutes / 60:7.1f} h" if minutes >= 120 else f"{minutes:7.1f} min"
         speakers = len({clip.speaker for clip in clips} - {""})
-        voices = f", {_count(speakers, 'speaker')}" if speakers else ""
-        lines.append(f"  {name:<{width}} {length}, {_count(len(clips), 'clip')}{voices}")
+        voices = f", {count(speakers, 'speaker')}" if speakers else ""
+        lines.append(f"  {name:<{width}} {length}, {count(len(clips), 'clip')}{voices}")
     return lines
 
 
-def describe_text(clips: Sequence[Clip], limit: int) -> list[str]:
-    """The alphabet, then its digits, symbols and rare letters, each with its first place."""
-    counts: Counter[str] = Counter()
-    first: dict[str, str] = {}
-    for clip in clips:
-        counts.update(clip.text)
-        if len(counts) > len(first):
-            first.update(dict.fromkeys(counts.keys() - first.keys(), clip.where))
-    del counts[" "]
-    alphabet = sorted(counts)
-    lines = [f"Alphabet ({len(alphabet)}): {first_few(alphabet, 12 * limit, ' ')}"]
+class Letters:
+    """The corpus's symbols, with their counts and first places."""
 
-    digits = {symbol for symbol in alphabet if unicodedata.category(symbol) in ("Nd", "No")}
-    if places := [clip.where for clip in clips if not digits.isdisjoint(clip.text)]:
-        lines.append(
-            f"Digits in {_count(len(places), 'clip')}: {first_few(places, limit)}. "
-            "A model learns numbers best when they are written as they are spoken."
-        )
-    threshold = min(_RARE_COUNT, _RARE_SHARE * counts.total() / len(counts))
-    odd = [
-        f"{symbol!r} {unicodedata.name(symbol, 'unnamed').lower()}: "
-        f"{_count(counts[symbol], 'time')}, first at {first[symbol]}"
-        for symbol in sorted(alphabet, key=lambda symbol: (_is_letter(symbol), counts[symbol]))
-        if symbol not in digits and (counts[symbol] <= max(1, threshold) or not _is_letter(symbol))
-    ]
-    if odd:
-        lines.append("Symbols and rare letters (--replace OLD=NEW changes them):")
-        lines.append("  " + first_few(odd, 2 * limit, "\n  "))
-    return lines
+    def __init__(self, clips: Sequence[Clip]) -> None:
+        self.counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+        for clip in clips:
+            self.counts.update(clip.text)
+            if len(self.counts) > len(self._first):
+                self._first |= dict.fromkeys(self.counts.keys() - self._first.keys(), clip.where)
+        self._digits = {s for s in self.counts if unicodedata.category(s) in ("Nd", "No")}
+        self._with_digits = [c.where for c in clips if not self._digits.isdisjoint(c.text)]
+
+    def describe(self, limit: int) -> list[str]:
+        """The alphabet, then its digits, symbols and rare letters."""
+        counts, alphabet = self.counts, sorted(self.counts.keys() - {" "})
+        lines = [f"Alphabet ({len(alphabet)}): {first_few(alphabet, 12 * limit, ' ')}"]
+        if places := self._with_digits:
+            lines.append(
+                f"Digits in {count(len(places), 'clip')}: {first_few(places, limit)}. "
+                "A model learns numbers best when they are written as they are spoken."
+            )
+        mean = (counts.total() - counts[" "]) / len(alphabet)
+        threshold = max(1, min(_RARE_COUNT, _RARE_SHARE * mean))
+        odd = [
+            f"{symbol!r} {unicodedata.name(symbol, 'unnamed').lower()}: "
+            f"{count(counts[symbol], 'time')}, first at {self._first[symbol]}"
+            for symbol in sorted(alphabet, key=lambda symbol: (_is_letter(symbol), counts[symbol]))
+            if symbol not in self._digits
+            and (counts[symbol] <= threshold or not _is_letter(symbol))
+        ]
+        if odd:
+            lines.append("Symbols and rare letters (--replace OLD=NEW changes them):")
+            lines.append("  " + first_few(odd, 2 * limit, "\n  "))
+        return lines
 
 
-def note_brackets(clips: Sequence[Clip], replaced: Sequence[str], findings: Findings) -> None:
-    """Warns of tags such as [noise], whose letters would be taught as speech."""
-    tags: dict[str, str] = {}
-    for clip in clips:
-        for tag in _BRACKETED.findall(clip.text):
-            if tag not in replaced:
-                tags.setdefault(tag, clip.where)
-    if tags:
-        shown = first_few([f"{tag} at {where}" for tag, where in tags.items()])
-        findings.notes.append(
-            f"Words in brackets are kept as speech: {shown}. "
-            f"If they are not spoken, remove them: --replace '{next(iter(tags))}='"
-        )
+def note_oddities(text: str, where: str, findings: Findings) -> None:
+    """Warns of lost letters, and of tags such as [noise], which would be taught as speech."""
+    if "\ufffd" in text:
+        findings.lists["An earlier conversion lost a letter (\ufffd)"].append(where)
+    for tag in _BRACKETED.findall(text):
+        findings.tags.setdefault(tag, where)
 
 
 def note_other_rates(clips: Sequence[Clip], findings: Findings) -> None:
-    if count := sum(clip.rate != RATE for clip in clips):
+    if others := sum(clip.rate != RATE for clip in clips):
         findings.notes.append(
-            f"Not at 16 kHz: {_count(count, 'clip')}. This plugin resamples as it reads; "
+            f"Not at 16 kHz: {count(others, 'clip')}. This plugin resamples as it reads; "
             "stock fairseq needs the copies that --convert writes."
         )
 
@@ -88,6 +88,14 @@ def describe_findings(findings: Findings, limit: int) -> list[str]:
     for note in findings.notes:
         kinds.setdefault(note.partition(": ")[0], []).append(note)
     lines = [first_few(notes, limit, "\n") for notes in kinds.values()]
+    lines += [f"{heading}: {first_few(items, limit)}" for heading, items in findings.lists.items()]
+    if findings.tags:
+        shown = first_few([f"{tag} at {where}" for tag, where in findings.tags.items()], limit)
+        rule = option("--replace", f"{next(iter(findings.tags))}=")
+        lines.append(
+            f"Words in brackets are kept as speech: {shown}. "
+            f"If they are not spoken, remove them: {rule}"
+        )
     for cause, places in findings.left_out.items():
         lines.append(f"Left out {len(places)} ({cause}):")
         lines.append("  " + first_few(places, limit, "\n  "))
@@ -96,7 +104,3 @@ def describe_findings(findings: Findings, limit: int) -> list[str]:
 
 def _is_letter(symbol: str) -> bool:
     return symbol in "'\u200c\u200d" or unicodedata.category(symbol)[0] in "LM"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

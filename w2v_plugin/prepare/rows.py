@@ -74,7 +74,9 @@ def json_rows(text: str, path: Path) -> tuple[list[str], list[Row]]:
             raise InputError(f'{path}:{line}: expected an object such as {{"audio": ..., ...}}.')
         names.update(dict.fromkeys(record))
         records.append((line, record))
-    return list(names), [(n, [_cell(record.get(name)) for name in names]) for n, record in records]
+    return list(names), [
+        (n, [cell_text(record.get(name)) for name in names]) for n, record in records
+    ]
 
 
 def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
@@ -94,10 +96,10 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _cell(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if isinstance(value, dict) and "path" in value:  # a Hugging Face audio feature
         value = value["path"]
     elif isinstance(value, list):  # a transcript as a list of words
-        value = " ".join(map(_cell, value))
+        value = " ".join(map(cell_text, value))
     is_missing = value is None or value != value  # pandas writes NaN
     return "" if is_missing else str(value).strip()

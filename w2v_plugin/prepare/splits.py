@@ -1,48 +1,19 @@
-"""Names a source's splits, and holds out validation clips where it has none."""
+"""Gathers a source's splits, and holds out validation clips where it has none."""
 
 from __future__ import annotations
 
 import hashlib
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip, Findings, first_few
+from w2v_plugin.prepare.clips import Clip, Findings
 from w2v_plugin.prepare.options import SplitOptions
+from w2v_plugin.prepare.split_names import role_of
 
-_ROLES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev", "development"), "valid"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
-_FILLER = ("manifest", "metadata", "data", "set", "split")
 VALID_SHARE = 0.1
 # Validation runs many times in a training, and more clips than this add nothing to its score.
 MAX_VALID_CLIPS = 3000
-
-
-def split_name(written: str) -> str:
-    """A name fit for a file and for Hydra: `Dev` is `valid`, `dev-other` is `dev_other`."""
-    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", written).lower())
-    name = "_".join([word for word in words if word not in _FILLER] or words)
-    return _ROLES.get(name, name)
-
-
-def split_of_folder(name: str) -> str:
-    """The split that a folder's name stands for, or "" if it is some other name."""
-    return split_name(name) if _role(split_name(name)) else ""
-
-
-def split_of_table(stem: str) -> str:
-    """As for folders, but the corpus's name may come first, as in `an4_train`."""
-    return split_of_folder(stem) or _ROLES.get(split_name(stem).rpartition("_")[2], "")
-
-
-def _role(name: str) -> str:
-    first_word = re.split(r"[\d_]", name, maxsplit=1)[0]
-    return _ROLES.get(first_word, "")
 
 
 def make_splits(
@@ -54,17 +25,18 @@ def make_splits(
         splits.setdefault(clip.split or "train", []).append(clip)
     unnamed = [clip.where for clip in clips if not clip.split]
     if 0 < len(unnamed) < len(clips):
-        findings.notes.append(f"In no split of the source, so put in train: {first_few(unnamed)}")
+        findings.lists["In no split of the source, so put in train"] += unnamed
 
     # Subsets such as train_clean_100 keep their names, and every recipe still finds its splits.
     for role in ("train", "valid"):
-        parts = [name for name in splits if _role(name) == role]
+        parts = [name for name in splits if role_of(name) == role]
         if parts and role not in parts:
             splits[role] = [clip for name in parts for clip in splits[name]]
             findings.notes.append(f"`{role}` holds the clips of {' and '.join(parts)}.")
 
+    note_shared_speakers(splits, findings)
     if "train" in splits and "valid" not in splits:
-        splits["train"], splits["valid"] = _hold_out(splits["train"], options, findings)
+        splits["train"], splits["valid"] = hold_out(splits["train"], options, findings)
     elif options != SplitOptions():
         raise InputError(
             f"the source has its own splits ({', '.join(splits)}), so --valid-share, --seed and "
@@ -75,12 +47,23 @@ def make_splits(
             "No split is named train. To divide one split into train and valid, give its folder "
             "or table as the source, or use --split-column none."
         )
+    return in_order(splits)
+
+
+def note_shared_speakers(splits: Mapping[str, Sequence[Clip]], findings: Findings) -> None:
+    trained = {clip.speaker for clip in splits.get("train", ())} - {""}
+    for name in ("valid", "test"):
+        if heard := sorted(trained & {clip.speaker for clip in splits.get(name, ())}):
+            findings.lists[f"Speakers in both train and {name}"] += heard
+
+
+def in_order(splits: Mapping[str, list[Clip]]) -> dict[str, list[Clip]]:
     order = sorted(splits, key=lambda name: (name != "train", name != "valid", name))
     return {name: splits[name] for name in order if splits[name]}
 
 
-def _hold_out(
-    clips: list[Clip], options: SplitOptions, findings: Findings
+def hold_out(
+    clips: list[Clip], options: SplitOptions, findings: Findings, of: str = ""
 ) -> tuple[list[Clip], list[Clip]]:
     if options.valid_share == 0:
         return clips, []
@@ -102,7 +85,8 @@ def _hold_out(
             seed = options.seed or 0
             held = _choose_groups(sizes, wanted, seed)
             valid = [clip for clip in clips if key(clip) in held]
-            note = f"Held out {len(valid) / len(clips):.0%} as valid, by {unit}, with seed {seed}."
+            share = len(valid) / len(clips)
+            note = f"Held out {share:.0%}{of} as valid, by {unit}, with seed {seed}."
             if unit == "speaker" and len(valid) > 2 * max(wanted, 1):
                 note += " Every speaker has many clips; --ignore-speakers holds out fewer."
             findings.notes.append(note)

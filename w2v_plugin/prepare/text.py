@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import regex
 
+from w2v_plugin.prepare.apostrophes import quotation_pattern
 from w2v_plugin.prepare.options import TextOptions
 
 # Unicode counts these as punctuation, but they are read aloud, so they stay and are reported.
@@ -24,14 +25,16 @@ _HEBREW_GERESH = "׳"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
 _LETTER = r"[\p{L}\p{M}]"
 _APOSTROPHES = str.maketrans(dict.fromkeys("’‘`´＇", "'"))
-_QUOTATION = regex.compile(rf"(?<!{_LETTER})'({_LETTER}.*?)'(?!{_LETTER})")
 
 
 class Cleaner:
-    def __init__(self, options: TextOptions, turkish_i: bool) -> None:
+    def __init__(self, options: TextOptions, turkish_i: bool, corpus: Iterable[str] = ()) -> None:
         self._options = options
         self._turkish_i = turkish_i
-        self._replace = [(_composed(old), new) for old, new in options.replace]
+        self._replace = [
+            (_composed(old) if isinstance(old, str) else old, new) for old, new in options.replace
+        ]
+        self._quotation = quotation_pattern(corpus)
         self._apostrophes = {k: v for k, v in _APOSTROPHES.items() if chr(k) not in options.keep}
 
         # The bar is the labels' word boundary, so it can never stay.
@@ -46,12 +49,19 @@ class Cleaner:
         self._marks_in_unspaced = regex.compile(rf"(?<={_UNSPACED}){marks}(?={_UNSPACED})")
 
     def __call__(self, text: str) -> str:
+        return self.finish(self.replace(text))
+
+    def replace(self, text: str) -> str:
+        """The user's own rules, which come first."""
         text = " ".join(_composed(text).split())
         for old, new in self._replace:
-            text = text.replace(old, new)
+            text = text.replace(old, new) if isinstance(old, str) else old.sub(new, text)
+        return text
+
+    def finish(self, text: str) -> str:
         text = self._invisible.sub("", text.translate(self._apostrophes))
-        if "'" not in self._options.keep:
-            text = _QUOTATION.sub(r" \1 ", text)
+        if "'" in text and "'" not in self._options.keep:
+            text = self._quotation.sub(r" \1 ", text)
         text = self._marks.sub(" ", self._marks_in_unspaced.sub("", text))
         return " ".join(_composed(self._set_case(_composed(text))).split())
 

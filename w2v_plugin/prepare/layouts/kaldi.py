@@ -5,23 +5,28 @@ from __future__ import annotations
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip, Findings
-from w2v_plugin.prepare.encodings import read_source_text
-from w2v_plugin.prepare.locate import choose_root, find_audio
-from w2v_plugin.prepare.options import TableOptions
-from w2v_plugin.prepare.table import parse_span
+from w2v_plugin.prepare.clips import Clip, Span, Timing
+from w2v_plugin.prepare.layouts.layout import Layout
+from w2v_plugin.prepare.locate import follow_paths
+from w2v_plugin.prepare.source import Source
+from w2v_plugin.prepare.times import parse_span
+from w2v_plugin.prepare.tree import Folder
 
 # Id -> (file and line, the rest of the line).
 Entries = dict[str, tuple[str, str]]
 
 
-def read_kaldi(folder: Path, options: TableOptions, findings: Findings) -> list[Clip]:
+def read_kaldi(source: Source, folder: Folder) -> list[Clip] | None:
     def read(name: str) -> Entries:
-        path = folder / name
-        return read_entries(path, options.encoding, findings) if path.is_file() else {}
+        return read_entries(source, folder.path / name) if name in folder.files else {}
 
-    if not (folder / "text").is_file():
-        raise InputError(f"{folder} has wav.scp but no `text`. Add it, with lines `ID the words`.")
+    if "wav.scp" not in folder.files:
+        return None
+    if "text" not in folder.files:
+        raise InputError(
+            f"{folder.path} has wav.scp but no `text`. Add it, with lines `ID the words`."
+        )
+    findings = source.findings
     recordings, texts, speakers, segments = map(read, ("wav.scp", "text", "utt2spk", "segments"))
     for where, path in recordings.values():
         if path.endswith("|") or path.startswith("|"):
@@ -30,7 +35,7 @@ def read_kaldi(folder: Path, options: TableOptions, findings: Findings) -> list[
                 "Convert the audio to files, and put their paths in wav.scp."
             )
     paths = {key: path.strip("\"'") for key, (_, path) in recordings.items()}
-    root = choose_root(folder / "wav.scp", list(paths.values()), options.audio_root)
+    timing = Timing(str(folder.path / "segments"))
 
     for key, (where, _) in (segments or recordings).items():
         if key not in texts:
@@ -45,14 +50,15 @@ def read_kaldi(folder: Path, options: TableOptions, findings: Findings) -> list[
             findings.errors.append(f"{where}: {error}")
             continue
         speaker = speakers[key][1] if key in speakers else ""
-        clips.append(Clip(find_audio(root, paths[recording]), text, where, speaker, span=span))
+        clips.append(Clip(paths[recording], text, where, speaker, span=span, timing=timing))
+    follow_paths(source, folder.path / "wav.scp", clips, folder.split)
     return clips
 
 
-def read_entries(path: Path, encoding: str | None, findings: Findings) -> Entries:
+def read_entries(source: Source, path: Path) -> Entries:
     """The lines of a file in Kaldi's form, `ID rest`, which LibriSpeech's transcripts share."""
     entries: Entries = {}
-    for number, line in enumerate(read_source_text(path, encoding, findings).split("\n"), 1):
+    for number, line in enumerate(source.text(path).split("\n"), 1):
         if line.strip():
             key, *rest = line.split(maxsplit=1)
             if key in entries:
@@ -64,7 +70,7 @@ def read_entries(path: Path, encoding: str | None, findings: Findings) -> Entrie
     return entries
 
 
-def _segment(key: str, segments: Entries) -> tuple[str, tuple[float, float | None] | None]:
+def _segment(key: str, segments: Entries) -> tuple[str, Span | None]:
     if key not in segments:
         raise InputError(f"`segments` has no line for {key!r}. Add it.")
     where, rest = segments[key]
@@ -73,3 +79,6 @@ def _segment(key: str, segments: Entries) -> tuple[str, tuple[float, float | Non
     recording, start, end = rest.split()
     # Kaldi writes -1 for the end of the recording.
     return recording, parse_span(start, None if end in ("-1", "-1.0") else end)
+
+
+LAYOUT = Layout("kaldi", "a Kaldi folder", read_kaldi, "branch", ("audio_root", "audio_files"))

@@ -1,0 +1,1 @@
+"""One module for each way of laying out a corpus. `recognise` chooses among them."""

@@ -1,0 +1,31 @@
+"""LibriSpeech: each chapter's folder has its audio and a `.trans.txt`."""
+
+from __future__ import annotations
+
+import os
+
+from w2v_plugin.prepare.clips import Clip
+from w2v_plugin.prepare.layouts.kaldi import read_entries
+from w2v_plugin.prepare.layouts.layout import Layout
+from w2v_plugin.prepare.layouts.pairs import audio_by_stem
+from w2v_plugin.prepare.source import Source
+from w2v_plugin.prepare.tree import Folder
+
+
+def read_chapter(source: Source, folder: Folder) -> list[Clip] | None:
+    listings = [name for name in folder.files if name.endswith(".trans.txt")]
+    if source.is_file or not listings:
+        return None
+    audio, home = audio_by_stem(source, folder), os.path.abspath(folder.path)
+    clips = []
+    for name in listings:
+        # Ids are SPEAKER-CHAPTER-NUMBER.
+        for key, (where, text) in read_entries(source, folder.path / name).items():
+            file = audio.pop(key, f"{key.replace('/', '_')}.flac")
+            clips.append(Clip(os.path.join(home, file), text, where, speaker=key.split("-")[0]))
+    for name in audio.values():
+        source.findings.left_out["no transcript"].append(str(folder.path / name))
+    return clips
+
+
+LAYOUT = Layout("librispeech", "a LibriSpeech tree", read_chapter, "folder", ("audio_files",))

@@ -1,0 +1,175 @@
+"""Files of ids and texts, whose recordings are found by id: MLS, AISHELL, LJ Speech, Arctic."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.clips import Clip
+from w2v_plugin.prepare.columns import NotATable, find_columns, is_prose
+from w2v_plugin.prepare.layouts import id_lines
+from w2v_plugin.prepare.layouts.by_name import NORMALISED, list_unused_audio
+from w2v_plugin.prepare.layouts.kaldi import read_entries
+from w2v_plugin.prepare.layouts.layout import COLUMN_OPTIONS, SEARCH_OPTIONS, Layout
+from w2v_plugin.prepare.layouts.table import open_table
+from w2v_plugin.prepare.locate import adopt
+from w2v_plugin.prepare.matching import Wanted
+from w2v_plugin.prepare.records import read_records
+from w2v_plugin.prepare.source import TABLE_SUFFIXES, Source
+from w2v_plugin.prepare.split_names import split_of_file
+from w2v_plugin.prepare.time_columns import find_time_columns
+from w2v_plugin.prepare.tree import Folder, choosing
+
+_SUFFIXES = (*TABLE_SUFFIXES, "", ".txt", ".text", ".trn", ".trans", ".transcription", ".data")
+_ABOUT_TEXT = re.compile(r"trans(cript(ion)?s?)?|text|prompts?|sentences?|labels?", re.IGNORECASE)
+# These have ids too, but no transcripts.
+_ABOUT_OTHERS = re.compile(r"segments|^(utt|spk|reco)2|^utt_?spk$|^handles$|phone", re.IGNORECASE)
+
+
+@dataclass
+class _Listing:
+    path: Path
+    split: str
+    clips: list[Clip]
+    # The view of the source that read it, so that the faults of an unused file do not count.
+    source: Source
+
+    def rank(self) -> tuple[bool, ...]:
+        sample = self.clips[:100]
+        return (
+            2 * sum(is_prose(clip.text) for clip in sample) > len(sample),
+            bool(NORMALISED.search(self.path.name)),
+            bool(_split_of(self.path)),
+            bool(_ABOUT_TEXT.search(self.path.name)),
+        )
+
+
+def read_listings(source: Source, top: Folder) -> list[Clip] | None:
+    if not source.audio.recordings:
+        return None
+    listings = []
+    for folder in source.folders():
+        for path in [source.path] if source.is_file else source.files(folder, _SUFFIXES):
+            is_chosen = source.is_file or source.options.text_files
+            is_output = path.with_suffix(".ltr").name in folder.files or ".ltr." in path.name
+            if is_chosen or not (is_output or _ABOUT_OTHERS.search(path.stem)):
+                trial = source.trial()
+                if clips := _read(trial, path):
+                    if "utt2spk" in folder.files:
+                        _add_speakers(trial, folder.path / "utt2spk", clips)
+                    listings.append(_Listing(path, _split_of(path) or folder.split, clips, trial))
+                source.passed_over += trial.passed_over
+    if not listings:
+        return None
+    _find_audio(source, listings)
+    chosen = _choose(source, listings)
+    for listing in chosen:
+        source.findings.add(listing.source.findings)
+        source.findings.guarded.append(listing.path)
+    clips = [clip for listing in chosen for clip in listing.clips]
+    list_unused_audio(source, (clip.audio for clip in clips))
+    return clips
+
+
+def _read(source: Source, path: Path) -> list[Clip]:
+    sample = id_lines.sample(path)
+    wants_columns = any(getattr(source.options, name) for name in COLUMN_OPTIONS)
+    form = id_lines.recognise(source, sample)
+    if form and not wants_columns and not id_lines.is_table(sample, path):
+        return id_lines.read(source, path, form)
+    has_recording = source.audio.knows(path.stem)
+    if not (form or has_recording or id_lines.mention_audio(source, sample)):
+        return []
+    try:
+        table = open_table(source, path)
+        audio = None
+        if has_recording and not form and not source.options.audio_column:
+            # An annotator's export for the recording of the same name.
+            if not find_time_columns(table, source.options):
+                return []
+            audio = len(table.header)
+            rows = [
+                (n, [*(c + [""] * audio)[:audio], path.stem, *c[audio:]]) for n, c in table.rows
+            ]
+            table = replace(table, header=[*table.header, ""], rows=rows)
+        columns = find_columns(table, source.options, source.audio.knows, audio)
+        return list(read_records(source, table, columns).values())
+    except NotATable as error:
+        source.passed_over.append(error)
+        return []
+
+
+def _find_audio(source: Source, listings: list[_Listing]) -> None:
+    # All at once, so that a recording goes to the listing that is nearest to it. Versions of one
+    # listing lie in one folder, and are equally near.
+    wanted = [
+        Wanted(clip.audio, home, clip.split or listing.split, clip.where)
+        for listing in listings
+        for home in [os.path.dirname(os.path.abspath(listing.path))]
+        for clip in listing.clips
+    ]
+    found = iter(source.audio.find(wanted))
+    for listing in listings:
+        kept = []
+        for clip, recording in zip(listing.clips, found, strict=False):
+            if recording:
+                if listing.split:
+                    recording = recording._replace(split="" if source.is_file else listing.split)
+                adopt(source, clip, recording)
+            elif clip.text and not clip.excluded:
+                listing.source.findings.errors.append(
+                    f"{clip.where}: no recording under {source.audio.root} fits {clip.audio!r}. "
+                    "Add it, or correct the id."
+                )
+                continue
+            kept.append(clip)
+        listing.clips = kept
+
+
+def _choose(source: Source, listings: list[_Listing]) -> list[_Listing]:
+    """The best listing of each recording. Two that are as good are the user's to choose from."""
+    ranks = {listing.path: listing.rank() for listing in listings}
+    has_prose = any(rank[0] for rank in ranks.values())
+    owners: dict[object, Path] = {}
+    unused = []
+    for listing in sorted(listings, key=lambda listing: ranks[listing.path], reverse=True):
+        path, keys = listing.path, [(clip.audio, clip.span) for clip in listing.clips]
+        rivals = [owners[key] for key in keys if key in owners]
+        is_version = 2 * len(rivals) > len(keys)
+        if is_version and ranks[rivals[0]] == ranks[path]:
+            choice = choosing("--text-files", rivals[0], [path])
+            raise InputError(
+                f"{rivals[0]} and {path} both give texts for the same recordings. Remove one"
+                + (f", or choose: {choice}" if choice else ".")
+            )
+        # Single words beside sentences are more likely speakers or labels, unless the name says so.
+        if is_version or (has_prose and not any(ranks[path])):
+            unused.append(path)
+        else:
+            owners |= dict.fromkeys(keys, path)
+    if unused:
+        source.findings.lists["Not used (--text-files chooses)"] += map(str, unused)
+    skipped = set(unused)
+    return [listing for listing in listings if listing.path not in skipped]
+
+
+def _add_speakers(source: Source, path: Path, clips: list[Clip]) -> None:
+    speakers = read_entries(source, path)
+    for clip in clips:
+        clip.speaker = speakers.get(clip.audio, ("", clip.speaker))[1]
+
+
+def _split_of(path: Path) -> str:
+    return split_of_file(_ABOUT_TEXT.sub("", path.stem))
+
+
+LAYOUT = Layout(
+    "listing",
+    "a list of ids and texts",
+    read_listings,
+    "source",
+    (*COLUMN_OPTIONS, *SEARCH_OPTIONS),
+)

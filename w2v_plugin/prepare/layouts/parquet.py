@@ -1,0 +1,151 @@
+"""The Hugging Face hub's Parquet files, with the audio inside them or beside them."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from w2v_plugin.audio.reading import read_header
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.clips import Clip, Embedded, first_few
+from w2v_plugin.prepare.columns import Table, chosen_column, find_columns
+from w2v_plugin.prepare.embedded import open_parquet, stream_cells
+from w2v_plugin.prepare.layouts.layout import COLUMN_OPTIONS, SEARCH_OPTIONS, Layout
+from w2v_plugin.prepare.locate import follow_paths
+from w2v_plugin.prepare.progress import in_parallel
+from w2v_plugin.prepare.records import read_records
+from w2v_plugin.prepare.rows import cell_text
+from w2v_plugin.prepare.source import Source
+from w2v_plugin.prepare.split_names import role_of, split_name, split_of_file
+from w2v_plugin.prepare.tree import Folder
+
+_SHARD_NUMBER = re.compile(r"[-_.]\d+-of-\d+.*|[-_.]\d{4,}$")
+
+
+def read_parquet(source: Source, top: Folder) -> list[Clip] | None:
+    files = {
+        path: split_of_file(_SHARD_NUMBER.sub("", path.stem)) or folder.split
+        for folder in source.folders()
+        for path in source.files(folder, (".parquet",))
+    }
+    if not files:
+        return None
+    _refuse_several_subsets(source, list(files))
+    has_splits = any(files.values())
+    clips = []
+    for path, split in files.items():
+        if has_splits and not split:  # such as Common Voice's `other` and `invalidated`
+            name = path.parent.name if path.stem.isdecimal() else _SHARD_NUMBER.sub("", path.stem)
+            split = split_name(name)
+        for clip in _read_file(source, path, split):
+            clip.split = clip.split or ("" if source.is_file else split)
+            clips.append(clip)
+    return clips
+
+
+def _refuse_several_subsets(source: Source, paths: list[Path]) -> None:
+    """A repository's subsets are other languages, or the same clips again."""
+    subsets: dict[Path, None] = {}
+    for folder in dict.fromkeys(path.parent for path in paths):
+        has_split_beside = folder != source.top and any(
+            role_of(split_name(name))
+            for name in os.listdir(folder.parent)
+            if (folder.parent / name).is_dir()
+        )
+        subsets[folder.parent if has_split_beside else folder] = None
+    if len(subsets) > 1:
+        raise InputError(
+            f"{source.path} holds several sets of Parquet files: "
+            f"{first_few(list(map(str, subsets)), 8)}. Give those that you mean as sources."
+        )
+
+
+def _read_file(source: Source, path: Path, split: str) -> list[Clip]:
+    table, holders = _read_table(path)
+    if source.options.audio_column is not None:
+        chosen = chosen_column(table, "--audio-column", source.options.audio_column)
+        holders = [index for index in holders if index in chosen]
+    if len(holders) > 1:
+        raise InputError(
+            f"{path}: more than one column holds audio: {table.describe(holders)}. "
+            "Choose one with --audio-column."
+        )
+    if not table.rows:
+        return []
+    if not holders:
+        clips = list(read_records(source, table, find_columns(table, source.options)).values())
+        follow_paths(source, path, clips, split)
+        return clips
+
+    [holder] = holders
+    names = [cells[holder] for _, cells in table.rows]
+    for number, cells in table.rows:
+        cells[holder] = f"{os.path.abspath(path)}/{number}/{cells[holder]}"
+    rows = read_records(source, table, find_columns(table, source.options, audio=holder))
+    return _measure(source, Embedded(path, table.header[holder], 0), rows, names, split)
+
+
+def _measure(
+    source: Source, place: Embedded, rows: dict[int, Clip], names: list[str], split: str
+) -> list[Clip]:
+    """Reads the headers now, while the file is at hand."""
+
+    def measure(item: tuple[int, bytes | None]) -> None:
+        number, content = item
+        if (clip := rows.get(number)) is None or clip.excluded or not clip.text:
+            return
+        if content is not None:
+            clip.samples, clip.rate, _ = read_header(names[number - 1] or "the audio", content)
+            clip.embedded = place._replace(row=number)
+        elif names[number - 1]:
+            clip.audio = names[number - 1]
+            outside.append(clip)
+        else:
+            raise InputError("the row has a text and no audio. Remove it.")
+
+    outside: list[Clip] = []
+    cells = enumerate(stream_cells(place.file, place.column), 1)
+    results = in_parallel(measure, cells, len(names), f"Reading {place.file.name}", threads=0)
+    for number, result in enumerate(results, 1):
+        if result is not None:
+            source.findings.errors.append(f"{rows.pop(number).where}: {result}")
+    if outside:
+        follow_paths(source, place.file, outside, split)
+    return list(rows.values())
+
+
+def _read_table(path: Path) -> tuple[Table, list[int]]:
+    """All but the bulky columns, as text, and the columns that hold audio."""
+    with open_parquet(path) as file:
+        schema, length = file.schema_arrow, file.metadata.num_rows
+        columns = [_read_column(file, field) or [""] * length for field in schema]
+    rows = [(number, list(cells)) for number, cells in enumerate(zip(*columns, strict=True), 1)]
+    holders = [index for index, field in enumerate(schema) if _holds_audio(field.type)]
+    return Table(path, schema.names, rows, title=[], counts=", row "), holders
+
+
+def _read_column(file: Any, field: Any) -> list[str] | None:
+    kind, name = field.type, field.name
+    if "path" in _members(kind):
+        name += ".path"
+    elif "binary" in str(kind) or (kind.num_fields and not str(kind).endswith("string>")):
+        return None
+    batches = file.iter_batches(columns=[name], use_threads=False)
+    return [cell_text(value) for batch in batches for value in batch.column(0).to_pylist()]
+
+
+def _holds_audio(kind: Any) -> bool:
+    members = _members(kind)
+    is_decoded = {"array", "sampling_rate"} <= members
+    return "bytes" in members or is_decoded or str(kind) in ("binary", "large_binary")
+
+
+def _members(kind: Any) -> set[str]:
+    return {field.name for field in kind} if str(kind).startswith("struct") else set()
+
+
+LAYOUT = Layout(
+    "parquet", "Parquet files", read_parquet, "source", (*COLUMN_OPTIONS, *SEARCH_OPTIONS)
+)

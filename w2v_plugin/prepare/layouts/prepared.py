@@ -1,0 +1,40 @@
+"""A data folder in fairseq's form, such as `w2v prepare` writes, to be merged or filtered."""
+
+from __future__ import annotations
+
+import os
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.clips import Clip
+from w2v_plugin.prepare.layouts.layout import Layout
+from w2v_plugin.prepare.output import DICTIONARY
+from w2v_plugin.prepare.source import Source
+from w2v_plugin.prepare.split_names import role_of, split_name
+from w2v_plugin.prepare.tree import Folder
+
+
+def read_prepared(source: Source, top: Folder) -> list[Clip] | None:
+    names = [name[:-4] for name in top.files if name.endswith(".ltr")]
+    if DICTIONARY not in top.files or not names:
+        return None
+    clips: dict[object, Clip] = {}
+    # `train` repeats the clips of `train_clean` and the like, so it comes last.
+    for name in sorted(names, key=lambda name: role_of(name) == name):
+        manifest, labels = top.path / f"{name}.tsv", top.path / f"{name}.ltr"
+        root, *rows = manifest.read_text("utf-8-sig", "surrogateescape").rstrip("\n").split("\n")
+        texts = source.text(labels).removesuffix("\n").split("\n")
+        if len(rows) != len(texts):
+            raise InputError(
+                f"{labels} has {len(texts)} lines, and {manifest} has {len(rows)} clips. "
+                "Give each clip one line."
+            )
+        for number, (row, letters) in enumerate(zip(rows, texts, strict=True), 2):
+            audio = os.path.abspath(os.path.join(top.path, root.strip(), row.partition("\t")[0]))
+            text = letters.replace(" ", "").replace("|", " ")
+            clip = Clip(audio, text, f"{manifest}:{number}", split=split_name(name))
+            clips.setdefault((audio, text, role_of(name) or name), clip)
+        source.findings.guarded.append(manifest)
+    return list(clips.values())
+
+
+LAYOUT = Layout("prepared", "a prepared data folder", read_prepared, "source", ())

@@ -1,0 +1,84 @@
+"""Reads the text file of one recording, which may give times before its words."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from w2v_plugin.audio.reading import read_header
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.clips import Clip, Timing
+from w2v_plugin.prepare.layouts.layout import OtherLayout
+from w2v_plugin.prepare.source import Source
+from w2v_plugin.prepare.times import is_time, parse_span
+
+# Audacity's labels, TIMIT's sample numbers, and `[0:01.0 --> 0:02.5] words`.
+_TIMED = re.compile(r"\s*\[?(\d[\d:.,]*)(?:\s*(?:-->|-)\s*|,?\s+)(\d[\d:.,]*)\]?(?:\s+(.*))?")
+# Audacity puts a label's frequencies on a line of their own.
+_FREQUENCIES = "\\\t"
+# Over a minute of speech. Subtitles cut such a recording, and a plain transcript cannot.
+_LONG_TEXT = 1000
+_SHORTEST_SAMPLES = 2000
+_TIMIT_SPEAKER = re.compile(r"[FM][A-Z]{3}\d", re.IGNORECASE)
+
+
+def read_transcript(source: Source, path: Path, audio: str) -> list[Clip]:
+    text = source.text(path)
+    if len(text) > _LONG_TEXT and not source.options.layout and source.is_annotated:
+        raise OtherLayout
+    if _TIMED.match(text) and (timed := _read_timed(source, path, audio, text)) is not None:
+        return timed
+    return [Clip(audio, text, str(path))]
+
+
+def _read_timed(source: Source, path: Path, audio: str, text: str) -> list[Clip] | None:
+    lines = {
+        number: _TIMED.fullmatch(line)
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip() and not line.startswith(_FREQUENCIES)
+    }
+    timed = {n: m for n, m in lines.items() if m and is_time(m[1]) and is_time(m[2])}
+    if len(timed) <= len(lines) / 2:
+        return None
+    unit = source.options.time_unit
+    cells = [cell for match in timed.values() for cell in match.group(1, 2)]
+    is_whole = all(map(str.isdecimal, cells))
+    if unit is None:
+        if is_whole and len(lines) == 1:
+            return _read_sample_numbers(path, audio, *timed.values())
+        # Spoken numbers can start a line too, but not with tabs, arrows or milliseconds.
+        has_form = re.search(r"\t|-->|\d[.,]\d{3}|\]", text) or (len(lines) > 1 and not is_whole)
+        if not has_form and not (is_whole and max(map(int, cells)) > _SHORTEST_SAMPLES):
+            return None
+    timing = Timing(str(path), unit or ("" if is_whole else "s"))
+    clips = []
+    for number in lines:
+        where = f"{path}:{number}"
+        try:
+            if number not in timed:
+                raise InputError("the line lacks the start and end that the others have. Add them.")
+            start, end, words = timed[number].groups("")
+            span = parse_span(start, end) if words.strip() else None
+            clips.append(Clip(audio, words, where, span=span, timing=timing))
+        except InputError as error:
+            source.findings.errors.append(f"{where}: {error}")
+    return clips
+
+
+def _read_sample_numbers(path: Path, audio: str, line: re.Match[str]) -> list[Clip] | None:
+    """`0 46797 She had your dark suit`. The recording's length tells it from spoken numbers."""
+    start, end = int(line[1]), int(line[2])
+    if end - start < _SHORTEST_SAMPLES:
+        return None
+    try:
+        samples = read_header(audio).samples
+    except InputError:
+        return None  # named with the other broken clips
+    if not 0.5 * samples < end < 1.1 * samples:
+        return None
+    folder = os.path.basename(os.path.dirname(audio))
+    clip = Clip(audio, line[3] or "", str(path), folder if _TIMIT_SPEAKER.fullmatch(folder) else "")
+    if end - start < 0.9 * samples:
+        clip.span, clip.timing = (start, min(end, samples)), Timing(str(path), "samples")
+    return [clip]

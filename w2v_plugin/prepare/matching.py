@@ -1,0 +1,194 @@
+"""Finds recordings by id or file name, at any depth of a tree that is indexed once."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from w2v_plugin.audio.locate import is_audio
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.split_names import role_of
+from w2v_plugin.prepare.tree import Tree, choosing, fits
+
+Parts = tuple[str, ...]
+# Lower is better: another split, then fewer folders in common, then another file ending.
+_Distance = tuple[bool, int, int, bool]
+# VCTK and others record each utterance with several microphones.
+_CHANNEL = re.compile(r"[._-](mic|ch|channel)\d+$")
+_FEW = 8
+LOSSLESS = (".flac", ".wav")
+
+
+class Recording(NamedTuple):
+    path: str
+    folders: Parts
+    split: str
+
+
+class Wanted(NamedTuple):
+    """A recording as some file names it."""
+
+    # An id, a file name or a path.
+    name: str
+    # The absolute folder of the file that names it.
+    home: str
+    split: str
+    where: str
+
+
+class AudioIndex:
+    def __init__(self, tree: Tree, root: Path, pattern: str | None) -> None:
+        self.root = root
+        self._top = os.path.abspath(root)
+        self._tree, self._pattern = tree, pattern
+        self._by_folder: dict[str, dict[str, list[Recording]]] = {}
+
+    @cached_property
+    def recordings(self) -> list[Recording]:
+        found = []
+        for folder in self._tree.walk(self.root):
+            home = os.path.abspath(folder.path)
+            parts = _parts(home)
+            paths = (os.path.join(home, name) for name in folder.files if is_audio(name))
+            found += [Recording(p, parts, folder.split) for p in paths if fits(p, self._pattern)]
+        return found
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[Recording]]:
+        groups: dict[str, list[Recording]] = {}
+        for recording in self.recordings:
+            groups.setdefault(_key(recording.path), []).append(recording)
+        channels: dict[str, list[Recording]] = {}
+        for key, group in groups.items():
+            if match := _CHANNEL.search(key):
+                channels.setdefault(key[: match.start()], []).extend(group)
+        return channels | groups
+
+    def knows(self, name: str) -> bool:
+        return _key(name) in self._by_key
+
+    def speaker_of(self, recording: Recording) -> str:
+        """Corpora file `70_8_0.flac` under `70/8/`, and `BAC009S0002W0122.wav` under `S0002/`."""
+        *folders, name = recording.path[len(self._top) :].split(os.sep)
+        stem = name.rpartition(".")[0]
+        for folder in folders:
+            if folder and folder != stem and folder in stem and not role_of(folder.lower()):
+                is_code = not folder.isdecimal() and any(map(str.isdecimal, folder))
+                if is_code or (stem.startswith(folder) and not stem[len(folder)].isalnum()):
+                    return folder
+        return ""
+
+    def find(self, wanted: Sequence[Wanted], beside: bool = False) -> list[Recording | None]:
+        """The recording that each name means. With `beside`, one in the same folder comes first.
+
+        Where names recur, as with a `1.wav` for each speaker, the folders decide. A missing
+        recording is not replaced by a namesake that belongs to another entry or another folder.
+        """
+        places = [(item.home, _folder_of(item.name)) for item in wanted]
+        nearest = [self._nearest(*pair, beside) for pair in zip(wanted, places, strict=True)]
+        bars: dict[object, tuple[bool, int, int]] = {}
+        claims: dict[str, _Distance] = {}
+        for item, place, (distance, group, contested) in zip(wanted, places, nearest, strict=True):
+            if contested:
+                bars[place, item.split] = min(
+                    bars.get((place, item.split), distance[:3]), distance[:3]
+                )
+            for recording in group:
+                claims[recording.path] = min(claims.get(recording.path, distance), distance)
+
+        found: list[Recording | None] = []
+        for item, place, (distance, group, _) in zip(wanted, places, nearest, strict=True):
+            if distance[:3] > bars.get((place, item.split), distance[:3]):
+                group = []
+            group = [recording for recording in group if claims[recording.path][:3] >= distance[:3]]
+            if len(group) > 1:
+                raise _ambiguity(item, [recording.path for recording in group])
+            found.append(group[0] if group else None)
+        return found
+
+    def _nearest(
+        self, item: Wanted, place: tuple[str, str], beside: bool
+    ) -> tuple[_Distance, list[Recording], bool]:
+        """The best fits, their distance, and whether they had rivals in other folders."""
+        key, folders = _key(item.name), _parts("/".join(place))
+        rivals = self._by_key.get(key, [])
+        contested = any(rival.folders != rivals[0].folders for rival in rivals)
+        if len(rivals) > _FEW:
+            rivals = self._narrow(key, folders) or rivals
+        if beside and (near := [rival for rival in rivals if rival.folders == folders]):
+            lossless = [rival for rival in near if rival.path.lower().endswith(LOSSLESS)]
+            rivals = (lossless or near)[:1] if len({_key(r.path) for r in near}) == 1 else near
+        name = item.name.replace("\\", "/").rpartition("/")[2]
+        groups: dict[_Distance, list[Recording]] = {}
+        for rival in rivals:
+            other_split = bool(item.split and rival.split) and (
+                role_of(item.split) != role_of(rival.split)
+            )
+            file = rival.path.rpartition(os.sep)[2]
+            renamed = name not in (file, file.rpartition(".")[0])
+            shared, ordered = _in_common(folders, rival.folders)
+            own_split = bool(item.split) and item.split == rival.split
+            distance = (other_split, -shared - own_split, -ordered, renamed)
+            groups.setdefault(distance, []).append(rival)
+        best = min(groups, default=(True, 0, 0, True))
+        return best, groups.get(best, []), contested
+
+    def _narrow(self, key: str, folders: Parts) -> list[Recording]:
+        """The namesakes that share the rarest folder names, so that not all have to be compared."""
+        if key not in self._by_folder:
+            self._by_folder[key] = defaultdict(list)
+            for recording in self._by_key[key]:
+                for name in set(recording.folders):
+                    self._by_folder[key][name].append(recording)
+        total = len(self._by_key[key])
+        groups = sorted((self._by_folder[key].get(name, []) for name in set(folders)), key=len)
+        telling = [group for group in groups if 0 < len(group) < total]
+        chosen = [group for group in telling if len(group) <= _FEW] or telling[:1]
+        return list(dict.fromkeys(recording for group in chosen for recording in group))
+
+
+def _ambiguity(item: Wanted, paths: list[str]) -> InputError:
+    first, *others = sorted(paths, key=lambda path: not path.lower().endswith(LOSSLESS))
+    choice = choosing("--audio-files", first, others)
+    return InputError(
+        f"{item.where}: {item.name!r} fits both {first} and {others[0]}. Remove or rename one"
+        + (f", or choose: {choice}" if choice else ".")
+    )
+
+
+def _key(name: str) -> str:
+    name = name.replace("\\", "/").rpartition("/")[2]
+    return _fold(name.rpartition(".")[0] if is_audio(name) else name)
+
+
+def _folder_of(name: str) -> str:
+    return name.replace("\\", "/").rpartition("/")[0]
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+@lru_cache(maxsize=1024)
+def _parts(folder: str) -> Parts:
+    return tuple(part for part in _fold(folder).split("/") if part not in ("", ".", ".."))
+
+
+@lru_cache(maxsize=4096)
+def _in_common(one: Parts, other: Parts) -> tuple[int, int]:
+    """How many folders two paths share: anywhere, and in order at their starts and ends."""
+    head = _same_start(one, other)
+    one, other = one[head:], other[head:]
+    tail = _same_start(one[::-1], other[::-1])
+    return head + len(set(one) & set(other)), head + tail
+
+
+def _same_start(one: Parts, other: Parts) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))

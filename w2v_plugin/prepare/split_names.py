@@ -1,0 +1,58 @@
+"""Tells which names of files, folders and cells stand for splits."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+
+_ROLES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "development"), "valid"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_FILLER = ("manifest", "metadata", "data", "set", "split")
+# What follows the role in the name of a subset, and hardly in any other name.
+_SUBSET = re.compile(
+    r"[a-z]+\d*(_(clean|other|noisy|hard|easy|seen|unseen|small|medium|large|full|all|part"
+    r"|[a-z]{1,2}|[a-z]*\d+[a-z]*))*"
+)
+
+
+@lru_cache(maxsize=1024)
+def split_name(written: str) -> str:
+    """A name fit for a file and for Hydra: `Dev` is `valid`, `dev-other` is `dev_other`."""
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", written).lower())
+    name = "_".join([word for word in words if word not in _FILLER] or words)
+    return _ROLES.get(name, name)
+
+
+def role_of(split: str) -> str:
+    """`train`, `valid`, `test`, or "" for a split of another kind."""
+    return _ROLES.get(re.split(r"[\d_]", split, maxsplit=1)[0], "")
+
+
+def splits_of_folders(names: Sequence[str]) -> dict[str, str]:
+    """The splits among folders that lie side by side.
+
+    `Dev Team` and `test-tones` only start like one. A name with more words counts if the words are
+    those of subsets, or if it has no space and the folders around it are splits too.
+    """
+    found = {name: split for name in names if role_of(split := split_name(name))}
+    roles = {role_of(split) for split in found.values()}
+    return {
+        name: split
+        for name, split in found.items()
+        if _SUBSET.fullmatch(split) or (" " not in name and "train" in roles)
+    }
+
+
+def split_of_folder(name: str) -> str:
+    return splits_of_folders([name]).get(name, "")
+
+
+def split_of_file(stem: str) -> str:
+    """The split that a file is named after. The corpus's name may come first: `an4_train`."""
+    name = split_name(stem)
+    return name if role_of(name) else _ROLES.get(name.rpartition("_")[2], "")

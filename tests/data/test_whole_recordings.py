@@ -146,6 +146,13 @@ def test_a_cut_part_of_a_joined_file_is_refused():
         read_header("a.ogg", content[:-999] + content)
 
 
+def test_a_flac_whose_tags_have_a_wrong_size_is_measured_by_decoding():
+    content = bytearray(encoded("flac", NOISE))
+    content[44] = 1  # the block after STREAMINFO now takes in a part of the first frame
+    decoded = sum(map(len, stream_audio("a", RATE, bytes(content))))
+    assert read_header("a", bytes(content)).samples == decoded
+
+
 def test_a_flac_count_that_is_too_low(read):
     content = encoded("flac", NOISE)
     audio = read(content[:22] + struct.pack(">I", 10000) + content[26:])

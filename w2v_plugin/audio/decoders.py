@@ -27,8 +27,8 @@ def open_recording(
 ) -> Iterator[Recording]:
     """With a file's `content`, the location only names it.
 
-    `quick` is for a caller that wants only the length: a FLAC file whose two ends agree is then
-    not searched for a join.
+    `quick` is for a caller that wants only the length and layout. Plain WAV, and FLAC whose two
+    ends agree, then come without blocks, and the FLAC is not searched for a join.
     """
     with ExitStack() as stack:
         try:
@@ -56,11 +56,15 @@ def _open(source: Source, stack: ExitStack, quick: bool = False) -> Recording:
     if start and head in (*wav.MAGIC, flac.MAGIC):
         source = source.part(start, source.size)
     if head in wav.MAGIC:
+        if quick and (header := wav.plain_header(source)):
+            return header
         starts = wav.joins(source)
         return _open_joined(source, starts) if starts else wav.open_wav(source, stack)
     if head == flac.MAGIC:
         as_stated = flac.ends_as_stated(source)
-        if not (as_stated and quick) and (starts := flac.joins(source)):
+        if quick and as_stated:
+            return flac.stated_header(source)
+        if starts := flac.joins(source):
             return _open_joined(source, starts)
         if not as_stated:
             source = flac.without_low_count(source)

@@ -7,6 +7,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from w2v_plugin.audio.recording import Recording
 from w2v_plugin.audio.source import Source
 
 MAGIC = b"fLaC"
@@ -33,6 +34,8 @@ def ends_as_stated(source: Source) -> bool:
     offset, last = 4, False  # the frames follow the last block of metadata
     while not last and len(header := source.read(offset, 4)) == 4:
         offset, last = offset + 4 + int.from_bytes(header[1:], "big"), header[0] >= 0x80
+    if source.read(offset, 2) != _SYNC:
+        return False
     if source.size - offset > info.frames * info.largest_frame + _TRAILING_TAG:
         return False
     length = min(info.largest_frame + _TRAILING_TAG, source.size)
@@ -43,6 +46,12 @@ def ends_as_stated(source: Source) -> bool:
         if tail.startswith(last_frame, place + 4):
             return True
     return False
+
+
+def stated_header(source: Source) -> Recording:
+    """Without its blocks. The rate has 20 bits, the channels 3, the depth 5 and the count 36."""
+    bits = int.from_bytes(source.read(18, 8), "big")
+    return Recording(bits >> 44, (bits >> 41 & 7) + 1, bits & _COUNT_BITS, iter(()))
 
 
 def joins(source: Source) -> list[int]:

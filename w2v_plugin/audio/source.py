@@ -36,9 +36,9 @@ class Source:
         self.head = self.read(0, _HEAD_BYTES)
 
     def read(self, offset: int, length: int) -> bytes:
+        if offset + length <= len(self.head) or offset >= self.size:
+            return self.head[offset : offset + length]
         end = min(offset + length, self.size)
-        if end <= max(offset, len(self.head)):
-            return self.head[offset:end]
         known = self._prefix[offset:end]
         self._file.seek(self._start + max(0, offset - len(self._prefix)))
         return known + self._file.read(end - offset - len(known))

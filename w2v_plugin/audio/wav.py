@@ -24,6 +24,17 @@ _STRAY_BYTES = 64  # some writers leave a few after the samples
 _LONGEST_PADDING = 1 << 16
 
 
+def plain_header(source: Source) -> Recording | None:
+    """Without its blocks, a file of 16-bit samples that end with it, as most of a corpus's do."""
+    data = _data(source, 0)
+    if not data or data[1] != source.size or source.head[12:22] != b"fmt \x10\0\0\0\1\0":
+        return None
+    channels, rate, frame_bytes, bits = struct.unpack_from("<Hi4xHH", source.head, 22)
+    if not (channels in (1, 2) and rate > 0 and (frame_bytes, bits) == (2 * channels, 16)):
+        return None
+    return Recording(rate, channels, (data[1] - data[0]) // frame_bytes, iter(()))
+
+
 def joins(source: Source) -> list[int]:
     """Where further WAV files start."""
     starts, offset = [], 0

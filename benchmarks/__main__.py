@@ -23,6 +23,7 @@ from benchmarks import (
     padding,
     plot,
     precision,
+    preparing,
     scaling,
     training,
     transcription,
@@ -55,6 +56,8 @@ BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {
     "transcription": ("Transcribing a folder", transcription.run),
     "scaling": ("Ten times the clips, and ten times the updates", scaling.run),
     "loading": ("Loading a large manifest", scaling.loading),
+    "preparing": ("Preparing a corpus", preparing.speed),
+    "preparing-memory": ("Peak memory in preparing", preparing.memory),
 }
 _LIBRARIES = {"torch", "torch-xla", "fairseq", "transformers", "jax", "optax", "w2v-plugin"}
 

@@ -1,3 +1,6 @@
+import re
+import shlex
+
 import pytest
 
 from w2v_plugin.cli.main import main
@@ -33,5 +36,19 @@ def refusal(out, capsys):
         assert main(["prepare", str(source), str(out), *map(str, options)]) == 1
         assert contents() == before
         return capsys.readouterr().err
+
+    return run
+
+
+@pytest.fixture
+def advised(prepare, refusal):
+    """Runs a command that is refused, and then again with the first `flag` that it suggests."""
+
+    def run(source, flag, *options):
+        message = refusal(source, *options)
+        advice = re.search(rf"""{flag} ('[^']*'|"[^"]*"|\S)+""", message)
+        assert advice, message
+        prepare(source, *options, *shlex.split(advice[0]))
+        return message
 
     return run

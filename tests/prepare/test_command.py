@@ -84,7 +84,16 @@ def test_when_no_audio_is_found_the_way_out_is_the_root(tmp_path, refusal):
 
 
 @pytest.mark.parametrize(
-    "option", ["--valid-share=10", "--max-seconds=nan", "--replace=x", "--keep=|"]
+    "option",
+    [
+        "--valid-share=10",
+        "--max-seconds=nan",
+        "--replace=x",
+        "--keep=|",
+        "--where=age",
+        "--where=age>old",
+        "--drop-matching=(",
+    ],
 )
 def test_bad_option_values(option, capsys):
     with pytest.raises(SystemExit):

@@ -167,6 +167,13 @@ def test_the_files_of_a_source_are_judged_together(tmp_path, out, prepare):
     assert read_clips(out, "train") == list(enumerate(texts, 8000))
 
 
+def test_a_long_start_in_ascii_does_not_decide_the_encoding(tmp_path, audio, out, prepare):
+    rows = [("path", "text", "note"), (ROWS[0][0], "", "x = 0.25 " * 4000)]
+    rows += [(path, CODE_PAGES["cp1251"], "") for path, _ in ROWS[1:]]
+    prepare(write_csv(tmp_path / "t.csv", rows, "cp1251"), "--audio-root", audio)
+    assert {text for _, text in read_clips(out, "train")} == {CODE_PAGES["cp1251"]}
+
+
 def test_a_named_encoding_overrides_the_guess(tmp_path, audio, out, prepare, refusal):
     table = write_csv(tmp_path / "t.csv", [("path", "text"), (audio / ROWS[0][0], "café")], "cp850")
     assert "t.csv:2: this is not ascii text" in refusal(table, "--encoding", "ascii")

@@ -101,3 +101,28 @@ def test_no_letter_mark_or_digit_is_lost(text):
     assert spoken(result) == spoken(text)
     assert "|" not in result
     assert result == " ".join(unicodedata.normalize("NFC", result).split())
+
+
+def test_replacements_by_pattern_run_in_order_with_the_others(cleaned):
+    rules = ["--replace-regex", r"\[.*?\]", "", "--replace", "€=euros"]
+    rules += ["--replace-regex", r"euros(\d)", r"\1 euros"]
+    assert cleaned(["[cough] €5 [a b] please"], *rules) == ["5 euros please"]
+    assert "brackets" not in cleaned.report
+
+
+def test_apostrophes_of_two_words_are_no_quotation(cleaned):
+    texts = {
+        "Pane e 'sto vino e un po' di sale": "pane e 'sto vino e un po' di sale",
+        "'Tis the boys' turn": "'tis the boys' turn",
+        "Rock 'n' roll": "rock 'n' roll",
+        "Disse 'un po' di pane' e uscì": "disse un po' di pane e uscì",
+        "The letter 's' in 'yes'": "the letter s in yes",
+        "She said 'come in'": "she said come in",
+    }
+    assert cleaned(texts) == list(texts.values())
+
+
+def test_a_corpus_shows_its_own_elisions(cleaned):
+    assert cleaned(["'ndo vai, pe' favore"]) == ["ndo vai pe favore"]
+    texts = ["'ndo vai, pe' favore", "'ndo sta", "da 'ndo", "e 'ndo"]
+    assert cleaned(texts)[0] == "'ndo vai pe' favore"

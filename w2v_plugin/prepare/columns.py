@@ -25,10 +25,10 @@ NAMES = {
 }
 # Tried where no column has one of the names above.
 _OTHER_NAMES = {
-    "audio": "id utt_id utterance_id audio_id file_id wav_id clip_id recording_id uttid key name",
     "text": "utterance annotation caption human_transcript transcripts transcriptions sentences",
     "speaker": "participant spkr reader reader_id talker",
 }
+_IDS = "id utt_id utterance_id audio_id file_id wav_id clip_id recording_id key name"
 _ROWS_SEARCHED = 100
 _PROSE = re.compile(r"[^\W\d_]\S* +\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{3}")
 
@@ -92,7 +92,9 @@ def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
                 return cut(separator, index - has_header, has_header)
 
     # No file endings either, as in LJ Speech. Take the separator that gives even rows.
-    known = audio_names | text_names | {_key(n) for v in _OTHER_NAMES.values() for n in v.split()}
+    known = (
+        audio_names | text_names | set(map(_key, " ".join([_IDS, *_OTHER_NAMES.values()]).split()))
+    )
     for separator, top in tops.items():
         widths = Counter(len(cells) for _, cells in top)
         if top and len(first := top[0][1]) > 1 and widths[len(first)] > 0.8 * len(top):

@@ -32,7 +32,7 @@ class Part:
         self.samples = 0
         # Resampling overshoots, and float files may be louder than integers can be.
         self._peak = 1.0
-        self._held = SpooledTemporaryFile(_RESIDENT_BYTES, dir=folder)  # noqa: SIM115
+        self._held = SpooledTemporaryFile(_RESIDENT_BYTES, dir=str(folder))  # noqa: SIM115
 
     def add(self, block: np.ndarray, position: int) -> None:
         stop = None if self.stop is None else self.stop - position

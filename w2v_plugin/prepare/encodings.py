@@ -69,7 +69,9 @@ class Decoder:
 
             # A few lines say too little, so the source's files are judged together.
             texts = (file.read_bytes() for file in dict.fromkeys([path, *self._files()]))
-            joined = b"\n".join(t for t in texts if b"\0" not in t and not _is_utf8(t))
+            kept = (text for text in texts if b"\0" not in text and not _is_utf8(text))
+            # chardet weighs the start most, and a TextGrid's may hold nothing but ASCII.
+            joined = b"\n".join(sorted(b"\n".join(kept).splitlines(), key=bytes.isascii))
             self._guess = chardet.detect(
                 joined, max_bytes=len(joined), include_encodings=_COMMON, prefer_superset=True
             )["encoding"]

@@ -41,7 +41,7 @@ def _holds(condition: Condition, cell: str) -> bool:
         return is_equal == (condition.operator == "=")
     if cell and number is None:
         raise InputError(f"{cell!r} is not a number, as --where {condition} needs. Correct it.")
-    return number is not None and _ORDERS[condition.operator](number, wanted)
+    return number is not None and _ORDERS[condition.operator](number, wanted or 0)
 
 
 def _number(cell: str) -> float | None:

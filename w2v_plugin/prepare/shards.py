@@ -66,13 +66,14 @@ def _read(clips: Sequence[Clip]) -> Iterator[_Entry]:
             files.setdefault((place.file, place.column), {})[place.row] = clip
     for (path, column), rows in files.items():
         for number, content in enumerate(stream_cells(path, column), 1):
-            if clip := rows.get(number):
-                yield clip, content or b"", suffix_of(clip.audio) if is_audio(clip.audio) else ""
+            if own := rows.get(number):
+                yield own, content or b"", suffix_of(own.audio) if is_audio(own.audio) else ""
 
 
 def _write_one(entries: Iterator[_Entry], staging: Path, final: Path) -> bool:
     """Fills one shard. Returns whether there was anything to put in."""
-    temporary, digest, places = staging / "shard", hashlib.sha256(), []
+    temporary, digest = staging / "shard", hashlib.sha256()
+    places: list[tuple[Clip, int, int]] = []
     with temporary.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for clip, content, suffix in entries:
             info = zipfile.ZipInfo(f"{len(places):07}{suffix}")

@@ -40,7 +40,7 @@ def splits_of_folders(names: Sequence[str]) -> dict[str, str]:
     those of subsets, or if it has no space and the folders around it are splits too.
     """
     found = {name: split for name in names if role_of(split := split_name(name))}
-    roles = {role_of(split) for split in found.values()}
+    roles = {role_of(split) for name, split in found.items() if " " not in name}
     return {
         name: split
         for name, split in found.items()

@@ -65,7 +65,14 @@ def read_source(source: Source) -> tuple[Layout, list[Clip]]:
             _finish(source, layout, clips)
             return layout, clips
     likely = [error for error in passed_over if isinstance(error, NoTextColumn)]
-    raise misfit or next(iter(likely + passed_over), None) or _nothing_found(source)
+    if misfit or likely:
+        raise misfit or likely[0]
+    error = passed_over[0] if passed_over else _nothing_found(source)
+    if "--audio-root" in str(error) or source.audio.recordings:
+        raise error
+    raise InputError(
+        f"{error}\n{source.audio.root} has no recordings: name their folder with --audio-root."
+    )
 
 
 def _walk(source: Source, group: Sequence[Layout]) -> tuple[Layout | None, list[Clip]]:
@@ -154,8 +161,6 @@ def _nothing_found(source: Source) -> InputError:
     limits = [name for name in ("layout", "audio_files", "text_files") if getattr(options, name)]
     if limits:
         way_out = f"Check {' and '.join(map(flag, limits))}."
-    elif not source.audio.recordings:
-        way_out = f"{source.audio.root} has no recordings: name their folder with --audio-root."
     else:
         way_out = (
             "Expected a table, a Kaldi folder, Parquet files, a file of ids and texts, or "

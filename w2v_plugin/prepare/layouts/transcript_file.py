@@ -20,7 +20,7 @@ _FREQUENCIES = "\\\t"
 # Over a minute of speech. Subtitles cut such a recording, and a plain transcript cannot.
 _LONG_TEXT = 1000
 _SHORTEST_SAMPLES = 2000
-_TIMIT_SPEAKER = re.compile(r"[FM][A-Z]{3}\d", re.IGNORECASE)
+_TIMIT_SPEAKER = re.compile(r"[FM][A-Z]{2,3}\d", re.IGNORECASE)
 
 
 def read_transcript(source: Source, path: Path, audio: str) -> list[Clip]:

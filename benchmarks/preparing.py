@@ -1,0 +1,151 @@
+"""How `w2v prepare` scales with the corpus, how it compares with release 0.1, and its memory."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from benchmarks.bench import Bench
+from benchmarks.processes import execute, interleave
+from benchmarks.summary import Report, Run, contender_table, ratio, spreads, table
+
+_RATE = 16_000
+_WORDS = ["the", "green", "kettle", "sings", "at", "dawn,", "while", "a", "small", "boat", "drifts", "past", "the", "mill"]
+_MAIN = "import sys; sys.path.insert(0, {!r}); from w2v_plugin.cli.main import main; exit(main())"
+
+
+def _sound(seconds: float, seed: int = 0) -> bytes:
+    file = io.BytesIO()
+    noise = np.random.default_rng(seed).integers(-9000, 9000, int(seconds * _RATE), np.int16)
+    soundfile.write(file, noise, _RATE, format="WAV")
+    return file.getvalue()
+
+
+def _text(number: int) -> str:
+    return " ".join(_WORDS[(number >> shift) % len(_WORDS)] for shift in range(12)).capitalize()
+
+
+def _write_clips(root: Path, count: int) -> dict[str, Path]:
+    """One tree of recordings, and its texts in each layout."""
+    content = _sound(0.05)
+    names = [f"{n // 100}/{n // 100}-{n}" for n in range(count)]
+    for n, name in enumerate(names):
+        for folder in ("audio", "pairs", "texts"):
+            (root / folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "audio" / f"{name}.wav").write_bytes(content)
+        os.link(root / "audio" / f"{name}.wav", root / "pairs" / f"{name}.wav")
+        (root / "pairs" / f"{name}.txt").write_text(_text(n))
+        os.link(root / "pairs" / f"{name}.txt", root / "texts" / f"{name}.txt")
+    (root / "kaldi").mkdir()
+    files: dict[str, Callable[[int, str], str]] = {
+        "table.tsv": lambda n, name: f"audio/{name}.wav\t{_text(n)}",
+        "kaldi/wav.scp": lambda n, name: f"u{n} {root}/audio/{name}.wav",
+        "kaldi/text": lambda n, name: f"u{n} {_text(n)}",
+        "ids.txt": lambda n, name: f"{os.path.basename(name)} {_text(n)}",
+    }
+    for file, line in files.items():
+        (root / file).write_text("".join(f"{line(*item)}\n" for item in enumerate(names)))
+    sources = {"Table": "table.tsv", "Kaldi": "kaldi", "Text beside audio": "pairs"}
+    sources |= {"List of ids": "ids.txt", "Parallel tree": "texts"}
+    return {layout: root / name for layout, name in sources.items()}
+
+
+def _prepare(bench: Bench, package: Path | None, words: list[object], log: Path) -> Run:
+    out = bench.scratch / "prepared"
+    command = [sys.executable, "-c", _MAIN.format(str(package or "")), "prepare", *words, out]
+    run = execute(list(map(str, command)), log, {"PYTHONDONTWRITEBYTECODE": ""})
+    files = sorted(path for path in out.glob("*.*") if path.suffix != ".log")
+    run["digest"] = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    shutil.rmtree(out, ignore_errors=True)
+    return run
+
+
+def speed(bench: Bench) -> Report:
+    few, many = (200, 2000) if bench.quick else (10_000, 100_000)
+    contenders = {}
+    for count in (few, many):
+        root = bench.scratch / f"clips{count}"
+        sources = _write_clips(root, count)
+        for layout, source in sources.items():
+            is_new = layout in ("List of ids", "Parallel tree")
+            words: list[object] = [source, *["--audio-root", root / "audio"] * is_new]
+            contenders[f"{layout} {count}"] = partial(_prepare, bench, None, words)
+            if bench.release and count == many and not is_new:
+                contenders[f"{layout} 0.1"] = partial(_prepare, bench, bench.release, words)
+    runs = interleave("preparing", contenders, bench.rounds, bench.logs)
+    time = spreads(runs, lambda run: run["wall"])
+
+    def row(layout: str) -> list[str]:
+        small, large, old = (f"{layout} {tail}" for tail in (few, many, "0.1"))
+        cells = [f"{time[name]:.1f}" if name in time else "failed" for name in (small, large)]
+        cells = [layout, *cells, ratio(time, large, small)]
+        if old in time:
+            same = len({run["digest"] for run in runs[old] + runs[large]}) == 1
+            cells += [f"{time[old]:.1f}", "yes" if same else "no"]
+        return cells
+
+    header = ["Layout", f"{few:,} clips, s", f"{many:,} clips, s", "Ratio"]
+    header += [f"Release 0.1 on {many:,}, s", "Same files"]
+    note = "The whole command, on WAV files that are in the page cache."
+    return Report(f"{note}\n\n{table(header, map(row, sources))}", runs)
+
+
+def _write_parquet(path: Path, size: int, group_rows: int) -> None:
+    import pyarrow
+    from pyarrow import parquet
+
+    clip = len(_sound(10))
+    audio = pyarrow.struct([("bytes", pyarrow.binary()), ("path", pyarrow.string())])
+    schema = pyarrow.schema([("audio", audio), ("text", pyarrow.string())])
+    with parquet.ParquetWriter(path, schema) as writer:
+        for first in range(0, -(-size // clip), group_rows):
+            rows = [
+                {"audio": {"bytes": _sound(10, n), "path": f"{n}.wav"}, "text": _text(n)}
+                for n in range(first, first + group_rows)
+            ]
+            writer.write_table(pyarrow.Table.from_pylist(rows, schema))
+
+
+def _write_recording(folder: Path, seconds: int) -> None:
+    """44.1 kHz stereo, with a subtitle every six seconds."""
+    import pysubs2
+
+    folder.mkdir()
+    minute = np.random.default_rng(0).integers(-9000, 9000, (60 * 44_100, 2), np.int16)
+    with soundfile.SoundFile(folder / "talk.wav", "w", 44_100, 2) as file:
+        for _ in range(seconds // 60):
+            file.write(minute)
+    subtitles = pysubs2.SSAFile()
+    for start in range(0, 1000 * seconds, 6000):
+        subtitles.append(pysubs2.SSAEvent(start, start + 5000, _text(start)))
+    subtitles.save(str(folder / "talk.srt"))
+    (folder / "whole.tsv").write_text(f"talk.wav\t{_text(0)}\n")
+
+
+def memory(bench: Bench) -> Report:
+    size, seconds = (2 * 10**7, 120) if bench.quick else (5 * 10**9, 3 * 3600)
+    _write_recording(talk := bench.scratch / "talk", seconds)
+    length = f"{seconds / 3600:.2g} hours of 44.1 kHz stereo"
+    sources: dict[str, list[object]] = {
+        f"{length}, cut by subtitles": [talk / "talk.srt"],
+        f"{length}, converted whole": [talk / "whole.tsv", "--convert", "--valid-share", 0],
+    }
+    for rows in (10,) if bench.quick else (100, 1000):
+        _write_parquet(path := bench.scratch / f"{rows}.parquet", size, rows)
+        sources[f"Parquet of {path.stat().st_size / 1e9:.2g} GB, {rows:,} rows a group"] = [path]
+    contenders = {name: partial(_prepare, bench, None, words) for name, words in sources.items()}
+    runs = interleave("preparing-memory", contenders, bench.rounds, bench.logs)
+    peak, time = spreads(runs, lambda run: run["memory"] / 1e6), spreads(runs, lambda r: r["wall"])
+    text = contender_table(
+        ["Peak memory, MB", "Seconds"], runs, lambda n: [f"{peak[n]:,.0f}", f"{time[n]:.0f}"]
+    )
+    return Report(f"Each Parquet row holds 10 s of noise as WAV.\n\n{text}", runs)

@@ -57,10 +57,7 @@ setup(
         "soxr",
         "av>=14",
         "chardet>=7,<8",
-        "clevercsv>=0.8",
         "pysubs2>=1.8",
-        "praatio>=6.2",
-        "pympi-ling>=1.71",
         "platformdirs",
         "editdistance",  # for stock fairseq's own criterion, which does not declare it
         "safetensors",
@@ -83,6 +80,8 @@ setup(
         "bench": ["transformers", "optax", "pyarrow"],
         "dev": [
             "pytest",
+            "praatio>=6.2",
+            "pympi-ling>=1.71",
             "pytest-xdist",
             "hypothesis",
             "transformers",

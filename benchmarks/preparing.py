@@ -19,7 +19,7 @@ from benchmarks.processes import execute, interleave
 from benchmarks.summary import Report, Run, contender_table, ratio, spreads, table
 
 _RATE = 16_000
-_WORDS = ["the", "green", "kettle", "sings", "at", "dawn,", "while", "a", "small", "boat", "drifts", "past", "the", "mill"]
+_WORDS = ("the", "green", "kettle", "sings", "at", "dawn,", "while", "a", "small", "boat", "drifts")
 _MAIN = "import sys; sys.path.insert(0, {!r}); from w2v_plugin.cli.main import main; exit(main())"
 
 

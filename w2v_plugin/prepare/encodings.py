@@ -70,8 +70,9 @@ class Decoder:
             # A few lines say too little, so the source's files are judged together.
             texts = (file.read_bytes() for file in dict.fromkeys([path, *self._files()]))
             kept = (text for text in texts if b"\0" not in text and not _is_utf8(text))
-            # chardet weighs the start most, and a TextGrid's may hold nothing but ASCII.
-            joined = b"\n".join(sorted(b"\n".join(kept).splitlines(), key=bytes.isascii))
+            # Each word once and no numbers, or a TextGrid's scaffolding would outweigh its texts.
+            words = dict.fromkeys(word for text in kept for word in text.split())
+            joined = b" ".join(word for word in words if word.isalpha() or not word.isascii())
             self._guess = chardet.detect(
                 joined, max_bytes=len(joined), include_encodings=_COMMON, prefer_superset=True
             )["encoding"]

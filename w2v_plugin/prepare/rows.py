@@ -1,4 +1,7 @@
-"""Cuts the text of a CSV, TSV or JSON file into numbered rows. Gives the cells no meaning."""
+"""Cuts the text of a CSV, TSV or JSON file into numbered rows. Gives the cells no meaning.
+
+CleverCSV is not used: it misreads padded cells and LJ Speech's bars, and gives no line numbers.
+"""
 
 from __future__ import annotations
 

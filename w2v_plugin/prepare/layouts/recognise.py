@@ -67,11 +67,11 @@ def read_source(source: Source) -> tuple[Layout, list[Clip]]:
     likely = [error for error in passed_over if isinstance(error, NoTextColumn)]
     if misfit or likely:
         raise misfit or likely[0]
-    error = passed_over[0] if passed_over else _nothing_found(source)
-    if "--audio-root" in str(error) or source.audio.recordings:
-        raise error
+    cause = passed_over[0] if passed_over else _nothing_found(source)
+    if "--audio-root" in str(cause) or source.audio.recordings:
+        raise cause
     raise InputError(
-        f"{error}\n{source.audio.root} has no recordings: name their folder with --audio-root."
+        f"{cause}\n{source.audio.root} has no recordings: name their folder with --audio-root."
     )
 
 

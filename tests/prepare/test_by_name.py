@@ -88,7 +88,8 @@ def timit(root):
 def table_of_ids(root):
     for name, part in PARTS.items():
         write_clips(root / "deep" / name / "er", part)
-    sources.write_csv(root / "list.csv", [("ID", "Text"), *((u.name, u.written) for u in CORPUS)])
+    rows = [(u.name, u.written.replace(" ", "\n")) for u in CORPUS]
+    sources.write_csv(root / "list.csv", [("A title", ""), ("ID", "Text"), *rows])
     return []
 
 

@@ -25,6 +25,7 @@ TABLES = {
     "named samples": ("start_sample,end_sample", "8000,24000", "40000,64000"),
     "onsets": ("onset,offset", "0.5,1.5", "2.5,4"),
     "camel case": ("startTime,endTime", "0.5s,1.5s", "2.5s,4s"),
+    "ms in the cells": ("start,end", "500 ms,1500 ms", "2500 ms,4000 ms"),
     "bare ms": ("start,end", "500,1500", "2500,4000"),
     "bare samples": ("start,end", "8000,24000", "40000,64000"),
 }
@@ -67,6 +68,11 @@ def test_rows_that_share_a_recording_need_times(table, prepare, refusal, assert_
     assert "--start-column" in refusal(path, "--time-unit", "ms")
     prepare(path, "--start-column", "von", "--end-column", 4, "--valid-share", 0)
     assert_cut()
+
+
+@pytest.mark.parametrize("times", ['"2,500","4,000"', "2.500,4.000", "2 500,4 000", "2.5s,4s"])
+def test_milliseconds_that_could_be_misread_are_refused(times, table, refusal):
+    assert "t.csv:3: '2" in refusal(table("start_ms,end_ms", "500,1500", times))
 
 
 def test_a_unit_in_doubt_is_asked_for(tmp_path, out, table, advised):

@@ -91,6 +91,13 @@ def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
                 has_header = index > 0 and sum(map(bool, top[index - 1][1])) > 1
                 return cut(separator, index - has_header, has_header)
 
+    # Ids in place of paths, under a header that says so.
+    id_names = set(map(_key, _IDS.split()))
+    for separator, top in tops.items():
+        for index, (_, cells) in enumerate(top):
+            if (keys := set(map(_key, cells))) & id_names and keys & text_names:
+                return cut(separator, index, True)
+
     # No file endings either, as in LJ Speech. Take the separator that gives even rows.
     known = (
         audio_names | text_names | set(map(_key, " ".join([_IDS, *_OTHER_NAMES.values()]).split()))

@@ -10,7 +10,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Span, Timing
 from w2v_plugin.prepare.columns import Table, chosen_column
 from w2v_plugin.prepare.options import SourceOptions
-from w2v_plugin.prepare.times import is_time, parse_span, parse_time
+from w2v_plugin.prepare.times import is_time, parse_span, parse_time, unit_of
 
 _ROLES = {
     "start": "start|begin|beginning|offset|onset|from|tmin|xmin|in",
@@ -30,6 +30,7 @@ _NAME = re.compile(
 )
 # These are times whatever their cells hold, so that a slip in one is named.
 _SURE = re.compile(r"(offset|start|starttime|begin|end|endtime|stop|duration)(s|sec|seconds)?")
+_THOUSANDS = re.compile(r"[1-9]\d\d,\d{3}|[1-9]\d?[.,]\d{3}")
 _RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
 
 
@@ -47,8 +48,12 @@ class TimeColumns:
             None if column is None else cells[column]
             for column in (self.start, self.end, self.duration)
         )
-        if self.timing.unit in ("ms", "samples") and ":" in f"{start}{end}":
-            raise InputError(f"a clock time among times in {self.timing.unit}. Write all alike.")
+        unit = self.timing.unit
+        for cell in (start or "", end or ""):
+            if is_time(cell) and unit_of(cell) not in ("", unit or "s"):
+                raise InputError(f"{cell!r} is not in the unit of the others. Write all alike.")
+            if unit in ("ms", "samples") and _THOUSANDS.fullmatch(cell):
+                raise InputError(f"{cell!r} may count thousands. Write it with no separator.")
         if duration and not end and self.duration_scale != 1:
             duration = f"{parse_time(duration) * self.duration_scale:f}"
         return parse_span(start, end, duration)
@@ -105,7 +110,7 @@ def _named(table: Table, role: str) -> list[int]:
             cells = [cell for cell in table.sample(index) if cell]
             if _SURE.fullmatch(_key(name)):
                 sure.append(index)
-            elif sum(map(is_time, cells)) > len(cells) / 2:
+            elif _unit_in_name(table, index) or sum(map(is_time, cells)) > len(cells) / 2:
                 likely.append(index)
     return sure + likely
 
@@ -117,8 +122,8 @@ def _unit_in_name(table: Table, column: int) -> str:
 
 def _unit_in_cells(table: Table, columns: dict[str, int | None]) -> str:
     times = [table.sample(column) for column in columns.values() if column is not None]
-    if any(":" in cell for cell in times[0]):
-        return "s"
+    if stated := next(filter(None, map(unit_of, filter(is_time, times[0]))), ""):
+        return stated
     if len(times) == 3:
         # SpeechBrain gives start and stop in samples, and the duration in seconds.
         rows = [map(parse_time, row) for row in zip(*times, strict=True) if all(map(is_time, row))]
@@ -128,7 +133,8 @@ def _unit_in_cells(table: Table, columns: dict[str, int | None]) -> str:
             return "ms"
         if any(abs(ratio / rate - 1) < 0.02 for rate in _RATES):
             return "samples"
-    is_whole = all(parse_time(c).is_integer() for cells in times[:2] for c in cells if is_time(c))
+    cells = [cell for cells in times[:2] for cell in cells if is_time(cell)]
+    is_whole = all(parse_time(cell).is_integer() and not unit_of(cell) for cell in cells)
     return "" if is_whole else "s"
 
 

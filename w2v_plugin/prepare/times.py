@@ -9,7 +9,7 @@ from statistics import median
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip, Findings, Span, Timing
 
-_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d\d?)?|[.,]\d+)(?: ?s)?")
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d\d?)?|[.,]\d+)(?: ?m?s)?")
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "samples": "samples"}
 # Speech has about 4 Chinese characters or 14 Latin letters a second.
 _LETTERS_PER_SECOND = (2, 40)
@@ -18,6 +18,11 @@ _SAME_LENGTH_SECONDS = 0.1
 
 def is_time(cell: str) -> bool:
     return _TIME.fullmatch(cell) is not None
+
+
+def unit_of(cell: str) -> str:
+    """The unit that a time states itself, if any."""
+    return "ms" if cell.endswith("ms") else "s" if cell.endswith("s") or ":" in cell else ""
 
 
 def parse_time(cell: str) -> float:

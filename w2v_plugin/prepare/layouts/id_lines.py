@@ -62,10 +62,12 @@ def _is_enough(source: Source, hits: int, lines: list[str]) -> bool:
     return hits > 0 and (is_sampled or 2 * hits >= min(len(lines), len(source.audio.recordings)))
 
 
-def is_table(lines: list[str], path: Path) -> bool:
-    if suffix_of(path.name) in TABLE_SUFFIXES:
-        return any(all(mark in line for line in lines[:3]) for mark in "\t,;|{")
-    return any(2 * sum(line.count(mark) > 1 for line in lines) > len(lines) for mark in "\t|")
+def is_table(source: Source, lines: list[str], path: Path) -> bool:
+    """Whether the lines that start with an id go on with cells, and not with a text alone."""
+    rows = [line for line in lines if (word := _WORD.search(line)) and source.audio.knows(word[0])]
+    rows = rows or lines
+    marks, fewest = ("\t,;|", 1) if suffix_of(path.name) in TABLE_SUFFIXES else ("\t|", 2)
+    return any(2 * sum(row.count(mark) >= fewest for row in rows) > len(rows) for mark in marks)
 
 
 def read(source: Source, path: Path, form: Form) -> list[Clip]:

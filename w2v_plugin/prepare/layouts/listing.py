@@ -78,7 +78,7 @@ def _read(source: Source, path: Path) -> list[Clip]:
     sample = id_lines.sample(path)
     wants_columns = any(getattr(source.options, name) for name in COLUMN_OPTIONS)
     form = id_lines.recognise(source, sample)
-    if form and not wants_columns and not id_lines.is_table(sample, path):
+    if form and not wants_columns and not id_lines.is_table(source, sample, path):
         return id_lines.read(source, path, form)
     has_recording = source.audio.knows(path.stem)
     if not (form or has_recording or id_lines.mention_audio(source, sample)):

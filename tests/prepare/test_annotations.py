@@ -173,7 +173,8 @@ def test_elan_tiers_that_take_their_times_from_others(folder, prepare, assert_cu
     eaf.add_tier("ft@Ben", "free", parent="tx2")
     eaf.add_ref_annotation("ft@Ben", "tx2", 2500, "Deux lignes")
     eaf.add_linked_file("file:///C:/My%20files/talk.wav", mimetype="audio/x-wav", time_origin="250")
-    eaf.to_file(str(folder / "named otherwise.eaf"))
+    eaf.to_file(str(folder / "raw.eaf"))
+    write_audio(folder / "raw.wav", 99000)
     prepare(folder, "--tier", "ft@*", "--valid-share", 0)
     assert_cut({"deux lignes": (2.25, 3.75)})
 
@@ -187,6 +188,45 @@ def test_subtitles_win_over_a_long_plain_transcript(folder, prepare, assert_cut)
     write_text(folder / "talk.txt", ["long " * 300])
     prepare(folder, "--valid-share", 0, "--overwrite")
     assert_cut()
+
+
+def test_a_file_for_each_speaker(folder, prepare, assert_cut):
+    for name in TURNS:
+        write_grid(folder / f"talk_{name}.TextGrid", {name: TURNS[name]})
+    prepare(folder, "--valid-share", 0)
+    assert_cut()
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {
+            "THE POINT IS THIS:\nNO MONEY": "THE POINT IS THIS: NO MONEY",
+            "ANA: GO": "GO",
+            "NO": "NO",
+        },
+        {"OK: go": "OK: go", "The agency (NASA) said": "The agency (NASA) said", "Yes": "Yes"},
+        {
+            "Hi (laughs) there": "Hi there",
+            "MAN (on radio): # La la #": "La la",
+            "(door) Who": "Who",
+        },
+        {"Ana Li: one": "one", "bo (he/him): two": "two", "Li, Cy: at 10:30:00": "at 10:30:00"},
+        {"<v A>the end": "the end", "<v B>the end": "the end", "10:30:00 sharp": "10:30:00 sharp"},
+    ],
+)
+def test_what_subtitles_speak(texts, folder):
+    content = "".join(f"{n}\n0:0{n}.0 --> 0:0{n}.9\n{text}\n\n" for n, text in enumerate(texts))
+    cues = read_subtitles(content, folder / "talk.srt")
+    assert [" ".join(cue.text.split()) for cue in cues] == list(texts.values())
+
+
+def test_a_cue_that_lost_its_times_is_not_joined_to_the_last(folder, refusal):
+    path, _ = srt(folder)
+    path.write_text(
+        path.read_text("utf-8").replace("2\n00:00:02,000 --> 00:00:03,500\n", ""), "utf-8"
+    )
+    assert f"{path}:5: this cue has no times" in refusal(folder)
 
 
 def test_the_advice_on_two_annotations_works(folder, advised, assert_cut):
@@ -225,13 +265,14 @@ Look: it is
     assert_cut({"salt & pepper now": (0.5, 1.5), "look it is 1984": (2, 3), "it lingers": (5, 6)})
 
 
-def test_rolling_captions_give_each_line_once(folder, prepare, assert_cut):
+@pytest.mark.parametrize("stamps", ["", "<.*?>"])
+def test_rolling_captions_give_each_line_once(stamps, folder, prepare, assert_cut):
     cues = [
         "00:00.000 --> 00:01.000\n \none<00:00.500><c> two</c>",
         "00:01.000 --> 00:01.010\none two\n ",
         "00:01.500 --> 00:03.000\none two\nthree<00:02.500><c> four</c>",
     ]
-    write_text(folder / "talk.en.vtt", ["\n\n".join(["WEBVTT", *cues])])
+    write_text(folder / "talk.en.vtt", [re.sub(stamps, "", "\n\n".join(["WEBVTT", *cues]))])
     prepare(folder, "--valid-share", 0)
     assert_cut({"one two": (0, 1), "three four": (1.5, 3)})
 

@@ -85,6 +85,27 @@ def timit(root):
     return []
 
 
+def arctic(root):
+    for name, part in PARTS.items():
+        write_clips(root / name / "wav", part)
+        for u in part:
+            write_text(root / name / "lab" / f"{u.name}.lab", ["#", "0.1 125 pau", "0.2 125 ao"])
+        write_text(
+            root / name / "etc" / "txt.done.data", [f'( {u.name} "{u.written}" )' for u in part]
+        )
+    return []
+
+
+def thchs(root):
+    write_clips(root / "data")
+    for name, part in PARTS.items():
+        write_clips(root / name, part)
+        for u in part:
+            write_text(root / "data" / f"{u.name}.wav.trn", [u.written, "lv4 shi4", "l v4 sh ix4"])
+            write_text(root / name / f"{u.name}.wav.trn", [f"../data/{u.name}.wav.trn"])
+    return []
+
+
 def table_of_ids(root):
     for name, part in PARTS.items():
         write_clips(root / "deep" / name / "er", part)
@@ -94,7 +115,8 @@ def table_of_ids(root):
 
 
 @pytest.mark.parametrize(
-    "layout", [mls, aishell, fleurs, moved, parallel_tree, libritts, timit, table_of_ids]
+    "layout",
+    [mls, aishell, fleurs, moved, parallel_tree, libritts, timit, table_of_ids, arctic, thchs],
 )
 def test_public_layouts(layout, tmp_path, out, prepare):
     report = prepare(tmp_path / "in", *layout(tmp_path / "in"))
@@ -191,6 +213,36 @@ def test_a_namesake_does_not_stand_in_for_a_lost_clip(layout, lost, tmp_path, re
     assert "1 broken clip:" in refusal(tmp_path / "in", *options)
 
 
+def test_another_speakers_folder_does_not_stand_in(tmp_path, refusal):
+    write_audio(tmp_path / "in" / "wav" / "bob" / "0.wav")
+    write_text(tmp_path / "in" / "txt" / "ana" / "0.txt", ["words"])
+    assert "folders of other names" in refusal(tmp_path / "in")
+    write_audio(tmp_path / "in" / "wav" / "cy" / "x.wav")
+    for old in ("", "/old/"):
+        rows = [f"{old}wav/ana/0.wav,one", f"{old}wav/cy/x.wav,two"]
+        assert "ana/0.wav: is missing" in refusal(write_text(tmp_path / "in" / "t.csv", rows))
+
+
+def test_a_sample_does_not_hide_the_corpus(tmp_path, out, prepare):
+    mls(tmp_path / "in")
+    write_audio(tmp_path / "in" / "demo" / "a.wav")
+    write_text(tmp_path / "in" / "demo" / "a.txt", ["words"])
+    assert "--layout pairs fits too" in prepare(tmp_path / "in")
+    assert read_clips(out, "train", "valid", "test") == expected()
+
+
+def test_chapters_whose_ids_have_underscores(tmp_path, prepare):
+    for n in range(4):
+        write_audio(tmp_path / "in" / f"{n // 2}_3_{n}.flac")
+    write_text(tmp_path / "in" / "a.trans.txt", [f"{n // 2}_3_{n} words" for n in range(4)])
+    assert "4 clips, 2 speakers" in prepare(tmp_path / "in", "--valid-share", 0)
+
+
+def test_audio_files_chooses_among_a_tables_rows(tmp_path, out, prepare):
+    prepare(sources.spreadsheet(tmp_path / "in"), "--audio-files", "10-*", "--valid-share", 0)
+    assert read_clips(out, "train") == expected(CORPUS[:3])
+
+
 def test_many_speakers_with_the_same_file_names(tmp_path, out, prepare):
     for n in range(40):
         write_audio(tmp_path / "in" / "wav" / f"{n // 8}" / f"{n % 8}" / "1.wav", 1000 + n)
@@ -219,7 +271,7 @@ def test_spoken_numbers_are_not_taken_for_times(tmp_path, out, prepare):
     [
         (["Dev Team", "Studio"], {"train"}),
         (["test-tones", "Training Day"], {"train"}),
-        (["train", "Dev Team"], {"train"}),
+        (["Train set", "Test speakers"], {"train", "test_speakers"}),
         (["train", "test_meeting"], {"train", "test_meeting"}),
         (["Test Set", "studio"], {"train", "test"}),
     ],

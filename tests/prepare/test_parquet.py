@@ -40,6 +40,7 @@ def write_parquet(path, part=CORPUS, cell=CELLS["struct"], **columns):
         "sentence": [u.written for u in part],
         "speaker_id": [int(u.speaker) for u in part],
         "scores": [[{"word": "a", "score": 1.0}] for _ in part],
+        "added": pa.array([1] * len(part), pa.timestamp("ns")),
     } | columns
     parquet.write_table(pa.table(columns), path, row_group_size=2)
     return path
@@ -107,9 +108,15 @@ def test_the_advice_on_subsets_and_columns_works(tmp_path, out, prepare, refusal
     for language in ("de", "fr"):
         write_parquet(tmp_path / "in" / language / "train.parquet", noisy=[sound(99)] * 12)
     assert f"{tmp_path}/in/de, {tmp_path}/in/fr. Give those" in refusal(tmp_path / "in")
-    assert "2 'audio', 6 'noisy'. Choose one with --audio-column" in refusal(tmp_path / "in" / "de")
+    assert "2 'audio', 7 'noisy'. Choose one with --audio-column" in refusal(tmp_path / "in" / "de")
     prepare(tmp_path / "in" / "de", "--audio-column", "audio", "--valid-share", 0)
     assert read_with_stock_fairseq(out, "train") == expected()
+
+
+def test_a_repositorys_files_as_sources(tmp_path, out):
+    files = sorted(write_repository(tmp_path / "in").glob("data/*.parquet"))
+    assert main(["prepare", *map(str, files), str(out)]) == 0
+    assert {path.stem for path in out.glob("*.tsv")} == {"train", "valid"}
 
 
 def test_a_missing_pyarrow_names_the_extra(tmp_path, refusal, monkeypatch):

@@ -26,6 +26,7 @@ TABLES = {
     "onsets": ("onset,offset", "0.5,1.5", "2.5,4"),
     "camel case": ("startTime,endTime", "0.5s,1.5s", "2.5s,4s"),
     "ms in the cells": ("start,end", "500 ms,1500 ms", "2500 ms,4000 ms"),
+    "length": ("start,length", "0.5,1", "2.5,1.5"),
     "bare ms": ("start,end", "500,1500", "2500,4000"),
     "bare samples": ("start,end", "8000,24000", "40000,64000"),
 }
@@ -75,6 +76,27 @@ def test_milliseconds_that_could_be_misread_are_refused(times, table, refusal):
     assert "t.csv:3: '2" in refusal(table("start_ms,end_ms", "500,1500", times))
 
 
+def test_starts_alone_do_not_divide_a_recording(table, refusal):
+    assert "where each ends" in refusal(table("start", "0.5", "2.5"))
+
+
+def test_the_advice_on_an_export_without_a_header_works(
+    tmp_path, table, prepare, refusal, assert_cut
+):
+    rows = [f"tx\tAna\t0.5\t1.5\t{FIRST}", f"tx\tAna\t2.5\t4.0\t{SECOND}"]
+    folder = write_text(tmp_path / "in" / "long.txt", rows).parent
+    assert "--start-column and --end-column" in refusal(folder)
+    prepare(folder, "--start-column", 3, "--end-column", 4, "--valid-share", 0)
+    assert_cut()
+
+
+def test_the_advice_on_times_of_another_recording_works(tmp_path, out, advised):
+    write_audio(tmp_path / "a.wav", 16000), write_audio(tmp_path / "b.wav", 32000)
+    rows = ["path,text,start,end", "a.wav,a,10.5,19", "b.wav,b,60,69"]
+    advised(write_text(tmp_path / "t.csv", rows), "--start-column")
+    assert read_clips(out, "train", "valid") == [(16000, "a"), (32000, "b")]
+
+
 def test_a_unit_in_doubt_is_asked_for(tmp_path, out, table, advised):
     path = table("start,end", "0,100", "200,300")
     assert "--time-unit ms or --time-unit samples" in advised(path, "--time-unit")
@@ -101,6 +123,15 @@ def test_clips_that_are_cut_already_are_not_cut_again(tmp_path, out, prepare):
         ("long.txt", ["0.500000\t1.500000\t{}", "\\\t100.0\t200.0", "2.500000\t4.000000\t{}"]),
         ("long.txt", ["8000 24000 {}", "40000 64000 {}"]),
         ("long.txt", ["[00:00.500 --> 00:01.500]  {}", "[00:02.500 --> 00:04.000]  {}"]),
+        ("long.txt", ["[0.5,1.5]\tG01\tmale\t{}", "[2.5,4.0]\tG02\tmale\t{}"]),
+        (
+            "long.txt",
+            ["Begin Time - msec\tEnd Time - msec\ttext", "500\t1500\t{}", "2500\t4000\t{}"],
+        ),
+        (
+            "long.stm",
+            [";; a talk", "long 1 a 0.5 1.5 <o,f0,male> <sil> {}(2)", "long 1 b 2.5 4 {}"],
+        ),
         ("long.tsv", ["start\tend\ttext", "500\t1500\t{}", "2500\t4000\t{}"]),
     ],
 )

@@ -69,6 +69,8 @@ class Findings:
     lists: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     # Words in brackets -> their first place.
     tags: dict[str, str] = field(default_factory=dict)
+    # What was removed from annotations -> its first place.
+    markup: dict[str, str] = field(default_factory=dict)
     # Files of the source, which the output must not replace.
     guarded: list[Path] = field(default_factory=list)
     # Whether the clips are rows of tables, on which --where has been tested.
@@ -78,6 +80,7 @@ class Findings:
         self.errors += other.errors
         self.advice += other.advice
         self.notes += other.notes
+        self.markup = other.markup | self.markup
         self.guarded += other.guarded
         self.has_columns |= other.has_columns
         for mine, theirs in ((self.left_out, other.left_out), (self.lists, other.lists)):

@@ -80,7 +80,7 @@ def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
         for index, (_, cells) in enumerate(top):
             if any(map(is_audio, cells)):
                 break
-            keys = set(map(_key, cells))
+            keys = set(map(name_key, cells))
             if keys & audio_names and keys & text_names:
                 return cut(separator, index, True)
 
@@ -92,20 +92,23 @@ def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
                 return cut(separator, index - has_header, has_header)
 
     # Ids in place of paths, under a header that says so.
-    id_names = set(map(_key, _IDS.split()))
+    id_names = set(map(name_key, _IDS.split()))
     for separator, top in tops.items():
         for index, (_, cells) in enumerate(top):
-            if (keys := set(map(_key, cells))) & id_names and keys & text_names:
+            if (keys := set(map(name_key, cells))) & id_names and keys & text_names:
                 return cut(separator, index, True)
 
     # No file endings either, as in LJ Speech. Take the separator that gives even rows.
     known = (
-        audio_names | text_names | set(map(_key, " ".join([_IDS, *_OTHER_NAMES.values()]).split()))
+        audio_names
+        | text_names
+        | set(map(name_key, " ".join([_IDS, *_OTHER_NAMES.values()]).split()))
     )
-    for separator, top in tops.items():
+    for separator in sorted(tops, key=lambda mark: mark in ",;"):  # prose has those too
+        top = tops[separator]
         widths = Counter(len(cells) for _, cells in top)
         if top and len(first := top[0][1]) > 1 and widths[len(first)] > 0.8 * len(top):
-            is_named = any(_key(cell) in known for cell in first)
+            is_named = any(name_key(cell) in known for cell in first)
             # Ids nearly always hold a digit, and the names of columns seldom do.
             has_id = any(map(str.isdecimal, "".join(first))) or _numbered(options)
             return cut(separator, 0, is_named or not has_id)
@@ -138,8 +141,8 @@ def find_columns(
         )
     for role in ("text", "speaker"):
         if not found[role] and getattr(options, f"{role}_column") is None:
-            names = set(map(_key, _OTHER_NAMES[role].split()))
-            named = [i for i in columns if _key(table.header[i]) in names]
+            names = set(map(name_key, _OTHER_NAMES[role].split()))
+            named = [i for i in columns if name_key(table.header[i]) in names]
             found[role] = [i for i in named if i not in found["audio"]]
     if not found["text"] and not table.has_header:
         others = [i for i in columns if i not in found["audio"]]
@@ -175,7 +178,9 @@ def chosen_column(table: Table, flag: str, choice: str, may_be_none: bool = Fals
     if choice.isdecimal() and 1 <= int(choice) <= len(table.header):
         return [int(choice) - 1]
     exact = [i for i, name in enumerate(table.header) if name == choice]
-    if named := exact or [i for i, n in enumerate(table.header) if n and _key(n) == _key(choice)]:
+    if named := exact or [
+        i for i, n in enumerate(table.header) if n and name_key(n) == name_key(choice)
+    ]:
         return named
     if choice == "none" and may_be_none:
         return []
@@ -197,16 +202,16 @@ def _candidates(table: Table, role: str, options: SourceOptions) -> list[int]:
     if (choice := getattr(options, f"{role}_column")) is not None:
         return chosen_column(table, f"--{role}-column", choice, role in ("speaker", "split"))
     keys = _keys(role, options)
-    return [i for i, name in enumerate(table.header) if name and _key(name) in keys]
+    return [i for i, name in enumerate(table.header) if name and name_key(name) in keys]
 
 
 def _keys(role: str, options: SourceOptions) -> set[str]:
     chosen = getattr(options, f"{role}_column")
     names = NAMES[role].split() if chosen is None else [chosen]
-    return {_key(name) for name in names if not name.isdecimal()}
+    return {name_key(name) for name in names if not name.isdecimal()}
 
 
-def _key(name: str) -> str:
+def name_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from w2v_plugin.audio.locate import locate
 from w2v_plugin.prepare.clips import Clip
-from w2v_plugin.prepare.matching import Recording, Wanted
+from w2v_plugin.prepare.matching import Recording, Wanted, folder_of
 from w2v_plugin.prepare.source import Source
 from w2v_plugin.prepare.tree import fits
 
@@ -41,22 +41,22 @@ def follow_paths(source: Source, listing: Path, clips: Sequence[Clip], split: st
 
     found = direct(paths) if is_promising and not has_moved else {}
     # Where a folder has yielded some of its files, the others are missing and not elsewhere.
-    served = {_folder(path) for path in found} - {""}
-    lost = [c for c in clips if c.audio not in found and _folder(c.audio) not in served]
+    served = {folder_of(path) for path in found} - {""}
+    lost = [c for c in clips if c.audio not in found and folder_of(c.audio) not in served]
     by_name = _by_name(source, listing, lost, split) if lost else {}
     if found:
         used = set(found.values())
         by_name = {
             path: recording
             for path, recording in by_name.items()
-            if recording.path not in used and (_folder(path) or recording.path.startswith(inside))
+            if recording.path not in used and _is_in_place(path, recording, inside)
         }
     elif not is_promising or has_moved:
         found = direct([path for path in paths if path not in by_name])
 
     for clip in clips:
         if recording := by_name.get(clip.audio):
-            if not _folder(clip.audio):
+            if not folder_of(clip.audio):
                 adopt(source, clip, recording._replace(split="") if split else recording)
             clip.audio = recording.path
         else:
@@ -84,8 +84,10 @@ def _by_name(source: Source, listing: Path, clips: list[Clip], split: str) -> di
     return {item.name: recording for item, recording in pairs if recording}
 
 
-def _folder(path: str) -> str:
-    return path.replace("\\", "/").rpartition("/")[0]
+def _is_in_place(path: str, recording: Recording, root: str) -> bool:
+    if folder := folder_of(path):
+        return folder.rpartition("/")[2].casefold() in recording.folders
+    return recording.path.startswith(root)
 
 
 def _choose_root(listing: Path, paths: Sequence[str], chosen: Path | None) -> tuple[str, bool]:

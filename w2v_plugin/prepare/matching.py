@@ -90,7 +90,7 @@ class AudioIndex:
         Where names recur, as with a `1.wav` for each speaker, the folders decide. A missing
         recording is not replaced by a namesake that belongs to another entry or another folder.
         """
-        places = [(item.home, _folder_of(item.name)) for item in wanted]
+        places = [(item.home, folder_of(item.name)) for item in wanted]
         nearest = [self._nearest(*pair, beside) for pair in zip(wanted, places, strict=True)]
         bars: dict[object, tuple[bool, int, int]] = {}
         claims: dict[str, _Distance] = {}
@@ -102,9 +102,20 @@ class AudioIndex:
             for recording in group:
                 claims[recording.path] = min(claims.get(recording.path, distance), distance)
 
+        # Where folders' names carry over for some files, or the files' names say too little, a
+        # recording in a folder of another name is someone else's.
+        kinship = [
+            _kinship(_parts("/".join(place)), group[0].folders) if group else None
+            for place, (_, group, _) in zip(places, nearest, strict=True)
+        ]
+        closest = max(filter(None, kinship), default=0)
+
         found: list[Recording | None] = []
-        for item, place, (distance, group, _) in zip(wanted, places, nearest, strict=True):
-            if distance[:3] > bars.get((place, item.split), distance[:3]):
+        for item, place, (distance, group, _), kin in zip(
+            wanted, places, nearest, kinship, strict=True
+        ):
+            is_foreign = kin is not None and kin < max(closest, beside and len(item.name) < 5)
+            if is_foreign or distance[:3] > bars.get((place, item.split), distance[:3]):
                 group = []
             group = [recording for recording in group if claims[recording.path][:3] >= distance[:3]]
             if len(group) > 1:
@@ -167,7 +178,7 @@ def _key(name: str) -> str:
     return _fold(name.rpartition(".")[0] if is_audio(name) else name)
 
 
-def _folder_of(name: str) -> str:
+def folder_of(name: str) -> str:
     return name.replace("\\", "/").rpartition("/")[0]
 
 
@@ -187,6 +198,16 @@ def _in_common(one: Parts, other: Parts) -> tuple[int, int]:
     one, other = one[head:], other[head:]
     tail = _same_start(one[::-1], other[::-1])
     return head + len(set(one) & set(other)), head + tail
+
+
+@lru_cache(maxsize=4096)
+def _kinship(one: Parts, other: Parts) -> int | None:
+    """2 if two trees' folders have one name, 1 if some above do, 0 if none; None if one is flat."""
+    head = _same_start(one, other)
+    mine, theirs = ([name for name in p[head + 1 :] if not role_of(name)] for p in (one, other))
+    if not mine or not theirs:
+        return None
+    return 2 if mine[-1] in other[head:] else int(not set(mine).isdisjoint(other[head:]))
 
 
 def _same_start(one: Parts, other: Parts) -> int:

@@ -9,7 +9,13 @@ from pathlib import Path
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip, Findings, count
 from w2v_plugin.prepare.options import SplitOptions
-from w2v_plugin.prepare.split_names import role_of, split_name, split_of_file, split_of_folder
+from w2v_plugin.prepare.split_names import (
+    role_of,
+    split_name,
+    split_of_file,
+    split_of_folder,
+    without_shard_number,
+)
 from w2v_plugin.prepare.splits import hold_out, in_order, note_shared_speakers
 
 # A speaker with several roles gets the last: the scores stay those of the sources' own clips.
@@ -21,8 +27,9 @@ def name_sources(paths: Sequence[Path]) -> list[tuple[str, str]]:
     """Each source's corpus and split. `a/train.csv` and `a/dev.csv` are two splits of `a`."""
     homes, splits = [], []
     for path in map(Path.absolute, paths):
-        split = split_of_folder(path.name) if path.is_dir() else split_of_file(path.stem)
-        own = path if path.is_dir() else path.with_suffix("")
+        stem = without_shard_number(path.stem) if path.suffix == ".parquet" else path.stem
+        split = split_of_folder(path.name) if path.is_dir() else split_of_file(stem)
+        own = path if path.is_dir() else path.parent / stem
         if split:
             prefix = split_name(own.name).rpartition("_")[0]
             own = path.parent / prefix if not role_of(split_name(own.name)) else path.parent

@@ -40,6 +40,9 @@ def measure(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
             findings.errors.append(f"{clip.where}: {problem}")
         else:
             measured.append(clip)
+    is_one_each = len({clip.audio for clip in opened}) == len(opened)
+    if findings.has_columns and is_one_each and 2 * len(measured) < len(opened):
+        findings.advice.append("Add --start-column none if the clips are cut already.")
     return measured
 
 

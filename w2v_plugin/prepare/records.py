@@ -46,7 +46,7 @@ def read_records(source: Source, table: Table, columns: dict[str, int]) -> dict[
             clips[line] = clip
         except InputError as error:
             findings.errors.append(f"{place}: {error}")
-    if not times:
+    if not times or (times.end is None and times.duration is None):
         _refuse_shared_recordings(table, list(clips.values()))
     return clips
 
@@ -92,6 +92,6 @@ def _refuse_shared_recordings(table: Table, clips: list[Clip]) -> None:
         first, second, *_ = (clip for clip in shared if clip.audio == shared[0].audio)
         raise InputError(
             f"{second.where}: {first.audio} is also at {first.where}, with another text, and no "
-            "column is known to hold times. Remove one of the two, or name the columns with "
-            f"--start-column and --end-column: {table.describe()}."
+            "column is known to say where each ends. Remove one of the two, or name the columns "
+            f"with --start-column and --end-column: {table.describe()}."
         )

@@ -89,6 +89,9 @@ def describe_findings(findings: Findings, limit: int) -> list[str]:
         kinds.setdefault(note.partition(": ")[0], []).append(note)
     lines = [first_few(notes, limit, "\n") for notes in kinds.values()]
     lines += [f"{heading}: {first_few(items, limit)}" for heading, items in findings.lists.items()]
+    if findings.markup:
+        shown = first_few([f"{text} at {where}" for text, where in findings.markup.items()], limit)
+        lines.append(f"Taken for markup, and removed wherever it stands: {shown}")
     if findings.tags:
         shown = first_few([f"{tag} at {where}" for tag, where in findings.tags.items()], limit)
         rule = option("--replace", f"{next(iter(findings.tags))}=")

@@ -15,9 +15,9 @@ from w2v_plugin.prepare.options import SourceOptions
 from w2v_plugin.prepare.tree import Folder, Tree, fits, suffix_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson", ".json")
-TRANSCRIPT_SUFFIXES = (".txt", ".lab")
-ANNOTATION_SUFFIXES = (".srt", ".vtt", ".textgrid", ".eaf")
-_TEXT_SUFFIXES = (*TABLE_SUFFIXES, *TRANSCRIPT_SUFFIXES, ".srt", ".vtt", ".textgrid")
+TRANSCRIPT_SUFFIXES = (".txt", ".lab", ".trn")
+ANNOTATION_SUFFIXES = (".srt", ".vtt", ".textgrid", ".eaf", ".stm")
+_TEXT_SUFFIXES = (*TABLE_SUFFIXES, *TRANSCRIPT_SUFFIXES, ".srt", ".vtt", ".textgrid", ".stm")
 
 
 class Source:
@@ -29,6 +29,8 @@ class Source:
         self.path = path.parent if path.name == "wav.scp" else path
         self.is_file = not self.path.is_dir()
         self.top = self.path.parent if self.is_file else self.path
+        if self.is_file and not fits(path, options.text_files):
+            raise InputError(f"--text-files does not let {path} in. Drop the option.")
         self.options = options
         self.findings = Findings()
         # Files that a layout tried and passed over, with the reason.

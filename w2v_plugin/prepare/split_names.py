@@ -37,19 +37,24 @@ def splits_of_folders(names: Sequence[str]) -> dict[str, str]:
     """The splits among folders that lie side by side.
 
     `Dev Team` and `test-tones` only start like one. A name with more words counts if the words are
-    those of subsets, or if it has no space and the folders around it are splits too.
+    those of subsets, or if a folder for training lies beside it.
     """
     found = {name: split for name in names if role_of(split := split_name(name))}
-    roles = {role_of(split) for name, split in found.items() if " " not in name}
-    return {
-        name: split
+    # Training data ends up in `train` either way, so those names need no proof.
+    has_train = any(
+        role_of(split) == "train" and (" " not in name or _SUBSET.fullmatch(split))
         for name, split in found.items()
-        if _SUBSET.fullmatch(split) or (" " not in name and "train" in roles)
-    }
+    )
+    return {name: split for name, split in found.items() if has_train or _SUBSET.fullmatch(split)}
 
 
 def split_of_folder(name: str) -> str:
     return splits_of_folders([name]).get(name, "")
+
+
+def without_shard_number(stem: str) -> str:
+    """The hub names its files like `train-00000-of-00002`."""
+    return re.sub(r"[-_.]\d+-of-\d+.*|[-_.]\d{4,}$", "", stem)
 
 
 def split_of_file(stem: str) -> str:

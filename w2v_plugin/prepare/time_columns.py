@@ -8,14 +8,14 @@ from statistics import median
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Span, Timing
-from w2v_plugin.prepare.columns import Table, chosen_column
+from w2v_plugin.prepare.columns import Table, chosen_column, name_key
 from w2v_plugin.prepare.options import SourceOptions
 from w2v_plugin.prepare.times import is_time, parse_span, parse_time, unit_of
 
 _ROLES = {
     "start": "start|begin|beginning|offset|onset|from|tmin|xmin|in",
     "end": "end|stop|to|tmax|xmax|out|finish",
-    "duration": "duration|dur",
+    "duration": "duration|dur|length|len",
 }
 _UNITS = {
     "s": "s|sec|secs|second|seconds|ssmsec|hhmmssms|hhmmss",
@@ -25,7 +25,7 @@ _UNITS = {
 _NAME = re.compile(
     "(?:seg|segment|utt|utterance|clip|audio|time|timestamp|t)?"
     f"(?:{'|'.join(f'(?P<{role}>{words})' for role, words in _ROLES.items())})"
-    "(?:time|timestamp|point)?(?:in)?"
+    "(?:time|timestamp|point|frame|index|idx)?(?:in)?"
     f"(?:{'|'.join(f'(?P<{unit}>{words})' for unit, words in _UNITS.items())})?"
 )
 # These are times whatever their cells hold, so that a slip in one is named.
@@ -62,8 +62,8 @@ class TimeColumns:
 def find_time_columns(table: Table, options: SourceOptions) -> TimeColumns | None:
     named = {role: _named(table, role) for role in _ROLES}
     # Beside an onset or a start, an offset is where the sound stops.
-    offsets = [i for i in named["start"] if _key(table.header[i]).startswith("offset")]
-    onsets = [i for i in named["start"] if _key(table.header[i]).startswith("onset")]
+    offsets = [i for i in named["start"] if name_key(table.header[i]).startswith("offset")]
+    onsets = [i for i in named["start"] if name_key(table.header[i]).startswith("onset")]
     if offsets and onsets and not named["end"]:
         named["start"], named["end"] = onsets, offsets
     columns: dict[str, int | None] = {}
@@ -106,9 +106,9 @@ def find_time_columns(table: Table, options: SourceOptions) -> TimeColumns | Non
 def _named(table: Table, role: str) -> list[int]:
     sure, likely = [], []
     for index, name in enumerate(table.header if table.has_header else []):
-        if (match := _NAME.fullmatch(_key(name))) and match[role]:
+        if (match := _NAME.fullmatch(name_key(name))) and match[role]:
             cells = [cell for cell in table.sample(index) if cell]
-            if _SURE.fullmatch(_key(name)):
+            if _SURE.fullmatch(name_key(name)):
                 sure.append(index)
             elif _unit_in_name(table, index) or sum(map(is_time, cells)) > len(cells) / 2:
                 likely.append(index)
@@ -116,7 +116,7 @@ def _named(table: Table, role: str) -> list[int]:
 
 
 def _unit_in_name(table: Table, column: int) -> str:
-    match = _NAME.fullmatch(_key(table.header[column]))
+    match = _NAME.fullmatch(name_key(table.header[column]))
     return next((unit for unit in _UNITS if match and match[unit]), "")
 
 
@@ -136,7 +136,3 @@ def _unit_in_cells(table: Table, columns: dict[str, int | None]) -> str:
     cells = [cell for cells in times[:2] for cell in cells if is_time(cell)]
     is_whole = all(parse_time(cell).is_integer() and not unit_of(cell) for cell in cells)
     return "" if is_whole else "s"
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())

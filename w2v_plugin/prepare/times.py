@@ -14,6 +14,7 @@ _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "samples": "samples"}
 # Speech has about 4 Chinese characters or 14 Latin letters a second.
 _LETTERS_PER_SECOND = (2, 40)
 _SAME_LENGTH_SECONDS = 0.1
+_PADDING_SECONDS = 1.0
 
 
 def is_time(cell: str) -> bool:
@@ -117,9 +118,13 @@ def _are_cut_already(clips: list[Clip], unit: str) -> bool:
     """Some corpora keep the times that each clip had in the recording that it was cut from."""
     if len({clip.audio for clip in clips}) < len(clips) or all(_fits(c, unit) for c in clips):
         return False
-    spans = (_in_seconds(clip, unit) for clip in clips)
-    same = sum(
-        abs(end - start - clip.seconds) <= _SAME_LENGTH_SECONDS
-        for clip, (start, end) in zip(clips, spans, strict=True)
-    )
-    return same > 0.9 * len(clips)
+
+    def is_whole(clip: Clip) -> bool:
+        start, end = _in_seconds(clip, unit)
+        # A start past the end leaves no doubt, so the clip may have been padded.
+        slack = _PADDING_SECONDS if start >= clip.seconds else _SAME_LENGTH_SECONDS
+        return abs(end - start - clip.seconds) <= slack
+
+    late = sum(_in_seconds(clip, unit)[0] >= clip.seconds for clip in clips)
+    # Each recording's first clip starts early, and is padded like the others.
+    return sum(map(is_whole, clips)) > (0.5 if 2 * late > len(clips) else 0.9) * len(clips)

@@ -15,8 +15,8 @@ from w2v_plugin.prepare.tree import option
 # Names that say what a tier holds, and not who speaks.
 _GENERIC = re.compile(
     r"(text|tx|ref|words?|phones?|sentences?|utt(erance)?s?|phrases?|segments?|speech|default|tier"
-    r"|trans(cript(ion)?s?)?|ort(ho(graph(y|ic))?)?|ipus?|silences|annotations?|labels?|main"
-    r"|mary|[\W\d_])*",
+    r"|trans([ck]ri[^\W\d_]{0,8})?|ort(ho(graph(y|ic))?)?|ipus?|silences|annotations?|labels?|main"
+    r"|satz|frase|texte|texto|testo|mary|[\W\d_])*",
     re.IGNORECASE,
 )
 _SPEAKER_TIER = re.compile(r"(speakers?|spk)([ _]?ids?)?", re.IGNORECASE)
@@ -31,6 +31,8 @@ class Cue:
     text: str
     line: int
     speaker: str = ""
+    # Words that were taken out of the text as markup.
+    removed: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.annotations.elan import read_elan
+from w2v_plugin.prepare.annotations.stm import read_stm
 from w2v_plugin.prepare.annotations.subtitles import read_subtitles
 from w2v_plugin.prepare.annotations.textgrid import read_textgrid
 from w2v_plugin.prepare.annotations.tiers import Cue, Tier, choose_tiers, name_speakers, offer
@@ -23,14 +24,15 @@ from w2v_plugin.prepare.tree import Folder, option, suffix_of
 _SUBTITLES = (".srt", ".vtt")
 # A subtitle stays on the screen after its last word, and so past the recording's end.
 _LINGER_SECONDS = 2.0
-_REMARK = re.compile(r"\[[^\[\]]*\]|<[^<>]*>|\{[^{}]*\}")
+_REMARK = re.compile(r"\[[^\[\]]*\]|<[^<>\s][^<>]*>|\{[^{}]*\}")
+_ASIDE = re.compile(r"\(+[^()]*\)+")
 _PAUSES = ("sil", "sp", "spn", "#")
 _HAS_NO_SPEECH = "a pause or a remark"
 
 
 def read_annotated(source: Source, top: Folder) -> list[Clip] | None:
     files = match_files(source, ANNOTATION_SUFFIXES)
-    files = [(path, split, audio or _linked(source, path, split)) for path, split, audio in files]
+    files = [(path, split, _linked(source, path, split) or audio) for path, split, audio in files]
     versions: dict[Recording, list[Path]] = {}
     for path, _, recording in files:
         if recording:
@@ -51,11 +53,11 @@ def read_annotated(source: Source, top: Folder) -> list[Clip] | None:
     tiers_seen: dict[str, Tier] = {}
     clips = []
     for recording, paths in versions.items():
-        path = one_version(source, paths, recording)
-        for clip in _clips(source, path, _cues(source, path, tiers_seen)):
-            clip.split = splits[path]
-            adopt(source, clip, recording)
-            clips.append(clip)
+        for path in _one_for_each_speaker(source, paths) or [one_version(source, paths, recording)]:
+            for clip in _clips(source, path, _cues(source, path, tiers_seen)):
+                clip.split = splits[path]
+                adopt(source, clip, recording)
+                clips.append(clip)
     for pattern in source.options.tier:
         if not any(tier.is_named(pattern) for tier in tiers_seen.values()):
             way_out = offer(list(tiers_seen.values())) if tiers_seen else "Subtitles have none."
@@ -72,6 +74,14 @@ def note_unused(source: Source) -> None:
         source.findings.lists["Not used (--layout annotations reads these)"] += map(str, paths)
 
 
+def _one_for_each_speaker(source: Source, paths: list[Path]) -> list[Path]:
+    """The files, if they divide a recording's speakers among them and are not versions."""
+    if len(paths) < 2 or {suffix_of(path.name) for path in paths} not in ({".eaf"}, {".textgrid"}):
+        return []
+    speakers = [s for path in paths for s in {c.speaker for c in _cues(source.trial(), path, {})}]
+    return paths if all(speakers) and len(set(speakers)) == len(speakers) else []
+
+
 def _linked(source: Source, path: Path, split: str) -> Recording | None:
     """An ELAN file names its recordings."""
     if suffix_of(path.name) != ".eaf":
@@ -85,6 +95,8 @@ def _cues(source: Source, path: Path, tiers_seen: dict[str, Tier]) -> list[Cue]:
     suffix = suffix_of(path.name)
     if suffix in _SUBTITLES:
         return read_subtitles(source.text(path), path)
+    if suffix == ".stm":
+        return read_stm(source.text(path), path)
     if suffix == ".eaf":
         tiers = read_elan(path)[0]
     elif path.read_bytes().startswith(b"ooBinaryFile"):
@@ -107,18 +119,18 @@ def _clips(source: Source, path: Path, cues: list[Cue]) -> list[Clip]:
         findings.left_out["no transcript"].append(str(path))
     for cue in cues:
         where, text = f"{path}:{cue.line}", cue.text.strip()
-        if text and (text in _PAUSES or not _REMARK.sub("", text).strip(" \n-")):
-            findings.left_out[_HAS_NO_SPEECH].append(where)
-        elif not text:
-            findings.left_out["no transcript"].append(where)
-        elif not 0 <= cue.start < cue.end:
+        is_aside = text in _PAUSES or _ASIDE.fullmatch(text)
+        for remark in (*cue.removed, *_REMARK.findall(text)):
+            findings.markup.setdefault(remark, where)
+        if cue.end < cue.start or (text and not 0 <= cue.start < cue.end):
             findings.errors.append(
                 f"{where}: the text runs from {cue.start:g} s to {cue.end:g} s. Correct the times."
             )
+        elif is_aside or not _REMARK.sub("", text).strip(" \n-"):
+            findings.left_out[_HAS_NO_SPEECH if text or cue.removed else "no transcript"].append(
+                where
+            )
         else:
-            if not is_subtitle:
-                for remark in _REMARK.findall(text):
-                    findings.lists["Taken for markup, and removed"].append(f"{remark} at {where}")
             text = _REMARK.sub(" ", text)
             clip = Clip("", text, where, cue.speaker, span=(cue.start, cue.end), timing=timing)
             spans.setdefault((cue.start, cue.end), []).append(clip)

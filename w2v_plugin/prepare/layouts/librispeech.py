@@ -19,10 +19,11 @@ def read_chapter(source: Source, folder: Folder) -> list[Clip] | None:
     audio, home = audio_by_stem(source, folder), os.path.abspath(folder.path)
     clips = []
     for name in listings:
-        # Ids are SPEAKER-CHAPTER-NUMBER.
+        # Ids are SPEAKER-CHAPTER-NUMBER, and in Zeroth's copy of the layout have underscores.
         for key, (where, text) in read_entries(source, folder.path / name).items():
             file = audio.pop(key, f"{key.replace('/', '_')}.flac")
-            clips.append(Clip(os.path.join(home, file), text, where, speaker=key.split("-")[0]))
+            speaker = key.split("-" if "-" in key else "_")[0]
+            clips.append(Clip(os.path.join(home, file), text, where, speaker))
     for name in audio.values():
         source.findings.left_out["no transcript"].append(str(folder.path / name))
     return clips

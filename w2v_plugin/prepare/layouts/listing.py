@@ -9,19 +9,20 @@ from pathlib import Path
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip
-from w2v_plugin.prepare.columns import NotATable, find_columns, is_prose
+from w2v_plugin.prepare.columns import NotATable, NoTextColumn, find_columns, is_prose
 from w2v_plugin.prepare.layouts import id_lines
 from w2v_plugin.prepare.layouts.by_name import NORMALISED, list_unused_audio
 from w2v_plugin.prepare.layouts.kaldi import read_entries
 from w2v_plugin.prepare.layouts.layout import COLUMN_OPTIONS, SEARCH_OPTIONS, Layout
 from w2v_plugin.prepare.layouts.table import open_table
+from w2v_plugin.prepare.layouts.transcript_file import has_time_cells
 from w2v_plugin.prepare.locate import adopt
 from w2v_plugin.prepare.matching import Wanted
 from w2v_plugin.prepare.records import read_records
 from w2v_plugin.prepare.source import TABLE_SUFFIXES, Source
 from w2v_plugin.prepare.split_names import split_of_file
 from w2v_plugin.prepare.time_columns import find_time_columns
-from w2v_plugin.prepare.tree import Folder, choosing
+from w2v_plugin.prepare.tree import Folder, choosing, suffix_of
 
 _SUFFIXES = (*TABLE_SUFFIXES, "", ".txt", ".text", ".trn", ".trans", ".transcription", ".data")
 _ABOUT_TEXT = re.compile(r"trans(cript(ion)?s?)?|text|prompts?|sentences?|labels?", re.IGNORECASE)
@@ -80,7 +81,8 @@ def _read(source: Source, path: Path) -> list[Clip]:
     form = id_lines.recognise(source, sample)
     if form and not wants_columns and not id_lines.is_table(source, sample, path):
         return id_lines.read(source, path, form)
-    has_recording = source.audio.knows(path.stem)
+    is_table = suffix_of(path.name) in TABLE_SUFFIXES or has_time_cells(sample)
+    has_recording = is_table and source.audio.knows(path.stem)
     if not (form or has_recording or id_lines.mention_audio(source, sample)):
         return []
     try:
@@ -89,6 +91,11 @@ def _read(source: Source, path: Path) -> list[Clip]:
         if has_recording and not form and not source.options.audio_column:
             # An annotator's export for the recording of the same name.
             if not find_time_columns(table, source.options):
+                if has_time_cells(sample):
+                    raise NoTextColumn(
+                        f"{path}: cannot tell which columns hold the times. The columns are "
+                        f"{table.describe()}. Give --start-column and --end-column."
+                    )
                 return []
             audio = len(table.header)
             rows = [

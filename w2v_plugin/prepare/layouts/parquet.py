@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +17,13 @@ from w2v_plugin.prepare.progress import in_parallel
 from w2v_plugin.prepare.records import read_records
 from w2v_plugin.prepare.rows import cell_text
 from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.split_names import role_of, split_name, split_of_file
+from w2v_plugin.prepare.split_names import role_of, split_name, split_of_file, without_shard_number
 from w2v_plugin.prepare.tree import Folder
-
-_SHARD_NUMBER = re.compile(r"[-_.]\d+-of-\d+.*|[-_.]\d{4,}$")
 
 
 def read_parquet(source: Source, top: Folder) -> list[Clip] | None:
     files = {
-        path: split_of_file(_SHARD_NUMBER.sub("", path.stem)) or folder.split
+        path: split_of_file(without_shard_number(path.stem)) or folder.split
         for folder in source.folders()
         for path in source.files(folder, (".parquet",))
     }
@@ -37,7 +34,7 @@ def read_parquet(source: Source, top: Folder) -> list[Clip] | None:
     clips = []
     for path, split in files.items():
         if has_splits and not split:  # such as Common Voice's `other` and `invalidated`
-            name = path.parent.name if path.stem.isdecimal() else _SHARD_NUMBER.sub("", path.stem)
+            name = path.parent.name if path.stem.isdecimal() else without_shard_number(path.stem)
             split = split_name(name)
         for clip in _read_file(source, path, split):
             clip.split = clip.split or ("" if source.is_file else split)
@@ -130,10 +127,15 @@ def _read_column(file: Any, field: Any) -> list[str] | None:
     kind, name = field.type, field.name
     if "path" in _members(kind):
         name += ".path"
-    elif "binary" in str(kind) or (kind.num_fields and not str(kind).endswith("string>")):
+    # Python cannot hold the nanoseconds of timestamps.
+    elif str(kind).startswith(("time", "duration")) or _is_bulky(kind):
         return None
     batches = file.iter_batches(columns=[name], use_threads=False)
     return [cell_text(value) for batch in batches for value in batch.column(0).to_pylist()]
+
+
+def _is_bulky(kind: Any) -> bool:
+    return "binary" in str(kind) or (kind.num_fields > 0 and not str(kind).endswith("string>"))
 
 
 def _holds_audio(kind: Any) -> bool:

@@ -21,6 +21,8 @@ def read_prepared(source: Source, top: Folder) -> list[Clip] | None:
     # `train` repeats the clips of `train_clean` and the like, so it comes last.
     for name in sorted(names, key=lambda name: role_of(name) == name):
         manifest, labels = top.path / f"{name}.tsv", top.path / f"{name}.ltr"
+        if manifest.name not in top.files:
+            raise InputError(f"{labels} has no {manifest.name} beside it. Add it, or remove this.")
         root, *rows = manifest.read_text("utf-8-sig", "surrogateescape").rstrip("\n").split("\n")
         texts = source.text(labels).removesuffix("\n").split("\n")
         if len(rows) != len(texts):

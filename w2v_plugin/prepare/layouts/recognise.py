@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip
+from w2v_plugin.prepare.clips import Clip, count
 from w2v_plugin.prepare.columns import NoTextColumn
 from w2v_plugin.prepare.filters import Where
 from w2v_plugin.prepare.layouts import (
@@ -26,6 +27,7 @@ from w2v_plugin.prepare.layouts.layout import COLUMN_OPTIONS, Layout, OtherLayou
 from w2v_plugin.prepare.options import SourceOptions, flag
 from w2v_plugin.prepare.source import Source
 from w2v_plugin.prepare.split_names import role_of, split_name, splits_of_folders
+from w2v_plugin.prepare.tree import fits
 
 # The first round that finds clips decides. The later ones search more widely.
 ROUNDS = (
@@ -40,6 +42,31 @@ _FOR_ALL = ("layout", "encoding", "speaker_pattern", "where")
 
 
 def read_source(source: Source) -> tuple[Layout, list[Clip]]:
+    readings = _readings(source)
+    layout, clips, trial = next(readings)
+    if _may_be_samples(trial, layout, clips):
+        with suppress(InputError):
+            other = next(reading for reading in readings if len(reading[1]) > len(clips))
+            source.findings.notes.append(
+                f"--layout {layout.name} fits too, but gives only {count(len(clips), 'clip')}."
+            )
+            layout, clips, trial = other
+    source.findings.add(trial.findings)
+    source.findings.notes += [f"Not used: {error}" for error in trial.passed_over]
+    _finish(source, layout, clips)
+    return layout, clips
+
+
+def _may_be_samples(source: Source, layout: Layout, clips: list[Clip]) -> bool:
+    """A corpus may show a few recordings with their texts beside them, and keep the rest apart."""
+    if layout not in (pairs.LAYOUT, transcripts.LAYOUT):
+        return False
+    is_minority = len(source.findings.left_out.get("no transcript", ())) > len(clips)
+    return is_minority or any(source.files(folder, (".parquet",)) for folder in source.folders())
+
+
+def _readings(source: Source) -> Iterator[tuple[Layout, list[Clip], Source]]:
+    """What each round that fits finds. After the last, raises the likeliest cause of no more."""
     options = source.options
     rounds = [[one for one in group if options.layout in (None, one.name)] for group in ROUNDS]
     passed_over: list[InputError] = []
@@ -60,10 +87,7 @@ def read_source(source: Source) -> tuple[Layout, list[Clip]]:
         if layout and (unused := _unused(options, layout)):
             misfit = misfit or _refusal(source, layout, unused[0])
         elif layout:
-            source.findings.add(trial.findings)
-            source.findings.notes += [f"Not used: {error}" for error in trial.passed_over]
-            _finish(source, layout, clips)
-            return layout, clips
+            yield layout, clips, trial
     likely = [error for error in passed_over if isinstance(error, NoTextColumn)]
     if misfit or likely:
         raise misfit or likely[0]
@@ -108,6 +132,9 @@ def _finish(source: Source, layout: Layout, clips: list[Clip]) -> None:
     if layout.name not in ("table", "parquet") or any(clip.split for clip in clips):
         _note_folders_like_splits(source, clips)
 
+    for clip in clips if options.audio_files else ():
+        if not fits(clip.audio, options.audio_files):
+            clip.excluded = clip.excluded or "not among --audio-files"
     if pattern := options.speaker_pattern:
         for clip in clips:
             if match := pattern.search(clip.audio):

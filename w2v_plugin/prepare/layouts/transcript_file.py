@@ -14,11 +14,15 @@ from w2v_plugin.prepare.source import Source
 from w2v_plugin.prepare.times import is_time, parse_span
 
 # Audacity's labels, TIMIT's sample numbers, and `[0:01.0 --> 0:02.5] words`.
-_TIMED = re.compile(r"\s*\[?(\d[\d:.,]*)(?:\s*(?:-->|-)\s*|,?\s+)(\d[\d:.,]*)\]?(?:\s+(.*))?")
+_TIMED = re.compile(
+    r"\s*\[?(\d[\d:.,]*)(?:\s*(?:-->|-)\s*|,?\s+|,(?=\d+\.\d+\]))(\d[\d:.,]*)\]?(?:\s+(.*))?"
+)
 # Audacity puts a label's frequencies on a line of their own.
 _FREQUENCIES = "\\\t"
 # Over a minute of speech. Subtitles cut such a recording, and a plain transcript cannot.
 _LONG_TEXT = 1000
+# THCHS-30 follows the words with a line of pinyin and one of phones.
+_PINYIN = re.compile(r".+\n([a-z]+\d )+[a-z]+\d *\n")
 _SHORTEST_SAMPLES = 2000
 _TIMIT_SPEAKER = re.compile(r"[FM][A-Z]{2,3}\d", re.IGNORECASE)
 
@@ -29,12 +33,22 @@ def read_transcript(source: Source, path: Path, audio: str) -> list[Clip]:
         raise OtherLayout
     if _TIMED.match(text) and (timed := _read_timed(source, path, audio, text)) is not None:
         return timed
+    if "\t" in text and not source.options.layout and has_time_cells(text.splitlines()):
+        raise OtherLayout
+    if path.suffix == ".trn" and _PINYIN.match(text):
+        text = text.partition("\n")[0]
     return [Clip(audio, text, str(path))]
+
+
+def has_time_cells(lines: list[str]) -> bool:
+    """Whether this is a table of times, as ELAN exports with the ending `.txt`."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    return 0 < len(rows) <= 2 * sum(sum(map(is_time, cells)) > 1 for cells in rows)
 
 
 def _read_timed(source: Source, path: Path, audio: str, text: str) -> list[Clip] | None:
     lines = {
-        number: _TIMED.fullmatch(line)
+        number: _TIMED.fullmatch(line.rstrip())
         for number, line in enumerate(text.split("\n"), 1)
         if line.strip() and not line.startswith(_FREQUENCIES)
     }
@@ -47,8 +61,8 @@ def _read_timed(source: Source, path: Path, audio: str, text: str) -> list[Clip]
     if unit is None:
         if is_whole and len(lines) == 1:
             return _read_sample_numbers(path, audio, *timed.values())
-        # Spoken numbers can start a line too, but not with tabs, arrows or milliseconds.
-        has_form = re.search(r"\t|-->|\d[.,]\d{3}|\]", text) or (len(lines) > 1 and not is_whole)
+        # Spoken numbers can start a line too, but not with tabs, arrows or microseconds.
+        has_form = re.search(r"\t|-->|\d[.,]\d{6}|\]", text) or (len(lines) > 1 and not is_whole)
         if not has_form and not (is_whole and max(map(int, cells)) > _SHORTEST_SAMPLES):
             return None
     timing = Timing(str(path), unit or ("" if is_whole else "s"))
@@ -59,8 +73,10 @@ def _read_timed(source: Source, path: Path, audio: str, text: str) -> list[Clip]
             if number not in timed:
                 raise InputError("the line lacks the start and end that the others have. Add them.")
             start, end, words = timed[number].groups("")
+            # Cells between the times and the words start with the speaker.
+            *cells, words = words.split("\t")
             span = parse_span(start, end) if words.strip() else None
-            clips.append(Clip(audio, words, where, span=span, timing=timing))
+            clips.append(Clip(audio, words, where, "".join(cells[:1]), span=span, timing=timing))
         except InputError as error:
             source.findings.errors.append(f"{where}: {error}")
     return clips

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import re
 from pathlib import Path
 
+from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip
 from w2v_plugin.prepare.layouts.by_name import list_unused_audio, match_files, one_version
 from w2v_plugin.prepare.layouts.layout import SEARCH_OPTIONS, Layout
@@ -13,18 +16,34 @@ from w2v_plugin.prepare.matching import Recording
 from w2v_plugin.prepare.source import TRANSCRIPT_SUFFIXES, Source
 from w2v_plugin.prepare.tree import Folder
 
+_PHONE = re.compile(rb"[\d.]+\s+[\d.]+\s+\S+")
+
 
 def read_transcripts(source: Source, top: Folder) -> list[Clip] | None:
     files = match_files(source, TRANSCRIPT_SUFFIXES)
+    if not (source.options.text_files or source.options.layout):
+        files = [file for file in files if not _is_alignment(file[0])]
+    # THCHS-30 keeps every clip in `data`, and in each split's folder a file that points there.
+    targets = {path: target for path, _, _ in files if (target := _target(path))}
+    pointed_to = {target.resolve() for target in targets.values()}
+    if pointed_to:
+        files = [file for file in files if file[0].resolve() not in pointed_to]
     versions: dict[Recording, list[Path]] = {}
     for path, _, recording in files:
         if recording:
             versions.setdefault(recording, []).append(path)
     strays = [str(path) for path, _, recording in files if not recording]
     # A file of all the texts may be named like one recording by chance.
-    is_chance = 2 * len(versions) < len(source.audio.recordings) and (
+    is_chance = 2 * (len(versions) + len(targets)) < len(source.audio.recordings) and (
         len(versions) < 2 or len(strays) > len(versions)
     )
+    if not versions and (alike := [p for p, _, _ in files if source.audio.knows(p.stem)]):
+        source.passed_over.append(
+            InputError(
+                f"{alike[0]}: the recordings of this name lie in folders of other names. "
+                "Give the texts' folders the names of the recordings'."
+            )
+        )
     if not versions or (is_chance and not source.is_file and not source.options.layout):
         return None
 
@@ -32,14 +51,30 @@ def read_transcripts(source: Source, top: Folder) -> list[Clip] | None:
     clips = []
     for recording, paths in versions.items():
         path = one_version(source, paths, recording)
-        for clip in read_transcript(source, path, recording.path):
+        for clip in read_transcript(source, targets.get(path, path), recording.path):
             clip.split = splits[path]
             adopt(source, clip, recording)
             clips.append(clip)
     if strays:
         source.findings.left_out["a text file with no audio"] += strays
-    list_unused_audio(source, (recording.path for recording in versions))
+    originals = (os.path.abspath(target.with_suffix("")) for target in targets.values())
+    list_unused_audio(source, [*(recording.path for recording in versions), *originals])
     return clips
+
+
+def _is_alignment(path: Path) -> bool:
+    """Corpora for synthesis keep each phone's times in a `.lab` file, and the words elsewhere."""
+    if path.suffix.lower() != ".lab":
+        return False
+    lines = path.read_bytes().splitlines()
+    return 2 * sum(bool(_PHONE.fullmatch(line.strip())) for line in lines) > max(len(lines), 2)
+
+
+def _target(path: Path) -> Path | None:
+    if path.suffix != ".trn" or not (text := path.read_bytes().strip()).endswith(b".trn"):
+        return None
+    target = path.parent / os.fsdecode(text)
+    return target if os.path.isfile(target) else None
 
 
 LAYOUT = Layout(

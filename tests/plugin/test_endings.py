@@ -68,9 +68,17 @@ def assert_stopped(run, number):
     assert updates(run) == column(run, "num_updates")[-1]
 
 
+def needs(number):
+    """Runs inherit what pytest ignores: SIGHUP under `nohup`, SIGINT after a script's `&`."""
+    ignored = signal.getsignal(number) == signal.SIG_IGN
+    return pytest.mark.skipif(ignored, reason=f"pytest was started with {number.name} ignored")
+
+
 def signals(*quick):
-    names = "SIGINT", "SIGHUP", "SIGUSR1"
-    return [pytest.param(signal.Signals[x], id=x, marks=() if x in quick else slow) for x in names]
+    return [
+        pytest.param(x, id=x.name, marks=[needs(x)] if x.name in quick else [needs(x), slow])
+        for x in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+    ]
 
 
 @pytest.mark.parametrize("number", signals("SIGINT", "SIGHUP", "SIGUSR1"))
@@ -168,6 +176,7 @@ def test_a_score_that_was_logged_is_kept_though_the_next_split_is_cut_off(
     assert run.status and best["extra_state"]["val_loss"] == pytest.approx(scores["wer"])
 
 
+@needs(signal.SIGINT)
 def test_ctrl_c_during_the_imports_is_quiet(corpus, pretrained, tmp_path):
     command = list(map(str, train_command(corpus, pretrained["base"], tmp_path)))
     env = environment(PYTHONPROFILEIMPORTTIME=1)

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -191,6 +192,12 @@ _FORKS.set_forkserver_preload(
 )
 
 
+def default_signals():
+    """A child inherits what pytest ignores: SIGHUP under `nohup`, SIGINT after a script's `&`."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def _enter(command, log, cwd, env, prelude):
     from fairseq_cli import hydra_train
 
@@ -200,6 +207,7 @@ def _enter(command, log, cwd, env, prelude):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    default_signals()
     if prelude:
         prelude()
     sys.argv = command

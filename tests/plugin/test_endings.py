@@ -14,7 +14,16 @@ import torch
 from tests.plugin.helpers import ALL_RANDOMNESS, NO_RANDOMNESS, SGD, column, distance, on_xla
 from tests.plugin.test_clusters import two_gpus
 from tests.plugin.test_faults import LONG, spoil, updates
-from tests.support import Job, environment, free_port, start, train, train_command, write_corpus
+from tests.support import (
+    Job,
+    default_signals,
+    environment,
+    free_port,
+    start,
+    train,
+    train_command,
+    write_corpus,
+)
 
 slow = pytest.mark.slow
 SHARDED = "distributed_training.ddp_backend=fully_sharded"
@@ -68,17 +77,9 @@ def assert_stopped(run, number):
     assert updates(run) == column(run, "num_updates")[-1]
 
 
-def needs(number):
-    """Runs inherit what pytest ignores: SIGHUP under `nohup`, SIGINT after a script's `&`."""
-    ignored = signal.getsignal(number) == signal.SIG_IGN
-    return pytest.mark.skipif(ignored, reason=f"pytest was started with {number.name} ignored")
-
-
 def signals(*quick):
-    return [
-        pytest.param(x, id=x.name, marks=[needs(x)] if x.name in quick else [needs(x), slow])
-        for x in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
-    ]
+    names = "SIGINT", "SIGHUP", "SIGUSR1"
+    return [pytest.param(signal.Signals[x], id=x, marks=() if x in quick else slow) for x in names]
 
 
 @pytest.mark.parametrize("number", signals("SIGINT", "SIGHUP", "SIGUSR1"))
@@ -176,11 +177,12 @@ def test_a_score_that_was_logged_is_kept_though_the_next_split_is_cut_off(
     assert run.status and best["extra_state"]["val_loss"] == pytest.approx(scores["wer"])
 
 
-@needs(signal.SIGINT)
 def test_ctrl_c_during_the_imports_is_quiet(corpus, pretrained, tmp_path):
     command = list(map(str, train_command(corpus, pretrained["base"], tmp_path)))
     env = environment(PYTHONPROFILEIMPORTTIME=1)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=env, preexec_fn=default_signals
+    ) as process:
         assert any("hydra" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()

@@ -27,7 +27,7 @@ def read_epoch(features, data, seed, atol=1e-4):
         batch = data.load(steps, step)
         features.complete(batch)
         decoded += len(batch.uncached)
-        audio = data.collate(batch.rows, data.shapes[0])
+        audio = data.collate(data.rows_of(steps, steps.table[step])[1], data.shapes[0])
         fresh = features.encoder.feature_extractor(audio.to(features.backend.device)).cpu()
         for _, row, frames, _ in batch.places:
             served = batch.audio.features[row, frames]
@@ -96,5 +96,6 @@ def test_a_clip_that_overflows_spoils_no_other_in_the_cache(accelerator, tmp_pat
     corpus = spoil(write_corpus(tmp_path), [5], 3e38)
     features, (train, _), _ = cached_on(accelerator, corpus, None)
     steps = train.steps(0, shuffle=False)
-    assert any(5 in row and row[1:] for row in train.rows_of(steps, steps.table[:, 0])[1])
-    assert [n for n in range(24) if not features.cache.get(("train", n)).isfinite().all()] == [5]
+    rows = train.rows_of(steps, steps.table[:, 0])[1]
+    assert any(take.clip == 5 and row[1:] for row in rows for take in row)
+    assert [n for n in range(24) if not features.cache.get(("train", n, 1)).isfinite().all()] == [5]

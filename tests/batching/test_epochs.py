@@ -38,7 +38,7 @@ def test_the_next_epoch_is_loading_before_it_is_asked_for(data):
 def test_the_devices_rows_are_read_at_the_same_time(data, monkeypatch):
     """Each row's first clip waits for the three other rows."""
     steps, meeting, read = data.steps(0, False), threading.Barrier(4, timeout=60), data.split.audio
-    firsts = {row[0] for row in data.rows_of(steps, steps.table[0])[1]}
+    firsts = {row[0].clip for row in data.rows_of(steps, steps.table[0])[1]}
 
     def audio(clip):
         if clip in firsts:

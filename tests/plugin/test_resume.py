@@ -58,6 +58,23 @@ def test_resumed_equals_unbroken(corpus, pretrained, tmp_path, mode, request):
     assert distance(whole.state("checkpoint_1_3.pt"), whole.state()) > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("mode", "cached"),
+    [("eager", False), *(pytest.param(m, True, marks=slow) for m in ("eager", "ddp", "xla"))],
+)
+def test_an_augmented_run_resumes_exactly(corpus, pretrained, tmp_path, mode, cached, request):
+    options = *KEEP_EACH, "optimization.max_update=12", "task.speed_factors=[0.9,1.0,1.1]"
+    options += () if cached else ("task.gain_db=6", f"task.noise_dir={corpus}")
+    whole = run_in(mode, request, corpus, pretrained["base"], tmp_path / "whole", *options)
+    assert ("train features are cached" in whole.output) == cached
+    folder = stopped_copy(whole, "checkpoint_1_2.pt", tmp_path / "resumed")
+    resumed = run_in(mode, request, corpus, pretrained["base"], folder, *options)
+    assert column(resumed, "num_updates") == list(range(3, 13))
+    assert distance(resumed.state(), whole.state()) <= (0 if mode == "eager" else 1e-5)
+    if mode == "xla":
+        assert len(set(column(whole, "compilations")[2:])) == 1
+
+
 def test_resumes_from_the_end_of_an_epoch(corpus, pretrained, tmp_path):
     options = *ALL_RANDOMNESS, "optimization.max_update=99", "checkpoint.save_interval=1"
     whole = train(

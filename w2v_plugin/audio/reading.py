@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import numbers
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +71,7 @@ def decode_audio(location: str, sample_rate: int) -> tuple[np.ndarray, str | Non
 
 def stream_audio(
     location: str, sample_rate: int, content: bytes | None = None
-) -> Iterator[np.ndarray]:
+) -> Generator[np.ndarray, None, None]:
     """The samples of `read_audio` in blocks, for a recording of any length."""
     levels = _Levels()
     with open_recording(str(location), content) as recording:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from w2v_plugin.batching.augmentation import Augmentation, Take, samples_at
 from w2v_plugin.batching.cache import FeatureCache, Key
 from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out, starts_of
 from w2v_plugin.batching.mixing import Mix, Mixer
@@ -42,6 +43,7 @@ class Batching:
     rank: int | None = 0  # the device that this process feeds; None for all, in one tensor
     hardware: Hardware = field(default_factory=Hardware)
     mix: Mix = field(default_factory=Mix)
+    augmentation: Augmentation = field(default_factory=Augmentation)
 
 
 class Totals(NamedTuple):
@@ -55,10 +57,14 @@ class Totals(NamedTuple):
 class Place(NamedTuple):
     """Where a clip lies in its batch."""
 
-    clip: int
+    take: Take
     row: int
     frames: slice
     has_loss: bool
+
+    @property
+    def clip(self) -> int:
+        return self.take.clip
 
 
 class Uncached(NamedTuple):
@@ -105,11 +111,18 @@ class Steps:
     """An epoch's order. Each step names a batch of `packing` for every device, or -1 for none."""
 
     clips: np.ndarray  # what the packing's clip numbers stand for; a mix may repeat a clip
+    speeds: np.ndarray  # of each of those, as is the next
+    frames: np.ndarray
+    seed: int
     packing: Packing
     table: np.ndarray  # (steps, devices)
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def take(self, number: int) -> Take:
+        clip, frames = int(self.clips[number]), int(self.frames[number])
+        return Take(clip, frames, float(self.speeds[number]), (self.seed, number))
 
     def clips_of(self, step: int) -> np.ndarray:
         batches = self.table[step]
@@ -145,16 +158,34 @@ class PackedSplit:
             self.packed[self.left_out.get(Reason.IMPOSSIBLE, _NO_CLIPS)] = True
         self.label_counts = split.label_counts * self.has_loss
         self.mixer = Mixer(split, self.packed, batching.mix)
-        frames, labels = self.frames[self.packed], self.label_counts[self.packed]
-        budget = self._budget(frames + model.gap)
-        typical = None
-        if not self.mixer.is_even:
-            counts = self.mixer.counts(seed=0, epoch=1)[self.packed]
-            typical = np.repeat(np.arange(len(frames)), counts)
-        self.shapes = plan_shapes(
-            frames,
-            labels,
-            budget,
+        # For each speed that can be drawn, the one at which each clip is then played.
+        self.speeds = np.stack([self._bearable(speed) for speed in batching.augmentation.speeds])
+        self.shapes = self._plan_shapes()
+
+    def _bearable(self, speed: float) -> np.ndarray:
+        """A clip that this speed would make too long, too short or too crowded keeps its own."""
+        speeds = np.full(len(self.split), speed)
+        if speed != 1:
+            limits, samples = self._size_limits(), samples_at(self.split.samples, speed)
+            for clips in left_out(self.split, self.batching.encoder, *limits, samples).values():
+                speeds[clips] = 1
+        return speeds
+
+    def frames_at(self, clips: np.ndarray, speeds: np.ndarray | float) -> np.ndarray:
+        return self.batching.encoder.frames(samples_at(self.split.samples[clips], speeds))
+
+    def _plan_shapes(self) -> list[Shape]:
+        """They hold every clip at every speed, and are priced on one epoch."""
+        batching, model = self.batching, self.batching.encoder
+        frames = self.frames_at(self.packed, self.speeds[:, self.packed])
+        (speeds, count), typical = frames.shape, None
+        if speeds > 1 or not self.mixer.is_even:
+            typical = np.repeat(np.arange(count), self.mixer.counts(seed=0, epoch=1)[self.packed])
+            typical += count * (np.arange(len(typical)) % speeds)
+        return plan_shapes(
+            frames.ravel(),
+            np.tile(self.label_counts[self.packed], speeds),
+            self._budget(frames.max(0) + model.gap),
             model,
             batching.max_shapes,
             batching.max_clips,
@@ -185,11 +216,19 @@ class PackedSplit:
             limits.append(batching.max_clips * longest)
         return min(limits)
 
-    def steps(self, seed: int, shuffle: bool, counts: np.ndarray | None = None) -> Steps:
-        """Each clip as often as `counts` says, or else every usable one once."""
+    def steps(
+        self, seed: int, shuffle: bool, counts: np.ndarray | None = None, speed: float | None = None
+    ) -> Steps:
+        """Each clip as often as `counts` says, or else every usable one once.
+
+        Unless a speed is given, each use of a clip draws its own.
+        """
         batching = self.batching
         clips = np.repeat(np.arange(len(self.packed)), self.packed if counts is None else counts)
-        sizes = self.frames[clips], self.label_counts[clips]
+        drawn = np.random.default_rng([seed, 1]).integers(len(self.speeds), size=len(clips))
+        speeds = self.speeds[drawn, clips] if speed is None else np.full(len(clips), speed)
+        frames = self.frames_at(clips, speeds)
+        sizes = frames, self.label_counts[clips]
         packing = pack(*sizes, self.shapes, batching.encoder.gap, seed, batching.max_clips)
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(packing)) if shuffle else np.arange(len(packing))
@@ -200,12 +239,19 @@ class PackedSplit:
             np.pad(run, (0, -len(run) % batching.devices), constant_values=-1) for run in runs
         ]
         table = np.concatenate(padded).reshape(-1, batching.devices)
-        return Steps(clips, packing, rng.permutation(table) if shuffle and runs[1:] else table)
+        table = rng.permutation(table) if shuffle and runs[1:] else table
+        return Steps(clips, speeds, frames, seed, packing, table)
 
-    def key(self, clip: int) -> Key:
+    def by_speed(self) -> dict[float, np.ndarray]:
+        """For each speed, a mask of the clips that may come at it."""
+        speeds = sorted({1.0, *self.batching.augmentation.speeds})
+        masks = {speed: self.packed & (self.speeds == speed).any(0) for speed in speeds}
+        return {speed: mask for speed, mask in masks.items() if mask.any()}
+
+    def key(self, clip: int, speed: float) -> Key:
         """The same in every mix that has the clip, and in validation."""
         source, index = source_of(self.split, clip)
-        return source.name, index
+        return source.name, index, speed
 
     def _fault(self, clip: int) -> str | None:
         source, index = source_of(self.split, clip)
@@ -216,28 +262,25 @@ class PackedSplit:
         packing = steps.packing
         sizes = np.array([shape.rows * shape.frames for shape in packing.shapes])
         batches = np.where(steps.table >= 0, steps.table, steps.table[:, :1])
-        return float(
-            1 - self.frames[steps.clips].sum() / sizes[packing.batch_shapes[batches]].sum()
-        )
+        return float(1 - steps.frames.sum() / sizes[packing.batch_shapes[batches]].sum())
 
-    def rows_of(self, steps: Steps, batches: np.ndarray) -> tuple[Shape, list[list[int]]]:
+    def rows_of(self, steps: Steps, batches: np.ndarray) -> tuple[Shape, list[list[Take]]]:
         """Some batches of one shape as a single one, and the clips of its rows. -1 is empty."""
         shape: Shape = steps.packing[max(batches)][0]
-        rows: list[list[int]] = []
+        rows: list[list[Take]] = []
         for batch in batches:
             filled = steps.packing[batch][1] if batch >= 0 else []
-            rows += [steps.clips[row].tolist() for row in filled]
+            rows += [list(map(steps.take, row)) for row in filled]
             rows += [[] for _ in range(shape.rows - len(filled))]
         return shape._replace(rows=len(rows)), rows
 
-    def places(self, rows: list[list[int]]) -> list[Place]:
+    def places(self, rows: list[list[Take]]) -> list[Place]:
         places = []
-        for row, clips in enumerate(rows):
-            frames = self.frames[clips].tolist()
-            starts = starts_of(frames, self.batching.encoder.gap)
-            for clip, start, length in zip(clips, starts, frames, strict=True):
-                own = slice(start, start + length)
-                places.append(Place(clip, row, own, bool(self.has_loss[clip])))
+        for row, takes in enumerate(rows):
+            starts = starts_of([take.frames for take in takes], self.batching.encoder.gap)
+            for take, start in zip(takes, starts, strict=True):
+                own = slice(start, start + take.frames)
+                places.append(Place(take, row, own, bool(self.has_loss[take.clip])))
         return places
 
     def load(self, steps: Steps, step: int, threads: int = 0) -> Batch:
@@ -257,13 +300,14 @@ class PackedSplit:
             audio = self.collate(rows, shape, threads)
         else:
             features, uncached = self._features(self.cache, places, shape)
-            frames = [self.frames[row].tolist() for row in rows]
+            frames = [[take.frames for take in row] for row in rows]
             starts, lengths = map(torch.from_numpy, lay_out(frames, shape, batching.encoder))
             audio = PackedAudio(None, starts, lengths, features=features)
         failed = {x.clip: why for x in places if (why := self._fault(x.clip))}
+        clips = [[take.clip for take in row] for row in rows]
         labels = [
             [split.labels(x) if self.has_loss[x] and x not in failed else None for x in row]
-            for row in rows
+            for row in clips
         ]
 
         everyone = steps.clips_of(step)
@@ -272,7 +316,7 @@ class PackedSplit:
         return Batch(
             audio,
             collate_targets(labels, audio, shape),
-            rows,
+            clips,
             [place for place in places if place.clip not in failed],
             uncached,
             split,
@@ -282,11 +326,15 @@ class PackedSplit:
             [(x.clip, failed[x.clip]) for x in places if x.clip in failed],
         )
 
-    def collate(self, rows: list[list[int]], shape: Shape, threads: int = 0) -> PackedAudio:
+    def _audio(self, take: Take) -> np.ndarray:
+        audio = self.split.audio_or_silence(take.clip)
+        return self.batching.augmentation.apply(audio, self.split.sample_rate, take)
+
+    def collate(self, rows: list[list[Take]], shape: Shape, threads: int = 0) -> PackedAudio:
         """The audio of these clips."""
 
-        def some(rows: list[list[int]]) -> PackedAudio:
-            waves = [[self.split.audio_or_silence(clip) for clip in row] for row in rows]
+        def some(rows: list[list[Take]]) -> PackedAudio:
+            waves = [list(map(self._audio, row)) for row in rows]
             own = shape._replace(rows=len(rows))
             return collate_audio(waves, own, self.batching.encoder, self.batching.normalize)
 
@@ -300,11 +348,11 @@ class PackedSplit:
     ) -> tuple[Tensor, list[Uncached]]:
         features = torch.zeros(shape.rows, shape.frames, cache.width, dtype=cache.dtype)
         uncached = []
-        for place in places:
-            key, own = self.key(place.clip), features[place.row, place.frames]
+        for take, row, frames, _ in places:
+            key, own = self.key(take.clip, take.speed), features[row, frames]
             if (found := cache.get(key)) is not None:
                 own.copy_(found)
             else:
                 alone = Shape(1, len(own) + self.batching.encoder.gap, 1, 1)
-                uncached.append(Uncached(key, self.collate([[place.clip]], alone), own))
+                uncached.append(Uncached(key, self.collate([[take]], alone), own))
         return features, uncached

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-Key = tuple[str, int]  # the name of a split of the data folder, and a clip's index in it
+Key = tuple[str, int, float]  # a split of the data folder, a clip's index in it, and its speed
 
 
 class FeatureCache:

@@ -27,13 +27,21 @@ _WAYS_OUT = {
 
 
 def left_out(
-    split: AnySplit, encoder: EncoderSpec, min_samples: int | None, max_samples: int | None
+    split: AnySplit,
+    encoder: EncoderSpec,
+    min_samples: int | None,
+    max_samples: int | None,
+    samples: np.ndarray | None = None,
 ) -> dict[Reason, np.ndarray]:
-    """The clips' indices by the first reason that applies; reasons without clips are absent."""
-    short = split.samples < max(encoder.receptive_field, min_samples or 0)
-    long = ~short & (split.samples > (np.inf if max_samples is None else max_samples))
+    """The clips' indices by the first reason that applies; reasons without clips are absent.
+
+    `samples` stands in for the clips' own lengths.
+    """
+    samples = split.samples if samples is None else samples
+    short = samples < max(encoder.receptive_field, min_samples or 0)
+    long = ~short & (samples > (np.inf if max_samples is None else max_samples))
     # CTC needs a frame for each label, and one for a blank between equal neighbours.
-    crowded = split.label_counts + split.repeats > encoder.frames(split.samples)
+    crowded = split.label_counts + split.repeats > encoder.frames(samples)
     masks = {
         Reason.TOO_SHORT: short,
         Reason.TOO_LONG: long,

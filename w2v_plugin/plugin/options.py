@@ -36,6 +36,11 @@ class TaskConfig(AudioFinetuningConfig):
     mix_temperature: Optional[float] = _option(
         None, "give each training split a share in proportion to hours ** (1 / this)"
     )
+    speed_factors: Any = field(default=None, metadata={"help": "to draw from: [0.9,1.0,1.1]"})
+    gain_db: float = _option(0.0, "make each training clip up to so much louder or softer")
+    noise_dir: Optional[str] = _option(None, "recordings to mix under the training clips")
+    noise_prob: Optional[float] = _option(None, "the chance that a clip gets noise; default: 0.5")
+    noise_snr_db: Any = field(default=None, metadata={"help": "clip over noise; default: [5,20]"})
     # HuBERT's task has these too.
     max_keep_size: Optional[int] = _option(None, "another name for max_sample_size")
     fine_tuning: bool = _option(True, "must stay true")

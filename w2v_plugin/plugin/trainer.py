@@ -11,12 +11,14 @@ from typing import Any
 
 from fairseq import metrics
 
+from w2v_plugin.batching.augmentation import Augmentation
 from w2v_plugin.batching.batches import Batch, PackedSplit
 from w2v_plugin.batching.mixing import Mix
 from w2v_plugin.checkpoints.native import read_state, write_state
 from w2v_plugin.corpus.joined import AnySplit, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
+from w2v_plugin.plugin.augmentation import augmentation_of
 from w2v_plugin.plugin.criterion import StaticCtcCriterion
 from w2v_plugin.plugin.iterator import EpochIterator
 from w2v_plugin.plugin.legacy_ddp import LegacyDdp
@@ -73,6 +75,7 @@ class StaticTrainer:
         task.post_validate = self._after_validation
 
         # These are small, so a fault in them shows before the wait for the training splits.
+        self._augmentation = augmentation_of(cfg.task)
         held_out = [] if cfg.dataset.disable_validation else valid_splits(cfg)
         valid = [task.dataset(name) for name in held_out]
         self.epochs = self._iterator(join([task.dataset(x) for x in train_splits(cfg)]), True)
@@ -104,6 +107,7 @@ class StaticTrainer:
             devices=settings.devices,
             rank=None if settings.backend.drives_all_devices else settings.rank,
             mix=mix_of(self.cfg) if training else Mix(),
+            augmentation=self._augmentation if training else Augmentation(),
         )
         data = PackedSplit(split.name, split, batching, training)
         return EpochIterator(data, self.cfg.common.seed, options.num_workers, self.step.upload)

@@ -3,7 +3,7 @@
 A CPU extracts clip by clip, so it caches what fits as it goes. An accelerator gains only if every
 clip of a batch is cached, so it extracts a whole split before training, or caches none of it. Its
 step then never holds the extractor, and no audio is decoded again. The splits of a mix share their
-batches, so they count as one.
+batches, so they count as one. Each speed of a clip is cached apart.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from w2v_plugin.batching.augmentation import Take
 from w2v_plugin.batching.batches import Batch, PackedSplit
 from w2v_plugin.batching.cache import FeatureCache
 from w2v_plugin.batching.packing import Shape
@@ -30,7 +31,7 @@ logger = logging.getLogger("w2v_plugin")
 _HOST_GB = 1.0
 _ACCELERATOR_GB = 4.0  # in bf16, ten hours to train on and ten to validate on
 
-_Rows = tuple[Shape, list[list[int]]]
+_Rows = tuple[Shape, list[list[Take]]]
 
 
 class Features:
@@ -58,18 +59,23 @@ class Features:
     def choose(self, splits: Sequence[PackedSplit]) -> list[str]:
         """Gives the cache to the splits that get it, in their order. Returns the plan's lines."""
         cache, lines = self.cache, []
-        promised: dict[str, np.ndarray] = {}  # by split, which may serve for validation too
+        promised: dict[tuple[str, float], np.ndarray] = {}  # a split may serve for validation too
         taken = 0
         for data in splits if cache.limit else ():
-            parts, new = parts_of(data.split), data.packed.copy()
-            for part, own in parts:
-                if part.name in promised:
-                    new[own] &= ~promised[part.name]
-            size = cache.bytes_for(int(data.frames[new].sum()))
+            if not data.batching.augmentation.cacheable:
+                lines.append(f"{data.name} features are not cached: gain and noise never repeat")
+                continue
+            wanted, size = {}, 0
+            for speed, clips in data.by_speed().items():
+                for part, own in parts_of(data.split):
+                    wanted[part.name, speed] = clips[own]
+                    new = clips[own] & ~promised.get((part.name, speed), np.False_)
+                    frames = data.frames_at(own.start + np.flatnonzero(new), speed)
+                    size += cache.bytes_for(int(frames.sum()))
             fits = taken + size <= cache.limit
             if fits or self.backend.is_host:
                 data.cache = cache
-                promised.update((part.name, data.packed[own]) for part, own in parts)
+                promised.update(wanted)
             if fits:
                 lines.append(f"{data.name} features are cached, in {size / 1e9:.2f} GB a process")
             else:
@@ -84,16 +90,15 @@ class Features:
         """On an accelerator, extracts every clip: each process meets them all in time."""
         if self.backend.is_host or data.cache is None:
             return
-        if all(
-            self.cache.get(data.key(clip)) is not None
-            for clip in np.flatnonzero(data.packed).tolist()
-        ):
-            return
-        logger.info(f"extracting the features of {data.name}")
-        steps, count = data.steps(seed=0, shuffle=False), self.backend.device_count()
-        groups = (group for group in steps.table.reshape(-1, count) if group[0] >= 0)
-        again = self._keep(data, [data.rows_of(steps, group) for group in groups], threads)
-        self._keep(data, again, threads)
+        for speed, clips in data.by_speed().items():
+            keys = (data.key(clip, speed) for clip in np.flatnonzero(clips).tolist())
+            if all(self.cache.get(key) is not None for key in keys):
+                continue
+            logger.info(f"extracting the features of {data.name}{f' at {speed:g}x' * (speed != 1)}")
+            steps, count = data.steps(0, False, clips, speed), self.backend.device_count()
+            groups = (group for group in steps.table.reshape(-1, count) if group[0] >= 0)
+            again = self._keep(data, [data.rows_of(steps, group) for group in groups], threads)
+            self._keep(data, again, threads)
 
     def _keep(self, data: PackedSplit, batches: list[_Rows], threads: int) -> list[_Rows]:
         """Returns batches of the clips that have to be extracted again, each alone in its row.
@@ -108,11 +113,11 @@ class Features:
         loaded = map_ahead(load, batches, min(threads, 2))
         for (shape, rows), audio in zip(batches, loaded, strict=True):
             (features,), spoilt = self.backend.to_host(self._extract(audio)), []
-            for clip, row, frames, _ in data.places(rows):
+            for take, row, frames, _ in data.places(rows):
                 if len(rows[row]) == 1 or features[row, frames].isfinite().all():
-                    self.cache.keep(data.key(clip), features[row, frames])
+                    self.cache.keep(data.key(take.clip, take.speed), features[row, frames])
                 else:
-                    spoilt.append([clip])
+                    spoilt.append([take])
             spoilt += [[]] * (-len(spoilt) % shape.rows)
             again += [
                 (shape, spoilt[n : n + shape.rows]) for n in range(0, len(spoilt), shape.rows)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,6 +78,7 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
         f"epoch, padding {data.padding(epochs.steps):.1%}, {(~data.packed).sum():,} clips left out"
     )
     show(describe_mix(data))
+    show(describe_augmentation(data))
     _show_shapes(data)
     for part, own in parts_of(data.split):
         for line in describe_left_out(part, within(data.left_out, own)):
@@ -97,6 +98,28 @@ def describe_mix(data: PackedSplit) -> list[str]:
             f"{share:.1%} of the audio, {_figure(portion.repeats)} repeats an epoch"
         )
     return lines if len(lines) > 1 else []
+
+
+def describe_augmentation(data: PackedSplit) -> Iterator[str]:
+    augmentation = data.batching.augmentation
+    if augmentation.speeds != (1,):
+        yield f"speed: one of {', '.join(f'{x:g}' for x in augmentation.speeds)} for each use"
+    for speed, played in zip(augmentation.speeds, data.speeds, strict=True):
+        if len(kept := np.flatnonzero(data.packed & (played != speed))):
+            yield (
+                f"speed: at {speed:g}, {counted(len(kept), 'clip')} would be too "
+                f"{'long' if speed < 1 else 'short'}, so 1 takes its place there: "
+                f"{listed(map(data.split.where, kept), len(kept))}"
+            )
+    if augmentation.gain_db:
+        yield f"gain: up to {augmentation.gain_db:g} dB either way"
+    if noise := augmentation.noise:
+        minutes = sum(map(len, noise.recordings)) / data.split.sample_rate / 60
+        yield (
+            f"noise: under {noise.chance:.0%} of the clips, {noise.snr_db[0]:g} to "
+            f"{noise.snr_db[1]:g} dB below them, from {_figure(minutes)} min of "
+            f"{len(noise.recordings):,} of the folder's {counted(noise.found, 'recording')}"
+        )
 
 
 def _figure(value: float) -> str:

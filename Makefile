@@ -24,7 +24,7 @@ test: lint $(VENV)/.has-lm
 test-full: lint $(VENV)/.has-lm $(VENV)/.has-deepspeed
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "" $(ARGS)
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(VENV)/.has-lm
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bundle: $(BIN)/uv

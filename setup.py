@@ -7,6 +7,7 @@ from setuptools import find_packages, setup
 from setuptools.command.install import install
 
 HERE = Path(__file__).parent
+ONNX = ["onnx", "onnxruntime", "onnxscript", "transformers"]
 XLA = ["torch-xla==2.9.0", "torch==2.9.0", "torchaudio==2.9.0"]
 
 
@@ -75,16 +76,17 @@ setup(
         # kenlm does not build on Python 3.13. There the extra is empty, and --lm says why.
         "lm": [f'{name}; python_version < "3.13"' for name in ("flashlight-text==0.0.7", "kenlm")],
         "export": ["transformers"],
+        "onnx": ONNX,
         "parquet": ["pyarrow>=15"],
         "deepspeed": ["deepspeed", "ninja"],
-        "bench": ["transformers", "optax", "pyarrow"],
+        "bench": [*ONNX, "jiwer", "optax", "pyarrow"],
         "dev": [
             "pytest",
             "praatio>=6.2",
             "pympi-ling>=1.71",
             "pytest-xdist",
             "hypothesis",
-            "transformers",
+            *ONNX,
             "jiwer",
             "pyarrow",
             "tensorboardX",

@@ -104,3 +104,15 @@ def pretrained(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("pretrained")
     return {kind: write_pretrained(folder / f"{kind}.pt", kind) for kind in ("base", "large")}
+
+
+@pytest.fixture
+def w2v(capsys):
+    """Runs the command, and returns its status, output and standard error."""
+    from w2v_plugin.cli.main import main
+
+    def run(*words):
+        capsys.readouterr()
+        return main([str(word) for word in words]), *capsys.readouterr()
+
+    return run

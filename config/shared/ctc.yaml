@@ -26,8 +26,9 @@ criterion:
   _name: static_ctc
   wer_kenlm_model: null
   wer_lexicon: null
-  wer_lm_weight: 2.0
-  wer_word_score: -1.0
+  wer_open_vocabulary: false
+  wer_lm_weight: null # 2, or the open search's own
+  wer_word_score: null # -1, or the open search's own
 
 optimization:
   sentence_avg: true

@@ -2,23 +2,11 @@ import pytest
 
 from tests.decode.models import Oracle
 from tests.decode.ngrams import write_arpa
-from w2v_plugin.cli.main import main
 
 
 @pytest.fixture(scope="session")
 def oracle(tmp_path_factory):
     return Oracle(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def w2v(capsys):
-    """Runs the command, and returns its status, output and standard error."""
-
-    def run(*words):
-        capsys.readouterr()
-        return main([str(word) for word in words]), *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

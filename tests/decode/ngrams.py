@@ -1,4 +1,19 @@
-"""Small language models for tests."""
+"""Small language models, and sketches of a network's output."""
+
+import numpy as np
+
+from w2v_plugin.corpus.vocabulary import Vocabulary
+
+LETTERS = Vocabulary(("<s>", "|", "a", "b", "c"))
+
+
+def hear(frames, vocabulary=LETTERS):
+    """Log-probabilities from a sketch: `.` is a blank, and `ab` a frame of 60% a and 40% b."""
+    chances = np.full((len(frames.split()), len(vocabulary)), 1e-9)
+    for row, frame in zip(chances, frames.split(), strict=True):
+        ids = [vocabulary.blank if s == "." else vocabulary.symbols.index(s) for s in frame]
+        row[ids] = [0.6, 0.4] if len(ids) == 2 else 1
+    return np.log(chances)
 
 
 def write_arpa(path, unigrams, bigrams=None):

@@ -115,3 +115,30 @@ def test_a_clip_that_cannot_be_read_gives_no_score(w2v, oracle, clips):
     soundfile.write(clips[2], [float("nan")] * 9000, 16000, "FLOAT")
     status, out, errors = w2v("evaluate", oracle.folder, write_split(clips, "ABCA"))
     assert (status, out) == (1, "") and "valid.tsv:4" in errors
+
+
+def test_intervals_hold_the_rates_and_a_wrong_label_heads_the_suspects(w2v, oracle, clips):
+    references = [*map(oracle.text, clips)]
+    references[1], references[2] = references[1][:-1] + "AC", references[3]
+    data, table = write_split(clips, references), clips[0].parent / "out.tsv"
+    out = w2v("evaluate", oracle.folder, data, "--suspects", 1, "--hypotheses", table)[1]
+    _, *bounds = figures(out, "95%")
+    assert bounds[0] < figures(out, "WER")[0] < bounds[1]
+    assert bounds[2] < figures(out, "CER")[0] < bounds[3]
+    assert re.fullmatch(
+        r"valid.tsv:4 \(2.wav\): doubt .*\n.*\n.*\n", out.split("disbelieves:\n")[1]
+    )
+    rows = csv.DictReader(table.read_text().splitlines(), delimiter="\t")
+    doubts = [float(row["doubt"]) for row in rows]
+    assert doubts[0] == doubts[3] == 0 and doubts[2] > doubts[1]
+    assert w2v("evaluate", oracle.folder, data, "--hypotheses", table)[0] == 0
+
+
+def test_the_open_search_is_tuned_and_compared_with_greedy(w2v, oracle, clips, lm):
+    data = write_split(clips, [oracle.text(clip) for clip in clips])
+    options = "--lm", lm, "--open-vocabulary"
+    usual = w2v("evaluate", oracle.folder, data, *options)[1]
+    assert figures(usual, "WER")[0] > 0 and "Without the language model: WER 0.00%" in usual
+    assert re.search(r"change in WER: \+[\d.]+ to \+", usual)
+    tuned = w2v("evaluate", oracle.folder, data, *options, "--tune", "valid")[1]
+    assert figures(tuned, "WER")[0] < figures(usual, "WER")[0]

@@ -1,4 +1,3 @@
-import gzip
 import sys
 from itertools import groupby, product
 from pathlib import Path
@@ -6,26 +5,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.decode.ngrams import write_arpa
+from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.corpus.vocabulary import Vocabulary
-from w2v_plugin.decode.lm import BeamDecoder
+from w2v_plugin.decode.lexicon_search import LexiconSearch
 from w2v_plugin.errors import InputError
 
 kenlm = pytest.importorskip("kenlm")
 pytest.importorskip("flashlight.lib.text.decoder")
 
-LETTERS = Vocabulary(("<s>", "|", "a", "b", "c"))
 # The `arpa` fixture after KenLM 0.3.0's `build_binary probing`, `trie` and `-v`.
 BINARIES = Path(__file__).with_name("binaries")
-
-
-def hear(frames, vocabulary=LETTERS):
-    """Log-probabilities from a sketch: `.` is a blank, and `ab` a frame of 60% a and 40% b."""
-    chances = np.full((len(frames.split()), len(vocabulary)), 1e-9)
-    for row, frame in zip(chances, frames.split(), strict=True):
-        ids = [vocabulary.blank if s == "." else vocabulary.symbols.index(s) for s in frame]
-        row[ids] = [0.6, 0.4] if len(ids) == 2 else 1
-    return np.log(chances)
 
 
 @pytest.fixture
@@ -46,7 +35,7 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, weight, word_sc
             allowed.append(frames)
             texts.append(text)
     prior = np.array([weight * model.score(t) + word_score * len(t.split()) for t in texts])
-    decoder = BeamDecoder(vocabulary, path, 1000, weight, word_score)
+    decoder = LexiconSearch(vocabulary, path, 1000, weight, word_score)
     for seed in range(15):
         log_probs = np.log(np.random.default_rng(seed).dirichlet(np.ones(4), size=6))
         scores = log_probs[np.arange(6), np.array(allowed)].sum(1) + prior
@@ -55,25 +44,25 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, weight, word_sc
 
 def test_context_overrules_a_close_call_and_words_keep_their_frames(arpa):
     log_probs = hear(". b b | . a . bc . .")
-    assert BeamDecoder(LETTERS, arpa, weight=0).text(log_probs) == "b ab"
-    assert [word[:4] for word in BeamDecoder(LETTERS, arpa).words(log_probs)] == [
+    assert LexiconSearch(LETTERS, arpa, weight=0).text(log_probs) == "b ab"
+    assert [word[:4] for word in LexiconSearch(LETTERS, arpa).words(log_probs)] == [
         ("b", 1, 3, pytest.approx(1)),
         ("ac", 5, 8, pytest.approx(0.4)),
     ]
 
 
 def test_no_frames_and_silence_give_no_words(arpa):
-    decoder = BeamDecoder(LETTERS, arpa)
+    decoder = LexiconSearch(LETTERS, arpa)
     assert decoder.text(hear("")) == decoder.text(hear(". . .")) == ""
 
 
 def test_the_blank_may_be_any_symbol(arpa):
     vocabulary = Vocabulary(("a", "b", "c", "|", "[PAD]"), blank=4)
-    assert BeamDecoder(vocabulary, arpa).text(hear("b . | a bc", vocabulary)) == "b ac"
+    assert LexiconSearch(vocabulary, arpa).text(hear("b . | a bc", vocabulary)) == "b ac"
 
 
 def test_a_long_recording_is_searched_in_parts_without_cutting_a_word(arpa):
-    words = BeamDecoder(LETTERS, arpa, beam=5).words(hear("a . . . . b | " * 1200))
+    words = LexiconSearch(LETTERS, arpa, beam=5).words(hear("a . . . . b | " * 1200))
     assert [word[:3] for word in words] == [("ab", 7 * i, 7 * i + 6) for i in range(1200)]
 
 
@@ -82,18 +71,18 @@ def test_a_long_recording_is_searched_in_parts_without_cutting_a_word(arpa):
 def test_the_letter_case_is_matched(tmp_path, model_case, lm_case):
     vocabulary = Vocabulary(("<s>", "|", *model_case("abc")))
     path = write_arpa(tmp_path / "lm.arpa", {lm_case("ab"): -3, lm_case("ac"): -1})
-    assert BeamDecoder(vocabulary, path).text(hear("a bc |")) == model_case("ac")
+    assert LexiconSearch(vocabulary, path).text(hear("a bc |")) == model_case("ac")
 
 
 def test_words_outside_the_alphabet_are_counted(tmp_path, caplog):
-    decoder = BeamDecoder(LETTERS, write_arpa(tmp_path / "lm.arpa", {"ab": -1, "zoo": -1}))
+    decoder = LexiconSearch(LETTERS, write_arpa(tmp_path / "lm.arpa", {"ab": -1, "zoo": -1}))
     assert decoder.known_words == {"ab"}
     assert "1 of 2 words" in caplog.text and "zoo" in caplog.text
 
 
 def test_a_lexicon_limits_the_words_and_matches_case(arpa, tmp_path):
     (tmp_path / "lexicon").write_text("AC\tA C |\n\nB B |\n")
-    decoder = BeamDecoder(LETTERS, arpa, lexicon=tmp_path / "lexicon")
+    decoder = LexiconSearch(LETTERS, arpa, lexicon=tmp_path / "lexicon")
     assert decoder.known_words == {"ac", "b"}
     assert decoder.text(hear("a bc |")) == "ac"
 
@@ -102,59 +91,42 @@ def test_a_lexicon_turns_phones_into_words(tmp_path):
     phones = Vocabulary(("<s>", "T", "U", "O"), post_process="none")
     path = write_arpa(tmp_path / "lm.arpa", {"two": -2, "too": -1, "oh": -1}, {"oh two": -0.1})
     (tmp_path / "lexicon").write_text("two T U\ntoo T U\noh O\n")
-    decoder = BeamDecoder(phones, path, lexicon=tmp_path / "lexicon")
+    decoder = LexiconSearch(phones, path, lexicon=tmp_path / "lexicon")
     words = decoder.words(hear("T U . O . T . U", phones))
     assert [word[:3] for word in words] == [("too", 0, 2), ("oh", 3, 4), ("two", 5, 8)]
 
 
 def test_a_binary_without_its_words_is_refused():
     with pytest.raises(InputError, match="without -v"):
-        BeamDecoder(LETTERS, BINARIES / "no_words.kenlm")
+        LexiconSearch(LETTERS, BINARIES / "no_words.kenlm")
 
 
 @pytest.mark.parametrize("kind", ["probing", "trie"])
 def test_a_binary_gives_the_same_words(kind):
-    decoder = BeamDecoder(LETTERS, BINARIES / f"{kind}.kenlm")
+    decoder = LexiconSearch(LETTERS, BINARIES / f"{kind}.kenlm")
     assert decoder.known_words == {"ab", "ac", "b"}
     assert decoder.text(hear("b | a bc")) == "b ac"
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (gzip.compress, "Unpack"),
-        (lambda data: b"", "lists no words"),
-        (lambda data: b"some sentences\n", "lists no words"),
-        (lambda data: data[:-25], "KenLM cannot load"),
-        (lambda data: data.replace(b"ac", b"\xe9"), "not UTF-8"),
-        (lambda data: data.replace(b"\ta", b"\tx").replace(b"\tb\t", b"\ty\t"), "no word that"),
-    ],
-)
-def test_a_bad_file_is_refused_by_name(arpa, damage, message):
-    arpa.write_bytes(damage(arpa.read_bytes()))
-    with pytest.raises(InputError, match=f"lm.arpa.*{message}"):
-        BeamDecoder(LETTERS, arpa)
 
 
 @pytest.mark.parametrize(("line", "message"), [("ax a x |", "no symbol 'x'"), ("ab", "no spell")])
 def test_a_bad_lexicon_is_refused_by_line(arpa, tmp_path, line, message):
     (tmp_path / "lexicon").write_text(f"b b |\n{line}\n")
     with pytest.raises(InputError, match=f"lexicon:2: .*{message}"):
-        BeamDecoder(LETTERS, arpa, lexicon=tmp_path / "lexicon")
+        LexiconSearch(LETTERS, arpa, lexicon=tmp_path / "lexicon")
 
 
 @pytest.mark.parametrize("setting", [{"beam": 0}, {"weight": -1}, {"word_score": float("nan")}])
 def test_bad_settings_are_refused(arpa, setting):
     with pytest.raises(InputError, match="must be"):
-        BeamDecoder(LETTERS, arpa, **setting)
+        LexiconSearch(LETTERS, arpa, **setting)
 
 
 def test_word_pieces_ask_for_a_lexicon(arpa):
     with pytest.raises(InputError, match="Give a lexicon"):
-        BeamDecoder(Vocabulary(("<s>", "▁a", "b"), post_process="sentencepiece"), arpa)
+        LexiconSearch(Vocabulary(("<s>", "▁a", "b"), post_process="sentencepiece"), arpa)
 
 
 def test_a_missing_extra_is_named(arpa, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashlight.lib.text.decoder", None)
     with pytest.raises(InputError, match="`lm` extra"):
-        BeamDecoder(LETTERS, arpa)
+        LexiconSearch(LETTERS, arpa)

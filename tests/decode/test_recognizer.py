@@ -13,7 +13,7 @@ from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.decode import acoustic
 from w2v_plugin.decode.batches import fitted_batches
-from w2v_plugin.decode.lm import BeamDecoder
+from w2v_plugin.decode.lexicon_search import LexiconSearch
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.errors import InputError
 
@@ -131,7 +131,7 @@ def test_a_long_file_that_fails_late_leaves_nothing_behind(oracle, recognizer, t
 def test_a_language_model_searches_the_same_log_probabilities(oracle, lm, device):
     settings = {"beam": 20, "lm_weight": 0.5, "word_score": 1.0}
     recognizer = Recognizer.load(oracle.folder, device=device.type, lm=lm, **settings)
-    decoder = BeamDecoder(recognizer.vocabulary, lm, *settings.values())
+    decoder = LexiconSearch(recognizer.vocabulary, lm, *settings.values())
     clips = [noise(1), noise(2, 1)]
     *transcripts, empty = recognizer.transcribe([*clips, noise(0.01)])
     assert [t.text for t in transcripts] == [decoder.text(oracle.log_probs(c)) for c in clips]

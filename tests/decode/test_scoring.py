@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+from w2v_plugin.decode.scoring import Errors, character_errors, interval, total, word_errors
 
 texts = st.lists(st.sampled_from(["a", "b", "ab", "è", "猫"]), max_size=8).map(" ".join)
 
@@ -27,3 +27,16 @@ def test_counts_and_rates_are_jiwers(pairs):
         assert ours.substitutions == theirs.substitutions
         assert (ours.deletions, ours.insertions) == (theirs.deletions, theirs.insertions)
         assert ours.percent == pytest.approx(100 * rate)
+
+
+def test_the_interval_is_that_of_theory_for_independent_clips():
+    clips = [Errors(1, 1)] * 300 + [Errors(1)] * 700
+    half = 196 * (0.3 * 0.7 / 1000) ** 0.5
+    assert interval(clips) == pytest.approx((30 - half, 30 + half), abs=0.3)
+    low, high = interval([Errors(10, 10)] * 30 + [Errors(10)] * 70)  # the same errors, in clusters
+    assert high - low == pytest.approx(2 * half * 10**0.5, rel=0.15)
+
+
+def test_a_change_is_paired_clip_by_clip():
+    before = [Errors(10, n % 9 + 1) for n in range(50)]
+    assert interval([Errors(10, n % 9) for n in range(50)], before) == (-10, -10)

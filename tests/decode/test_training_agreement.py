@@ -50,3 +50,10 @@ def test_language_model_scores_agree(w2v, data):
     out = w2v("evaluate", checkpoint, data, "--lm", lm, "--lm-weight", 0.5, "--word-score", -1)[1]
     assert_agrees(out, logged)
     assert f"Without the language model: WER {logged['raw_wer']:.2f}%" in out
+
+
+def test_the_open_search_has_the_same_defaults_in_validation(w2v, data, lm):
+    options = f"criterion.wer_kenlm_model={lm}", "criterion.wer_open_vocabulary=true"
+    checkpoint, logged = trained(data, "base", *options)
+    assert_agrees(w2v("evaluate", checkpoint, data, "--lm", lm, "--open-vocabulary")[1], logged)
+    assert logged["wer"] != logged["raw_wer"]

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.decode.models import write_audio
+from tests.decode.models import noise, write_audio
 from w2v_plugin.decode.recognizer import Recognizer
 
 
@@ -112,3 +113,32 @@ def test_options_that_cannot_be_met_are_refused(
     assert (status, out) == (1, "")
     assert any(part in errors for part in message.split("|"))
     assert not (tmp_path / "out").exists()
+
+
+def test_hot_words_come_from_flags_or_a_file(w2v, oracle, tmp_path):
+    audio, listed = write_audio(tmp_path / "a.wav", 2), tmp_path / "names.txt"
+    listed.write_bytes("Cab\r\n\r\nabba \r\n".encode("utf-16"))
+    command = "transcribe", oracle.folder, audio
+    out = w2v(*command, "--hot-word", "cab", "--hot-word", "ABBA")[1]
+    assert out.count("CAB ") + out.count("ABBA") > 1 + oracle.text(audio).count("CAB ")
+    assert w2v(*command, "--hot-words", listed)[1] == out
+    assert w2v(*command, "--hot-words", listed, "--hot-word-score", 0)[1] == w2v(*command)[1]
+    listed.write_text("cab\nabba, baba")
+    assert "names.txt:2: 'abba, baba' looks like several" in w2v(*command, "--hot-words", listed)[2]
+
+
+def test_a_models_own_language_model_is_offered(w2v, oracle, lm, tmp_path, caplog):
+    model, audio = shutil.copytree(oracle.folder, tmp_path / "m"), write_audio(tmp_path / "a.wav")
+    (model / "language_model").mkdir()
+    shutil.copy(lm, model / "language_model")
+    greedy = w2v("transcribe", model, audio)[1]
+    advice = caplog.messages[-1].partition("To use it: ")[2].split()
+    out = w2v("transcribe", model, audio, *advice)[1]
+    assert greedy != out == w2v("transcribe", model, audio, "--lm", lm, "--open-vocabulary")[1]
+
+
+def test_a_long_silence_leaves_the_words_beside_it_alone(oracle):
+    audio = np.append(noise(1), np.zeros(600_000, "f4"))
+    result = Recognizer.load(oracle.folder).transcribe(audio)
+    assert result.text == oracle.text(audio[: 80 * 320 + 80])  # with 0.6 s of the silence
+    assert result.duration == 38.5 and result.text != oracle.text(audio)

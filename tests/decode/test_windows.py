@@ -1,35 +1,46 @@
+from itertools import groupby
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from w2v_plugin.decode.greedy import collapse
+from w2v_plugin.decode.silences import LONG
 from w2v_plugin.decode.windows import OVERLAP, WINDOW, Emissions, cut, join
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 SMALL_HOP = Architecture(conv_layers=((8, 5, 4),))
+SILENCES = st.lists(st.tuples(st.integers(0, 20_000), st.integers(500, 9000)), max_size=3)
 
 
-@settings(derandomize=True, max_examples=60)
-@given(st.integers(5, 30_000), st.integers(50, 40_000))
-@example(3001 * 4, 1000)
-@example(3001 * 4 + 1, 1000)
-@example(3400 * 4 + 1, 1000)
-@example(3401 * 4 + 1, 1000)
-def test_cutting_and_joining_gives_every_frame_once(samples, block):
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.integers(5, 30_000), st.integers(50, 40_000), SILENCES)
+@example(3001 * 4, 1000, [])
+@example(3001 * 4 + 1, 1000, [])
+@example(3400 * 4 + 1, 1000, [])
+@example(3401 * 4 + 1, 1000, [])
+@example(20_000, 1000, [(3400, 2000)])  # it starts in an overlap
+def test_cutting_and_joining_gives_every_frame_once(samples, block, silences):
     """The stand-in for the network answers each frame with the first sample that it sees."""
-    audio = np.arange(samples, dtype=np.float32)
-    outputs = []
-    for window in cut(np.split(audio, range(block, samples, block)), SMALL_HOP):
-        frames = window[::4][: SMALL_HOP.frames(len(window))]
+    audio = np.random.default_rng(0).choice([-1, 1], samples) * np.linspace(1, 2, samples)
+    for start, length in silences:
+        audio[start : start + length] = 0
+    outputs, windows = [], list(cut(np.split(audio, range(block, samples, block)), SMALL_HOP))
+    for window in windows:
+        frames = window.audio[::4][: SMALL_HOP.frames(len(window.audio))]
         outputs.append(Emissions(frames, frames, frames[:, None]))
-    for part in join(outputs)[:3]:
-        np.testing.assert_array_equal(part.ravel(), 4 * np.arange(SMALL_HOP.frames(samples)))
+    for part in join(outputs, [window.start for window in windows])[:3]:
+        np.testing.assert_array_equal(part.ravel(), audio[::4][: SMALL_HOP.frames(samples)])
+    assert sum(window.fresh for window in windows) == samples
+    for window in windows:  # none has both sound and a long silence
+        longest = max((len(list(run)) for x, run in groupby(window.audio) if not x), default=0)
+        assert longest <= 4 * (LONG + 10) or np.count_nonzero(window.audio) == 0
 
 
 def test_a_minute_goes_through_whole_and_more_does_not():
     def lengths(seconds):
-        return [len(w) for w in cut([np.zeros(16000, np.float32)] * seconds, Architecture())]
+        return [len(w.audio) for w in cut([np.zeros(16000, np.float32)] * seconds, Architecture())]
 
     assert lengths(60) == [960_000]
     assert max(lengths(61)) == 320_080
@@ -40,5 +51,5 @@ def test_a_minute_goes_through_whole_and_more_does_not():
 def test_a_letter_that_two_windows_place_differently_is_written_once(place, shift):
     left, right = np.zeros((2, WINDOW), dtype=int)
     left[WINDOW - OVERLAP + place] = right[place + shift] = 5
-    joined = join([Emissions(path, path, None) for path in (left, right)])
+    joined = join([Emissions(path, path, None) for path in (left, right)], [0, 800])
     assert collapse(joined.best, 0) == [5]

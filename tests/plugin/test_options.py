@@ -32,6 +32,7 @@ TRIALS = {
     "criterion.post_process": "none",
     "criterion.wer_kenlm_model": "lost.arpa",
     "criterion.wer_lexicon": "lost.txt",
+    "criterion.wer_open_vocabulary": True,
     "model.w2v_path": "lost.pt",
     "model.blank": 0,
     "model.no_pretrained_weights": True,

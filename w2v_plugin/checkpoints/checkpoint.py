@@ -43,6 +43,7 @@ class Checkpoint:
     revision: str | None = None
     language: str | None = None
     base: str | None = None
+    has_language_model: bool = False  # in a transformers folder
 
 
 def without(

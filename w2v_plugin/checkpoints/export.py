@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from w2v_plugin.checkpoints import to_adapter, to_fairseq, to_transformers
+from w2v_plugin.checkpoints import to_adapter, to_fairseq, to_onnx, to_transformers
+from w2v_plugin.checkpoints.card import write_card
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, normalizes, require_vocabulary
 from w2v_plugin.checkpoints.languages import check_code
 from w2v_plugin.checkpoints.load import load_checkpoint
@@ -22,6 +23,7 @@ from w2v_plugin.errors import InputError
 
 # Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
 _TOLERANCE = 5e-4
+_INT8_TOLERANCE = 0.5  # only a broken graph is further off; real speech shows what rounding costs
 _PROBE_FRAMES = 100
 _STAGING = ".w2v-export-"
 
@@ -32,14 +34,22 @@ def export(
     target: str,
     blank: str | None = None,
     language: str | None = None,
+    int8: bool = False,
 ) -> tuple[Path, float]:
     """The path written, and the largest difference between its logits and ours."""
-    if target != "fairseq":
+    if int8 and target != "onnx":
+        raise InputError("--int8 is for --to onnx. Leave it out.")
+    is_folder = target in ("transformers", "onnx")
+    if target == "onnx":
+        to_onnx.require_libraries()
+        if out.suffix == ".onnx":
+            raise InputError(f"{out}: name a folder, which gets the model and its vocabulary.")
+    elif target != "fairseq":
         to_transformers.require_library()
     elif out.suffix != ".pt":
         out = out / "model.pt"
     if target != "mms-adapter" or not out.is_dir():
-        _refuse_existing(out, may_be_empty=target == "transformers")
+        _refuse_existing(out, may_be_empty=is_folder)
 
     is_file = os.path.isfile(os.path.expanduser(source))
     checkpoint = load_checkpoint(source, blank, None if is_file else language)
@@ -61,9 +71,12 @@ def export(
         checkpoint, vocabulary=vocabulary, normalize=normalizes(checkpoint, source)
     )
     probe = _probe(checkpoint)
-    ours = _logits(checkpoint, vocabulary, probe)
+    # An ONNX graph is traced at the first length, and has to be right at others.
+    shorter = probe[: len(probe) * 3 // 7], probe[: checkpoint.architecture.receptive_field]
+    probes = [probe, *shorter] if target == "onnx" else [probe]
+    ours = _logits(checkpoint, vocabulary, probes)
 
-    folder = out if target == "transformers" else out.parent
+    folder = out if is_folder else out.parent
     folder.mkdir(parents=True, exist_ok=True)
     # Inside the target, so that the files move within one file system.
     with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
@@ -71,22 +84,36 @@ def export(
         if target == "transformers":
             to_transformers.write(checkpoint, vocabulary, staging)
             theirs = to_transformers.run(staging, checkpoint, probe, vocabulary)
+            write_card(source, staging)
+        elif target == "onnx":
+            to_onnx.write(checkpoint, vocabulary, staging, probe)
+            theirs = to_onnx.run(staging, checkpoint, probes)
         elif target == "mms-adapter":
             to_adapter.write(checkpoint, vocabulary, staging, out)
             theirs = to_adapter.run(staging, checkpoint, probe, vocabulary)
         else:
             to_fairseq.write(checkpoint, vocabulary, staging, out)
             theirs = to_fairseq.run(staging / out.name, probe, vocabulary)
-        difference = float((theirs - ours).abs().max()) if theirs.shape == ours.shape else torch.inf
-        if not difference <= _TOLERANCE * max(1.0, float(ours.abs().max())):
-            raise InputError(
-                f"{out}: not written, because {target} gives logits that differ from ours by "
-                f"{difference:.2g}. Please report this, with the output of `w2v doctor`."
-            )
+        difference = _difference(theirs, ours, _TOLERANCE, out, target)
+        if int8:
+            to_onnx.quantise(staging)
+            theirs = to_onnx.run(staging, checkpoint, probes)
+            difference = _difference(theirs, ours, _INT8_TOLERANCE, out, "int8")
         # The file that makes the result loadable moves last.
-        for file in sorted(staging.iterdir(), key=lambda f: f.name in ("config.json", out.name)):
+        last = "config.json", to_onnx.MODEL, out.name
+        for file in sorted(staging.iterdir(), key=lambda f: f.name in last):
             os.replace(file, folder / file.name)
     return out, difference
+
+
+def _difference(theirs: Tensor, ours: Tensor, tolerance: float, out: Path, target: str) -> float:
+    difference = float((theirs - ours).abs().max()) if theirs.shape == ours.shape else torch.inf
+    if not difference <= tolerance * max(1.0, float(ours.abs().max())):
+        raise InputError(
+            f"{out}: not written, because {target} gives logits that differ from ours by "
+            f"{difference:.2g}. Please report this, with the output of `w2v doctor`."
+        )
+    return difference
 
 
 def _without_overwritten(vocabulary: Vocabulary) -> Vocabulary:
@@ -120,7 +147,7 @@ def _probe(checkpoint: Checkpoint) -> Tensor:
     return noise * torch.linspace(0.2, 1.0, samples) + 0.2
 
 
-def _logits(checkpoint: Checkpoint, vocabulary: Vocabulary, probe: Tensor) -> Tensor:
+def _logits(checkpoint: Checkpoint, vocabulary: Vocabulary, probes: list[Tensor]) -> Tensor:
     model = CtcModel(checkpoint, vocabulary, bool(checkpoint.normalize), None).eval()
     with torch.no_grad():
-        return model(probe[None])[0][0]
+        return torch.cat([model(probe[None])[0][0] for probe in probes])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,23 @@ from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-Folder = Callable[[str], Path | None]  # a file's name -> its local path, or None if it is absent
+LANGUAGE_MODEL = "language_model"  # the folder in which transformers saves one beside a model
 _TIMEOUT_SECONDS = 10
 
 
+@dataclass(frozen=True)
+class Folder:
+    fetch: Callable[[str], Path | None]
+    language_model: list[str]  # the names of the files in that folder
+
+    def __call__(self, name: str) -> Path | None:
+        """The file's local path, or None if it is absent."""
+        return self.fetch(name)
+
+
 def local_folder(path: Path) -> Folder:
-    return lambda name: path / name if (path / name).is_file() else None
+    inside = sorted(file.name for file in path.glob(f"{LANGUAGE_MODEL}/*"))
+    return Folder(lambda name: path / name if (path / name).is_file() else None, inside)
 
 
 def hub_folder(name: str) -> tuple[Folder, str | None]:
@@ -79,7 +91,8 @@ def hub_folder(name: str) -> tuple[Folder, str | None]:
         except Exception as error:
             raise explain(error) from None
 
-    return fetch, info.sha
+    inside = sorted(Path(file).name for file in present if file.startswith(f"{LANGUAGE_MODEL}/"))
+    return Folder(fetch, inside), info.sha
 
 
 def read_json(path: Path | None) -> dict[str, Any]:

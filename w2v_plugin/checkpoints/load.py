@@ -40,10 +40,11 @@ def load_checkpoint(
     if is_hub_name(source):
         folder, revision = hub_folder(str(source))
         model = from_transformers(folder, source, blank, language, shared)
-        model = replace(model, revision=revision)
+        model = replace(model, revision=revision, has_language_model=bool(folder.language_model))
     elif path.is_dir():
         _check_folder(path)
-        model = from_transformers(local_folder(path), path, blank, language, shared)
+        model = from_transformers(folder := local_folder(path), path, blank, language, shared)
+        model = replace(model, has_language_model=bool(folder.language_model))
     elif path.exists():
         if blank is not None:
             raise InputError(f"{path} records its blank. Leave model.blank or --blank out.")

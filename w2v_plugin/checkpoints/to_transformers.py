@@ -23,7 +23,17 @@ def require_library() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise InputError(
             "the export is checked with transformers, which is not installed. "
-            "Install the extra: uv pip install 'w2v_plugin[export]'"
+            "Install this package with its `export` extra."
+        )
+
+
+def require_type(checkpoint: Checkpoint, out: Path) -> None:
+    from transformers import CONFIG_MAPPING
+
+    if (kind := renames_of(checkpoint.architecture).config()["model_type"]) not in CONFIG_MAPPING:
+        raise InputError(
+            f"{out}: not written, because this transformers is too old to check a model of the "
+            f"type {kind}. Upgrade it: uv pip install --upgrade transformers"
         )
 
 
@@ -68,8 +78,12 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
         del tokenizer["word_delimiter_token"]
         _write_json(folder / renames.alphabet_file, _whole_tokenizer(tokens))
     else:
-        _write_json(folder / renames.alphabet_file, _numbered(tokens))
+        write_vocabulary(vocabulary, folder / renames.alphabet_file)
     _write_json(folder / "tokenizer_config.json", tokenizer)
+
+
+def write_vocabulary(vocabulary: Vocabulary, path: Path) -> None:
+    _write_json(path, _numbered(_tokens(vocabulary)))
 
 
 def write_language(
@@ -86,13 +100,9 @@ def write_language(
 
 def run(folder: Path, checkpoint: Checkpoint, probe: Tensor, vocabulary: Vocabulary) -> Tensor:
     """transformers' logits (frames, symbols), once its loading and its spelling prove right."""
-    from transformers import CONFIG_MAPPING, AutoModelForCTC, AutoProcessor
+    from transformers import AutoModelForCTC, AutoProcessor
 
-    if (kind := renames_of(checkpoint.architecture).config()["model_type"]) not in CONFIG_MAPPING:
-        raise InputError(
-            f"{folder.parent}: not written, because this transformers is too old to check a model "
-            f"of the type {kind}. Upgrade it: uv pip install --upgrade transformers"
-        )
+    require_type(checkpoint, folder.parent)
     model, report = AutoModelForCTC.from_pretrained(folder, output_loading_info=True)
     if checkpoint.language:
         model.load_adapter(checkpoint.language)

@@ -1,4 +1,4 @@
-"""`w2v export`: write a model for transformers or stock fairseq."""
+"""`w2v export`: write a model for transformers, onnxruntime or stock fairseq."""
 
 from __future__ import annotations
 
@@ -23,15 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         required=True,
-        choices=("transformers", "fairseq", "mms-adapter"),
+        choices=("transformers", "onnx", "fairseq", "mms-adapter"),
         help="the library that will load it, or only a language's small file for transformers",
+    )
+    parser.add_argument(
+        "--int8", action="store_true", help="for onnx: smaller, and faster on a CPU"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.export import export
 
-    path, difference = export(args.model, args.out, args.to, args.blank, args.language)
-    library = "fairseq" if args.to == "fairseq" else "transformers"
+    path, difference = export(args.model, args.out, args.to, args.blank, args.language, args.int8)
+    library = {"fairseq": "fairseq", "onnx": "onnxruntime"}.get(args.to, "transformers")
     print(f"Wrote {path}. In {library} its logits are within {difference:.1e} of ours.")
     return 0

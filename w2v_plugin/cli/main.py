@@ -18,7 +18,10 @@ COMMANDS = {
     "train": "fine-tune a model, with a recipe and a device chosen for you",
     "transcribe": "turn audio into text or subtitles",
     "evaluate": "score a model on a split",
-    "export": "write a model for transformers or stock fairseq",
+    "lm": "build an n-gram language model from plain text",
+    "align": "find the times of the words of a known text",
+    "average": "average the best or last checkpoints of a run",
+    "export": "write a model for transformers, onnxruntime or stock fairseq",
     "doctor": "check that this machine trains correctly",
 }
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from w2v_plugin.cli import prepare_values as values
 from w2v_plugin.errors import InputError
@@ -20,6 +20,9 @@ from w2v_plugin.prepare.options import (
     SplitOptions,
     TextOptions,
 )
+
+if TYPE_CHECKING:
+    from w2v_plugin.prepare.aligned import Aligner
 
 _Add = Callable[..., argparse.Action]
 
@@ -38,8 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace files that OUT already holds")
     add("--skip-bad", action="store_true", help="leave out broken clips, and list them")
     add("--convert", action="store_true", help="copy the audio into OUT as 16 kHz mono FLAC")
+    add(
+        "--align",
+        metavar="MODEL",
+        help="cut recordings of over --max-seconds (or 15) and their texts, with this recogniser",
+    )
     _add_reading(parser.add_argument_group("reading the sources").add_argument)
-    _add_cleaning(parser.add_argument_group("cleaning the text").add_argument)
+    add_cleaning(parser.add_argument_group("cleaning the text").add_argument)
     _add_filters(parser.add_argument_group("leaving clips out; each is listed").add_argument)
     _add_splitting(parser.add_argument_group("dividing into splits").add_argument)
 
@@ -80,7 +88,7 @@ def _add_reading(add_any: _Add) -> None:
     )
 
 
-def _add_cleaning(add: _Add) -> None:
+def add_cleaning(add: _Add) -> None:
     add("--case", choices=("lower", "upper", "keep"), default="lower", help="default: lower")
     add(
         "--turkish-i",
@@ -149,11 +157,31 @@ def run(args: argparse.Namespace) -> int:
 
     given |= {"text": build(TextOptions), "split": build(SplitOptions)}
     given |= {"filters": build(FilterOptions)}
-    report = prepare(_sources(args), args.out, build(Options))
+    align = None if args.align is None else _aligner(args.align)
+    report = prepare(_sources(args), args.out, build(Options), align)
     # The alphabet may hold letters that the terminal's encoding lacks.
     encoding = sys.stdout.encoding or "utf-8"
     print(report.encode(encoding, "backslashreplace").decode(encoding))
     return 0
+
+
+def _aligner(model: str) -> Aligner:
+    from w2v_plugin.decode.recognizer import Recognizer
+    from w2v_plugin.prepare.aligned import Part
+
+    recognizer = Recognizer.load(model)
+
+    def align(audio: str, text: str) -> list[Part]:
+        alignment = recognizer.align(audio, text)
+        spaces = [*(before for before, _ in alignment.spaced()), ""][1:]
+        words = zip(alignment.words, spaces, strict=True)
+        parts = [
+            Part(word.text + space, word.start, word.end, word.spoken) for word, space in words
+        ]
+        parts += [Part("", start, end, False) for start, end in alignment.extra]
+        return sorted(parts, key=lambda part: (part.start, part.end))
+
+    return align
 
 
 def _sources(args: argparse.Namespace) -> list[tuple[Path, SourceOptions]]:

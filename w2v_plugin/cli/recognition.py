@@ -1,19 +1,25 @@
-"""The options and the progress bar that `transcribe` and `evaluate` share."""
+"""The options and the progress bar that `transcribe`, `evaluate` and `align` share."""
 
 from __future__ import annotations
 
 import argparse
+import logging
+import re
+import shlex
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from w2v_plugin.decode.lm import DEFAULT_BEAM, DEFAULT_WEIGHT, DEFAULT_WORD_SCORE
+from w2v_plugin.decode.search import HOT_WORD_SCORE, LEXICON, OPEN
 from w2v_plugin.device_names import DEVICE_NAMES
+from w2v_plugin.errors import InputError
 
 if TYPE_CHECKING:
     from w2v_plugin.decode.recognizer import Recognizer
+
+logger = logging.getLogger(__name__)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,16 +30,27 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bf16", action="store_true", help="multiply in bfloat16; close calls may change"
     )
-    group = parser.add_argument_group("language model")
-    group.add_argument("--lm", type=Path, metavar="FILE", help="an ARPA file or a KenLM binary")
-    group.add_argument(
-        "--lexicon", type=Path, metavar="FILE", help="words and spellings (default: generated)"
+
+
+def add_search_arguments(parser: argparse.ArgumentParser) -> None:
+    def defaults(name: str) -> str:
+        return f"default: {getattr(LEXICON, name):g}, or {getattr(OPEN, name):g} if open"
+
+    add = parser.add_argument_group("language model").add_argument
+    add("--lm", type=Path, metavar="FILE", help="an ARPA file, a KenLM binary, or their folder")
+    add(
+        "--open-vocabulary",
+        action="store_true",
+        help="spell out the words that the language model lacks (recommended)",
     )
-    group.add_argument("--beam", type=int, metavar="N", help=f"default: {DEFAULT_BEAM}")
-    group.add_argument("--lm-weight", type=float, metavar="X", help=f"default: {DEFAULT_WEIGHT}")
-    group.add_argument(
-        "--word-score", type=float, metavar="X", help=f"default: {DEFAULT_WORD_SCORE}"
-    )
+    add("--lexicon", type=Path, metavar="FILE", help="words and spellings (default: generated)")
+    add("--beam", type=int, metavar="N", help=defaults("beam"))
+    add("--lm-weight", type=float, metavar="X", help=defaults("weight"))
+    add("--word-score", type=float, metavar="X", help=defaults("word_score"))
+    add = parser.add_argument_group("names and terms to favour").add_argument
+    add("--hot-word", action="append", default=[], metavar="PHRASE", help="repeatable")
+    add("--hot-words", type=Path, metavar="FILE", help="with one on each line")
+    add("--hot-word-score", type=float, metavar="X", help=f"a letter (default: {HOT_WORD_SCORE:g})")
 
 
 def add_blank_argument(parser: argparse.ArgumentParser) -> None:
@@ -44,21 +61,37 @@ def add_blank_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_recognizer(args: argparse.Namespace) -> Recognizer:
+def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
     from w2v_plugin.decode.recognizer import Recognizer
 
-    return Recognizer.load(
-        args.model,
-        device=args.device,
-        bf16=args.bf16,
-        blank=args.blank,
-        language=args.language,
-        lm=args.lm,
-        lexicon=args.lexicon,
-        beam=args.beam,
-        lm_weight=args.lm_weight,
-        word_score=args.word_score,
-    )
+    model = {name: getattr(args, name) for name in ("device", "bf16", "blank", "language")}
+    return Recognizer.load(args.model, **model, **search)
+
+
+def load_recognizer(args: argparse.Namespace) -> Recognizer:
+    """With the search that the options ask for."""
+    names = "lm", "lexicon", "beam", "lm_weight", "word_score", "open_vocabulary", "hot_word_score"
+    hot_words = [*args.hot_word, *(_read_hot_words(args.hot_words) if args.hot_words else ())]
+    recognizer = load_model(args, hot_words=hot_words, **{x: getattr(args, x) for x in names})
+    if recognizer.has_language_model and args.lm is None:
+        folder = shlex.quote(f"{args.model.rstrip('/')}/language_model")
+        logger.info(f"The model has a language model. To use it: --lm {folder} --open-vocabulary")
+    return recognizer
+
+
+def _read_hot_words(path: Path) -> list[str]:
+    from w2v_plugin.corpus.textfile import read_text
+
+    phrases = [line.strip() for line in read_text(path).split("\n")]
+    for number, phrase in enumerate(phrases, 1):
+        if re.search(r"\S\s*[,;\t]\s*[^\s,;]", phrase):
+            raise InputError(
+                f"{path}:{number}: {phrase[:80]!r} looks like several hot words, or one with a "
+                "weight. Put one word or phrase on each line, with no comma, semicolon or tab."
+            )
+    if not (phrases := [phrase for phrase in phrases if phrase.strip(",;")]):
+        raise InputError(f"{path} holds no hot word. Put one word or phrase on each line.")
+    return phrases
 
 
 def progress_bar(title: str, seconds: float | None = None) -> tqdm:

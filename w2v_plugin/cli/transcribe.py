@@ -9,7 +9,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from w2v_plugin.cli.recognition import add_model_arguments, clock, load_recognizer, progress_bar
+from w2v_plugin.cli.recognition import (
+    add_model_arguments,
+    add_search_arguments,
+    clock,
+    load_recognizer,
+    progress_bar,
+)
 from w2v_plugin.decode import formats
 from w2v_plugin.decode.transcript import Transcript
 from w2v_plugin.errors import InputError
@@ -24,6 +30,7 @@ class _Recording(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_search_arguments(parser)
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, or folders of them")
     parser.add_argument(
         "--format",

@@ -13,8 +13,9 @@ from w2v_plugin.batching.collate import collate_audio
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.network import build_network
 from w2v_plugin.decode.batches import fitted_batches, static_batches
-from w2v_plugin.decode.loading import End, Piece, Source, Window, prefetched, read_pools
-from w2v_plugin.decode.windows import Emissions, join
+from w2v_plugin.decode.lexicon import word_separator
+from w2v_plugin.decode.loading import End, Piece, Source, prefetched, read_pools
+from w2v_plugin.decode.windows import Emissions, Window, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
 
@@ -24,6 +25,7 @@ Progress = Callable[[float], object]  # is told the seconds of audio in each fin
 # from batches beyond its caches.
 _CPU_BATCH, _CPU_POOL = 1000, 30_000
 _DEVICE_BATCH, _DEVICE_POOL = 8000, 100_000
+_NEVER = -100.0  # a log-probability
 
 
 class _Batch(NamedTuple):
@@ -32,7 +34,19 @@ class _Batch(NamedTuple):
     seconds: float
 
 
-_Pool = tuple[list[End | None], list[_Batch]]
+class _Mark(NamedTuple):
+    """What is kept of a window once its samples are in a batch."""
+
+    start: int
+    muted: bool
+
+
+_Pool = tuple[list[End | _Mark], list[_Batch]]
+Thinning = Callable[[np.ndarray], np.ndarray]  # keeps less of each frame's log-probabilities
+
+
+def _is_muted(audio: np.ndarray) -> bool:
+    return bool(-1 <= audio.min() == audio.max() <= 1)
 
 
 class AcousticModel:
@@ -43,26 +57,55 @@ class AcousticModel:
         self.sample_rate = checkpoint.sample_rate
         self._normalize = bool(checkpoint.normalize)
         self._symbols = len(checkpoint.weights["proj.weight"])
+        assert checkpoint.vocabulary is not None
+        self._blank = checkpoint.vocabulary.blank
+        letters = checkpoint.vocabulary.post_process == "letter"
+        self._separator = word_separator(checkpoint.vocabulary) if letters else None
         self._backend = backend
         self._dtype = dtype
         self._network = build_network(checkpoint).eval().requires_grad_(False).to(backend.device)
         backend.finish_step()
 
     def emissions(
-        self, sources: Iterable[Source], log_probs: bool, progress: Progress | None = None
+        self,
+        sources: Iterable[Source],
+        log_probs: bool,
+        progress: Progress | None = None,
+        thin: Thinning | None = None,
     ) -> Iterator[Emissions | InputError]:
         """One result for each source. A recording that cannot be read gives its error."""
         size = _CPU_POOL if self._backend.is_host else _DEVICE_POOL
         pools = read_pools(sources, self.architecture, size)
         windows: list[Emissions] = []
+        starts: list[int] = []
         collated = prefetched(map(self._collate, pools))
         for ends, outputs in self._run_pools(collated, log_probs, progress):
             for place, end in enumerate(ends):
-                if end is None:
-                    windows.append(outputs.pop(place))
-                else:
-                    yield end.error or self._whole(windows, end.samples, log_probs)
-                    windows = []
+                if isinstance(end, End):
+                    yield end.error or self._whole(windows, starts, end.samples, log_probs)
+                    windows, starts = [], []
+                    continue
+                window = self._silenced(outputs.pop(place)) if end.muted else outputs.pop(place)
+                if windows and starts[-1] + len(windows[-1].best) == end.start:
+                    self._start_word(window)
+                if thin and window.log_probs is not None:
+                    window = window._replace(log_probs=thin(window.log_probs))
+                windows.append(window)
+                starts.append(end.start)
+
+    def _silenced(self, window: Emissions) -> Emissions:
+        """No network was trained on samples that never change, and some hear letters in them."""
+        window.best[:], window.scores[:] = self._blank, 0
+        if window.log_probs is not None:
+            window.log_probs[:] = np.where(np.arange(self._symbols) == self._blank, 0, _NEVER)
+        return window
+
+    def _start_word(self, window: Emissions) -> None:
+        """After a cut at a silence. Many models write no separator after a clip's last word."""
+        if self._separator is not None and window.best[0] == self._blank:
+            window.best[0], pair = self._separator, [self._blank, self._separator]
+            if window.log_probs is not None:
+                window.log_probs[0, pair] = window.log_probs[0, pair[::-1]]
 
     def _collate(self, pool: list[Piece]) -> _Pool:
         clips = {place: piece for place, piece in enumerate(pool) if isinstance(piece, Window)}
@@ -82,11 +125,12 @@ class AcousticModel:
             audio = collate_audio(arrays, shape, self.architecture, self._normalize)
             samples = sum(clips[place].fresh for row in rows for place in row)
             batches.append(_Batch(audio, rows, samples / self.sample_rate))
-        return [piece if isinstance(piece, End) else None for piece in pool], batches
+        marks = [x if isinstance(x, End) else _Mark(x.start, _is_muted(x.audio)) for x in pool]
+        return marks, batches
 
     def _run_pools(
         self, pools: Iterator[_Pool], log_probs: bool, progress: Progress | None
-    ) -> Iterator[tuple[list[End | None], dict[int, Emissions]]]:
+    ) -> Iterator[tuple[list[End | _Mark], dict[int, Emissions]]]:
         """Where it can, the device works on the next pool while the caller decodes this one."""
         if not self._backend.runs_from_any_thread:
             for ends, batches in pools:
@@ -131,12 +175,12 @@ class AcousticModel:
         return outputs
 
     def _whole(
-        self, windows: list[Emissions], samples: int, log_probs: bool
+        self, windows: list[Emissions], starts: list[int], samples: int, log_probs: bool
     ) -> Emissions | InputError:
         if not windows:
             nothing = np.empty((0, self._symbols), np.float32)
             windows = [Emissions(np.empty(0, int), nothing[:, 0], nothing if log_probs else None)]
-        emissions = join(windows, self.architecture.stride)
+        emissions = join(windows, starts or [0])
         if np.isnan(emissions.scores).any():
             return InputError(
                 "the model's output is not a number. Check that the samples lie between -1 and 1; "

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
-from w2v_plugin.decode.transcript import Transcript, Word
+from w2v_plugin.decode.transcript import AlignedWord, Transcript, Word
 
 _LINE_WIDTH = 42  # columns, of which a Chinese, Japanese or Korean character takes two
 _LONGEST_CUE = 7.0  # seconds, as are the next two
@@ -28,8 +28,11 @@ class _Piece(NamedTuple):
 def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
     """Up to two lines at a time. A cue stays a moment after its last word if there is room."""
     groups: list[list[_Piece]] = []
-    for place, word in enumerate(transcript.words):
-        for piece in _pieces(word, transcript._parts.get(place, ())):
+    for place, (before, word) in enumerate(transcript.spaced()):
+        if isinstance(word, AlignedWord) and not word.spoken:
+            continue
+        first, *rest = _pieces(word, transcript._parts.get(place, ()))
+        for piece in (first._replace(before=before), *rest):
             if groups and _fits(groups[-1], piece):
                 groups[-1].append(piece)
             else:

@@ -14,9 +14,11 @@ import numpy as np
 from w2v_plugin.corpus.spacing import are_phones, post_process_of_labels
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, join_symbols
+from w2v_plugin.decode.doubt import doubt
 from w2v_plugin.decode.greedy import collapse
-from w2v_plugin.decode.lm import BeamDecoder
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+from w2v_plugin.decode.search import Search
+from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import LONGEST_WHOLE, Emissions
 from w2v_plugin.errors import InputError
 
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MARKS = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]|_EOW")  # symbols such as <unk>, which are not letters
-_TUNING_STEPS = ((1.0, 2.0), (0.5, 1.0), (0.25, 0.5))  # of the weight and the word score
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,15 @@ class Scored:
     hypothesis: str
     words: Errors
     characters: Errors
+    greedy: Errors  # the word errors without a beam search
+    doubt: float | None  # if it was asked for
 
 
 @dataclass(frozen=True)
 class Evaluation:
     clips: list[Scored]
     phones: bool  # if so, each phone counts as a word
-    greedy: Errors | None = None  # with a language model: the word errors without it
-    unknown_words: int | None = None  # and the reference words that it cannot write
+    unknown_words: int | None = None  # of the references, to a language model
 
     @property
     def words(self) -> Errors:
@@ -60,30 +62,42 @@ class Evaluation:
         wrong = (clip for clip in self.clips if clip.words.count)
         return sorted(wrong, key=lambda c: (-c.words.count, -c.characters.percent))[:count]
 
+    def suspects(self, count: int) -> list[Scored]:
+        """The clips whose text the model most disbelieves."""
+        doubted = (clip for clip in self.clips if clip.doubt and clip.characters.count)
+        return sorted(doubted, key=lambda clip: -(clip.doubt or 0))[:count]
 
-def evaluate(recognizer: Recognizer, split: Split, progress: Progress | None = None) -> Evaluation:
+
+def evaluate(
+    recognizer: Recognizer, split: Split, progress: Progress | None = None, doubts: bool = False
+) -> Evaluation:
     """Scores every clip as validation does."""
     vocabulary, decoder = recognizer.vocabulary, recognizer.decoder
     references, respell = _references(split, recognizer)
-    clips = []
-    greedy = Errors()
-    for index, emissions in enumerate(_emissions(recognizer, split, progress)):
+    alphabet, clips = Alphabet(vocabulary), []
+    results = _emissions(recognizer, split, doubts or decoder is not None, progress)
+    for index, (best, _, log_probs, _) in enumerate(results):
         reference = references[index]
-        text = respell(vocabulary.text(collapse(emissions.best, vocabulary.blank)))
-        if decoder is not None and emissions.log_probs is not None:
-            greedy += word_errors(reference, text)
-            text = respell(decoder.text(emissions.log_probs))
-        errors = word_errors(reference, text), character_errors(reference, text)
-        clips.append(Scored(split.where(index), split.location(index), reference, text, *errors))
+        text = respell(vocabulary.text(collapse(best, vocabulary.blank)))
+        greedy = word_errors(reference, text)
+        if decoder is not None and log_probs is not None:
+            text = respell(decoder.text(log_probs))
+        errors = word_errors(reference, text), character_errors(reference, text), greedy
+        doubted = (
+            doubt(log_probs, reference, alphabet) if doubts and log_probs is not None else None
+        )
+        place = split.where(index), split.location(index)
+        clips.append(Scored(*place, reference, text, *errors, doubted))
     phones = are_phones(vocabulary, split.label_kind)
-    if decoder is None:
+    if decoder is None or not decoder.known_words:
         return Evaluation(clips, phones)
     known = set(map(respell, decoder.known_words))
-    unknown = sum(word not in known for reference in references for word in reference.split())
-    return Evaluation(clips, phones, greedy, unknown)
+    others = (word for reference in references for word in reference.split() if word not in known)
+    unknown = sum(not (decoder.joins_words and known.issuperset(word)) for word in others)
+    return Evaluation(clips, phones, unknown)
 
 
-def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None) -> BeamDecoder:
+def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None) -> Search:
     """The recogniser's decoder with the weights that make the fewest word errors on the split.
 
     The network runs once. The search walks downhill from the present weights in halving steps.
@@ -92,7 +106,9 @@ def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None)
     assert decoder is not None
     references, respell = _references(split, recognizer)
     clips = [
-        e.log_probs for e in _emissions(recognizer, split, progress) if e.log_probs is not None
+        e.log_probs
+        for e in _emissions(recognizer, split, True, progress)
+        if e.log_probs is not None
     ]
     if not any(recognizer.vocabulary.text(np.unique(clip.argmax(1)).tolist()) for clip in clips):
         raise InputError(
@@ -110,7 +126,7 @@ def tune(recognizer: Recognizer, split: Split, progress: Progress | None = None)
         return words.count, total(map(character_errors, references, texts)).count
 
     best = (decoder.weight, decoder.word_score)
-    for steps in _TUNING_STEPS:
+    for steps in decoder.tuning_steps:
         while (better := min(_around(best, *steps), key=cost)) != best:
             best = better
     return decoder.reweighted(*best)
@@ -126,7 +142,7 @@ def _around(point: tuple[float, float], across: float, up: float) -> list[tuple[
 
 
 def _emissions(
-    recognizer: Recognizer, split: Split, progress: Progress | None
+    recognizer: Recognizer, split: Split, log_probs: bool, progress: Progress | None
 ) -> Iterator[Emissions]:
     def read(index: int) -> list[np.ndarray]:
         return [split.audio(index)]
@@ -140,7 +156,7 @@ def _emissions(
             first = split.where(int(chosen.argmax()))
             logger.warning("Clips %s: %d, the first at %s", remark, chosen.sum(), first)
     sources = (partial(read, index) for index in range(len(split)))
-    results = recognizer.acoustic.emissions(sources, recognizer.decoder is not None, progress)
+    results = recognizer.acoustic.emissions(sources, log_probs, progress)
     for index, result in enumerate(results):
         if isinstance(result, InputError):
             where = split.where(index)

@@ -35,10 +35,11 @@ def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> 
                 words.append([])
             else:
                 words[-1].append(Span(part, start, stop, confidence))
-    return [_joined(parts) for parts in words if parts]
+    return [joined(parts) for parts in words if parts]
 
 
-def _joined(parts: list[Span]) -> Span:
+def joined(parts: list[Span]) -> Span:
+    """One word of these parts."""
     text, least = "".join(x.text for x in parts), min(x.confidence for x in parts)
     return Span(text, parts[0].start, parts[-1].stop, least, tuple(parts))
 

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import mmap
-from collections.abc import Iterable
+import heapq
+import logging
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import regex
+
+from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.corpus.textfile import read_text
-from w2v_plugin.corpus.vocabulary import (
-    FAIRSEQ_SPECIALS,
-    SPACED,
-    WORD_BOUNDARIES,
-    Vocabulary,
-    join_symbols,
-)
+from w2v_plugin.corpus.vocabulary import SPACED, WORD_BOUNDARIES, Vocabulary, join_symbols, written
+from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_KENLM_MAGIC = b"mmap lm "
-_COMPRESSED_MAGICS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_SPACES = ("|", "_", "\u2581", "<space>", "<sp>", "<w>")  # in language models over characters
+_STRAY_WORDS = 0.05  # of such a model's entries, such as tags and foreign names
+_ONE_CHARACTER = regex.compile(r"\X")
 
 
 class Entry(NamedTuple):
     word: str  # as the language model has it
-    text: str  # as a transcript shows it
+    text: str  # as a transcript shows it, with a space if one always follows
     spelling: tuple[int, ...]
 
 
@@ -35,56 +37,68 @@ def word_separator(vocabulary: Vocabulary) -> int | None:
     return vocabulary.symbols.index(mark) if mark in vocabulary.symbols else None
 
 
-def lm_words(path: Path) -> list[str]:
-    """The words of an ARPA file or a KenLM binary. KenLM's bindings do not list them."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file. Give an ARPA file or a KenLM binary.")
-    with path.open("rb") as file:
-        head = file.read(len(_KENLM_MAGIC))
-        file.seek(0)
-        if head.startswith(_COMPRESSED_MAGICS):
-            raise InputError(f"{path} is compressed. Unpack it first.")
-        if head == _KENLM_MAGIC:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                # The words close the file, each ended by a zero byte, and <unk> is the first.
-                start = data.rfind(b"<unk>\0")
-                words = data[start:].split(b"\0")[:-1] if start >= 0 else []
+def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
+    """If the language model is over the model's own characters or pieces, the text of each.
+
+    Such a model may have more characters than the alphabet, and its own name for the space.
+    """
+    if vocabulary.post_process in SPACED:
+        return {}
+    ids, texts, others = _ids(vocabulary), {}, 0
+    for word in words:
+        forms = map(vocabulary.respell, (word, word.lower(), word.upper()))
+        if (symbol := next((form for form in forms if form in ids), None)) is not None:
+            texts[word] = written(symbol, vocabulary.post_process)
+        elif word.lower() in _SPACES:
+            texts[word] = " "
         else:
-            words = _unigrams(file)
-    if not words:
+            others += not _ONE_CHARACTER.fullmatch(word)
+    return texts if others <= _STRAY_WORDS * len(words) and set(texts.values()) - {" "} else {}
+
+
+def spellable(words: Sequence[str], vocabulary: Vocabulary, lm: Path) -> dict[str, str]:
+    """Each word in whichever case the alphabet has; leaves out those that it cannot write."""
+    alphabet = Alphabet(vocabulary)
+    texts = {word: text for word in words if (text := alphabet.in_any_case(word))}
+    check_spelt(words, texts, lm)
+    return texts
+
+
+def check_spelt(words: Sequence[str], spelt: Collection[str], source: Path) -> None:
+    if not spelt:
         raise InputError(
-            f"{path} lists no words. Give an ARPA file, or a KenLM binary built without -v."
+            f"{source} holds no word that the model's symbols can spell. "
+            "Build it from text in the model's alphabet."
         )
-    try:
-        return [text for word in words if (text := word.decode()) not in FAIRSEQ_SPECIALS]
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path}: the word {error.object!r} is not UTF-8. Build the model from UTF-8 text."
-        ) from None
+    if unspelt := [word for word in words if word not in spelt]:
+        logger.warning(
+            "%s: %d of %d words have letters that the model lacks and are left out, such as %s",
+            *(source, len(unspelt), len(words), ", ".join(heapq.nsmallest(3, unspelt))),
+        )
 
 
-def _unigrams(lines: Iterable[bytes]) -> list[bytes]:
-    words = []
-    inside = False
-    for line in lines:
-        if line.startswith(b"\\"):
-            if inside:
-                break
-            inside = line.strip() == b"\\1-grams:"
-        elif inside:
-            words += line.split()[1:2]
-    return words
+def unit_lexicon(units: dict[str, str], vocabulary: Vocabulary) -> list[Entry]:
+    """For the result of `units_of`. An entry's text has a space where it ends a word."""
+    ids = {written(x, vocabulary.post_process): n for x, n in _ids(vocabulary).items()}
+    return [Entry(word, text, (ids[text],)) for word, text in units.items() if text in ids]
 
 
 def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry]:
-    """Spells each word in whichever case the alphabet has; leaves out those that it cannot."""
+    """Spells each word in whichever case the alphabet has; leaves out those that it cannot.
+
+    In a script without spaces, a word needs no separator after it.
+    """
     ids, respell = _ids(vocabulary), vocabulary.respell
     separator = word_separator(vocabulary)
     whole_words = vocabulary.post_process in SPACED
-    if not whole_words and (vocabulary.post_process != "letter" or separator is None):
+    unspaced = any(map(UNSPACED_SCRIPT.match, ids))
+    if not whole_words and (
+        vocabulary.post_process != "letter" or (separator is None and not unspaced)
+    ):
         raise InputError(
             "Spellings can be generated only for letters with | between words, or for symbols "
-            "that are whole words. Give a lexicon that spells each word in this model's symbols."
+            "that are whole words. Give a lexicon that spells each word in this model's symbols, "
+            "or use the open-vocabulary search, which needs none."
         )
     longest = max(map(len, ids), default=0)
     entries = []
@@ -94,10 +108,16 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry
             if whole_words:
                 spelling = (ids[text],) if text in ids else None
             else:
-                spelling = None if "|" in text else _spell(text + "|", ids, longest)
-            if spelling:
+                spelling = None if "|" in text else _spell(text, ids, longest)
+            if not spelling:
+                continue
+            if whole_words:
+                entries.append(Entry(word, f"{text} ", spelling))
+            elif separator is None or (unspaced and UNSPACED_SCRIPT.search(text)):
                 entries.append(Entry(word, text, spelling))
-                break
+            else:
+                entries.append(Entry(word, f"{text} ", (*spelling, separator)))
+            break
     return entries
 
 
@@ -140,7 +160,7 @@ def read_lexicon(path: Path, words: Iterable[str], vocabulary: Vocabulary) -> li
         spelling = tuple(found)
         spelt = join_symbols((vocabulary.symbols[i] for i in spelling), vocabulary.post_process)
         text = spelt if spelt.lower() == word.lower() else word
-        entries.append(Entry(known.get(word, known.get(word.lower(), word)), text, spelling))
+        entries.append(Entry(known.get(word, known.get(word.lower(), word)), f"{text} ", spelling))
     return entries
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from w2v_plugin.decode.windows import cut, samples_before
+from w2v_plugin.decode.windows import Window, cut
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import InputError
 from w2v_plugin.threads import map_ahead
@@ -17,13 +17,6 @@ T = TypeVar("T")
 Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at the model's rate
 
 _READERS = 4
-
-
-class Window(NamedTuple):
-    """A short recording whole, or a part of a long one."""
-
-    audio: np.ndarray
-    fresh: int  # samples that the window before did not hold
 
 
 class End(NamedTuple):
@@ -73,10 +66,10 @@ def _read_ahead(sources: Iterable[Source], architecture: EncoderSpec) -> Iterato
 def _pieces(source: Source, architecture: EncoderSpec) -> Iterator[Piece]:
     samples = 0
     try:
-        for index, window in enumerate(cut(source(), architecture)):
-            before, samples = samples, samples_before(index, architecture) + len(window)
-            if architecture.frames(len(window)):
-                yield Window(window, samples - before)
+        for window in cut(source(), architecture):
+            samples = window.start * architecture.hop + len(window.audio)
+            if architecture.frames(len(window.audio)):
+                yield window
     except InputError as error:
         yield End(samples, error)
     else:

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import cast, overload
 
 import torch
@@ -15,13 +14,20 @@ from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
 from w2v_plugin.decode.acoustic import AcousticModel, Progress
+from w2v_plugin.decode.alignment.align import align
+from w2v_plugin.decode.alignment.lattice import likeliest
+from w2v_plugin.decode.alignment.words import typed_words
+from w2v_plugin.decode.choice import SearchOptions
 from w2v_plugin.decode.cues import may_be_cut
 from w2v_plugin.decode.greedy import collapse, path_words
 from w2v_plugin.decode.inputs import Audio, is_one, source_of
-from w2v_plugin.decode.lm import DEFAULT_BEAM, DEFAULT_WEIGHT, DEFAULT_WORD_SCORE, BeamDecoder
-from w2v_plugin.decode.transcript import Span, Transcript, Word
+from w2v_plugin.decode.loading import Source
+from w2v_plugin.decode.search import Search
+from w2v_plugin.decode.transcript import Alignment, Span, Transcript, Word
+from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
+from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +44,14 @@ class Recognizer:
         checkpoint: Checkpoint,
         backend: Backend,
         dtype: torch.dtype,
-        decoder: BeamDecoder | None,
+        decoder: Search | None,
     ) -> None:
         """Use `load`."""
         assert checkpoint.vocabulary is not None
         self.vocabulary = checkpoint.vocabulary
         self.sample_rate = checkpoint.sample_rate
         self.decoder = decoder
+        self.has_language_model = checkpoint.has_language_model  # whether or not it is used
         self.acoustic = AcousticModel(checkpoint, backend, dtype)
 
     @classmethod
@@ -61,13 +68,15 @@ class Recognizer:
         beam: int | None = None,
         lm_weight: float | None = None,
         word_score: float | None = None,
+        open_vocabulary: bool = False,
+        hot_words: Iterable[str] | None = None,
+        hot_word_score: float | None = None,
     ) -> Recognizer:
         """Loads a checkpoint file, a folder or a hub name, and an n-gram model if one is given."""
-        if lm is None and any(x is not None for x in (lexicon, beam, lm_weight, word_score)):
-            raise InputError(
-                "The lexicon, beam, LM weight and word score apply only to a language model. "
-                "Give one, or leave them out."
-            )
+        phrases = [hot_words] if isinstance(hot_words, str) else list(hot_words or ())
+        options = SearchOptions(
+            lm, lexicon, beam, lm_weight, word_score, open_vocabulary, phrases, hot_word_score
+        )
         backend = open_backend(device)
         dtype, remark = backend.choose_precision(torch.bfloat16 if bf16 else torch.float32)
         if remark:
@@ -75,17 +84,7 @@ class Recognizer:
         checkpoint = load_checkpoint(os.fspath(model), blank, language)
         vocabulary = require_vocabulary(checkpoint, model)
         checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, model))
-        decoder = None
-        if lm is not None:
-            decoder = BeamDecoder(
-                vocabulary,
-                Path(lm),
-                DEFAULT_BEAM if beam is None else beam,
-                DEFAULT_WEIGHT if lm_weight is None else lm_weight,
-                DEFAULT_WORD_SCORE if word_score is None else word_score,
-                None if lexicon is None else Path(lexicon),
-            )
-        return cls(checkpoint, backend, dtype, decoder)
+        return cls(checkpoint, backend, dtype, options.search(vocabulary))
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript: ...
@@ -122,14 +121,40 @@ class Recognizer:
         """For each of any number of recordings, in order, its transcript or why it has none."""
         if is_one(audio):
             raise TypeError("stream takes several recordings; give one to transcribe")
-        if sample_rate is not None and sample_rate <= 0:
-            raise InputError(f"The sample rate is {sample_rate}. It must be above 0.")
-        sources = (
-            source_of(item, index, sample_rate or self.sample_rate, self.sample_rate)
-            for index, item in enumerate(audio)
-        )
+        sources = self._sources(audio, sample_rate)
         for result in self.acoustic.emissions(sources, self.decoder is not None, progress):
             yield result if isinstance(result, InputError) else self._transcript(result)
+
+    def align(
+        self,
+        audio: Audio,
+        text: str,
+        sample_rate: int | None = None,
+        progress: Progress | None = None,
+    ) -> Alignment:
+        """The times of a known text's words in one recording, which is as for `transcribe`."""
+        if not is_one(audio) or not isinstance(text, str):
+            raise TypeError("align takes one recording, and its text as a string")
+        if len(text) > MAX_ALIGNED_CHARACTERS:
+            raise InputError(
+                f"the text is over the limit of {MAX_ALIGNED_CHARACTERS:,} characters. Give the "
+                "part that the recording has."
+            )
+        text, alphabet = " ".join(text.replace("\ufeff", "").split()), Alphabet(self.vocabulary)
+        words = typed_words(text, alphabet)
+        sources = self._sources([audio], sample_rate)
+        (result,) = self.acoustic.emissions(sources, True, progress, thin=likeliest)
+        if isinstance(result, InputError):
+            raise result
+        return align(
+            result, text, words, alphabet, self.acoustic.architecture.hop, self.sample_rate
+        )
+
+    def _sources(self, audio: Iterable[Audio], sample_rate: int | None) -> Iterator[Source]:
+        if sample_rate is not None and sample_rate <= 0:
+            raise InputError(f"The sample rate is {sample_rate}. It must be above 0.")
+        rates = sample_rate or self.sample_rate, self.sample_rate
+        return (source_of(item, index, *rates) for index, item in enumerate(audio))
 
     def _transcript(self, emissions: Emissions) -> Transcript:
         best, scores, log_probs, samples = emissions

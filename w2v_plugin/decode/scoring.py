@@ -6,7 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from rapidfuzz.distance import Levenshtein
+
+_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,19 @@ def total(errors: Iterable[Errors]) -> Errors:
 def edit_errors(reference: Sequence[Hashable], hypothesis: Sequence[Hashable]) -> Errors:
     edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
     return Errors(len(reference), edits["replace"], edits["delete"], edits["insert"])
+
+
+def interval(clips: Sequence[Errors], baseline: Sequence[Errors] = ()) -> tuple[float, float]:
+    """The 95% bootstrap interval of the error rate, in per cent (Bisani and Ney, 2004).
+
+    With the same clips' errors in a baseline, it is that of the change from there, in points.
+    Whole clips are drawn with replacement, since the errors within one are not independent.
+    """
+    lengths, counts = np.array([(clip.length, clip.count) for clip in clips]).T
+    if baseline:
+        counts = counts - [clip.count for clip in baseline]
+    draw = np.random.default_rng(0)
+    samples = (draw.integers(len(clips), size=len(clips)) for _ in range(_RESAMPLES))
+    rates = [100 * counts[chosen].sum() / max(lengths[chosen].sum(), 1) for chosen in samples]
+    low, high = np.percentile(rates, [2.5, 97.5]).tolist()
+    return low, high

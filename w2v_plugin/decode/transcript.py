@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -15,6 +15,10 @@ class Span(NamedTuple):
     stop: int
     confidence: float
     parts: tuple[Span, ...] = ()  # its symbols
+
+    def shifted(self, frames: int) -> Span:
+        parts = tuple(part.shifted(frames) for part in self.parts)
+        return Span(self.text, self.start + frames, self.stop + frames, self.confidence, parts)
 
 
 @dataclass(frozen=True)
@@ -40,3 +44,26 @@ class Transcript:
 
     def __str__(self) -> str:
         return self.text
+
+    def spaced(self) -> Iterator[tuple[str, Word]]:
+        """Each word, after what parts it from the one before in the text: a space or nothing."""
+        place = 0
+        for word in self.words:
+            found = self.text.find(word.text, place)
+            yield " " * (found != place), word
+            place = max(place, found + len(word.text))
+
+
+@dataclass(frozen=True)
+class AlignedWord(Word):
+    """A word as it was typed. One that was not spoken has no length, and a confidence of 0."""
+
+    spoken: bool
+
+
+@dataclass(frozen=True)
+class Alignment(Transcript):
+    """A known text, with the start and end of each stretch of speech that it lacks."""
+
+    words: tuple[AlignedWord, ...]
+    extra: tuple[tuple[float, float], ...]

@@ -1,13 +1,14 @@
-"""Cuts a long recording into overlapping windows, and joins the network's output for them."""
+"""Cuts a recording into overlapping windows and at long silences, and joins their outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from w2v_plugin.decode.silences import first_edge
 from w2v_plugin.encoders.spec import EncoderSpec
 
 # In the layers' frames, of which published models have 50 a second.
@@ -26,32 +27,49 @@ class Emissions(NamedTuple):
     samples: int = 0  # of a whole recording
 
 
-def cut(blocks: Iterable[np.ndarray], architecture: EncoderSpec) -> Iterator[np.ndarray]:
-    """The audio whole if it is short enough, else its windows, which lie on one grid of frames."""
-    window, limit = WINDOW // architecture.stride, LONGEST_WHOLE // architecture.stride
-    size = (window - 1) * architecture.hop + architecture.receptive_field
-    step = samples_before(1, architecture)
-    held = np.empty(0, dtype=np.float32)
-    for block in blocks:
-        held = np.concatenate([held, block]) if len(held) else block
-        while architecture.frames(len(held)) > limit:
-            yield held[:size]
-            held = held[step:]
-            limit = window
-    yield held
+class Window(NamedTuple):
+    """A short recording whole, or a part of one."""
+
+    audio: np.ndarray
+    start: int  # its first frame's place in the recording
+    fresh: int  # samples that the window before did not hold
 
 
-def samples_before(window: int, architecture: EncoderSpec) -> int:
-    """Where a window of `cut` starts in its recording."""
-    return window * (WINDOW - OVERLAP) * architecture.hop // architecture.stride
+def cut(blocks: Iterable[np.ndarray], architecture: EncoderSpec) -> Iterator[Window]:
+    """The audio whole if it can be, else its windows, which lie on one grid of frames.
+
+    Windows meet at the edges of a long silence, and elsewhere they overlap.
+    """
+    hop, stride = architecture.hop, architecture.stride
+    window, limit, overlap = WINDOW // stride, LONGEST_WHOLE // stride, OVERLAP // stride
+    held, start, shared = np.empty(0, dtype=np.float32), 0, 0
+    beyond = architecture.receptive_field - hop  # a frame's samples that the next one has too
+
+    def first(frames: int) -> np.ndarray:
+        return held[: frames * hop + beyond]
+
+    for block in chain(blocks, [None]):
+        if block is not None:
+            held = np.concatenate([held, block]) if len(held) else block
+        while (too_long := architecture.frames(len(held)) > limit) or block is None:
+            audio, limit = (first(window), window) if too_long else (held, limit)
+            if edge := first_edge(audio, hop // stride, shared * stride):
+                audio = first(edge // stride)
+            yield Window(audio, start, len(audio) - (shared * hop + beyond) * bool(start))
+            if not (edge or too_long):
+                return
+            step, shared = (edge // stride, 0) if edge else (window - overlap, overlap)
+            held, start = held[step * hop :], start + step
 
 
-def join(windows: Sequence[Emissions], stride: int = 1) -> Emissions:
-    """The output for a whole recording, from the output for its windows."""
-    size, overlap = WINDOW // stride, OVERLAP // stride
-    seams = [_seam(left.best[-overlap:], right.best[:overlap]) for left, right in pairwise(windows)]
-    stops = [*(size - overlap + seam for seam in seams), None]
-    kept = [slice(start, stop) for start, stop in zip([0, *seams], stops, strict=True)]
+def join(windows: Sequence[Emissions], starts: Sequence[int]) -> Emissions:
+    """The output for a whole recording, from the output for its windows and their first frames."""
+    seams = [
+        _seam(left.best[second - first :], right.best[: first + len(left.best) - second])
+        for (left, first), (right, second) in pairwise(zip(windows, starts, strict=True))
+    ]
+    stops = [b - a + seam for (a, b), seam in zip(pairwise(starts), seams, strict=True)]
+    kept = [slice(*ends) for ends in zip([0, *seams], [*stops, None], strict=True)]
 
     def joined(parts: list) -> np.ndarray:
         return np.concatenate([part[frames] for part, frames in zip(parts, kept, strict=True)])
@@ -69,6 +87,8 @@ def _seam(left: np.ndarray, right: np.ndarray) -> int:
     Two windows may put the same letter a frame or two apart, and a seam between the two would
     lose it or double it. So it goes where they agree best, and as near the middle as that allows.
     """
+    if not len(left):
+        return 0
     agreement = np.convolve(left == right, np.ones(_AGREEMENT), mode="same")
     candidates = np.arange(len(left) // 4, len(left) - len(left) // 4)
     candidates = candidates[agreement[candidates] == agreement[candidates].max()]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from fairseq.criterions import FairseqCriterion, register_criterion
@@ -15,7 +14,13 @@ from w2v_plugin.batching.batches import Batch
 from w2v_plugin.corpus.spacing import are_phones, choose_post_process
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.meters import log_losses
-from w2v_plugin.plugin.options import CRITERION, TASK, CriterionConfig, refuse_unsupported
+from w2v_plugin.plugin.options import (
+    CRITERION,
+    TASK,
+    CriterionConfig,
+    refuse_unsupported,
+    search_of,
+)
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.step import clip_losses
 from w2v_plugin.train.validation import Scorer
@@ -40,19 +45,7 @@ class StaticCtcCriterion(FairseqCriterion):
                 f"together, as it has no | between words: using {post_process}"
             )
         self.vocabulary = task.vocabulary = replace(task.vocabulary, post_process=post_process)
-        decoder = None
-        if cfg.wer_kenlm_model:
-            from w2v_plugin.decode.lm import BeamDecoder
-
-            decoder = BeamDecoder(
-                self.vocabulary,
-                Path(cfg.wer_kenlm_model),
-                weight=cfg.wer_lm_weight,
-                word_score=cfg.wer_word_score,
-                lexicon=Path(cfg.wer_lexicon) if cfg.wer_lexicon else None,
-            )
-        elif cfg.wer_lexicon:
-            raise InputError("criterion.wer_lexicon needs criterion.wer_kenlm_model as well.")
+        decoder = search_of(cfg).search(self.vocabulary)
         self.scorer = Scorer(self.vocabulary, decoder, are_phones(self.vocabulary, task.labels))
 
     def forward(

@@ -8,6 +8,8 @@ from fairseq.models.wav2vec.wav2vec2_asr import Wav2Vec2CtcConfig
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig
 from omegaconf import II, OmegaConf
 
+from w2v_plugin.decode.choice import SearchOptions
+from w2v_plugin.decode.search import OPEN
 from w2v_plugin.errors import InputError
 
 TASK, CRITERION, MODEL = "static_audio_finetuning", "static_ctc", "static_wav2vec_ctc"
@@ -53,6 +55,9 @@ class TaskConfig(AudioFinetuningConfig):
 @dataclass
 class CriterionConfig(CtcCriterionConfig):
     post_process: Optional[str] = _option(None, "how symbols make words; default: by the alphabet")
+    wer_open_vocabulary: bool = _option(False, "spell out the words that wer_kenlm_model lacks")
+    wer_lm_weight: Optional[float] = _option(None, "default: stock's 2, or the open search's own")
+    wer_word_score: Optional[float] = _option(None, "default: stock's -1, or the open search's own")
 
 
 @dataclass
@@ -153,3 +158,23 @@ def refuse_unsupported(group: str, cfg: Any, schema: Any) -> None:
         value, default = getattr(cfg, name), defaults[name]
         if value != default and str(value) != str(default):
             raise InputError(f"{group}.{name}={value} is not supported. {reason}")
+
+
+def search_of(criterion: Any) -> SearchOptions:
+    """How validation decodes."""
+    is_open = criterion.wer_open_vocabulary
+    if not criterion.wer_kenlm_model:
+        for name in ("wer_lexicon", "wer_open_vocabulary"):
+            if getattr(criterion, name):
+                raise InputError(f"criterion.{name} needs criterion.wer_kenlm_model as well.")
+        return SearchOptions()
+    stock = CtcCriterionConfig.wer_lm_weight, CtcCriterionConfig.wer_word_score
+    usual = (OPEN.weight, OPEN.word_score) if is_open else stock
+    weight, word_score = criterion.wer_lm_weight, criterion.wer_word_score
+    return SearchOptions(
+        criterion.wer_kenlm_model,
+        criterion.wer_lexicon or None,
+        weight=usual[0] if weight is None else weight,
+        word_score=usual[1] if word_score is None else word_score,
+        open_vocabulary=is_open,
+    )

@@ -18,7 +18,7 @@ from w2v_plugin.checkpoints.changes import Changes
 from w2v_plugin.checkpoints.load import is_hub_name
 from w2v_plugin.checkpoints.native import read_state
 from w2v_plugin.errors import InputError
-from w2v_plugin.train.save_dir import SaveDir, updates_of
+from w2v_plugin.train.save_dir import SaveDir, is_a_runs, updates_of
 
 logger = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ def _lies_in(folder: SaveDir, path: Path) -> bool:
 
 def _read_resumable(path: Path) -> dict[str, Any]:
     state = read_state(path)
-    if "optimizer_history" not in state:
+    if not is_a_runs(state):
         raise InputError(f"{path} holds weights alone. Give it as model.w2v_path.")
     return state
 

@@ -12,7 +12,7 @@ from w2v_plugin.checkpoints.native import HEADER, PREFIX, parse_header
 from w2v_plugin.corpus.textfile import tidy
 from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.options import CRITERION
+from w2v_plugin.plugin.options import CRITERION, search_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.step import Step
 
@@ -46,7 +46,8 @@ def judge_for(cfg: Any, task: StaticAudioFinetuningTask) -> Judge:
     decoding = [task.vocabulary.post_process, criterion.sentence_avg]
     if criterion.wer_kenlm_model:
         model = os.path.basename(criterion.wer_kenlm_model)
-        decoding += [model, criterion.wer_lm_weight, criterion.wer_word_score]
+        search = search_of(criterion)
+        decoding += [model, search.weight, search.word_score, *["open"] * search.open_vocabulary]
     maximize = options.maximize_best_checkpoint_metric
     return Judge(options.best_checkpoint_metric, maximize, split, clips, str(decoding))
 

@@ -288,10 +288,17 @@ class StaticTrainer:
             **self.saves.extra_state(),
             training_time=time.time() - self._started,
             origin=self.task.origin,
+            corpus=self._corpus(),
             history=asdict(self.progress.history),
         )
         write_state(gathered, filename)
         self.deferred.restart_clock()
+
+    def _corpus(self) -> dict[str, Any]:
+        """For a model card."""
+        data = self.epochs.data
+        seconds = float(data.split.samples[data.packed].sum() / data.split.sample_rate)
+        return {"splits": data.name, "clips": int(data.packed.sum()), "seconds": seconds}
 
     def load_checkpoint(
         self,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import cutting, filters, output, recordings, report
+from w2v_plugin.prepare.aligned import USUAL_SECONDS, Aligner, cut_long
 from w2v_plugin.prepare.clips import Clip, Findings, count, first_few
 from w2v_plugin.prepare.layouts.recognise import read_source
 from w2v_plugin.prepare.merging import merge_splits, name_sources
@@ -15,19 +16,24 @@ from w2v_plugin.prepare.options import Options, SourceOptions, TextOptions
 from w2v_plugin.prepare.shards import write_shards
 from w2v_plugin.prepare.source import Source
 from w2v_plugin.prepare.splits import make_splits
-from w2v_plugin.prepare.text import Cleaner, has_turkish_i
+from w2v_plugin.prepare.text import cleaner_for
 
 _EXAMPLES_SHOWN = 5
 _ERRORS_SHOWN = 20
 
 
-def prepare(sources: Sequence[tuple[Path, SourceOptions]], out: Path, options: Options) -> str:
-    """Writes the data folder `out`, and returns the report."""
+def prepare(
+    sources: Sequence[tuple[Path, SourceOptions]],
+    out: Path,
+    options: Options,
+    align: Aligner | None = None,
+) -> str:
+    """Writes the data folder `out`, and returns the report. `align` cuts long recordings."""
     findings = Findings()
     paths = [path for path, _ in sources]
     # Checked again once the splits are known. This first look spares the wait for a refusal.
     output.guard(out, [output.DICTIONARY], paths, options.overwrite)
-    titles, clips = _read(sources, options, findings)
+    titles, clips = _read(sources, options, align, findings)
     clips = _drop_repeats(recordings.measure(clips, findings), findings)
     filters.find_overlaps(clips, options.filters.drop_overlaps, findings)
     clips = filters.filter_measured(clips, options.filters, findings)
@@ -75,7 +81,10 @@ def prepare(sources: Sequence[tuple[Path, SourceOptions]], out: Path, options: O
 
 
 def _read(
-    sources: Sequence[tuple[Path, SourceOptions]], options: Options, findings: Findings
+    sources: Sequence[tuple[Path, SourceOptions]],
+    options: Options,
+    align: Aligner | None,
+    findings: Findings,
 ) -> tuple[list[str], list[Clip]]:
     """How each source was read, and the clips with their texts cleaned."""
     opened = [Source(*source) for source in sources]
@@ -89,18 +98,15 @@ def _read(
             clip.corpus, clip.split = corpus, clip.split or split
             if options.separate_speakers and clip.speaker:
                 clip.speaker = f"{corpus}/{clip.speaker}"
+        if align is not None:
+            own = cut_long(own, align, options.filters.max_seconds or USUAL_SECONDS, findings)
         own = filters.filter_written(own, options.filters, findings)
         clips += _clean_texts(own, options.text, findings)
     return titles, clips
 
 
 def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings) -> list[Clip]:
-    turkish_i = options.turkish_i
-    if turkish_i is None:
-        turkish_i = options.case != "keep" and has_turkish_i(clip.text for clip in clips)
-        if turkish_i:
-            findings.notes.append("I pairs with ı and İ with i, as in Turkish (--no-turkish-i).")
-    clean = Cleaner(options, turkish_i, (clip.text for clip in clips))
+    clean = cleaner_for([clip.text for clip in clips], options, findings)
     kept = []
     for clip in clips:
         replaced = clean.replace(clip.text)

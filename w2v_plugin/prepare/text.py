@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import regex
 
 from w2v_plugin.prepare.apostrophes import quotation_pattern
+from w2v_plugin.prepare.clips import Findings
 from w2v_plugin.prepare.options import TextOptions
 
 # Unicode counts these as punctuation, but they are read aloud, so they stay and are reported.
@@ -72,6 +73,16 @@ class Cleaner:
         if self._options.case == "upper":
             return (text.replace("i", "İ") if self._turkish_i else text).upper()
         return text
+
+
+def cleaner_for(texts: Sequence[str], options: TextOptions, findings: Findings) -> Cleaner:
+    """The texts as a whole show how their i and their apostrophes are meant."""
+    turkish_i = options.turkish_i
+    if turkish_i is None:
+        turkish_i = options.case != "keep" and has_turkish_i(texts)
+        if turkish_i:
+            findings.notes.append("I pairs with ı and İ with i, as in Turkish (--no-turkish-i).")
+    return Cleaner(options, turkish_i, texts)
 
 
 def has_turkish_i(texts: Iterable[str]) -> bool:

@@ -109,7 +109,7 @@ def describe_augmentation(data: PackedSplit) -> Iterator[str]:
             yield (
                 f"speed: at {speed:g}, {counted(len(kept), 'clip')} would be too "
                 f"{'long' if speed < 1 else 'short'}, so 1 takes its place there: "
-                f"{listed(map(data.split.where, kept), len(kept))}"
+                f"{listed(map(data.split.where, kept.tolist()), len(kept))}"
             )
     if augmentation.gain_db:
         yield f"gain: up to {augmentation.gain_db:g} dB either way"

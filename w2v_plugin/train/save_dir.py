@@ -29,13 +29,18 @@ def updates_of(state: dict[str, Any]) -> int:
     return state["optimizer_history"][-1]["num_updates"]
 
 
+def is_a_runs(state: dict[str, Any]) -> bool:
+    """Whether a run can go on from this, unlike a model's own save or an average."""
+    return "optimizer_history" in state and "averaged" not in state["extra_state"]
+
+
 def read_whole(path: Path) -> dict[str, Any] | None:
     """None for a file that is absent or damaged, or that no run of ours wrote."""
     try:
         state = read_state(path)
     except InputError:
         return None
-    return state if "optimizer_history" in state else None
+    return state if is_a_runs(state) else None
 
 
 class SaveDir:

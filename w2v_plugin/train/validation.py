@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,11 +16,9 @@ from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.decode.formats import printable
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.scoring import character_errors, edit_errors, word_errors
+from w2v_plugin.decode.search import Search
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.train.step import Step
-
-if TYPE_CHECKING:
-    from w2v_plugin.decode.lm import BeamDecoder
 
 logger = logging.getLogger("w2v_plugin")
 
@@ -30,7 +27,7 @@ _BLANK_ROUNDS = 2  # validations in a row with nothing but blanks before that is
 
 
 class Scorer:
-    def __init__(self, vocabulary: Vocabulary, decoder: BeamDecoder | None, phones: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, decoder: Search | None, phones: bool) -> None:
         self.vocabulary, self.decoder, self.phones = vocabulary, decoder, phones
         self.examples: list[tuple[str, str]] = []  # the first references and hypotheses
 

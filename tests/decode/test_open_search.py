@@ -1,0 +1,141 @@
+"""The open-vocabulary search, and hot words."""
+
+import re
+from itertools import groupby, product
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.decode.ngrams import LETTERS, hear, write_arpa
+from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.decode import open_search
+from w2v_plugin.decode.choice import SearchOptions
+from w2v_plugin.decode.hot_words import HotWords
+from w2v_plugin.decode.open_search import OpenSearch
+from w2v_plugin.decode.spelling_model import SpellingModel
+from w2v_plugin.errors import InputError
+
+
+@pytest.fixture
+def arpa(tmp_path, lm):
+    return write_arpa(tmp_path / "own.arpa", {"ab": -1, "ac": -2, "b": -1.5}, {"b ac": -0.1})
+
+
+@pytest.mark.parametrize(("weight", "word_score", "hot"), [(0, 0, 0), (1, 0, 0), (2, 1, 0.7)])
+def test_the_search_finds_what_trying_every_path_finds(
+    tmp_path, monkeypatch, weight, word_score, hot
+):
+    """KenLM scores whole sentences, and a new word's score follows docs/language-models.md."""
+    kenlm = pytest.importorskip("kenlm")
+    monkeypatch.setattr(open_search, "_SCORE_MARGIN", 1e3)
+    monkeypatch.setattr(open_search, "_SYMBOL_MARGIN", 1e3)
+    vocabulary, words = Vocabulary(("<s>", "|", "a", "b")), {"a": -0.6, "ab": -0.7, "bab": -1.1}
+    path = write_arpa(tmp_path / "lm.arpa", words, {"a ab": -0.1, "ab </s>": -0.3})
+    model, chances = kenlm.Model(str(path)), 10 ** np.array(list(words.values()))
+    spelling = SpellingModel(list(words), chances, vocabulary)
+
+    def prior(text):
+        ratio = model.score(text)
+        for word in text.split():
+            spelt, by_chance = spelling.whole(word)
+            ratio += (word not in words) * (5 + np.log10(chances[1:].sum()) + spelt) - by_chance
+        return weight * ratio + word_score * len(text.split()) + hot * 2 * text.split().count("bb")
+
+    paths = np.array(list(product(range(4), repeat=6)))
+    texts = [vocabulary.text(key for key, _ in groupby(path)) for path in paths]
+    priors = np.array(list(map({text: prior(text) for text in set(texts)}.get, texts)))
+    search, found = OpenSearch(vocabulary, path, 1000, weight, word_score, ["bb"], hot), set()
+    for seed in range(20):
+        log_probs = np.log(np.random.default_rng(seed).dirichlet(np.ones(4) / 2, size=6))
+        best = texts[(log_probs[np.arange(6), paths].sum(1) + priors).argmax()]
+        assert search.text(log_probs) == best
+        found.update(best.split())
+    assert found - set(words) and found & set(words)
+
+
+def test_spellings_make_a_distribution():
+    model = SpellingModel(["ab", "abba", "c"], np.ones(3), Vocabulary(("a", "b", "c")))
+    for start in ("", "ab", "ccc"):
+        ways = [model.whole(start), *(model.beginning(start + letter) for letter in "abc")]
+        assert sum(10**x for x, _ in ways) == pytest.approx(10 ** model.beginning(start)[0])
+
+
+def test_a_new_word_is_spelled_out_and_a_close_call_goes_to_a_known_one(arpa):
+    words = OpenSearch(LETTERS, arpa).words(hear(". c a . c c b a | b | a . bc ."))
+    assert [word[:4] for word in words] == [
+        ("cacba", 1, 8, pytest.approx(1)),
+        ("b", 9, 10, pytest.approx(1)),
+        ("ac", 11, 14, pytest.approx(0.4)),
+    ]
+
+
+def test_no_frames_and_silence_give_no_words(arpa):
+    search = OpenSearch(LETTERS, arpa)
+    assert search.text(hear("")) == search.text(hear(". . .")) == ""
+
+
+def test_a_long_recording_keeps_every_word_at_its_time(arpa):
+    words = OpenSearch(LETTERS, arpa).words(hear("c . . . . b | " * 1200))
+    assert [word[:3] for word in words] == [("cb", 7 * i, 7 * i + 6) for i in range(1200)]
+    assert words[-1].parts[-1].stop == words[-1].stop
+
+
+def test_pieces_and_another_case_need_no_lexicon(arpa):
+    pieces = Vocabulary(("<s>", "▁B", "▁A", "B", "C"), post_process="sentencepiece")
+    log_probs = hear("x y bc c . c", Vocabulary(("<s>", *"xybc")))
+    assert OpenSearch(pieces, arpa).text(log_probs[:3]) == "B AC"
+
+
+@pytest.mark.parametrize(
+    ("phrases", "expected"),
+    [
+        (["Cáb!"], "a cab b"),
+        (["ab"], "a caa b"),  # not inside a word
+        (["cabc"], "a caa b"),  # nor for its beginning alone
+        (["a cab", "b a"], "a cab b"),
+        (["b cab"], "a caa b"),
+    ],
+)
+def test_hot_words_need_no_language_model(phrases, expected):
+    search = SearchOptions(hot_words=phrases).search(LETTERS)
+    assert search.text(hear("a | c a . ab | b")) == expected
+
+
+def test_a_hot_word_overrules_the_language_model(arpa):
+    assert OpenSearch(LETTERS, arpa).text(hear("a bc")) == "ab"
+    assert OpenSearch(LETTERS, arpa, hot_words=["ac"]).text(hear("a bc")) == "ac"
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.sets(st.text("ab", min_size=1, max_size=3), min_size=1), st.text("ab ", max_size=12))
+def test_in_the_end_only_whole_hot_words_have_earned_anything(words, text):
+    hot, state, total = HotWords(sorted(words), LETTERS, 1.0), " ", 0
+    for letter in text:
+        state, score = hot.after(state, letter)
+        total += score
+    assert total + hot.at_end(state) == sum(len(x) for x in text.split() if x in words)
+
+
+def test_a_hot_word_is_found_inside_a_script_without_spaces():
+    han = Vocabulary(("<s>", *"天河山光"))
+    search = SearchOptions(hot_words=["天河"]).search(han)
+    assert search.text(hear("光 天 山河 光", han)) == "光天河光"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"open_vocabulary": True}, "needs a language model"),
+        ({"open_vocabulary": True, "lm": "x", "lexicon": "y"}, "Leave one of the two out"),
+        ({"hot_words": ["a"], "lm": "x"}, "Add --open-vocabulary"),
+        ({"hot_words": ["a"], "weight": 1}, "apply only to a language model"),
+        ({"hot_word_score": 1}, "needs hot words"),
+        ({"hot_words": ["a"], "hot_word_score": -1}, "0 or more"),
+        ({"hot_words": ["cab2"]}, "'cab2' cannot be written: the model has no '2'"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(options, cause):
+    with pytest.raises(InputError, match=re.escape(cause)):
+        SearchOptions(**options).search(LETTERS)

@@ -1,0 +1,106 @@
+"""The commands with `wav2vec2-base-960h`, on speech from ffmpeg's synthesiser."""
+
+import functools
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import soundfile
+
+from w2v_plugin import Recognizer
+
+pytestmark = pytest.mark.slow
+MODEL = "facebook/wav2vec2-base-960h"
+SENTENCES = (
+    "The green kettle sings at dawn.",
+    "A small boat waits by the river.",
+    "Nobody asked about the weather in the mountains.",
+    "Her brother painted seven yellow doors!",
+)
+
+
+@functools.cache
+def say(text):
+    words = "".join(x for x in text if x.isalpha() or x == " ")
+    command = ["ffmpeg", "-v", "error", "-f", "lavfi", "-i", f"flite=text={words}:voice=rms"]
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs ffmpeg")
+    result = subprocess.run([*command, "-ar", "16000", "-f", "f32le", "-"], capture_output=True)
+    if result.returncode:
+        pytest.skip("needs ffmpeg's flite filter")
+    return np.frombuffer(result.stdout, "f4")
+
+
+def plain(text):
+    return text.upper().translate(dict.fromkeys(map(ord, ".!")))
+
+
+@pytest.fixture(scope="module")
+def recognizer():
+    return Recognizer.load(MODEL, device="cpu")
+
+
+@pytest.mark.parametrize(("seconds", "hiss"), [(37, 0), (37, 3e-4), (70, 0)])
+def test_a_long_silence_spoils_no_speech(recognizer, seconds, hiss):
+    quiet = np.random.default_rng(0).normal(0, hiss, 16000 * seconds).astype("f4")
+    one, two = map(say, SENTENCES[:2])
+    after, between = recognizer.transcribe(
+        [np.append(one, quiet), np.concatenate([one, quiet, two])]
+    )
+    assert after.text == plain(SENTENCES[0]) and between.text == plain(" ".join(SENTENCES[:2]))
+    assert 0 < between.words[6].start - (len(one) / 16000 + seconds) < 0.5
+
+
+def test_a_far_softer_speaker_is_not_taken_for_silence(recognizer):
+    audio = np.concatenate([say(SENTENCES[0]), *(0.01 * say(text) for text in SENTENCES[1:])])
+    assert recognizer.transcribe(audio).text.endswith(plain(" ".join(SENTENCES[2:])))
+
+
+@pytest.fixture
+def book(tmp_path):
+    """The text lacks the third sentence, and has one of its own."""
+    clips = [np.append(say(text), np.zeros(8000, "f4")) for text in SENTENCES]
+    (folder := tmp_path / "book").mkdir()
+    soundfile.write(folder / "one.wav", np.concatenate(clips), 16000)
+    lines = [SENTENCES[0], "This line was never read.", SENTENCES[1], SENTENCES[3]]
+    (folder / "one.txt").write_text("\n".join(lines))
+    return folder, np.cumsum([0, *map(len, clips)]) / 16000
+
+
+def test_align_finds_each_sentence_in_its_place(w2v, book):
+    folder, bounds = book
+    _, output, _ = w2v("align", MODEL, folder / "one.wav", folder / "one.txt", "--format", "jsonl")
+    record = json.loads(output)
+    found = {}
+    for word in record["words"]:
+        place = np.searchsorted(bounds, word["start"]) - 1 if word["spoken"] else None
+        found.setdefault(place, []).append(word["word"])
+    expected = {None: "This line was never read.", **{n: SENTENCES[n] for n in (0, 1, 3)}}
+    assert {place: " ".join(words) for place, words in found.items()} == expected
+    (extra,) = record["extra"]
+    assert bounds[2] < extra["start"] < extra["end"] < bounds[3]
+
+
+def test_prepare_cuts_clips_that_say_their_texts(w2v, recognizer, book, tmp_path):
+    options = "--align", MODEL, "--max-seconds", 4, "--valid-share", 0
+    status, report, _ = w2v("prepare", book[0], tmp_path / "data", *options)
+    assert status == 0 and "This line was never read." in report and "text lacks" in report
+    texts = (tmp_path / "data/train.wrd").read_text().upper().splitlines()
+    assert texts == [plain(SENTENCES[n]) for n in (0, 1, 3)]
+    root, *rows = (tmp_path / "data/train.tsv").read_text().splitlines()
+    heard = recognizer.transcribe([f"{root}/{row.split()[0]}" for row in rows])
+    assert [x.text for x in heard] == texts
+
+
+def test_the_wrong_labels_head_the_suspects(w2v, tmp_path):
+    for number, text in enumerate(SENTENCES):
+        soundfile.write(tmp_path / f"{number}.wav", say(text), 16000)
+    (tmp_path / "valid.tsv").write_text(".\n0.wav\n1.wav\n2.wav\n3.wav\n")
+    texts = [plain(x).lower() for x in SENTENCES]
+    texts[1:3] = texts[1].replace("small", "large"), texts[0]
+    (tmp_path / "valid.wrd").write_text("\n".join(texts))
+    _, output, _ = w2v("evaluate", MODEL, tmp_path, "--labels", "wrd", "--suspects", 4)
+    listed = [x for x in output.partition("disbelieves")[2].splitlines() if "doubt" in x]
+    assert len(listed) == 2 and "(2.wav)" in listed[0] and "(1.wav)" in listed[1]

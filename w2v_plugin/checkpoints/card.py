@@ -1,0 +1,122 @@
+"""The model card of an export: what the model came from, what it learnt from, and how it scores."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from w2v_plugin import __version__
+from w2v_plugin.checkpoints.folders import hub_folder, local_folder
+from w2v_plugin.checkpoints.load import is_hub_name
+from w2v_plugin.checkpoints.native import HEADER
+from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_RATES = ("per", "wer", "cer")
+_MARKUP = re.compile(r"[\\`*_{}\[\]<>|#&!~$]")
+_UNKNOWN = "not recorded"
+
+
+def write_card(source: str | Path, folder: Path) -> None:
+    """A run's own checkpoint has the facts. Any other model counts as its export's base."""
+    from huggingface_hub import ModelCardData
+
+    path = Path(os.path.expanduser(source))
+    state = read_pickle(path) if path.is_file() else {}
+    extra = fields(state.get("extra_state")) if HEADER in state else {}
+    origin = extra.get("origin") or ({} if HEADER in state else {"source": str(source)})
+    base, revision = origin.get("source"), origin.get("revision")
+    on_hub = bool(revision) or (HEADER not in state and is_hub_name(source))
+    # A folder's or a file's path would tell of the user's machine.
+    name = base and (base.partition("@")[0] if on_hub else Path(base).name)
+    licence = _licence(f"{name}@{revision}" if revision else base, on_hub) if base else {}
+    if not licence:
+        logger.warning("The base model's licence was not found. Add it to README.md to publish it.")
+
+    facts = {
+        "Base model": f"{name}, at commit {revision}" if revision else name,
+        "Its licence": licence.get("license_name") or licence.get("license"),
+        "Training data": _corpus(extra.get("corpus")),
+        "Updates": state["optimizer_history"][-1]["num_updates"] if "val_loss" in extra else None,
+    }
+    if averaged := extra.get("averaged"):
+        facts["Updates"] = f"the mean of {len(averaged)} checkpoints"
+    scores = _scores(state, extra)
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="automatic-speech-recognition",
+        base_model=name if on_hub else None,
+        metrics=[rate for rate in _RATES if any(rate in x for x in scores.values())] or None,
+        **licence,
+    )
+    lines = ["---", data.to_yaml(), "---", "", "# A CTC speech recogniser", ""]
+    lines += [f"Exported by w2v_plugin {__version__}.", "", "| | |", "|---|---|"]
+    lines += [f"| {key} | {_text(value or _UNKNOWN)} |" for key, value in facts.items()]
+    lines += ["", "## Scores", "", *_score_lines(scores, state), "", "## Use", "", _USE]
+    (folder / "README.md").write_text("\n".join(lines), encoding="utf-8")
+
+
+_USE = """```python
+from transformers import pipeline
+
+print(pipeline("automatic-speech-recognition", model="THIS_FOLDER")("speech.wav")["text"])
+```
+"""
+
+
+def _text(value: object) -> str:
+    """As Markdown that shows it as it is."""
+    return _MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _licence(base: str, on_hub: bool) -> dict[str, Any]:
+    """From the base model's own card, if that can be had."""
+    from huggingface_hub import metadata_load
+    from yaml import YAMLError
+
+    try:
+        card = (hub_folder(base)[0] if on_hub else local_folder(Path(base)))("README.md")
+        found = (card and metadata_load(card)) or {}
+    except (InputError, ValueError, YAMLError):
+        return {}
+    return {key: found[key] for key in _LICENCE_KEYS if found.get(key)}
+
+
+def _corpus(corpus: dict[str, Any] | None) -> str | None:
+    if not corpus:
+        return None
+    minutes = corpus["seconds"] / 60
+    length = f"{minutes / 60:,.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
+    return f"{corpus['clips']:,} clips, {length}"
+
+
+def _scores(state: dict[str, Any], extra: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """By split, those of these very weights."""
+    validations = extra.get("history", {}).get("validations", [])
+    update = state["optimizer_history"][-1]["num_updates"] if validations else None
+    return {
+        entry["split"]: {
+            rate: entry[rate] for rate in (_RATES[:1] if "per" in entry else _RATES[1:])
+        }
+        for entry in validations
+        if entry["update"] == update
+    }
+
+
+def _score_lines(scores: dict[str, dict[str, float]], state: dict[str, Any]) -> list[str]:
+    if not scores:
+        return ["None were recorded for these weights. `w2v evaluate` measures them."]
+    search = "by the greedy search"
+    if state["cfg"]["criterion"].get("wer_kenlm_model"):
+        search = "with an n-gram language model, which is not part of this folder"
+    lines = [f"On the run's validation data, {search}.", ""]
+    for split, rates in scores.items():
+        figures = ", ".join(f"{rate.upper()} {value:.2f}%" for rate, value in rates.items())
+        lines.append(f"- {_text(split)}: {figures}")
+    return lines

@@ -1,0 +1,145 @@
+"""Writes a folder for onnxruntime: `model.onnx`, and `vocab.json` as transformers has it.
+
+The graph is traced from transformers' network, which takes one clip of any length. Ours takes
+packed rows and their statistics from the host, and is what the result is checked against.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from w2v_plugin.checkpoints import to_transformers
+from w2v_plugin.checkpoints.checkpoint import Checkpoint
+from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.errors import InputError
+
+FORMAT = 1
+MODEL = "model.onnx"
+_LIBRARIES = ("onnx", "onnxruntime", "onnxscript", "transformers")
+_OPSET = 18
+_LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the graph
+
+
+def require_libraries() -> None:
+    if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
+        raise InputError(
+            f"this export needs {', '.join(missing)}. Install this package with its `onnx` extra."
+        )
+
+
+class _FromAudio(nn.Module):
+    """(1, samples) as decoded, to logits. Audio that is too short for a frame gets none."""
+
+    def __init__(self, network: nn.Module, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self.network, self.normalize = network, checkpoint.normalize
+        self.shortest = checkpoint.architecture.receptive_field
+        self.takes_channels = checkpoint.architecture.family == "omnilingual"
+
+    def forward(self, audio: Tensor) -> Tensor:
+        if self.normalize:
+            audio = audio - audio.mean()
+            audio = audio * torch.rsqrt(audio.square().mean() + 1e-5)
+        lacking = torch.sym_max(self.shortest - audio.shape[1], 0)
+        audio = F.pad(audio, (0, lacking))
+        logits = self.network(audio[:, None] if self.takes_channels else audio).logits
+        return logits[:, : logits.shape[1] - torch.sym_min(lacking, 1)]
+
+
+class _FromFeatures(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.network(features).logits
+
+
+def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, probe: Tensor) -> None:
+    from transformers import AutoModelForCTC
+
+    takes_audio = checkpoint.architecture.has_extractor
+    with tempfile.TemporaryDirectory(dir=folder) as name, _quiet():
+        to_transformers.write(checkpoint, vocabulary, Path(name))
+        to_transformers.require_type(checkpoint, folder.parent)
+        network = AutoModelForCTC.from_pretrained(name, attn_implementation="eager")
+        program = torch.onnx.export(
+            (_FromAudio(network, checkpoint) if takes_audio else _FromFeatures(network)).eval(),
+            (_input(checkpoint, probe),),
+            input_names=["audio" if takes_audio else "features"],
+            output_names=["logits"],
+            dynamic_shapes=({1: "samples" if takes_audio else "steps"},),
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+        assert program is not None
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        about = {"format": FORMAT, "sample_rate": checkpoint.sample_rate, "blank": vocabulary.blank}
+        program.model.metadata_props.update({key: str(value) for key, value in about.items()})
+        size = sum(weight.nbytes for weight in checkpoint.weights.values())
+        program.save(folder / MODEL, external_data=size > _LARGEST_FILE)
+        if not takes_audio:  # the settings of the filterbanks
+            shutil.move(Path(name, "preprocessor_config.json"), folder)
+    to_transformers.write_vocabulary(vocabulary, folder / "vocab.json")
+
+
+def quantise(folder: Path) -> None:
+    """Only the products with weights. onnxruntime's integer convolutions are slower than fp32's."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory(dir=folder) as name, _quiet():
+        size = 0
+        for file in folder.glob(f"{MODEL}*"):
+            size += file.stat().st_size
+            shutil.move(file, name)
+        quantize_dynamic(
+            Path(name, MODEL),
+            folder / MODEL,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,  # without VNNI, x86 adds products in 16 bits, which 8 would overflow
+            use_external_data_format=size / 3 > _LARGEST_FILE,
+        )
+
+
+def run(folder: Path, checkpoint: Checkpoint, probes: list[Tensor]) -> Tensor:
+    """onnxruntime's logits (frames, symbols) for one after the other."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(folder / MODEL, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    outputs = (session.run(None, {name: _input(checkpoint, x).numpy()}) for x in probes)
+    return torch.cat([torch.from_numpy(output[0][0]) for output in outputs])
+
+
+def _input(checkpoint: Checkpoint, audio: Tensor) -> Tensor:
+    architecture: Any = checkpoint.architecture
+    if architecture.has_extractor:
+        return audio[None]
+    return torch.from_numpy(architecture.features(audio.numpy()))[None]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The tracer and the quantiser warn of much that the check afterwards settles."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

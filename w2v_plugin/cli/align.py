@@ -1,0 +1,96 @@
+"""`w2v align MODEL AUDIO TEXT`"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import logging
+import os
+import re
+import sys
+import textwrap
+from itertools import groupby
+from pathlib import Path
+
+from w2v_plugin.cli.recognition import add_model_arguments, load_model, progress_bar
+from w2v_plugin.decode import formats
+from w2v_plugin.decode.transcript import Alignment
+from w2v_plugin.errors import InputError
+from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
+
+logger = logging.getLogger(__name__)
+
+_FORMATS = {
+    "text": lambda _, alignment: formats.word_table(alignment),
+    "jsonl": formats.json_line,
+    "srt": lambda _, alignment: formats.subrip(alignment),
+    "vtt": lambda _, alignment: formats.webvtt(alignment),
+    "textgrid": lambda _, alignment: formats.textgrid(alignment),
+    "ctm": formats.ctm,
+}
+_TIMED = (".srt", ".vtt", ".textgrid", ".eaf", ".ctm", ".stm")
+_LIKE_A_PATH = re.compile(r"\S*|.*(/\S|\.\w{2,8}$).*")
+_SHOWN = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("audio", metavar="AUDIO", help="one recording")
+    add("text", metavar="TEXT", help="a plain text file, or the words themselves in quotes")
+    add("--format", type=str.lower, choices=_FORMATS, default="text", help="default: text, a table")
+    add("--encoding", metavar="NAME", help="of text that is not Unicode, such as cp1251")
+
+
+def run(args: argparse.Namespace) -> int:
+    text = _read(args.text, args.encoding)
+    if args.format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    recognizer = load_model(args)
+    with progress_bar("Aligning") as bar:
+        alignment = recognizer.align(args.audio, text, progress=bar.update)
+    print(_FORMATS[args.format](args.audio, alignment), end="", flush=True)
+    _report(alignment)
+    return 0
+
+
+def _read(argument: str, encoding: str | None) -> str:
+    from w2v_plugin.audio.locate import is_audio
+    from w2v_plugin.prepare.clips import Findings
+    from w2v_plugin.prepare.encodings import Decoder
+    from w2v_plugin.prepare.report import describe_findings
+
+    if not os.path.exists(argument):
+        if _LIKE_A_PATH.fullmatch(argument):
+            raise InputError(
+                f"{argument}: no such file. Give a text file, or two or more words in quotes."
+            )
+        return argument
+    path, findings = Path(argument), Findings()
+    if path.suffix.lower() in _TIMED:
+        raise InputError(f"{path} has times and markup, which are not spoken. Give plain text.")
+    if is_audio(path.name):
+        raise InputError(f"{path} is a recording, by its name. The order is MODEL AUDIO TEXT.")
+    if path.stat().st_size > 4 * MAX_ALIGNED_CHARACTERS:
+        raise InputError(
+            f"{path} is over the limit of {MAX_ALIGNED_CHARACTERS:,} characters. Give the part "
+            "that the recording has."
+        )
+    text = Decoder(encoding, lambda: [path]).read(path, findings)
+    for line in describe_findings(findings, _SHOWN):
+        logger.warning(formats.printable(line))
+    return text
+
+
+def _report(alignment: Alignment) -> None:
+    runs = [list(run) for spoken, run in groupby(alignment.words, lambda x: x.spoken) if not spoken]
+    problems = [
+        (run[0].start, f"not spoken: {' '.join(word.text for word in run)}") for run in runs
+    ]
+    problems += [(start, f"not in the text: {end - start:.1f} s") for start, end in alignment.extra]
+    for time, problem in sorted(problems)[:_SHOWN]:
+        logger.warning(f"At {time:.2f} s, {formats.printable(textwrap.shorten(problem, 90))}")
+    if len(problems) > _SHOWN:
+        logger.warning(f"--format jsonl has these and {len(problems) - _SHOWN} more.")
+    spoken = sum(word.spoken for word in alignment.words)
+    logger.info(f"Found {spoken} of {len(alignment.words)} words.")

@@ -1,0 +1,38 @@
+"""`w2v average FOLDER OUT.pt --best N`"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from w2v_plugin.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", type=Path, nargs="+", metavar="SOURCE", help="a run's folder, or checkpoints")
+    add("out", type=Path, metavar="OUT.pt", help="the file to write")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--best", type=int, metavar="N", help="those with the best validation scores")
+    which("--last", type=int, metavar="N", help="those with the most updates")
+
+
+def run(args: argparse.Namespace) -> int:
+    from w2v_plugin.checkpoints.average import average
+    from w2v_plugin.train.kept import choose, list_checkpoints
+
+    count = args.last if args.best is None else args.best
+    if count is None and any(source.is_dir() for source in args.sources):
+        raise InputError("say which of the folder's checkpoints to take: --best N or --last N.")
+    if (len(args.sources) if count is None else count) < 2:
+        raise InputError("an average needs 2 checkpoints or more, and then the file to write.")
+    if args.out.exists():
+        raise InputError(
+            f"{args.out} exists and is never overwritten. Remove it or choose another."
+        )
+    kept = list_checkpoints(args.sources)
+    if count is not None:
+        kept = choose(kept, count, by_score=args.best is not None)
+    average([checkpoint.path for checkpoint in kept], args.out)
+    print(f"Wrote {args.out}, the mean of:", *(f"  {checkpoint}" for checkpoint in kept), sep="\n")
+    return 0

@@ -1,0 +1,56 @@
+"""`w2v lm TEXT... OUT.arpa`"""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from pathlib import Path
+
+from w2v_plugin.cli.prepare import add_cleaning
+from w2v_plugin.errors import InputError
+from w2v_plugin.limits import MAX_ORDER
+from w2v_plugin.prepare.options import TextOptions
+
+_EXAMPLES = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("texts", type=Path, nargs="+", metavar="TEXT", help="plain text, with a sentence a line")
+    add("out", type=Path, metavar="OUT.arpa", help="the file to write")
+    add("--order", type=int, choices=range(2, MAX_ORDER + 1), default=3, help="default: 3")
+    add("--encoding", metavar="NAME", help="of text that is not Unicode, such as cp1251")
+    add_cleaning(parser.add_argument_group("cleaning the text, as in w2v prepare").add_argument)
+
+
+def run(args: argparse.Namespace) -> int:
+    from w2v_plugin.checkpoints.atomic import replacing
+    from w2v_plugin.decode.formats import printable
+    from w2v_plugin.ngram.arpa import write_arpa
+    from w2v_plugin.ngram.kneser_ney import estimate
+    from w2v_plugin.ngram.sentences import END, MARKS, read_sentences
+    from w2v_plugin.prepare.clips import Findings
+    from w2v_plugin.prepare.report import describe_findings
+
+    _check(args.out)
+    options, findings = TextOptions(args.case, args.turkish_i, args.keep, args.replace), Findings()
+    sentences = read_sentences(args.texts, options, args.encoding, findings)
+    levels = estimate(sentences, args.order)
+    with replacing(args.out) as temporary, temporary.open("w", encoding="utf-8") as file:
+        write_arpa(levels, sentences.words, file)
+    count = int((sentences.tokens == END).sum())
+    lines = [
+        f"Wrote {args.out}: {sum(len(level.words) for level in levels):,} n-grams of up to "
+        f"{len(levels)} words, from {count:,} sentences with {len(sentences.tokens) - 2 * count:,} "
+        f"words, {len(sentences.words) - len(MARKS):,} of them different.",
+        *describe_findings(findings, _EXAMPLES),
+        f"Next: w2v transcribe MODEL AUDIO --lm {shlex.quote(str(args.out))} --open-vocabulary",
+    ]
+    print(*map(printable, lines), sep="\n")
+    return 0
+
+
+def _check(out: Path) -> None:
+    """With OUT forgotten, the last text would be taken for it."""
+    if out.is_dir() or out.suffix.lower() != ".arpa":
+        raise InputError(f"{out}: the last name is the file to write, and must end in .arpa.")

@@ -1,0 +1,1 @@
+"""Finds where the words of a known text are spoken."""

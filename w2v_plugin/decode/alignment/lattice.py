@@ -1,0 +1,160 @@
+"""The best path through a stretch of text and audio, where either may have what the other lacks.
+
+It is CTC's Viterbi search with two more moves at each boundary between words: a filler state takes
+any speech, and a skip passes over words in no time. Both cost something to begin, so that one long
+mismatch beats many short ones.
+
+Scores are in nats, below each frame's best symbol. T frames, W words, S states.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from w2v_plugin.decode.typed import FOREIGN
+
+_WRONG = 10.0  # the most for a symbol in a frame; networks are surer than their errors warrant
+_SKIP, _SKIP_START = 4.0, 8.0  # for each symbol, and once
+_FILL, _FILL_START = 2.0, 8.0  # for each frame of speech, and once
+_WILD = 0.5  # for each frame of speech that a foreign symbol takes
+_SPLIT = 2.0  # for a separator inside a word
+_STRETCH = 0.02  # for each blank inside a word, which keeps a symbol that was not heard close by
+_KEPT = 32  # symbols of a frame; the rest are too unlikely to matter
+
+FRAME = np.dtype([("symbols", np.int32, _KEPT), ("scores", np.float32, _KEPT)])
+NOBODY = -1
+# The columns of a stretch's scores, before those of its symbols.
+_GAP, _BLANK, _WILD_SYMBOL, _WILD_BLANK, _SPECIAL = range(5)
+
+
+def likeliest(log_probs: np.ndarray) -> np.ndarray:
+    """(T,) of `FRAME`, so that memory does not grow with the alphabet."""
+    lacking = max(_KEPT - log_probs.shape[1], 0)
+    log_probs = np.pad(log_probs, [(0, 0), (0, lacking)], constant_values=-np.inf)
+    frames = np.empty(len(log_probs), FRAME)
+    frames["symbols"] = np.argpartition(-log_probs, _KEPT - 1, axis=1)[:, :_KEPT]
+    frames["scores"] = np.take_along_axis(log_probs, frames["symbols"], 1)
+    return frames
+
+
+def scores_of(frames: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+    """(T,): the best of the given symbols, which are (N,) for all frames or (T, 1) for each."""
+    own = frames["symbols"]
+    found = np.isin(own, symbols) if symbols.ndim == 1 else own == symbols
+    return frames["scores"].max(1, where=found, initial=-np.inf)
+
+
+class Silent(NamedTuple):
+    """The symbols that write no letter."""
+
+    blanks: np.ndarray  # padding and sentence marks too
+    separators: np.ndarray
+
+
+class Path(NamedTuple):
+    """(T,) each."""
+
+    words: np.ndarray  # the word whose symbol a frame is, or NOBODY
+    places: np.ndarray  # that symbol's place in its word
+    filled: np.ndarray  # whether the filler took the frame
+
+
+def best_path(frames: np.ndarray, words: Sequence[Sequence[int]], silent: Silent) -> Path:
+    """Holds T x S numbers, where S is twice the words' symbols."""
+    return _Lattice(frames, words, silent).trace()
+
+
+class _Lattice:
+    """The states are a gap, a word's symbols with a blank between each two, a gap, and so on."""
+
+    def __init__(self, frames: np.ndarray, words: Sequence[Sequence[int]], silent: Silent) -> None:
+        symbols = sorted({x for word in words for x in word} - {FOREIGN})
+        column = {FOREIGN: _WILD_SYMBOL} | {x: n for n, x in enumerate(symbols, _SPECIAL)}
+        states = [_GAP]
+        for word in words:
+            for this, following in zip(word, [*word[1:], None], strict=True):
+                between = _WILD_BLANK if this == following == FOREIGN else _BLANK
+                states += [column[this], _GAP if following is None else between]
+        columns = np.array(states)
+        self.gaps = np.flatnonzero(columns == _GAP)
+        self.skipped = (_SKIP * self.gaps / 2).astype(np.float32)  # the cost of all words before
+        # A symbol may follow the one before it with no blank between, unless they are the same.
+        self.leaps = np.full(len(columns), -np.inf, np.float32)
+        self.leaps[3::2][columns[3::2] != columns[1:-2:2]] = 0
+        self._fill(_table(frames, symbols, silent), columns)
+
+    def _fill(self, table: np.ndarray, columns: np.ndarray) -> None:
+        """Row t has the best scores after t frames."""
+        gaps, firsts = self.gaps, self.gaps[:-1] + 1
+        self.states = np.full((len(table) + 1, len(columns)), -np.inf, np.float32)
+        self.fillers = np.full((len(table) + 1, len(gaps)), -np.inf, np.float32)
+        self.states[0, 0] = 0
+        for time, scores in enumerate(table):
+            old, new, entries = self.states[time], self.states[time + 1], self._entries(time)
+            np.maximum(old[1:], old[:-1], out=new[1:])
+            np.maximum(new[2:], old[:-2] + self.leaps[2:], out=new[2:])
+            new[gaps] = entries
+            new[firsts] = np.maximum(old[firsts], entries[:-1])
+            new += scores[columns]
+            filling = np.maximum(self.fillers[time], entries - _FILL_START)
+            self.fillers[time + 1] = filling + max(scores[_GAP], -_FILL)
+
+    def _boundaries(self, time: int) -> np.ndarray:
+        """(W + 1,): the best score with so many words done."""
+        states = self.states[time]
+        done = np.maximum(states[self.gaps], self.fillers[time])
+        np.maximum(done[1:], states[self.gaps[1:] - 1], out=done[1:])
+        return done
+
+    def _entries(self, time: int) -> np.ndarray:
+        """The same, if words may be skipped first."""
+        done = self._boundaries(time)
+        skipping = np.maximum.accumulate(done + self.skipped) - self.skipped - _SKIP_START
+        return np.maximum(done, skipping)
+
+    def _before_entry(self, time: int, boundary: int) -> tuple[int, bool]:
+        """The state that an entry came from, and whether it is the filler at that gap."""
+        scores = self._boundaries(time)[: boundary + 1] + self.skipped[: boundary + 1]
+        scores[:-1] -= _SKIP_START
+        origin = int(scores.argmax())
+        gap, states = int(self.gaps[origin]), self.states[time]
+        state = gap - 1 if origin and states[gap - 1] > states[gap] else gap
+        return (gap, True) if self.fillers[time, origin] > states[state] else (state, False)
+
+    def trace(self) -> Path:
+        count = len(self.states) - 1
+        path = Path(np.full(count, NOBODY), np.zeros(count, int), np.zeros(count, bool))
+        word_of = np.searchsorted(self.gaps, np.arange(len(self.leaps)), "right") - 1
+        state, filling = self._before_entry(count, len(self.gaps) - 1)
+        for time in reversed(range(count)):
+            word, old = int(word_of[state]), self.states[time]
+            place = state - int(self.gaps[word])
+            path.filled[time] = filling
+            if place % 2:
+                path.words[time], path.places[time] = word, place // 2
+            if place > 1:
+                ways = old[state], old[state - 1], old[state - 2] + self.leaps[state]
+                state -= ways.index(max(ways))
+                continue
+            staying = self.fillers[time, word] + _FILL_START if filling else old[state]
+            if staying < self._entries(time)[word]:
+                state, filling = self._before_entry(time, word)
+        return path
+
+
+def _table(frames: np.ndarray, symbols: Sequence[int], silent: Silent) -> np.ndarray:
+    """(T, columns)."""
+    best = frames["scores"].max(1)
+    table = np.full((len(frames), _SPECIAL + len(symbols)), -np.inf, np.float32)
+    times, kept = np.nonzero(np.isin(frames["symbols"], symbols))
+    columns = _SPECIAL + np.searchsorted(symbols, frames["symbols"][times, kept])
+    table[times, columns] = frames["scores"][times, kept] - best[times]
+    blank, separator = (scores_of(frames, own) - best for own in silent)
+    table[:, _GAP] = np.maximum(blank, separator)
+    table[:, _BLANK] = np.maximum(blank, separator - _SPLIT) - _STRETCH
+    table[:, _WILD_SYMBOL] = np.where(table[:, _GAP] < 0, -_WILD, -_WRONG)
+    table[:, _WILD_BLANK] = np.maximum(table[:, _GAP], -_WILD) - _STRETCH
+    return np.maximum(table, -_WRONG)

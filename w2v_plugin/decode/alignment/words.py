@@ -1,0 +1,66 @@
+"""A typed text as the words to look for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
+
+import regex
+
+from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
+from w2v_plugin.corpus.vocabulary import SPACED
+from w2v_plugin.decode.typed import FOREIGN, Alphabet
+from w2v_plugin.errors import InputError
+
+# In a script without spaces each letter is a word, and keeps the marks around it.
+_LETTER = UNSPACED_SCRIPT.pattern
+_WORD = regex.compile(
+    rf"[\p{{Ps}}\p{{Pi}}]*(?={_LETTER})\X(?:(?![\p{{Ps}}\p{{Pi}}])\p{{P}})*"
+    rf"|(?:(?![\p{{Ps}}\p{{Pi}}]*{_LETTER})\S)+"
+)
+
+
+class Typed(NamedTuple):
+    text: str
+    symbols: tuple[int, ...]  # none for bare punctuation
+
+
+def typed_words(text: str, alphabet: Alphabet) -> list[Typed]:
+    """Raises an error unless the model can write most of the text."""
+    vocabulary = alphabet.vocabulary
+    words = text.split() if vocabulary.post_process in SPACED else _WORD.findall(text)
+
+    @cache
+    def spell(word: str) -> tuple[int, ...]:
+        return tuple(x for part in alphabet.write(word).split() for x in alphabet.spell(part))
+
+    symbols = [x for word in words for x in spell(word)]
+    if not symbols:
+        raise InputError("the text has no words. Give what is said in the recording.")
+    if 2 * symbols.count(FOREIGN) > len(symbols):
+        example = next(word for word in words if FOREIGN in spell(word))
+        own = (x for n, x in enumerate(vocabulary.symbols) if vocabulary.is_spoken(n))
+        raise InputError(
+            f"the model cannot write most of the text, such as {example[:40]!r}. Its symbols "
+            f"include {' '.join(list(own)[-8:])}. Use a model for the text's script, or write the "
+            "text in these, with numbers as words."
+        )
+    return [Typed(word, tuple(_with_wildcards(spell(word), word))) for word in words]
+
+
+def _with_wildcards(symbols: Sequence[int], word: str) -> Iterator[int]:
+    """Two foreign symbols in a row stand for speech of any length, as a number needs."""
+    for symbol, run in groupby(symbols):
+        own = list(run)
+        is_long = own[1:] or not word.strip(".,;:!?").isalpha()
+        yield from [FOREIGN] * 2 if symbol == FOREIGN and is_long else own
+
+
+def as_heard(
+    words: Sequence[Typed], heard: Mapping[str, tuple[int, ...]], alphabet: Alphabet
+) -> list[Typed]:
+    """Pieces can spell a word in several ways. Where the model wrote it, its own way is taken."""
+    write = cache(alphabet.write)
+    return [Typed(text, heard.get(write(text), symbols)) for text, symbols in words]

@@ -1,0 +1,149 @@
+"""Beam search that can write any word: one that the language model lacks is spelled out."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from w2v_plugin.corpus.vocabulary import Vocabulary, written
+from w2v_plugin.decode.greedy import path_words
+from w2v_plugin.decode.hot_words import HotWords
+from w2v_plugin.decode.open_lm import OpenLm, Prefix
+from w2v_plugin.decode.search import HOT_WORD_SCORE, OPEN, Search
+from w2v_plugin.decode.transcript import Span
+
+_SYMBOLS_TRIED = 8  # in each frame, the likeliest first
+_SYMBOL_MARGIN = 10.0  # a symbol so far behind its frame's best is not tried
+_SCORE_MARGIN = 14.0  # a hypothesis so far behind the best is dropped
+_LOOK_BEYOND = 2.0  # and one so much further behind is not worth asking the language model about
+
+
+class _State:
+    """All of a text that bears on the score of what follows. Texts that share it compete."""
+
+    __slots__ = ("hot", "moves", "prefix")
+
+    def __init__(self, prefix: Prefix | None, hot: str) -> None:
+        self.prefix, self.hot = prefix, hot
+        self.moves: dict[int, list[tuple[_State, float]]] = {}  # by symbol, with the score it adds
+
+
+_Trail = tuple[int, Any] | None  # a frame's symbol, and the trail before it
+_Beam = dict[tuple[_State, int], tuple[float, _Trail]]  # by state and last symbol
+
+
+class OpenSearch(Search):
+    """Finds the path with the highest
+
+        ln P(path) + weight * log10 (P_lm(words) / P_letters(words)) + word_score * len(words)
+                   + hot_word_score * letters of hot words.
+
+    `OpenLm` explains the ratio. Without a language model only the first and last terms count.
+    """
+
+    tuning_steps = ((0.5, 1.0), (0.25, 0.5))
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        lm: Path | None,
+        beam: int = OPEN.beam,
+        weight: float = OPEN.weight,
+        word_score: float = OPEN.word_score,
+        hot_words: Sequence[str] = (),
+        hot_word_score: float = HOT_WORD_SCORE,
+    ) -> None:
+        super().__init__(vocabulary, beam, weight, word_score)
+        self._hot = HotWords(hot_words, vocabulary, hot_word_score)
+        self._lm = None if lm is None else OpenLm(Path(lm), vocabulary)
+        if self._lm:
+            self.known_words, self.joins_words = self._lm.known_words, self._lm.joins_words
+        self._texts = [
+            written(symbol, vocabulary.post_process) if vocabulary.is_spoken(index) else ""
+            for index, symbol in enumerate(vocabulary.symbols)
+        ]
+
+    def _search(self, log_probs: np.ndarray) -> list[Span]:
+        blank, states = self.vocabulary.blank, dict[Any, _State]()
+        beam: _Beam = {(_State(self._lm.start if self._lm else None, " "), blank): (0.0, None)}
+        path, searched, idle = log_probs.argmax(1), [], False
+        for frame, symbols in enumerate(self._candidates(log_probs)):
+            only_blank = len(symbols) == 1 and symbols[0][0] == blank
+            if not (only_blank and idle):  # which would change nothing, and is most frames
+                beam = self._advance(beam, symbols, states)
+                searched.append(frame)
+            idle = only_blank
+        trail = max(
+            (x + self._finish(key[0]), n, t) for n, (key, (x, t)) in enumerate(beam.items())
+        )[2]
+        for frame in reversed(searched):
+            assert trail is not None
+            path[frame], trail = trail
+        for state in states.values():  # they form rings, which would wait for the collector
+            state.moves.clear()
+        return path_words(path, log_probs[np.arange(len(path)), path], self.vocabulary)
+
+    def _candidates(self, log_probs: np.ndarray) -> list[list[tuple[int, float]]]:
+        """Each frame's symbols that are worth trying, with their scores, the best first."""
+        count = min(_SYMBOLS_TRIED, log_probs.shape[1])
+        symbols = np.argpartition(-log_probs, count - 1, axis=1)[:, :count]
+        order = np.argsort(-np.take_along_axis(log_probs, symbols, 1), axis=1, kind="stable")
+        symbols = np.take_along_axis(symbols, order, 1)
+        scores = np.take_along_axis(log_probs, symbols, 1)
+        sizes = (scores >= scores[:, :1] - _SYMBOL_MARGIN).sum(1).tolist()
+        rows = zip(symbols.tolist(), scores.tolist(), sizes, strict=True)
+        return [list(zip(own[:size], values, strict=False)) for own, values, size in rows]
+
+    def _advance(
+        self, beam: _Beam, symbols: list[tuple[int, float]], states: dict[Any, _State]
+    ) -> _Beam:
+        """The beam one frame on, the best first."""
+        blank, floor = self.vocabulary.blank, -math.inf
+        found: _Beam = {}
+        for (state, last), (before, trail) in beam.items():
+            for symbol, heard in symbols:
+                heard += before
+                if symbol in (blank, last):
+                    moves = [(state, 0.0)]
+                elif heard < floor - _LOOK_BEYOND:
+                    break
+                elif (moves := state.moves.get(symbol, [])) == []:
+                    moves = state.moves[symbol] = self._moves(state, symbol, states)
+                for following, gain in moves:
+                    if (score := heard + gain) < floor:
+                        continue
+                    rival = found.get(key := (following, symbol))
+                    if rival is None or score > rival[0]:
+                        found[key] = score, (symbol, trail)
+                        if score - _SCORE_MARGIN > floor:
+                            floor = score - _SCORE_MARGIN
+        best = heapq.nlargest(self.beam, found.items(), key=lambda item: item[1][0])
+        return {key: value for key, value in best if value[0] >= floor}
+
+    def _moves(
+        self, state: _State, symbol: int, states: dict[Any, _State]
+    ) -> list[tuple[_State, float]]:
+        """More than one in a script without spaces, where a word may end at any letter."""
+        text = self._texts[symbol]
+        hot, bonus = self._hot.after(state.hot, text)
+        ways: Sequence[tuple[Prefix | None, float, int]] = [(None, 0.0, 0)]
+        if self._lm and state.prefix:
+            ways = self._lm.after(state.prefix, text)
+        moves = []
+        for prefix, ratio, words in ways:
+            if (following := states.get((prefix, hot))) is None:
+                following = states[prefix, hot] = _State(prefix, hot)
+            moves.append((following, bonus + self.weight * ratio + self.word_score * words))
+        return moves
+
+    def _finish(self, state: _State) -> float:
+        score = self._hot.at_end(state.hot)
+        if self._lm and state.prefix:
+            ratio, words = self._lm.at_end(state.prefix)
+            score += self.weight * ratio + self.word_score * words
+        return score

@@ -1,0 +1,1 @@
+"""N-gram language models: building them from text, and opening those of other tools."""

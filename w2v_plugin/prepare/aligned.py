@@ -1,0 +1,121 @@
+"""Cuts a long recording and its untimed text into clips, with a recogniser's alignment."""
+
+from __future__ import annotations
+
+import operator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from w2v_plugin.audio.reading import read_header
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.clips import Clip, Findings, Timing
+from w2v_plugin.prepare.progress import in_parallel
+
+USUAL_SECONDS = 15.0  # the longest clip
+_MARGIN = 0.25  # of the pause on each side, at most
+_SENTENCE_END = 0.5  # a pause there counts as so much longer
+_ENDINGS = tuple(".!?…。！？।؟")
+
+
+class Part(NamedTuple):
+    """A word of the text, or speech that it lacks. A word that was not spoken has no length."""
+
+    text: str  # as typed, with the space after it; none for such speech
+    start: float
+    end: float
+    usable: bool
+
+
+Aligner = Callable[[str, str], Sequence[Part]]  # from a recording and its text, in order of time
+
+
+def cut_long(
+    clips: Sequence[Clip], align: Aligner, longest: float, findings: Findings
+) -> list[Clip]:
+    """Replaces each whole recording of over `longest` seconds by its parts."""
+
+    def cut(clip: Clip) -> list[Clip]:
+        if clip.span or clip.embedded or not clip.text.strip():
+            return [clip]
+        header = read_header(clip.audio)
+        if (seconds := header.samples / header.rate) <= longest:
+            return [clip]
+        return _clips(clip, align(clip.audio, clip.text), seconds, longest, findings)
+
+    result = []
+    for clip, own in zip(clips, in_parallel(cut, clips, len(clips), "Aligning", 0), strict=True):
+        if isinstance(own, InputError):
+            findings.errors.append(f"{clip.where}: {own}")
+        else:
+            result += own
+    if len(result) == len(clips) and all(map(operator.is_, result, clips)):
+        findings.notes.append(f"--align cut nothing: no whole recording is over {longest:g} s.")
+    return result
+
+
+def _clips(
+    whole: Clip, parts: Sequence[Part], seconds: float, longest: float, findings: Findings
+) -> list[Clip]:
+    if 2 * sum(len(x.text) for x in parts if x.usable) < sum(len(x.text) for x in parts):
+        findings.lists["Under half of the text was found; check that it and the model fit"].append(
+            whole.where
+        )
+    sounds = [part for part in parts if part.end > part.start]
+    starts, ends = [x.start for x in sounds], [x.end for x in sounds]
+
+    def span(words: Sequence[Part]) -> tuple[float, float]:
+        """With its share of the pauses."""
+        own = [word for word in words if word.end > word.start]
+        start, end = own[0].start, own[-1].end
+        before, after = bisect_right(ends, start) - 1, bisect_left(starts, end)
+        earliest = (ends[before] + start) / 2 if before >= 0 else 0
+        latest = (starts[after] + end) / 2 if after < len(starts) else seconds
+        return max(start - _MARGIN, earliest), min(end + _MARGIN, latest)
+
+    clips = []
+    for usable, run in groupby(parts, lambda part: part.usable):
+        own = list(run)
+        if not usable:
+            _report(whole, own, findings)
+        elif any(word.end > word.start for word in own):
+            for words in _divide(own, longest - 2 * _MARGIN):
+                (start, end), text = span(words), "".join(word.text for word in words).strip()
+                where, timing = f"{whole.where} at {start:.1f} s", Timing(whole.where)
+                clips.append(
+                    replace(whole, text=text, where=where, span=(start, end), timing=timing)
+                )
+    return clips
+
+
+def _divide(words: Sequence[Part], longest: float) -> Iterator[Sequence[Part]]:
+    """Each piece ends at the best pause that leaves it over a third of `longest`, if one does."""
+    sounding = [n for n, word in enumerate(words) if word.end > word.start]
+    first = begin = 0  # among the sounding words, and among all
+
+    def merit(place: int) -> tuple[bool, float]:
+        last, following = words[sounding[place - 1]], words[sounding[place]]
+        ending = last.text.rstrip(" \n\"'”’»)").endswith(_ENDINGS)
+        pause = following.start - last.end + _SENTENCE_END * ending
+        return following.start - words[sounding[first]].start > longest / 3, pause
+
+    ends = [words[n].end for n in sounding]
+    while (
+        stop := max(bisect_right(ends, words[sounding[first]].start + longest), first + 1)
+    ) < len(ends):
+        first = max(range(first + 1, stop + 1), key=merit)
+        yield words[begin : sounding[first]]
+        begin = sounding[first]
+    yield words[begin:]
+
+
+def _report(whole: Clip, parts: Sequence[Part], findings: Findings) -> None:
+    if text := "".join(part.text for part in parts):
+        where = f"{whole.where} at {parts[0].start:.1f} s"
+        findings.left_out["text that was not spoken"].append(f"{where}: {text.strip()!r}")
+    for part in parts:
+        if not part.text:
+            where = f"{whole.audio} from {part.start:.1f} to {part.end:.1f} s"
+            findings.left_out["speech that the text lacks"].append(where)

@@ -31,6 +31,7 @@ def test_the_search_finds_what_trying_every_path_finds(
     kenlm = pytest.importorskip("kenlm")
     monkeypatch.setattr(open_search, "_SCORE_MARGIN", 1e3)
     monkeypatch.setattr(open_search, "_SYMBOL_MARGIN", 1e3)
+    monkeypatch.setattr(open_search.OpenLm, "suits", lambda *_: True)
     vocabulary, words = Vocabulary(("<s>", "|", "a", "b")), {"a": -0.6, "ab": -0.7, "bab": -1.1}
     path = write_arpa(tmp_path / "lm.arpa", words, {"a ab": -0.1, "ab </s>": -0.3})
     model, chances = kenlm.Model(str(path)), 10 ** np.array(list(words.values()))
@@ -63,12 +64,20 @@ def test_spellings_make_a_distribution():
 
 
 def test_a_new_word_is_spelled_out_and_a_close_call_goes_to_a_known_one(arpa):
-    words = OpenSearch(LETTERS, arpa).words(hear(". c a . c c b a | b | a . bc ."))
+    words = OpenSearch(LETTERS, arpa).words(
+        hear(". c a . c c b a | b | a . bc . | " + "a b | " * 20)
+    )[:3]
     assert [word[:4] for word in words] == [
         ("cacba", 1, 8, pytest.approx(1)),
         ("b", 9, 10, pytest.approx(1)),
         ("ac", 11, 14, pytest.approx(0.4)),
     ]
+
+
+def test_a_model_that_does_not_suit_a_sentence_leaves_it_as_heard(arpa):
+    search, foreign = OpenSearch(LETTERS, arpa, hot_words=["cba"]), "c . c a . a | " * 4
+    assert search.text(hear("a b | " * 4 + "a cb")).endswith(" ab")
+    assert search.text(hear(foreign + "a cb | c b ca")) == "ccaa " * 4 + "ac cba"
 
 
 def test_no_frames_and_silence_give_no_words(arpa):

@@ -31,6 +31,9 @@ class HotWords:
                 paid = _letters(start) if start in self._phrases else paid
                 self._credit[start] = _letters(start) - paid
 
+    def __bool__(self) -> bool:
+        return bool(self._phrases)
+
     def after(self, state: str, text: str) -> tuple[str, float]:
         """The state after this text, and the score that the text adds."""
         if not self._phrases:

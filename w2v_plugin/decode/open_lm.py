@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,18 +21,21 @@ import numpy as np
 from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary
 from w2v_plugin.decode.lexicon import spellable, units_of
-from w2v_plugin.decode.spelling_model import SpellingModel
+from w2v_plugin.decode.spelling_model import EDGE, SpellingModel, context_of
+from w2v_plugin.decode.transcript import Span
 from w2v_plugin.ngram.files import lm_extra, open_lm
 
 _NEW_WORDS = (1e-4, 0.5)  # bounds on their share of a text
 _REMEMBERED = 1 << 16  # beginnings of words
 _LEAST_END = -6.0  # some files rule the end of a sentence out
+_TINY = 1e-99
 _LAST_LETTER = chr(0x10FFFF)
 
 
 class Prefix(NamedTuple):
     history: Any  # KenLM's state after the finished words
     letters: str  # of the word under way
+    is_new: bool = False  # if no known word starts so; then only the last letters are kept
 
 
 Way = tuple[Prefix, float, int]  # where some text leads, its score, and the words that it finishes
@@ -72,68 +76,86 @@ class OpenLm:
         following = self._new_state()
         return self._model.BaseScore(history, word, following), following
 
-    def _known_share(self, letters: str) -> float:
-        """Of running text, the share of the known words that start so."""
-        first, stop = (bisect_left(self._sorted, x) for x in (letters, letters + _LAST_LETTER))
-        return self._sums[stop] - self._sums[first]
+    def _new_word_after(self, history: Any) -> tuple[float, Any]:
+        score, following = self._score(history, UNKNOWN)
+        return score - self._unknown + self._new_word, following
 
-    def _best_case(self, letters: str) -> float:
-        """What an unfinished word is credited with, until its real score replaces this."""
+    def _best_case(self, letters: str) -> float | None:
+        """What the beginning of a known word is credited with, until the word's score is known."""
         if not letters:
             return 0.0
+        first, stop = (bisect_left(self._sorted, x) for x in (letters, letters + _LAST_LETTER))
+        if first == stop:
+            return None
         spelt, by_chance = self._spelling.beginning(letters)
-        known = self._known_share(letters)
-        return (
-            max(self._new_word + spelt, math.log10(known) if known > 0 else -math.inf) - by_chance
-        )
+        share = self._sums[stop] - self._sums[first]
+        return math.log10(share + 10 ** (self._new_word + spelt) + _TINY) - by_chance
 
     def _word(self, history: Any, text: str) -> tuple[float, Any]:
+        """A known word never scores less than it would as a new one."""
         spelt, by_chance = self._spelling.whole(text)
-        score, following = self._score(history, UNKNOWN)
-        new = score - self._unknown + self._new_word + spelt
-        if (word := self._words.get(text)) is not None:
-            score, following = self._score(history, word)
-            return max(score, new) - by_chance, following
-        return new - by_chance, following
+        new, following = self._new_word_after(history)
+        if (word := self._words.get(text)) is None:
+            return new + spelt - by_chance, following
+        known, following = self._score(history, word)
+        return max(known, new + spelt) - by_chance, following
 
     def _end_word(self, way: Way) -> Way:
-        (history, letters), score, words = way
+        (history, letters, is_new), score, words = way
+        if is_new:
+            spelt, by_chance = self._spelling.next(letters, EDGE)
+            return Prefix(history, ""), score + spelt - by_chance, words + 1
         if not letters:
             return way
         own, history = self._word(history, letters)
-        return Prefix(history, ""), score + own - self._promise(letters), words + 1
+        return Prefix(history, ""), score + own - (self._promise(letters) or 0), words + 1
+
+    def _add_letter(self, way: Way, letter: str) -> Way:
+        (history, letters, is_new), score, words = way
+        longer = letters + letter
+        if is_new:
+            spelt, by_chance = self._spelling.next(letters, letter)
+        else:
+            score -= self._promise(letters) or 0
+            if (promise := self._promise(longer)) is not None:
+                return Prefix(history, longer), score + promise, words
+            new, history = self._new_word_after(history)
+            score, (spelt, by_chance) = score + new, self._spelling.beginning(longer)
+        return Prefix(history, context_of(longer), True), score + spelt - by_chance, words
 
     def after(self, prefix: Prefix, text: str) -> list[Way]:
         """The ways to read one symbol's text."""
-        if self._units:
-            if not text or (text == " " and text not in self._words):
-                return [(prefix, 0.0, 0)]
-            score, history = self._word(prefix.history, text)
-            return [(Prefix(history, ""), score, 1)]
         ways = [(prefix, 0.0, 0)]
-        for letter in text:
-            ways = [following for way in ways for following in self._after_letter(way, letter)]
+        if not self._units:
+            for letter in text:
+                ways = [following for way in ways for following in self._read(way, letter)]
+        elif text and (text != " " or text in self._words):
+            score, history = self._word(prefix.history, text)
+            ways = [(Prefix(history, ""), score, 1)]
         return ways
 
-    def _after_letter(self, way: Way, letter: str) -> list[Way]:
+    def _read(self, way: Way, letter: str) -> list[Way]:
+        """In a script without spaces a word may end at any letter, and a new one always does."""
         if letter == " ":
             return [self._end_word(way)]
-        letters, starts = way[0].letters, [way]
-        if (
-            letters
-            and not (pair := letters[-1] + letter).isascii()
-            and UNSPACED_SCRIPT.search(pair)
-        ):
-            starts = [self._end_word(way), *starts * (self._known_share(letters + letter) > 0)]
-        return [
-            (Prefix(history, old + letter), score + self._gain(old, letter), words)
-            for (history, old), score, words in starts
-        ]
-
-    def _gain(self, letters: str, letter: str) -> float:
-        return self._promise(letters + letter) - self._promise(letters)
+        ways, last = [self._add_letter(way, letter)], way[0].letters[-1:]
+        if self.joins_words and last and UNSPACED_SCRIPT.search(last + letter):
+            known = [longer for longer in ways if not longer[0].is_new]
+            return [*known, self._add_letter(self._end_word(way), letter)]
+        return ways
 
     def at_end(self, prefix: Prefix) -> tuple[float, int]:
         """The score of ending the sentence here, and the words that this finishes."""
-        (history, _), score, words = self._end_word((prefix, 0.0, 0))
-        return score + max(self._score(history, "</s>")[0], _LEAST_END), words
+        last, score, words = self._end_word((prefix, 0.0, 0))
+        return score + max(self._score(last.history, "</s>")[0], _LEAST_END), words
+
+    def suits(self, heard: Sequence[Span], found: Sequence[Span]) -> bool:
+        """Whether to trust a search's result over the greedy one.
+
+        A model of another language or domain would only bend the spelling. It shows itself in that
+        the greedy words are likelier by chance, and that the search finds no text of known words.
+        """
+        if self.joins_words or all(word.text in self.known_words for word in found):
+            return True
+        ((last, score, _),) = self.after(self.start, " ".join(word.text for word in heard))
+        return score + self.at_end(last)[0] > 0

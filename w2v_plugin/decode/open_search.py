@@ -18,9 +18,9 @@ from w2v_plugin.decode.search import HOT_WORD_SCORE, OPEN, Search
 from w2v_plugin.decode.transcript import Span
 
 _SYMBOLS_TRIED = 8  # in each frame, the likeliest first
-_SYMBOL_MARGIN = 10.0  # a symbol so far behind its frame's best is not tried
-_SCORE_MARGIN = 14.0  # a hypothesis so far behind the best is dropped
-_LOOK_BEYOND = 2.0  # and one so much further behind is not worth asking the language model about
+_SYMBOL_MARGIN = 8.0  # a symbol so far behind its frame's best is not tried
+_SCORE_MARGIN = 10.0  # a hypothesis so far behind the best is dropped
+_REMEMBERED = 50_000  # states, which later sentences meet again
 
 
 class _State:
@@ -43,7 +43,8 @@ class OpenSearch(Search):
         ln P(path) + weight * log10 (P_lm(words) / P_letters(words)) + word_score * len(words)
                    + hot_word_score * letters of hot words.
 
-    `OpenLm` explains the ratio. Without a language model only the first and last terms count.
+    `OpenLm` explains the ratio. Without a language model only the first and last terms count,
+    as in a sentence that the language model does not suit.
     """
 
     tuning_steps = ((0.5, 1.0), (0.25, 0.5))
@@ -67,26 +68,41 @@ class OpenSearch(Search):
             written(symbol, vocabulary.post_process) if vocabulary.is_spoken(index) else ""
             for index, symbol in enumerate(vocabulary.symbols)
         ]
+        self._states: dict[tuple[Prefix | None, str], _State] = {}
+
+    def reweighted(self, weight: float, word_score: float) -> OpenSearch:
+        other = super().reweighted(weight, word_score)
+        other._states = {}  # their moves have the old weights
+        return other
 
     def _search(self, log_probs: np.ndarray) -> list[Span]:
-        blank, states = self.vocabulary.blank, dict[Any, _State]()
-        beam: _Beam = {(_State(self._lm.start if self._lm else None, " "), blank): (0.0, None)}
+        def words_of(path: np.ndarray) -> list[Span]:
+            return path_words(path, log_probs[np.arange(len(path)), path], self.vocabulary)
+
+        if self._lm:
+            words = words_of(self._best_path(log_probs, self._lm.start))
+            if self._lm.suits(words_of(log_probs.argmax(1)), words):
+                return words
+        return words_of(self._best_path(log_probs, None) if self._hot else log_probs.argmax(1))
+
+    def _best_path(self, log_probs: np.ndarray, start: Prefix | None) -> np.ndarray:
+        if len(self._states) > _REMEMBERED:
+            self._states = {}
+        blank = self.vocabulary.blank
+        beam: _Beam = {(_State(start, " "), blank): (0.0, None)}
         path, searched, idle = log_probs.argmax(1), [], False
         for frame, symbols in enumerate(self._candidates(log_probs)):
             only_blank = len(symbols) == 1 and symbols[0][0] == blank
             if not (only_blank and idle):  # which would change nothing, and is most frames
-                beam = self._advance(beam, symbols, states)
+                beam = self._advance(beam, symbols)
                 searched.append(frame)
             idle = only_blank
-        trail = max(
-            (x + self._finish(key[0]), n, t) for n, (key, (x, t)) in enumerate(beam.items())
-        )[2]
+        last = max(beam, key=lambda key: beam[key][0] + self._finish(key[0]))
+        trail = beam[last][1]
         for frame in reversed(searched):
             assert trail is not None
             path[frame], trail = trail
-        for state in states.values():  # they form rings, which would wait for the collector
-            state.moves.clear()
-        return path_words(path, log_probs[np.arange(len(path)), path], self.vocabulary)
+        return path
 
     def _candidates(self, log_probs: np.ndarray) -> list[list[tuple[int, float]]]:
         """Each frame's symbols that are worth trying, with their scores, the best first."""
@@ -99,9 +115,7 @@ class OpenSearch(Search):
         rows = zip(symbols.tolist(), scores.tolist(), sizes, strict=True)
         return [list(zip(own[:size], values, strict=False)) for own, values, size in rows]
 
-    def _advance(
-        self, beam: _Beam, symbols: list[tuple[int, float]], states: dict[Any, _State]
-    ) -> _Beam:
+    def _advance(self, beam: _Beam, symbols: list[tuple[int, float]]) -> _Beam:
         """The beam one frame on, the best first."""
         blank, floor = self.vocabulary.blank, -math.inf
         found: _Beam = {}
@@ -110,10 +124,10 @@ class OpenSearch(Search):
                 heard += before
                 if symbol in (blank, last):
                     moves = [(state, 0.0)]
-                elif heard < floor - _LOOK_BEYOND:
+                elif heard < floor:  # not worth asking the language model about
                     break
                 elif (moves := state.moves.get(symbol, [])) == []:
-                    moves = state.moves[symbol] = self._moves(state, symbol, states)
+                    moves = state.moves[symbol] = self._moves(state, symbol)
                 for following, gain in moves:
                     if (score := heard + gain) < floor:
                         continue
@@ -125,9 +139,7 @@ class OpenSearch(Search):
         best = heapq.nlargest(self.beam, found.items(), key=lambda item: item[1][0])
         return {key: value for key, value in best if value[0] >= floor}
 
-    def _moves(
-        self, state: _State, symbol: int, states: dict[Any, _State]
-    ) -> list[tuple[_State, float]]:
+    def _moves(self, state: _State, symbol: int) -> list[tuple[_State, float]]:
         """More than one in a script without spaces, where a word may end at any letter."""
         text = self._texts[symbol]
         hot, bonus = self._hot.after(state.hot, text)
@@ -136,8 +148,8 @@ class OpenSearch(Search):
             ways = self._lm.after(state.prefix, text)
         moves = []
         for prefix, ratio, words in ways:
-            if (following := states.get((prefix, hot))) is None:
-                following = states[prefix, hot] = _State(prefix, hot)
+            if (following := self._states.get((prefix, hot))) is None:
+                following = self._states[prefix, hot] = _State(prefix, hot)
             moves.append((following, bonus + self.weight * ratio + self.word_score * words))
         return moves
 

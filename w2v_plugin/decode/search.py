@@ -25,8 +25,8 @@ class Defaults(NamedTuple):
 
 
 LEXICON = Defaults(100, 2.0, 0.0)
-OPEN = Defaults(32, 1.5, 0.0)
-HOT_WORD_SCORE = 2.0
+OPEN = Defaults(16, 1.0, -1.0)
+HOT_WORD_SCORE = 1.0
 
 Self = TypeVar("Self", bound="Search")
 

@@ -14,8 +14,9 @@ from w2v_plugin.corpus.vocabulary import Vocabulary
 _CONTEXT = 3  # letters
 _WORDS = 30_000  # the commonest; more take longer and teach little
 _REMEMBERED = 1 << 16
-_EDGE = "\n"  # before and after a word
-_SMOOTHING = 1.0
+EDGE = "\n"  # before and after a word
+_FEW_WORDS = 100  # with so many, a letter's own frequency counts half, and the usual one half
+_SMOOTHING = 4.0  # times Witten and Bell's weight for a shorter context, as the words may be few
 
 
 class SpellingModel:
@@ -28,36 +29,49 @@ class SpellingModel:
     def __init__(self, words: Sequence[str], chances: np.ndarray, vocabulary: Vocabulary) -> None:
         self._anything = 1 / (len({*"".join(vocabulary.symbols)}) + 1)
         self._followers: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._running: defaultdict[str, float] = defaultdict(float)
+        running: defaultdict[str, float] = defaultdict(float)
         longest: Counter[str] = Counter()
         for index in np.argsort(-chances, kind="stable")[:_WORDS].tolist():
-            padded, chance = _EDGE * _CONTEXT + words[index] + _EDGE, float(chances[index])
+            padded, chance = EDGE * _CONTEXT + words[index] + EDGE, float(chances[index])
             longest.update(padded[n : n + _CONTEXT + 1] for n in range(len(padded) - _CONTEXT))
             for letter in padded[_CONTEXT:]:
-                self._running[letter] += chance
+                running[letter] += chance
         for gram, count in longest.items():
             for start in range(len(gram)):
                 self._followers[gram[start:-1]][gram[-1]] += count
-        self._letters = sum(self._running.values())
-        self._next = lru_cache(_REMEMBERED)(self._letter)
+        self._totals = {context: seen.total() for context, seen in self._followers.items()}
+        shares = np.array([*running.values()]) / sum(running.values())
+        trust, logs = len(words) / (len(words) + _FEW_WORDS), np.log10(shares)
+        logs = trust * logs + (1 - trust) * (shares @ logs)
+        self._by_chance = dict(zip(running, logs.tolist(), strict=True))
+        self.next = lru_cache(_REMEMBERED)(self._next)
+        self.beginning = lru_cache(_REMEMBERED)(self._beginning)
 
-    def _letter(self, context: str, letter: str) -> tuple[float, float]:
-        chance = by_chance = self._anything
+    def _next(self, context: str, letter: str) -> tuple[float, float]:
+        """One letter, or `EDGE` for the word's end, after what `context_of` gives."""
+        chance, alone = self._anything, 0.0
         for start in range(_CONTEXT, -1, -1):
             if not (seen := self._followers.get(context[start:])):
                 break
-            kinds = _SMOOTHING * len(seen)
-            chance = (seen[letter] + kinds * chance) / (seen.total() + kinds)
-            if start == _CONTEXT:  # a letter that no word has is as rare by both measures
-                by_chance = self._running.get(letter, 0) / self._letters or chance
-        return math.log10(chance), math.log10(by_chance)
+            kinds, total = _SMOOTHING * len(seen), self._totals[context[start:]]
+            chance = (seen.get(letter, 0) + kinds * chance) / (total + kinds)
+            alone = alone or chance
+        # A letter that no word has is as rare by both measures.
+        return math.log10(chance), self._by_chance.get(letter) or math.log10(alone)
 
-    def beginning(self, letters: str) -> tuple[float, float]:
-        padded, spelt, by_chance = _EDGE * _CONTEXT + letters, 0.0, 0.0
-        for place, letter in enumerate(letters):
-            first, second = self._next(padded[place : place + _CONTEXT], letter)
-            spelt, by_chance = spelt + first, by_chance + second
-        return spelt, by_chance
+    def _beginning(self, letters: str) -> tuple[float, float]:
+        if not letters:
+            return 0.0, 0.0
+        before, last = (
+            self.beginning(letters[:-1]),
+            self.next(context_of(letters[:-1]), letters[-1]),
+        )
+        return before[0] + last[0], before[1] + last[1]
 
     def whole(self, word: str) -> tuple[float, float]:
-        return self.beginning(word + _EDGE)
+        return self.beginning(word + EDGE)
+
+
+def context_of(letters: str) -> str:
+    """All of a word's beginning that bears on its next letter."""
+    return letters[-_CONTEXT:].rjust(_CONTEXT, EDGE)

@@ -6,11 +6,11 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: install demo lint test test-full bench bundle
+.PHONY: install demo lint test test-full bench accuracy bundle
 
-install: $(VENV)/.has-export
+install: $(VENV)/.has-onnx $(VENV)/.has-lm
 
-demo: $(VENV)/.has-export
+demo: $(VENV)/.has-lm
 	$(BIN)/python examples/demo.py $(ARGS)
 
 lint: $(VENV)/.has-dev
@@ -24,8 +24,11 @@ test: lint $(VENV)/.has-lm
 test-full: lint $(VENV)/.has-lm $(VENV)/.has-deepspeed
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "" $(ARGS)
 
-bench: $(VENV)/.has-bench $(VENV)/.has-lm
+bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+accuracy: $(VENV)/.has-bench $(VENV)/.has-lm
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
 bundle: $(BIN)/uv
 	$(BIN)/python offline/build.py $(ARGS)

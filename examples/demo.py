@@ -1,14 +1,13 @@
 """Adapts an English speech recogniser to Italian, and shows its errors before and after.
 
-It runs `w2v prepare` and `fairseq-hydra-train` as you would, and prints each command first.
+It runs `w2v prepare`, `fairseq-hydra-train` and `w2v lm` as you would, and prints each command.
 """
 
 from __future__ import annotations
 
 import argparse
 import csv
-import hashlib
-import re
+import importlib.util
 import shlex
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from prompts import fetch_prompts
+from prompts import MAX_SECONDS, choose_splits, fetch_prompts
 from tqdm import tqdm
 
 from w2v_plugin.cli.main import main as w2v
@@ -25,8 +24,6 @@ from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
 
 MODEL = "facebook/wav2vec2-base-960h"
-MAX_SECONDS = 15
-VALID_SHARE = 0.12
 EXAMPLES = 5
 # Settings that scoring has to know too, so each has an option in place of an override.
 OWN_SETTINGS = {"task.data": "--data", "checkpoint.save_dir": "--out", "model.w2v_path": "--model"}
@@ -65,27 +62,6 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def choose_splits(texts: Sequence[str]) -> list[str]:
-    """`train` or `valid` for each text, such that no sentence is in both."""
-    # Prompts share sentences ("Prego riprovare."), so those that do stay together.
-    groups: list[tuple[set[str], list[int]]] = []
-    for index, text in enumerate(texts):
-        parts = (re.findall(r"\w+", part) for part in re.split(r"[.!?…]", text.lower()))
-        sentences, members = {" ".join(words) for words in parts if words}, [index]
-        for group in [group for group in groups if group[0] & sentences]:
-            groups.remove(group)
-            sentences |= group[0]
-            members += group[1]
-        groups.append((sentences, members))
-
-    held: set[int] = set()
-    groups.sort(key=lambda group: hashlib.sha256(min(group[0]).encode()).digest())
-    for _, members in groups:
-        if len(held) + len(members) <= VALID_SHARE * len(texts):
-            held.update(members)
-    return ["valid" if index in held else "train" for index in range(len(texts))]
-
-
 def prepare_data(source: Path | None, out: Path) -> Path:
     """The folder to train on: the source if it is prepared already, or else `out`/data."""
     if source is not None and (source / "dict.ltr.txt").is_file():
@@ -109,7 +85,9 @@ def prepare_data(source: Path | None, out: Path) -> Path:
     return data
 
 
-def transcribe(model: str, data: Path, device: str) -> list[tuple[str, str]] | None:
+def transcribe(
+    model: str, data: Path, device: str, lm: Path | None = None
+) -> list[tuple[str, str]] | None:
     """Each validation clip's reference and hypothesis in lower case; None if it writes no text."""
     from w2v_plugin.checkpoints import load_checkpoint
     from w2v_plugin.corpus.split import load_split
@@ -119,7 +97,8 @@ def transcribe(model: str, data: Path, device: str) -> list[tuple[str, str]] | N
     if load_checkpoint(model).vocabulary is None:
         return None
     # A TPU serves one process at a time, and the training needs it.
-    recognizer = Recognizer.load(model, device="cuda" if device == "gpu" else "cpu")
+    device = "cuda" if device == "gpu" else "cpu"
+    recognizer = Recognizer.load(model, device=device, lm=lm, open_vocabulary=lm is not None)
     split = load_split(data, "valid", "ltr", None, recognizer.sample_rate)
     layout = "Transcribing: {percentage:3.0f}% |{bar}| {elapsed}"
     seconds = split.samples.sum() / recognizer.sample_rate
@@ -144,6 +123,16 @@ def train(args: argparse.Namespace, data: Path, checkpoints: Path) -> None:
         raise InputError(f"Training stopped with status {status}. Its last lines are above.")
 
 
+def build_lm(data: Path, out: Path) -> Path | None:
+    """From the training text alone."""
+    text, lm = data / "train.wrd", out / "lm.arpa"
+    if not (text.is_file() and importlib.util.find_spec("kenlm")):
+        print(f"No language model is tried: that needs {text} and the `lm` extra.")
+        return None
+    show(["w2v", *(command := ["lm", str(text), str(lm)])])
+    return None if w2v(command) else lm
+
+
 def error_rates(pairs: Sequence[tuple[str, str]]) -> str:
     from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
 
@@ -159,13 +148,13 @@ def print_results(results: dict[str, list[tuple[str, str]]]) -> None:
     fitting = [i for i, text in enumerate(references) if 20 <= len(text) <= 80]
     candidates = fitting or list(range(len(references)))
     for index in candidates[:: max(1, len(candidates) // EXAMPLES)][:EXAMPLES]:
-        print(f"  spoken: {references[index]}")
+        print(f"  spoken:  {references[index]}")
         for name, pairs in results.items():
-            print(f"  {name + ':':<7} {pairs[index][1]}")
+            print(f"  {name + ':':<8} {pairs[index][1]}")
         print()
     print(f"On {len(references)} held-out clips:")
     for name, pairs in results.items():
-        print(f"  {name:<7} {error_rates(pairs)}")
+        print(f"  {name:<8} {error_rates(pairs)}")
 
 
 def show(command: Sequence[str]) -> None:
@@ -197,9 +186,13 @@ def run(args: argparse.Namespace) -> None:
     # The last checkpoint, because the best one was picked by these very clips.
     heading(f"4/4 Scoring {last}")
     results["after"] = transcribe(str(last), data, args.device) or []
+    if lm := build_lm(data, args.out):
+        results["with LM"] = transcribe(str(last), data, args.device, lm) or []
+    print()
     print_results(results)
     print(f"\nTraining took {minutes:.1f} min. To try the model on a recording:")
-    show(["w2v", "transcribe", str(last), "RECORDING"])
+    search = ["--lm", str(lm), "--open-vocabulary"] if lm else []
+    show(["w2v", "transcribe", str(last), "RECORDING", *search])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

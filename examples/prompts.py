@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import argparse
 import gzip
+import hashlib
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,6 +24,8 @@ from typing import Literal
 from w2v_plugin.errors import InputError
 
 Language = Literal["it", "en"]
+MAX_SECONDS = 15
+VALID_SHARE = 0.12
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def fetch_prompts(language: Language, folder: Path) -> list[tuple[Path, str]]:
     voice = VOICES[language]
     root = Path(folder).resolve() / language
     if not root.is_dir():
-        _unpack([f"asterisk-core-sounds-{language}{end}" for end in ("", "-wav")], root)
+        unpack([f"asterisk-core-sounds-{language}{end}" for end in ("", "-wav")], root)
     script = root / f"usr/share/doc/asterisk-core-sounds-{language}/core-sounds-{language}.txt.gz"
     if not script.is_file():
         raise InputError(f"{script} is missing. Delete {root} to download it again.")
@@ -82,6 +86,27 @@ def fetch_prompts(language: Language, folder: Path) -> list[tuple[Path, str]]:
     print(voice.credit, file=sys.stderr)
     print(f"{len(clips)} prompts; {left_out.total()} left out: {causes}", file=sys.stderr)
     return clips
+
+
+def choose_splits(texts: Sequence[str]) -> list[str]:
+    """`train` or `valid` for each text, such that no sentence is in both."""
+    # Prompts share sentences ("Prego riprovare."), so those that do stay together.
+    groups: list[tuple[set[str], list[int]]] = []
+    for index, text in enumerate(texts):
+        parts = (re.findall(r"\w+", part) for part in re.split(r"[.!?…]", text.lower()))
+        sentences, members = {" ".join(words) for words in parts if words}, [index]
+        for group in [group for group in groups if group[0] & sentences]:
+            groups.remove(group)
+            sentences |= group[0]
+            members += group[1]
+        groups.append((sentences, members))
+
+    held: set[int] = set()
+    groups.sort(key=lambda group: hashlib.sha256(min(group[0]).encode()).digest())
+    for _, members in groups:
+        if len(held) + len(members) <= VALID_SHARE * len(texts):
+            held.update(members)
+    return ["valid" if index in held else "train" for index in range(len(texts))]
 
 
 def read_script(script: str) -> list[tuple[str, list[str]]]:
@@ -118,7 +143,7 @@ def find_doubt(text: str, language: Language) -> str | None:
     return None
 
 
-def _unpack(packages: list[str], root: Path) -> None:
+def unpack(packages: list[str], root: Path) -> None:
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         raise InputError(
             "The prompts come from Debian or Ubuntu packages, and this system has no apt-get. "

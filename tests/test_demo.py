@@ -137,7 +137,9 @@ def run_demo(folder, *arguments):
     small = ["dataset.max_tokens=64000", "common.bf16=false"]
     result = subprocess.run([*command, *small], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    scores = re.findall(r"^  (\w+) +WER +([\d.]+)% +CER +([\d.]+)%$", result.stdout, re.MULTILINE)
+    scores = re.findall(
+        r"^  (\w[\w ]*?) +WER +([\d.]+)% +CER +([\d.]+)%$", result.stdout, re.MULTILINE
+    )
     return {name: (float(wer), float(cer)) for name, wer, cer in scores}
 
 
@@ -155,7 +157,11 @@ def test_the_demo_on_a_users_recordings(tmp_path):
     assert torch.load(checkpoint, weights_only=True)["optimizer_history"][-1]["num_updates"] == 3
     after = Recognizer.load(checkpoint, device="cpu").transcribe
     paths, _, references = zip(*sources.read_rows(out / "data", "valid"), strict=True)
-    for name, transcribe in (("before", before), ("after", after)):
+    models = {"before": before, "after": after}
+    if importlib.util.find_spec("kenlm"):
+        searching = Recognizer.load(checkpoint, lm=out / "lm.arpa", open_vocabulary=True)
+        models["with LM"] = searching.transcribe
+    for name, transcribe in models.items():
         texts = list(references), [str(transcribe(path)).lower() for path in paths]
         rates = 100 * jiwer.wer(*texts), 100 * jiwer.cer(*texts)
         assert scores[name] == pytest.approx(rates, abs=0.051)

@@ -79,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
         _write_hypotheses(result, args.hypotheses)
     print(f"{args.split}: {len(result.clips)} clips, {clock(seconds[args.split])} of audio")
     _report_rates(result, searched=recognizer.decoder is not None)
+    if result.unknown_words and not (args.open_vocabulary or args.lexicon):
+        print("Each of those is an error. --open-vocabulary spells them out.")
     _report_clips(result, args.worst, args.suspects)
     return 0
 

@@ -17,8 +17,9 @@ import numpy as np
 from w2v_plugin.decode.typed import FOREIGN
 
 _WRONG = 10.0  # the most for a symbol in a frame; networks are surer than their errors warrant
-_SKIP, _SKIP_START = 4.0, 8.0  # for each symbol, and once
-_FILL, _FILL_START = 2.0, 8.0  # for each frame of speech, and once
+_SKIP, _SKIP_START = 2.5, 12.0  # for each symbol, and once
+_FILL, _FILL_START = 0.5, 12.0  # for each frame of speech, and once
+_MID_WORD = 6.0  # for a filler that starts or ends inside a word that the model wrote
 _WILD = 0.5  # for each frame of speech that a foreign symbol takes
 _SPLIT = 2.0  # for a separator inside a word
 _STRETCH = 0.02  # for each blank inside a word, which keeps a symbol that was not heard close by
@@ -84,6 +85,7 @@ class _Lattice:
         # A symbol may follow the one before it with no blank between, unless they are the same.
         self.leaps = np.full(len(columns), -np.inf, np.float32)
         self.leaps[3::2][columns[3::2] != columns[1:-2:2]] = 0
+        self.edges = _edges(frames, silent)
         self._fill(_table(frames, symbols, silent), columns)
 
     def _fill(self, table: np.ndarray, columns: np.ndarray) -> None:
@@ -99,13 +101,13 @@ class _Lattice:
             new[gaps] = entries
             new[firsts] = np.maximum(old[firsts], entries[:-1])
             new += scores[columns]
-            filling = np.maximum(self.fillers[time], entries - _FILL_START)
+            filling = np.maximum(self.fillers[time], entries - _FILL_START - self.edges[time])
             self.fillers[time + 1] = filling + max(scores[_GAP], -_FILL)
 
     def _boundaries(self, time: int) -> np.ndarray:
         """(W + 1,): the best score with so many words done."""
         states = self.states[time]
-        done = np.maximum(states[self.gaps], self.fillers[time])
+        done = np.maximum(states[self.gaps], self.fillers[time] - self.edges[time])
         np.maximum(done[1:], states[self.gaps[1:] - 1], out=done[1:])
         return done
 
@@ -122,7 +124,8 @@ class _Lattice:
         origin = int(scores.argmax())
         gap, states = int(self.gaps[origin]), self.states[time]
         state = gap - 1 if origin and states[gap - 1] > states[gap] else gap
-        return (gap, True) if self.fillers[time, origin] > states[state] else (state, False)
+        filled = self.fillers[time, origin] - self.edges[time] > states[state]
+        return (gap, True) if filled else (state, False)
 
     def trace(self) -> Path:
         count = len(self.states) - 1
@@ -139,10 +142,25 @@ class _Lattice:
                 ways = old[state], old[state - 1], old[state - 2] + self.leaps[state]
                 state -= ways.index(max(ways))
                 continue
-            staying = self.fillers[time, word] + _FILL_START if filling else old[state]
+            opening = _FILL_START + self.edges[time]
+            staying = self.fillers[time, word] + opening if filling else old[state]
             if staying < self._entries(time)[word]:
                 state, filling = self._before_entry(time, word)
         return path
+
+
+def _edges(frames: np.ndarray, silent: Silent) -> np.ndarray:
+    """(T + 1,): what it costs to start or end the filler before each frame."""
+    best = frames["symbols"][np.arange(len(frames)), frames["scores"].argmax(1)]
+    times = np.flatnonzero(~np.isin(best, silent.blanks))
+    parts = np.isin(best[times], silent.separators)
+    if not parts.any():  # a script without spaces, or pieces
+        return np.zeros(len(frames) + 1, np.float32)
+    parts, following = (
+        np.array([True, *parts, True]),
+        np.searchsorted(times, np.arange(len(frames) + 1)),
+    )
+    return np.where(parts[following] | parts[following + 1], 0, _MID_WORD).astype(np.float32)
 
 
 def _table(frames: np.ndarray, symbols: Sequence[int], silent: Silent) -> np.ndarray:

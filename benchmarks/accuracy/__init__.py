@@ -1,0 +1,1 @@
+"""Error rates on real speech. Run `python -m benchmarks.accuracy --help`."""

@@ -1,0 +1,85 @@
+"""The searches' speed, beside pyctcdecode's and the network's."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.accuracy.emissions import Output, run_network
+from benchmarks.accuracy.gains import corpora_of
+from benchmarks.summary import spread, table
+from w2v_plugin.decode.choice import SearchOptions
+from w2v_plugin.decode.scoring import total
+
+_ROUNDS = 3
+_PEER_BEAMS = (100, 16)  # its default, and ours
+_PEER_WEIGHTS = list(product((0.5, 1.0), (0.0, 1.5), (-10.0, -3.0, 0.0)))
+
+Timed = tuple[list[str], float]  # the texts, and the seconds after loading
+
+
+def _peers_python(out: Path) -> Path:
+    """pyctcdecode pins numpy, so it has an environment of its own."""
+    python, uv = out / "pyctcdecode/bin/python", Path(sys.executable).with_name("uv")
+    if not python.exists():
+        subprocess.run(
+            [uv, "-q", "venv", "--python", sys.executable, python.parents[1]], check=True
+        )
+    subprocess.run([uv, "-q", "pip", "install", "-p", python, "pyctcdecode", "kenlm"], check=True)
+    return python
+
+
+def _peer(python: Path, output: Output, lm: Path, beam: int, weights: tuple[float, ...]) -> Timed:
+    np.savez(arrays := lm.with_suffix(".npz"), *output.log_probs)
+    vocabulary = output.vocabulary
+    # It takes one blank, and the other marks never come.
+    labels = [
+        x if vocabulary.is_spoken(n) else chr(0xE000 + n) for n, x in enumerate(vocabulary.symbols)
+    ]
+    labels[vocabulary.blank] = ""
+    arguments = json.dumps([labels, str(lm), str(arrays), beam, weights])
+    script = Path(__file__).with_name("peer_search.py")
+    return json.loads(subprocess.check_output([python, script, arguments]))
+
+
+def _ours(options: SearchOptions, output: Output) -> Timed:
+    search = options.search(output.vocabulary)
+    began = time.perf_counter()
+    return output.texts(search), time.perf_counter() - began
+
+
+def speed(args: argparse.Namespace) -> None:
+    """Our searches at their defaults, and pyctcdecode with its best weights on `valid`."""
+    peer = partial(_peer, _peers_python(args.out))
+    for corpus in corpora_of(args):
+        lm, valid = corpus.lm("own"), corpus.outputs(corpus.baseline)[0]
+        errors = {
+            weights: total(valid.score(peer(valid, lm, _PEER_BEAMS[1], weights)[0]).words).count
+            for weights in _PEER_WEIGHTS
+        }
+        best = min(errors, key=errors.__getitem__)
+        test = run_network(corpus.baseline, corpus.data, "test", args.device)
+        contenders: dict[str, Callable[[], Timed]] = {
+            "Open vocabulary": partial(_ours, SearchOptions(lm, open_vocabulary=True), test),
+            "`--lm` alone": partial(_ours, SearchOptions(lm), test),
+            **{f"pyctcdecode, beam {n}": partial(peer, test, lm, n, best) for n in _PEER_BEAMS},
+        }
+        rounds = [[contender() for contender in contenders.values()] for _ in range(_ROUNDS)]
+        rows = []
+        for name, own in zip(contenders, zip(*rounds, strict=True), strict=True):
+            rates = (f"{total(kind).percent:.1f}" for kind in test.score(own[0][0]))
+            seconds = [x for _, x in own]
+            share = statistics.median(seconds) / test.seconds
+            rows.append([name, *rates, f"{spread(seconds):.2f}", f"{share:.0%}"])
+        print(f"The network took {test.seconds:.1f} s. pyctcdecode's weights: {best}.\n")
+        print(table(["Search", "WER", "CER", "Seconds", "Of the network's time"], rows), flush=True)

@@ -44,7 +44,7 @@ def test_the_last_the_best_and_named_checkpoints(w2v, run, tmp_path):
     for name, arguments, updates in (
         ("last.pt", [run.save_dir, "--last", 3], [3, 4, 5]),
         ("best.pt", [run.save_dir, "--best", 2], best),
-        ("named.pt", [files[1], files[4]], [1, 4]),
+        ("named.pt", [files[1], files[5], run.save_dir / "checkpoint_last.pt"], [1, 5]),
     ):
         sources, options = (arguments, []) if name == "named.pt" else (arguments[:1], arguments[1:])
         status, out, _ = w2v("average", *sources, tmp_path / name, *options)

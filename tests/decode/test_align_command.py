@@ -57,6 +57,13 @@ def test_a_wrong_text_argument_is_refused(w2v, oracle, audio, monkeypatch, text,
     assert status == 1 and not out and cause in error
 
 
+@pytest.mark.parametrize("text", ["abc cab 3.50", "abc and/or cab", "abcab天", "cab abc.cab"])
+def test_quoted_words_are_no_path_and_fit_no_audio_without_a_frame(w2v, oracle, tmp_path, text):
+    audio = write_audio(tmp_path / "a.wav", 0.01)
+    record = json.loads(w2v("align", oracle.folder, audio, text, "--format", "jsonl")[1])
+    assert record["text"] == text and not any(word["spoken"] for word in record["words"])
+
+
 def test_bad_arguments_in_python(oracle, audio):
     recognizer = Recognizer.load(oracle.folder)
     with pytest.raises(TypeError, match="one recording"):

@@ -52,6 +52,14 @@ def test_words_stay_as_they_were_typed():
     assert min(word.confidence for word in result.words) > 0.98 and not result.extra
 
 
+def test_bare_marks_go_with_the_words_that_they_belong_to():
+    result = aligned("good day  how odd", "— Good day ! — Never , ever . « How ♪ odd »")
+    assert times(result) == [
+        *(("—", 0, 0), ("Good", 0, 7), ("day", 10, 15), ("!", 15, 15), "—", "Never", ",", "ever"),
+        *(".", ("«", 20, 20), ("How", 20, 25), ("♪", 25, 25), ("odd", 28, 33), ("»", 33, 33)),
+    ]
+
+
 def test_a_number_takes_the_speech_that_stands_for_it():
     result = aligned("in nineteen ten we met", "In 1910, we met")
     assert times(result) == [("In", 0, 3), ("1910,", 6, 29), ("we", 32, 35), ("met", 38, 43)]

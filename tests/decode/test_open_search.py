@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.decode.ngrams import LETTERS, hear, write_arpa
+from w2v_plugin.cli.main import main
 from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode import open_search
 from w2v_plugin.decode.choice import SearchOptions
@@ -75,6 +76,8 @@ def test_a_new_word_is_spelled_out_and_a_close_call_goes_to_a_known_one(arpa):
 
 
 def test_a_model_that_does_not_suit_a_sentence_leaves_it_as_heard(arpa):
+    stray = Vocabulary((*LETTERS.symbols, "天"))
+    assert OpenSearch(stray, arpa).text(hear("c . c a . a | " * 4 + "a cb", stray)).endswith("ac")
     search, foreign = OpenSearch(LETTERS, arpa, hot_words=["cba"]), "c . c a . a | " * 4
     assert search.text(hear("a b | " * 4 + "a cb")).endswith(" ab")
     assert search.text(hear(foreign + "a cb | c b ca")) == "ccaa " * 4 + "ac cba"
@@ -110,6 +113,27 @@ def test_pieces_and_another_case_need_no_lexicon(arpa):
 def test_hot_words_need_no_language_model(phrases, expected):
     search = SearchOptions(hot_words=phrases).search(LETTERS)
     assert search.text(hear("a | c a . ab | b")) == expected
+
+
+@pytest.mark.parametrize("i", "iı")
+def test_a_capital_i_in_a_hot_word_may_be_either(i):
+    vocabulary = Vocabulary(("<s>", *"|iıead"))
+    assert (
+        SearchOptions(hot_words=["Ida"]).search(vocabulary).text(hear(f"e{i} d a", vocabulary))
+        == f"{i}da"
+    )
+
+
+def test_phones_need_a_model_of_phones(tmp_path, arpa):
+    phones = Vocabulary(("<s>", "b", "E", "e", "r\\"), post_process="none")
+    with pytest.raises(InputError, match="give a lexicon"):
+        OpenSearch(phones, arpa)
+    (tmp_path / "train.phn").write_text("b e\n" * 9 + "E r\\")
+    main(["lm", str(tmp_path / "train.phn"), str(arpa)])
+    search = OpenSearch(phones, arpa)
+    assert (
+        search.known_words == set(phones.symbols[1:]) and search.text(hear("b Ee", phones)) == "b e"
+    )
 
 
 def test_a_hot_word_overrules_the_language_model(arpa):

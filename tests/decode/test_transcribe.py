@@ -140,5 +140,5 @@ def test_a_models_own_language_model_is_offered(w2v, oracle, lm, tmp_path, caplo
 def test_a_long_silence_leaves_the_words_beside_it_alone(oracle):
     audio = np.append(noise(1), np.zeros(600_000, "f4"))
     result = Recognizer.load(oracle.folder).transcribe(audio)
-    assert result.text == oracle.text(audio[: 80 * 320 + 80])  # with 0.6 s of the silence
+    assert result.text == oracle.text(audio[: 75 * 320 + 80])  # with 0.5 s of the silence
     assert result.duration == 38.5 and result.text != oracle.text(audio)

@@ -35,7 +35,13 @@ def test_cutting_and_joining_gives_every_frame_once(samples, block, silences):
     assert sum(window.fresh for window in windows) == samples
     for window in windows:  # none has both sound and a long silence
         longest = max((len(list(run)) for x, run in groupby(window.audio) if not x), default=0)
-        assert longest <= 4 * (LONG + 10) or np.count_nonzero(window.audio) == 0
+        assert longest <= 4 * (LONG + 10) or np.count_nonzero(window.audio) < 4 * 30
+
+
+def test_clicks_do_not_end_a_silence():
+    audio = np.random.default_rng(0).normal(0, 0.1, 38 * 16000)
+    audio[32000:] *= np.arange(36 * 16000) % 64000 > 63840
+    assert [window.start for window in cut([audio], Architecture())] == [0, 125]
 
 
 def test_a_minute_goes_through_whole_and_more_does_not():

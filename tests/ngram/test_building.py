@@ -127,6 +127,7 @@ def test_several_texts_make_one_model_and_the_next_command_is_shown(w2v, tmp_pat
         ("lost.txt lm.arpa", "does not exist"),
         (". lm.arpa", "train.wrd"),
         ("train.ltr lm.arpa", "spaced letters"),
+        ("a.txt.gz lm.arpa", "compressed"),
         ("marks.txt lm.arpa", "no words"),
         ("a.txt b.txt a.txt lm.arpa", "over the limit"),
     ],
@@ -134,7 +135,13 @@ def test_several_texts_make_one_model_and_the_next_command_is_shown(w2v, tmp_pat
 def test_bad_input_is_refused_and_nothing_is_written(w2v, tmp_path, monkeypatch, names, cause):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sentences, "MAX_TEXT_BYTES", 10)
-    files = {"a.txt": "a b c", "b.txt": "d e f", "train.ltr": "a b |", "marks.txt": "...\n"}
+    files = {
+        "a.txt.gz": "",
+        "a.txt": "a b c",
+        "b.txt": "d e f",
+        "train.ltr": "a b |",
+        "marks.txt": "...\n",
+    }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     status, _, error = w2v("lm", *names.split())

@@ -170,7 +170,7 @@ NO_BAR = Vocabulary(("<s>", *"天河山光"))
 )
 def test_a_script_without_spaces_gets_none(tmp_path, search, vocabulary, unigrams, bigrams):
     path = write_arpa(tmp_path / "lm.arpa", unigrams, bigrams)
-    (word,) = search(vocabulary, path).words(hear("天 天 山河 . 光 光 光 . 光 光 .", vocabulary))
+    (word,) = search(vocabulary, path).words(hear("天 天 山河 . 光 光 光 . 光 光", vocabulary))
     assert word[:3] == ("天河光光", 0, 10)
 
 
@@ -183,7 +183,10 @@ def test_spaces_that_the_model_writes_in_such_a_script_stay(tmp_path, search):
 @both
 @pytest.mark.parametrize("space", ["|", "<space>", "_", None])
 def test_a_model_over_letters(tmp_path, search, space):
-    unigrams, bigrams = {"A": -1, "B": -1, "C": -1}, {"A C": -0.1}
+    unigrams, bigrams = (
+        {"A": -1, "B": -1, "C": -1, "<sil>": -2, "[noise]": -2, "#0": -3},
+        {"A C": -0.1},
+    )
     if space:
         unigrams[space], bigrams[f"{space} C"] = -1, -0.1
     found = search(LETTERS, write_arpa(tmp_path / "lm.arpa", unigrams, bigrams))

@@ -18,7 +18,9 @@ def minute(tmp_path_factory):
 
 def cut(audio, parts, longest):
     findings = Findings()
-    clips = cut_long([Clip(audio, "text", "a.txt", "ann")], lambda *_: parts, longest, findings)
+    clips = cut_long(
+        [Clip(audio, "text", "a.txt", "ann")], lambda *_: parts, str, longest, findings
+    )
     return clips, findings
 
 
@@ -71,4 +73,11 @@ def test_the_command_cuts_only_what_is_long(prepare, out, tmp_path):
     prepare(source, *options, "--max-seconds", 3)
     *parts, short = (out / "train.wrd").read_text().upper().splitlines()
     assert len(parts) > 3 and " ".join(parts) == texts["long"] and short == texts["short"]
+    (source / "long.txt").write_text(texts["long"].replace("B", "Б").replace("A", "Я"))
+    rules = "--replace", "A=C", "--replace", "Б=B", "--replace", "Я=A"  # wrong if applied twice
+    prepare(source, *options, *rules, "--max-seconds", 3, "--overwrite")
+    assert (out / "train.wrd").read_text().upper().splitlines()[:-1] == parts
+    (source / "list.csv").write_text("audio,text,ok\nlost.wav,ab,0\nshort.wav,ab,1\n")
+    assert "1 clip" in prepare(source / "list.csv", *options, "--where", "ok=1", "--overwrite")
+    (source / "list.csv").unlink()
     assert "--align cut nothing" in prepare(source, *options, "--overwrite")

@@ -13,6 +13,7 @@ from itertools import groupby
 from pathlib import Path
 
 from w2v_plugin.cli.recognition import add_model_arguments, load_model, progress_bar
+from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.decode import formats
 from w2v_plugin.decode.transcript import Alignment
 from w2v_plugin.errors import InputError
@@ -29,7 +30,7 @@ _FORMATS = {
     "ctm": formats.ctm,
 }
 _TIMED = (".srt", ".vtt", ".textgrid", ".eaf", ".ctm", ".stm")
-_LIKE_A_PATH = re.compile(r"\S*|.*(/\S|\.\w{2,8}$).*")
+_FILE_NAME = re.compile(r".*\.(txt|text|lab|wrd|md|docx?|pdf)|[./~]*[\w.-]*/\S*", re.IGNORECASE)
 _SHOWN = 10
 
 
@@ -61,7 +62,8 @@ def _read(argument: str, encoding: str | None) -> str:
     from w2v_plugin.prepare.report import describe_findings
 
     if not os.path.exists(argument):
-        if _LIKE_A_PATH.fullmatch(argument):
+        is_one_word = len(argument.split()) < 2 and not UNSPACED_SCRIPT.search(argument)
+        if is_one_word or _FILE_NAME.fullmatch(argument):
             raise InputError(
                 f"{argument}: no such file. Give a text file, or two or more words in quotes."
             )

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.average import average
-    from w2v_plugin.train.kept import choose, list_checkpoints
+    from w2v_plugin.train.kept import choose, distinct, list_checkpoints
 
     count = args.last if args.best is None else args.best
     if count is None and any(source.is_dir() for source in args.sources):
@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
     kept = list_checkpoints(args.sources)
     if count is not None:
         kept = choose(kept, count, by_score=args.best is not None)
+    elif len(kept := distinct(kept)) < 2:
+        raise InputError("those files are one checkpoint. Name different ones.")
     average([checkpoint.path for checkpoint in kept], args.out)
     print(f"Wrote {args.out}, the mean of:", *(f"  {checkpoint}" for checkpoint in kept), sep="\n")
     return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import shlex
+import tempfile
 from pathlib import Path
 
 from w2v_plugin.cli.prepare import add_cleaning
@@ -24,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.checkpoints.atomic import replacing
     from w2v_plugin.decode.formats import printable
     from w2v_plugin.ngram.arpa import write_arpa
     from w2v_plugin.ngram.kneser_ney import estimate
@@ -36,8 +36,11 @@ def run(args: argparse.Namespace) -> int:
     options, findings = TextOptions(args.case, args.turkish_i, args.keep, args.replace), Findings()
     sentences = read_sentences(args.texts, options, args.encoding, findings)
     levels = estimate(sentences, args.order)
-    with replacing(args.out) as temporary, temporary.open("w", encoding="utf-8") as file:
-        write_arpa(levels, sentences.words, file)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".w2v-lm-", dir=args.out.parent) as folder:
+        with (whole := Path(folder, "lm.arpa")).open("w", encoding="utf-8") as file:
+            write_arpa(levels, sentences.words, file)
+        whole.replace(args.out)
     count = int((sentences.tokens == END).sum())
     lines = [
         f"Wrote {args.out}: {sum(len(level.words) for level in levels):,} n-grams of up to "

@@ -13,7 +13,7 @@ WORDS = "wrd"  # the kind of label file that holds plain text
 PHONE_KINDS = ("phn", "phone", "phones", "phonemes", "ipa")
 _SPACED_KINDS = (WORDS, *PHONE_KINDS)
 _BAR, _PIECE = WORD_BOUNDARIES["letter"], WORD_BOUNDARIES["sentencepiece"]
-_TAG = regex.compile(r"<.+>|\[.+\]")  # such as <unk> or [noise]
+TAG = regex.compile(r"<.+>|\[.+\]")  # such as <unk> or [noise]
 _ONE_LETTER = regex.compile(r"\X")
 UNSPACED_SCRIPT = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Yi}]"
@@ -28,7 +28,7 @@ def choose_post_process(
     `letter` is fairseq's default, so files state it for any alphabet. It is taken at its word only
     where there is a bar to part the words, and for phones only if it is known to be `meant`.
     """
-    own = [symbol for symbol in symbols if not _TAG.fullmatch(symbol)]
+    own = [symbol for symbol in symbols if not TAG.fullmatch(symbol)]
     if stated and (stated != "letter" or (_BAR in own and (meant or kind not in PHONE_KINDS))):
         return stated
     if kind in _SPACED_KINDS:

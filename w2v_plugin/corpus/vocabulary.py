@@ -57,6 +57,11 @@ class Vocabulary:
         """Puts a text in the alphabet's own characters."""
         return Speller(self.symbols)
 
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """Of a symbol that is there twice, labels mean the later."""
+        return {symbol: index for index, symbol in enumerate(self.symbols)}
+
     def scored(self, text: str) -> str:
         """A text as it is compared and counted. Between phones, a bar only marks a word's end."""
         if self.post_process in SPACED:

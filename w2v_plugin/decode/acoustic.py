@@ -82,7 +82,8 @@ class AcousticModel:
         for ends, outputs in self._run_pools(collated, log_probs, progress):
             for place, end in enumerate(ends):
                 if isinstance(end, End):
-                    yield end.error or self._whole(windows, starts, end.samples, log_probs)
+                    windows = windows or [self._nothing(log_probs, thin)]
+                    yield end.error or self._whole(windows, starts or [0], end.samples)
                     windows, starts = [], []
                     continue
                 window = self._silenced(outputs.pop(place)) if end.muted else outputs.pop(place)
@@ -174,13 +175,16 @@ class AcousticModel:
         self._backend.finish_step()
         return outputs
 
+    def _nothing(self, log_probs: bool, thin: Thinning | None) -> Emissions:
+        """For a recording that is shorter than a frame."""
+        empty = np.empty((0, self._symbols), np.float32)
+        kept = thin(empty) if thin else empty
+        return Emissions(np.empty(0, int), empty[:, 0], kept if log_probs else None)
+
     def _whole(
-        self, windows: list[Emissions], starts: list[int], samples: int, log_probs: bool
+        self, windows: list[Emissions], starts: list[int], samples: int
     ) -> Emissions | InputError:
-        if not windows:
-            nothing = np.empty((0, self._symbols), np.float32)
-            windows = [Emissions(np.empty(0, int), nothing[:, 0], nothing if log_probs else None)]
-        emissions = join(windows, starts or [0])
+        emissions = join(windows, starts)
         if np.isnan(emissions.scores).any():
             return InputError(
                 "the model's output is not a number. Check that the samples lie between -1 and 1; "

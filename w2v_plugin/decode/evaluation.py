@@ -21,6 +21,7 @@ from w2v_plugin.decode.search import Search
 from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import LONGEST_WHOLE, Emissions
 from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.text import has_turkish_i
 
 if TYPE_CHECKING:
     from w2v_plugin.decode.acoustic import Progress
@@ -74,7 +75,7 @@ def evaluate(
     """Scores every clip as validation does."""
     vocabulary, decoder = recognizer.vocabulary, recognizer.decoder
     references, respell = _references(split, recognizer)
-    alphabet, clips = Alphabet(vocabulary), []
+    alphabet, clips = Alphabet(vocabulary, has_turkish_i(references)), []
     results = _emissions(recognizer, split, doubts or decoder is not None, progress)
     for index, (best, _, log_probs, _) in enumerate(results):
         reference = references[index]
@@ -83,9 +84,9 @@ def evaluate(
         if decoder is not None and log_probs is not None:
             text = respell(decoder.text(log_probs))
         errors = word_errors(reference, text), character_errors(reference, text), greedy
-        doubted = (
-            doubt(log_probs, reference, alphabet) if doubts and log_probs is not None else None
-        )
+        doubted = None
+        if doubts and log_probs is not None:
+            doubted = doubt(log_probs, reference, split.symbols(index), alphabet)
         place = split.where(index), split.location(index)
         clips.append(Scored(*place, reference, text, *errors, doubted))
     phones = are_phones(vocabulary, split.label_kind)

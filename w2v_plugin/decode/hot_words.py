@@ -21,8 +21,10 @@ class HotWords:
     def __init__(self, phrases: Sequence[str], vocabulary: Vocabulary, score: float) -> None:
         if not 0 <= score < math.inf:
             raise InputError(f"The hot word score is {score}. It must be finite, and 0 or more.")
-        alphabet, self._score = Alphabet(vocabulary), score
-        self._phrases = {_padded(phrase, alphabet) for phrase in phrases}
+        self._score = score
+        # A word is too short to show which i its language has.
+        alphabets = [Alphabet(vocabulary, turkish_i) for turkish_i in (False, True)]
+        self._phrases = {form for phrase in phrases for form in _forms(phrase, alphabets)}
         self._credit = {"": 0}  # by state: its letters that no finished phrase has paid for
         for phrase in self._phrases:
             paid = 0
@@ -58,13 +60,17 @@ def _letters(text: str) -> int:
     return len(text) - text.count(" ")
 
 
-def _padded(phrase: str, alphabet: Alphabet) -> str:
-    text = alphabet.write(phrase)
-    if not text or (foreign := alphabet.lacks(text)):
-        cause = f"the model has no {foreign[0]!r}" if text else "it has no letters"
+def _forms(phrase: str, alphabets: Sequence[Alphabet]) -> list[str]:
+    alphabet, texts = alphabets[0], [alphabet.write(phrase) for alphabet in alphabets]
+    if not (writable := [text for text in texts if text and alphabet.can_write(text)]):
+        foreign = [letter for letter in texts[0] if not alphabet.can_write(letter)]
+        cause = f"the model has no {foreign[0]!r}" if foreign else "it has no letters"
         raise InputError(
             f"The hot word {phrase!r} cannot be written: {cause}. Spell it as it is spoken, in "
             "the model's letters."
         )
-    before, after = ("" if UNSPACED_SCRIPT.match(x) else " " for x in (text[0], text[-1]))
-    return before + text + after
+    return [_space_by(text[0]) + text + _space_by(text[-1]) for text in writable]
+
+
+def _space_by(letter: str) -> str:
+    return "" if UNSPACED_SCRIPT.match(letter) else " "

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import regex
 
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
+from w2v_plugin.corpus.spacing import TAG, UNSPACED_SCRIPT
 from w2v_plugin.corpus.textfile import read_text
 from w2v_plugin.corpus.vocabulary import SPACED, WORD_BOUNDARIES, Vocabulary, join_symbols, written
-from w2v_plugin.decode.typed import Alphabet
+from w2v_plugin.decode.typed import FOREIGN, Alphabet
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SPACES = ("|", "_", "\u2581", "<space>", "<sp>", "<w>")  # in language models over characters
-_STRAY_WORDS = 0.05  # of such a model's entries, such as tags and foreign names
-_ONE_CHARACTER = regex.compile(r"\X")
+_STRAY_WORDS = 0.05  # of such a model's entries, such as foreign names
+_ONE_CHARACTER = regex.compile(r"\X|#\d+")  # or one of Kaldi's marks
 
 
 class Entry(NamedTuple):
@@ -46,20 +46,29 @@ def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
         return {}
     ids, texts, others = _ids(vocabulary), {}, 0
     for word in words:
-        forms = map(vocabulary.respell, (word, word.lower(), word.upper()))
-        if (symbol := next((form for form in forms if form in ids), None)) is not None:
+        if symbol := next(filter(ids.__contains__, _cases(word, vocabulary)), None):
             texts[word] = written(symbol, vocabulary.post_process)
         elif word.lower() in _SPACES:
             texts[word] = " "
         else:
-            others += not _ONE_CHARACTER.fullmatch(word)
+            others += not (_ONE_CHARACTER.fullmatch(word) or TAG.fullmatch(word))
     return texts if others <= _STRAY_WORDS * len(words) and set(texts.values()) - {" "} else {}
 
 
 def spellable(words: Sequence[str], vocabulary: Vocabulary, lm: Path) -> dict[str, str]:
     """Each word in whichever case the alphabet has; leaves out those that it cannot write."""
-    alphabet = Alphabet(vocabulary)
-    texts = {word: text for word in words if (text := alphabet.in_any_case(word))}
+    symbols = _ids(vocabulary).keys()
+    fits = (
+        symbols.__contains__
+        if vocabulary.post_process in SPACED
+        else Alphabet(vocabulary).can_write
+    )
+    texts = {x: text for x in words if (text := next(filter(fits, _cases(x, vocabulary)), None))}
+    if vocabulary.post_process in SPACED and 2 * len(set(texts.values())) < len(symbols):
+        raise InputError(
+            f"{lm} lacks most of the model's symbols, which are phones or whole words. To turn "
+            "phones into its words, give a lexicon in place of the open-vocabulary search."
+        )
     check_spelt(words, texts, lm)
     return texts
 
@@ -88,7 +97,7 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry
 
     In a script without spaces, a word needs no separator after it.
     """
-    ids, respell = _ids(vocabulary), vocabulary.respell
+    ids, alphabet = _ids(vocabulary), Alphabet(vocabulary)
     separator = word_separator(vocabulary)
     whole_words = vocabulary.post_process in SPACED
     unspaced = any(map(UNSPACED_SCRIPT.match, ids))
@@ -100,16 +109,11 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry
             "that are whole words. Give a lexicon that spells each word in this model's symbols, "
             "or use the open-vocabulary search, which needs none."
         )
-    longest = max(map(len, ids), default=0)
     entries = []
-    spelling: tuple[int, ...] | None
     for word in words:
-        for text in map(respell, (word, word.lower(), word.upper())):
-            if whole_words:
-                spelling = (ids[text],) if text in ids else None
-            else:
-                spelling = None if "|" in text else _spell(text, ids, longest)
-            if not spelling:
+        for text in _cases(word, vocabulary):
+            spelling = (ids.get(text, FOREIGN),) if whole_words else tuple(alphabet.spell(text))
+            if FOREIGN in spelling:
                 continue
             if whole_words:
                 entries.append(Entry(word, f"{text} ", spelling))
@@ -126,18 +130,9 @@ def _ids(vocabulary: Vocabulary) -> dict[str, int]:
     return {symbol: index for index, symbol in symbols if vocabulary.is_spoken(index)}
 
 
-def _spell(text: str, ids: dict[str, int], longest: int) -> tuple[int, ...] | None:
-    """Takes the longest symbol first, as some alphabets hold digraphs or letters with marks."""
-    spelling = []
-    while text:
-        for size in range(min(longest, len(text)), 0, -1):
-            if text[:size] in ids:
-                spelling.append(ids[text[:size]])
-                text = text[size:]
-                break
-        else:
-            return None
-    return tuple(spelling)
+def _cases(word: str, vocabulary: Vocabulary) -> Iterator[str]:
+    """The forms to try, in their order."""
+    return map(vocabulary.respell, (word, word.lower(), word.upper()))
 
 
 def read_lexicon(path: Path, words: Iterable[str], vocabulary: Vocabulary) -> list[Entry]:

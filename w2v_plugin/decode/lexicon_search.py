@@ -75,15 +75,14 @@ class LexiconSearch(Search):
         self._trie.smear(SmearingMode.MAX)
 
     def _search(self, log_probs: np.ndarray) -> Iterator[Span]:
-        starts = np.arange(len(log_probs))
+        frames = len(log_probs)
+        starts = np.arange(frames)
         if self.joins_words:
             # The decoder cannot repeat a word's last symbol, so a symbol's run becomes one frame.
             best = log_probs.argmax(1)
             starts = np.union1d(run_starts(best), np.flatnonzero(best == self.vocabulary.blank))
-            log_probs = (
-                np.add.reduceat(log_probs, starts) / np.diff(starts, append=len(best))[:, None]
-            )
-        bounds = [*starts.tolist(), len(log_probs)]
+            log_probs = np.add.reduceat(log_probs, starts) / np.diff(starts, append=frames)[:, None]
+        bounds = [*starts.tolist(), frames]
         parts: list[Span] = []
         for text, first, last, confidence, _ in self._decode(log_probs):
             if text.startswith(" ") and parts:

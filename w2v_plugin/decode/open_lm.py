@@ -60,7 +60,7 @@ class OpenLm:
         # Of words that differ only in case, the commonest stands for all.
         self._words = {texts[word]: word for word in sorted(texts, key=alone.__getitem__)}
         self.known_words = frozenset(self._words)
-        self.joins_words = bool(self._units) or any(map(UNSPACED_SCRIPT.match, vocabulary.symbols))
+        self.joins_words = bool(self._units) or any(map(UNSPACED_SCRIPT.match, self._words))
         self._sorted = sorted(self._words)
         chances = 10 ** np.array([alone[self._words[text]] for text in self._sorted])
         self._sums = np.append(0, chances.cumsum()).tolist()
@@ -155,7 +155,10 @@ class OpenLm:
         A model of another language or domain would only bend the spelling. It shows itself in that
         the greedy words are likelier by chance, and that the search finds no text of known words.
         """
-        if self.joins_words or all(word.text in self.known_words for word in found):
+        text = " ".join(word.text for word in heard)
+        if self._units or UNSPACED_SCRIPT.search(text):  # it has no whole words to know
             return True
-        ((last, score, _),) = self.after(self.start, " ".join(word.text for word in heard))
+        if all(word.text in self.known_words for word in found):
+            return True
+        ((last, score, _),) = self.after(self.start, text)
         return score + self.at_end(last)[0] > 0

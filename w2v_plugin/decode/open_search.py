@@ -20,6 +20,7 @@ from w2v_plugin.decode.transcript import Span
 _SYMBOLS_TRIED = 8  # in each frame, the likeliest first
 _SYMBOL_MARGIN = 8.0  # a symbol so far behind its frame's best is not tried
 _SCORE_MARGIN = 10.0  # a hypothesis so far behind the best is dropped
+_WIDENING = 2.0  # of both margins, for each doubling of the usual beam
 _REMEMBERED = 50_000  # states, which later sentences meet again
 
 
@@ -60,6 +61,7 @@ class OpenSearch(Search):
         hot_word_score: float = HOT_WORD_SCORE,
     ) -> None:
         super().__init__(vocabulary, beam, weight, word_score)
+        self._wider = _WIDENING * max(math.log2(beam / OPEN.beam), 0)
         self._hot = HotWords(hot_words, vocabulary, hot_word_score)
         self._lm = None if lm is None else OpenLm(Path(lm), vocabulary)
         if self._lm:
@@ -111,13 +113,13 @@ class OpenSearch(Search):
         order = np.argsort(-np.take_along_axis(log_probs, symbols, 1), axis=1, kind="stable")
         symbols = np.take_along_axis(symbols, order, 1)
         scores = np.take_along_axis(log_probs, symbols, 1)
-        sizes = (scores >= scores[:, :1] - _SYMBOL_MARGIN).sum(1).tolist()
+        sizes = (scores >= scores[:, :1] - _SYMBOL_MARGIN - self._wider).sum(1).tolist()
         rows = zip(symbols.tolist(), scores.tolist(), sizes, strict=True)
         return [list(zip(own[:size], values, strict=False)) for own, values, size in rows]
 
     def _advance(self, beam: _Beam, symbols: list[tuple[int, float]]) -> _Beam:
         """The beam one frame on, the best first."""
-        blank, floor = self.vocabulary.blank, -math.inf
+        blank, floor, margin = self.vocabulary.blank, -math.inf, _SCORE_MARGIN + self._wider
         found: _Beam = {}
         for (state, last), (before, trail) in beam.items():
             for symbol, heard in symbols:
@@ -134,8 +136,8 @@ class OpenSearch(Search):
                     rival = found.get(key := (following, symbol))
                     if rival is None or score > rival[0]:
                         found[key] = score, (symbol, trail)
-                        if score - _SCORE_MARGIN > floor:
-                            floor = score - _SCORE_MARGIN
+                        if score - margin > floor:
+                            floor = score - margin
         best = heapq.nlargest(self.beam, found.items(), key=lambda item: item[1][0])
         return {key: value for key, value in best if value[0] >= floor}
 

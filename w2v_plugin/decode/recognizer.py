@@ -28,6 +28,7 @@ from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
+from w2v_plugin.prepare.text import has_turkish_i
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +141,8 @@ class Recognizer:
                 f"the text is over the limit of {MAX_ALIGNED_CHARACTERS:,} characters. Give the "
                 "part that the recording has."
             )
-        text, alphabet = " ".join(text.replace("\ufeff", "").split()), Alphabet(self.vocabulary)
+        text = " ".join(text.replace("\ufeff", "").split())
+        alphabet = Alphabet(self.vocabulary, has_turkish_i([text]))
         words = typed_words(text, alphabet)
         sources = self._sources([audio], sample_rate)
         (result,) = self.acoustic.emissions(sources, True, progress, thin=likeliest)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 
+from w2v_plugin.corpus.spacing import TAG
 from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, written
 from w2v_plugin.prepare.options import TextOptions
 from w2v_plugin.prepare.text import Cleaner
@@ -12,7 +13,8 @@ FOREIGN = -1  # in place of a symbol, for a character that the model lacks
 
 
 class Alphabet:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, turkish_i: bool = False) -> None:
+        """`turkish_i` is about the text, and counts only if the model has those letters."""
         self.vocabulary, self._respell = vocabulary, vocabulary.respell
         # Each symbol's text has a space wherever it ends a word.
         self._ids = {
@@ -21,7 +23,7 @@ class Alphabet:
             if vocabulary.is_spoken(index)
         }
         self.separator = self._ids.get(" ")
-        tags = {x for x in self._ids if len(x) > 2 and x[0] + x.rstrip()[-1] in ("<>", "[]")}
+        tags = {x for x in self._ids if TAG.fullmatch(x.strip())}
         self._letters = {*"".join(self._ids.keys() - tags), " "}
         self._longest = max(map(len, self._ids), default=0)
         self._marks_starts = any(text[:1] == " " != text for text in self._ids)
@@ -30,7 +32,8 @@ class Alphabet:
         letters = "".join(self._letters)
         case = "lower" if letters.islower() else "upper" if letters.isupper() else "keep"
         marks = "".join(x for x in letters if unicodedata.category(x)[0] == "P" and x != "'")
-        self._clean = Cleaner(TextOptions(case, keep=marks), "ı" in letters or "İ" in letters)
+        turkish_i &= "ı" in letters or "İ" in letters
+        self._clean = Cleaner(TextOptions(case, keep=marks), turkish_i)
 
     def write(self, text: str) -> str:
         """Cleaned as `w2v prepare` cleans, in the model's case, without accents that it lacks."""
@@ -43,15 +46,10 @@ class Alphabet:
             return letter
         parts = unicodedata.normalize("NFKD", letter)
         bare = "".join(x for x in parts if not unicodedata.combining(x) and x != "'")
-        return next((x for x in (bare, bare.swapcase()) if not self.lacks(x)), letter)
+        return next((x for x in (bare, bare.swapcase()) if self.can_write(x)), letter)
 
-    def lacks(self, text: str) -> list[str]:
-        return [letter for letter in text if letter not in self._letters]
-
-    def in_any_case(self, word: str) -> str | None:
-        """The word in the first of its own, lower and upper case that the model can write."""
-        forms = (self._respell(form) for form in (word, word.lower(), word.upper()))
-        return next((form for form in forms if self._letters.issuperset(form)), None)
+    def can_write(self, text: str) -> bool:
+        return self._letters.issuperset(text)
 
     def spell(self, word: str) -> list[int]:
         """The longest symbol first, as alphabets hold digraphs or pieces. It has no separator."""

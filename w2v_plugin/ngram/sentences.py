@@ -5,13 +5,14 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import regex
 
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
+from w2v_plugin.corpus.spacing import PHONE_KINDS, UNSPACED_SCRIPT
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_TEXT_BYTES
 from w2v_plugin.prepare.clips import Findings
@@ -23,6 +24,7 @@ MARKS = ("<unk>", "<s>", "</s>")
 UNKNOWN, START, END = range(len(MARKS))
 _SENTENCE_MARK = regex.compile(r"</?s>")  # other toolkits want them in the text
 _NOT_TEXT = {".ltr": "spaced letters", ".tsv": "a table", ".csv": "a table", ".arpa": "a model"}
+_NOT_TEXT |= dict.fromkeys([".gz", ".bz2", ".xz", ".zst", ".zip"], "compressed")
 
 
 class Sentences(NamedTuple):
@@ -36,14 +38,19 @@ def read_sentences(
     """A line is a sentence. In a script without spaces, each character counts as a word."""
     _check(paths)
     decoder = Decoder(encoding, lambda: paths)
-    lines = [line for path in paths for line in decoder.read(path, findings).splitlines()]
-    clean = cleaner_for(lines, options, findings)
+    texts = [decoder.read(path, findings).splitlines() for path in paths]
+    clean = cleaner_for(list(chain(*texts)), options, findings)
     numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
     numbers.update({mark: number for number, mark in enumerate(MARKS)})
     tokens = array("i")
-    for line in lines:
-        if words := list(_words(clean(_SENTENCE_MARK.sub(" ", line) if "<" in line else line))):
-            tokens.extend([START, *map(numbers.__getitem__, words), END])
+    for path, lines in zip(paths, texts, strict=True):
+        # A phone's case and marks are part of its name.
+        prepare = clean.replace if path.suffix[1:] in PHONE_KINDS else clean
+        for line in lines:
+            if words := list(
+                _words(prepare(_SENTENCE_MARK.sub(" ", line) if "<" in line else line))
+            ):
+                tokens.extend([START, *map(numbers.__getitem__, words), END])
     if not tokens:
         raise InputError(f"{' and '.join(map(str, paths))}: no words. Give a sentence a line.")
     return Sentences(list(numbers), np.asarray(tokens))
@@ -59,7 +66,7 @@ def _words(text: str) -> Iterator[str]:
 def _check(paths: Sequence[Path]) -> None:
     for path in paths:
         if not path.is_file():
-            cause = "is a folder" if path.is_dir() else "does not exist"
+            cause = "is not a file" if path.exists() else "does not exist"
         elif kind := _NOT_TEXT.get(path.suffix.lower()):
             cause = f"is {kind}, by its name"
         else:

@@ -33,17 +33,24 @@ Aligner = Callable[[str, str], Sequence[Part]]  # from a recording and its text,
 
 
 def cut_long(
-    clips: Sequence[Clip], align: Aligner, longest: float, findings: Findings
+    clips: Sequence[Clip],
+    align: Aligner,
+    rules: Callable[[str], str],
+    longest: float,
+    findings: Findings,
 ) -> list[Clip]:
-    """Replaces each whole recording of over `longest` seconds by its parts."""
+    """Replaces each whole recording of over `longest` seconds by its parts.
+
+    The user's `rules` bring a text closer to the speech, so they come first.
+    """
 
     def cut(clip: Clip) -> list[Clip]:
-        if clip.span or clip.embedded or not clip.text.strip():
+        if clip.span or clip.embedded or clip.excluded or not clip.text.strip():
             return [clip]
         header = read_header(clip.audio)
         if (seconds := header.samples / header.rate) <= longest:
             return [clip]
-        return _clips(clip, align(clip.audio, clip.text), seconds, longest, findings)
+        return _clips(clip, align(clip.audio, rules(clip.text)), seconds, longest, findings)
 
     result = []
     for clip, own in zip(clips, in_parallel(cut, clips, len(clips), "Aligning", 0), strict=True):
@@ -85,7 +92,14 @@ def _clips(
                 (start, end), text = span(words), "".join(word.text for word in words).strip()
                 where, timing = f"{whole.where} at {start:.1f} s", Timing(whole.where)
                 clips.append(
-                    replace(whole, text=text, where=where, span=(start, end), timing=timing)
+                    replace(
+                        whole,
+                        text=text,
+                        replaced=True,
+                        where=where,
+                        span=(start, end),
+                        timing=timing,
+                    )
                 )
     return clips
 

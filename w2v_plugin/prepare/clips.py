@@ -46,6 +46,8 @@ class Clip:
     embedded: Embedded | None = None
     # Why a filter leaves the clip out, if one does.
     excluded: str = ""
+    # Whether --replace and --replace-regex have been applied to the text.
+    replaced: bool = False
     samples: int = 0
     rate: int = 0
 

@@ -16,7 +16,7 @@ from w2v_plugin.prepare.options import Options, SourceOptions, TextOptions
 from w2v_plugin.prepare.shards import write_shards
 from w2v_plugin.prepare.source import Source
 from w2v_plugin.prepare.splits import make_splits
-from w2v_plugin.prepare.text import cleaner_for
+from w2v_plugin.prepare.text import Cleaner, cleaner_for
 
 _EXAMPLES_SHOWN = 5
 _ERRORS_SHOWN = 20
@@ -99,7 +99,10 @@ def _read(
             if options.separate_speakers and clip.speaker:
                 clip.speaker = f"{corpus}/{clip.speaker}"
         if align is not None:
-            own = cut_long(own, align, options.filters.max_seconds or USUAL_SECONDS, findings)
+            rules = Cleaner(options.text, turkish_i=False).replace
+            own = cut_long(
+                own, align, rules, options.filters.max_seconds or USUAL_SECONDS, findings
+            )
         own = filters.filter_written(own, options.filters, findings)
         clips += _clean_texts(own, options.text, findings)
     return titles, clips
@@ -109,7 +112,7 @@ def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings
     clean = cleaner_for([clip.text for clip in clips], options, findings)
     kept = []
     for clip in clips:
-        replaced = clean.replace(clip.text)
+        replaced = clip.text if clip.replaced else clean.replace(clip.text)
         report.note_oddities(replaced, clip.where, findings)
         clip.text = clean.finish(replaced)
         if clip.text:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,11 +41,20 @@ def list_checkpoints(sources: Sequence[Path]) -> list[Kept]:
     return found
 
 
+def distinct(found: Iterable[Kept]) -> list[Kept]:
+    """A run saves one update under several names, and it counts once."""
+    places = {}
+    for one in found:
+        # Files that were gathered from several runs have names of the user's own.
+        own = one.updates is not None and one.path in SaveDir(str(one.path.parent), "").files()
+        places[one.path.parent.resolve(), one.updates if own else one.path.name] = one
+    return list(places.values())
+
+
 def choose(found: Sequence[Kept], count: int, by_score: bool) -> list[Kept]:
-    """An update that was saved under several names counts once. The later one wins a tie."""
+    """The later one wins a tie."""
     usable = (x for x in found if x.updates is not None and (x.score is not None or not by_score))
-    distinct = {(x.path.parent.resolve(), x.updates): x for x in usable}
-    ranked = sorted(distinct.values(), key=lambda x: -(x.updates or 0))
+    ranked = sorted(distinct(usable), key=lambda x: -(x.updates or 0))
     if len(ranked) < count:
         way_out = f"checkpoint.keep_best_checkpoints={count}"
         if not by_score:

@@ -52,7 +52,7 @@ class Scorer:
         best = (span.argmax(-1) if self.decoder else span).numpy()
         units = collapse(best, self.vocabulary.blank)
         greedy = text = self.vocabulary.scored(self.vocabulary.text(units))
-        if self.decoder and len(span):
+        if self.decoder and len(span) and not span.isnan().any():
             text = self.vocabulary.scored(self.decoder.text(span.numpy()))
         if len(self.examples) < _EXAMPLES:
             self.examples.append((reference, text))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
+import regex
 
 from w2v_plugin.corpus.vocabulary import written
 from w2v_plugin.decode.alignment.lattice import NOBODY, Path, Silent, best_path, scores_of
@@ -17,6 +18,8 @@ from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 
 _FEWEST_EXTRA = 4  # symbols that count as speech, and not as a slip of the model
+# Between two words: a bracket or a quotation mark, or a dash after the end of a sentence.
+_OPENING = regex.compile(r" [\p{Ps}\p{Pi}¿¡]|[.!?…:]\p{P}* [\p{Pd}>]")
 
 
 def align(
@@ -44,7 +47,9 @@ def align(
 
     step = hop / rate
     extra = tuple((first * step, stop * step) for first, stop in _extra(path, times, best))
-    return Alignment(text, tuple(_timed(words, path, frames, step)), samples / rate, extra)
+    return Alignment(
+        text, _with_marks(list(_timed(words, path, frames, step)), words), samples / rate, extra
+    )
 
 
 def _spellings(heard: list[int], alphabet: Alphabet) -> dict[str, tuple[int, ...]]:
@@ -71,13 +76,28 @@ def _timed(
     for number, (text, symbols) in enumerate(words):
         own = used[bounds[number] : bounds[number + 1]]
         if not len(own):
-            yield AlignedWord(text, end, end, float(not symbols), spoken=not symbols)
+            yield AlignedWord(text, end, end, 0.0, spoken=False)
             continue
         places = path.places[own]
         scores = scores_of(frames[own], np.array(symbols)[places, None])
         least = np.maximum.reduceat(scores, run_starts(places)).min()
         end = int(own[-1] + 1) * step
         yield AlignedWord(text, int(own[0]) * step, end, float(np.exp(least)), spoken=True)
+
+
+def _with_marks(timed: list[AlignedWord], words: Sequence[Typed]) -> tuple[AlignedWord, ...]:
+    """Bare punctuation goes with the word before it, or with the next if it opens something."""
+    for is_word, run in groupby(range(len(words)), lambda n: bool(words[n].symbols)):
+        if is_word:
+            continue
+        marks = list(run)
+        before, after, opens = marks[0] - 1, marks[-1] + 1, marks[0] == 0
+        for n in marks:
+            opens = opens or bool(_OPENING.search(f"{words[n - 1].text} {words[n].text}"))
+            owner = timed[after if opens and after < len(words) else before]
+            time = owner.start if opens and after < len(words) else owner.end
+            timed[n] = AlignedWord(words[n].text, time, time, float(owner.spoken), owner.spoken)
+    return tuple(timed)
 
 
 def _extra(path: Path, times: np.ndarray, best: np.ndarray) -> Iterator[tuple[int, int]]:

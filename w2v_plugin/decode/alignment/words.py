@@ -20,6 +20,7 @@ _WORD = regex.compile(
     rf"[\p{{Ps}}\p{{Pi}}]*(?={_LETTER})\X(?:(?![\p{{Ps}}\p{{Pi}}])\p{{P}})*"
     rf"|(?:(?![\p{{Ps}}\p{{Pi}}]*{_LETTER})\S)+"
 )
+_UNSPOKEN = regex.compile(r"(?![°℃℉№])[\p{So}\p{Emoji_Modifier}\ufe0f<>]")  # such as ♪ and >>
 
 
 class Typed(NamedTuple):
@@ -30,11 +31,13 @@ class Typed(NamedTuple):
 def typed_words(text: str, alphabet: Alphabet) -> list[Typed]:
     """Raises an error unless the model can write most of the text."""
     vocabulary = alphabet.vocabulary
-    words = text.split() if vocabulary.post_process in SPACED else _WORD.findall(text)
+    is_spaced = vocabulary.post_process in SPACED
+    words = text.split() if is_spaced else _WORD.findall(text)
 
     @cache
     def spell(word: str) -> tuple[int, ...]:
-        return tuple(x for part in alphabet.write(word).split() for x in alphabet.spell(part))
+        parts = alphabet.write(word if is_spaced else _UNSPOKEN.sub(" ", word)).split()
+        return tuple(x for part in parts for x in alphabet.spell(part))
 
     symbols = [x for word in words for x in spell(word)]
     if not symbols:

@@ -15,7 +15,7 @@ from w2v_plugin.corpus.vocabulary import Vocabulary, join_symbols
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.decode.scoring import Errors, character_errors, word_errors
-from w2v_plugin.decode.search import Search
+from w2v_plugin.decode.search.base import Search
 
 
 class Scores(NamedTuple):

@@ -18,8 +18,8 @@ import numpy as np
 from benchmarks.accuracy.emissions import Output, run_network
 from benchmarks.accuracy.gains import corpora_of
 from benchmarks.summary import spread, table
-from w2v_plugin.decode.choice import SearchOptions
 from w2v_plugin.decode.scoring import total
+from w2v_plugin.decode.search.choice import SearchOptions
 
 _ROUNDS = 3
 _PEER_BEAMS = (100, 16)  # its default, and ours

@@ -8,7 +8,8 @@ from praatio import textgrid
 
 from tests.decode.models import write_audio
 from w2v_plugin import InputError, Recognizer
-from w2v_plugin.decode import formats
+from w2v_plugin.decode.alignment import formats
+from w2v_plugin.decode.formats import subrip
 from w2v_plugin.decode.transcript import AlignedWord, Alignment
 
 
@@ -101,7 +102,7 @@ def test_praatio_reads_the_textgrid(tmp_path):
 
 
 def test_subtitles_have_what_was_spoken():
-    cues = pysubs2.SSAFile.from_string(formats.subrip(RESULT), "srt")
+    cues = pysubs2.SSAFile.from_string(subrip(RESULT), "srt")
     assert [(x.start, x.text) for x in cues] == [(500, '"Say — =＜i＞'), (4000, "天河。")]
 
 

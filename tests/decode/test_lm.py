@@ -7,7 +7,7 @@ import pytest
 
 from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.corpus.vocabulary import Vocabulary
-from w2v_plugin.decode.lexicon_search import LexiconSearch
+from w2v_plugin.decode.search.lexicon_search import LexiconSearch
 from w2v_plugin.errors import InputError
 
 kenlm = pytest.importorskip("kenlm")

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.cli.main import main
 from w2v_plugin.corpus.vocabulary import Vocabulary
-from w2v_plugin.decode import open_search
-from w2v_plugin.decode.choice import SearchOptions
-from w2v_plugin.decode.hot_words import HotWords
-from w2v_plugin.decode.open_search import OpenSearch
-from w2v_plugin.decode.spelling_model import SpellingModel
+from w2v_plugin.decode.search import open_search
+from w2v_plugin.decode.search.choice import SearchOptions
+from w2v_plugin.decode.search.hot_words import HotWords
+from w2v_plugin.decode.search.open_search import OpenSearch
+from w2v_plugin.decode.search.spelling_model import SpellingModel
 from w2v_plugin.errors import InputError
 
 

@@ -13,8 +13,8 @@ from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.decode import acoustic
 from w2v_plugin.decode.batches import fitted_batches
-from w2v_plugin.decode.lexicon_search import LexiconSearch
 from w2v_plugin.decode.recognizer import Recognizer
+from w2v_plugin.decode.search.lexicon_search import LexiconSearch
 from w2v_plugin.errors import InputError
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from w2v_plugin.batching.augmentation import Augmentation, Take, samples_at
+from w2v_plugin.batching.batch import Batch, Place, Uncached, totals_of
 from w2v_plugin.batching.cache import FeatureCache, Key
 from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out, starts_of
 from w2v_plugin.batching.mixing import Mix, Mixer
@@ -19,7 +17,6 @@ from w2v_plugin.batching.packing import Packing, Shape, pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes, round_up
 from w2v_plugin.corpus.joined import AnySplit, parts_of, source_of
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out, within
-from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
@@ -44,66 +41,6 @@ class Batching:
     hardware: Hardware = field(default_factory=Hardware)
     mix: Mix = field(default_factory=Mix)
     augmentation: Augmentation = field(default_factory=Augmentation)
-
-
-class Totals(NamedTuple):
-    """Over the clips of a step that have a loss, on all devices."""
-
-    clips: int
-    labels: int
-    seconds: float
-
-
-class Place(NamedTuple):
-    """Where a clip lies in its batch."""
-
-    take: Take
-    row: int
-    frames: slice
-    has_loss: bool
-
-    @property
-    def clip(self) -> int:
-        return self.take.clip
-
-
-class Uncached(NamedTuple):
-    """A clip whose features are missing from a batch of features."""
-
-    key: Key
-    audio: PackedAudio  # the clip alone
-    features: Tensor  # the part of the batch's that they belong in
-
-
-@dataclass(frozen=True)
-class Batch:
-    """This process's share of a step."""
-
-    audio: PackedAudio
-    targets: PackedTargets
-    rows: list[list[int]]  # the clips, as indices into `split`
-    places: list[Place]
-    uncached: list[Uncached]
-    split: AnySplit
-    totals: Totals
-    # On one batch of a validation pass: clips too short for a frame. And how many get no score.
-    frameless: Sequence[int] = ()
-    unscored: int = 0
-    # Clips that failed to decode, and why. They have no place and no loss, but are in `totals`,
-    # so one that the batch holds twice is listed twice.
-    unreadable: Sequence[tuple[int, str]] = ()
-
-    def without(self, clips: Sequence[int]) -> Batch:
-        """With these clips, of any device, taken out of the totals."""
-        if not clips:
-            return self
-        lost = _totals(self.split, np.array(clips))
-        return replace(self, totals=Totals._make(map(operator.sub, self.totals, lost)))
-
-
-def _totals(split: AnySplit, clips: np.ndarray) -> Totals:
-    seconds = float(split.samples[clips].sum() / split.sample_rate)
-    return Totals(len(clips), int(split.label_counts[clips].sum()), seconds)
 
 
 @dataclass(frozen=True)
@@ -320,7 +257,7 @@ class PackedSplit:
             [place for place in places if place.clip not in failed],
             uncached,
             split,
-            _totals(split, everyone[self.has_loss[everyone]]),
+            totals_of(split, everyone[self.has_loss[everyone]]),
             rest.get(Reason.TOO_SHORT, _NO_CLIPS).tolist(),
             len(rest.get(Reason.TOO_LONG, _NO_CLIPS)) + len(failed),
             [(x.clip, failed[x.clip]) for x in places if x.clip in failed],

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from w2v_plugin.batching.batches import Batch, PackedSplit, Steps
+from w2v_plugin.batching.batch import Batch
+from w2v_plugin.batching.batches import PackedSplit, Steps
 from w2v_plugin.threads import map_ahead
 
 logger = logging.getLogger(__name__)

@@ -15,6 +15,7 @@ from pathlib import Path
 from w2v_plugin.cli.recognition import add_model_arguments, load_model, progress_bar
 from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.decode import formats
+from w2v_plugin.decode.alignment.formats import ctm, textgrid, word_table
 from w2v_plugin.decode.transcript import Alignment
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
@@ -22,12 +23,12 @@ from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
 logger = logging.getLogger(__name__)
 
 _FORMATS = {
-    "text": lambda _, alignment: formats.word_table(alignment),
+    "text": lambda _, alignment: word_table(alignment),
     "jsonl": formats.json_line,
     "srt": lambda _, alignment: formats.subrip(alignment),
     "vtt": lambda _, alignment: formats.webvtt(alignment),
-    "textgrid": lambda _, alignment: formats.textgrid(alignment),
-    "ctm": formats.ctm,
+    "textgrid": lambda _, alignment: textgrid(alignment),
+    "ctm": ctm,
 }
 _TIMED = (".srt", ".vtt", ".textgrid", ".eaf", ".ctm", ".stm")
 _FILE_NAME = re.compile(r".*\.(txt|text|lab|wrd|md|docx?|pdf)|[./~]*[\w.-]*/\S*", re.IGNORECASE)

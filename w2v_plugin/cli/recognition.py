@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from w2v_plugin.decode.search import HOT_WORD_SCORE, LEXICON, OPEN
+from w2v_plugin.decode.search.base import HOT_WORD_SCORE, LEXICON, OPEN
 from w2v_plugin.device_names import DEVICE_NAMES
 from w2v_plugin.errors import InputError
 

@@ -62,6 +62,12 @@ class Vocabulary:
         """Of a symbol that is there twice, labels mean the later."""
         return {symbol: index for index, symbol in enumerate(self.symbols)}
 
+    @property
+    def bar(self) -> int | None:
+        """The symbol that stands alone between words, if there is one."""
+        mark = WORD_BOUNDARIES["letter"]
+        return self.symbols.index(mark) if mark in self.symbols else None
+
     def scored(self, text: str) -> str:
         """A text as it is compared and counted. Between phones, a bar only marks a word's end."""
         if self.post_process in SPACED:

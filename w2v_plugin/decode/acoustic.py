@@ -13,7 +13,6 @@ from w2v_plugin.batching.collate import collate_audio
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.network import build_network
 from w2v_plugin.decode.batches import fitted_batches, static_batches
-from w2v_plugin.decode.lexicon import word_separator
 from w2v_plugin.decode.loading import End, Piece, Source, prefetched, read_pools
 from w2v_plugin.decode.windows import Emissions, Window, join
 from w2v_plugin.errors import InputError
@@ -60,7 +59,7 @@ class AcousticModel:
         assert checkpoint.vocabulary is not None
         self._blank = checkpoint.vocabulary.blank
         letters = checkpoint.vocabulary.post_process == "letter"
-        self._separator = word_separator(checkpoint.vocabulary) if letters else None
+        self._separator = checkpoint.vocabulary.bar if letters else None
         self._backend = backend
         self._dtype = dtype
         self._network = build_network(checkpoint).eval().requires_grad_(False).to(backend.device)

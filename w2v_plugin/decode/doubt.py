@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 from w2v_plugin.corpus.vocabulary import SPACED
 from w2v_plugin.decode.greedy import collapse
-from w2v_plugin.decode.lexicon import word_separator
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
 
 _FLOOR = -12.0  # a network is far surer of absent symbols than its errors warrant
@@ -35,7 +34,7 @@ def doubt(log_probs: np.ndarray, text: str, symbols: Sequence[str], alphabet: Al
         labels = [x for word in words for x in (*alphabet.spell(word), *between) if x != FOREIGN]
     if not len(log_probs):
         return np.inf if labels else 0.0
-    if vocabulary.post_process in SPACED and (bar := word_separator(vocabulary)) is not None:
+    if vocabulary.post_process in SPACED and (bar := vocabulary.bar) is not None:
         # Between phones a bar is not scored, so it counts as a blank.
         labels, log_probs = [x for x in labels if x != bar], log_probs.copy()
         log_probs[:, vocabulary.blank] = np.logaddexp(*log_probs[:, [vocabulary.blank, bar]].T)

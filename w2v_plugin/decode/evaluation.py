@@ -17,7 +17,7 @@ from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, join_symbols
 from w2v_plugin.decode.doubt import doubt
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
-from w2v_plugin.decode.search import Search
+from w2v_plugin.decode.search.base import Search
 from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import LONGEST_WHOLE, Emissions
 from w2v_plugin.errors import InputError

@@ -17,12 +17,12 @@ from w2v_plugin.decode.acoustic import AcousticModel, Progress
 from w2v_plugin.decode.alignment.align import align
 from w2v_plugin.decode.alignment.lattice import likeliest
 from w2v_plugin.decode.alignment.words import typed_words
-from w2v_plugin.decode.choice import SearchOptions
 from w2v_plugin.decode.cues import may_be_cut
 from w2v_plugin.decode.greedy import collapse, path_words
 from w2v_plugin.decode.inputs import Audio, is_one, source_of
 from w2v_plugin.decode.loading import Source
-from w2v_plugin.decode.search import Search
+from w2v_plugin.decode.search.base import Search
+from w2v_plugin.decode.search.choice import SearchOptions
 from w2v_plugin.decode.transcript import Alignment, Span, Transcript, Word
 from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions

@@ -10,7 +10,7 @@ from fairseq.criterions import FairseqCriterion, register_criterion
 from torch import Tensor, nn
 
 from w2v_plugin.backends import backend_of
-from w2v_plugin.batching.batches import Batch
+from w2v_plugin.batching.batch import Batch
 from w2v_plugin.corpus.spacing import are_phones, choose_post_process
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.meters import log_losses

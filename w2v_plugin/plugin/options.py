@@ -8,8 +8,8 @@ from fairseq.models.wav2vec.wav2vec2_asr import Wav2Vec2CtcConfig
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig
 from omegaconf import II, OmegaConf
 
-from w2v_plugin.decode.choice import SearchOptions
-from w2v_plugin.decode.search import OPEN
+from w2v_plugin.decode.search.base import OPEN
+from w2v_plugin.decode.search.choice import SearchOptions
 from w2v_plugin.errors import InputError
 
 TASK, CRITERION, MODEL = "static_audio_finetuning", "static_ctc", "static_wav2vec_ctc"

@@ -13,7 +13,8 @@ from fairseq.tasks import FairseqTask, register_task
 from omegaconf import OmegaConf
 
 from w2v_plugin.batching.bad_clips import BadClips
-from w2v_plugin.batching.batches import Batch, Batching, PackedSplit
+from w2v_plugin.batching.batch import Batch
+from w2v_plugin.batching.batches import Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes

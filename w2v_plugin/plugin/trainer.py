@@ -12,7 +12,8 @@ from typing import Any
 from fairseq import metrics
 
 from w2v_plugin.batching.augmentation import Augmentation
-from w2v_plugin.batching.batches import Batch, PackedSplit
+from w2v_plugin.batching.batch import Batch
+from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.mixing import Mix
 from w2v_plugin.checkpoints.native import read_state, write_state
 from w2v_plugin.corpus.joined import AnySplit, join

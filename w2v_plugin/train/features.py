@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.batching.augmentation import Take
-from w2v_plugin.batching.batches import Batch, PackedSplit
+from w2v_plugin.batching.batch import Batch
+from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.cache import FeatureCache
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.corpus.joined import parts_of

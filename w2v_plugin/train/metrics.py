@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from w2v_plugin.batching.batches import Batch, Totals
+from w2v_plugin.batching.batch import Batch, Totals
 from w2v_plugin.corpus.joined import AnySplit
 from w2v_plugin.corpus.report import listed
 from w2v_plugin.errors import InputError

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.backends.base import Graphs, Program
-from w2v_plugin.batching.batches import Batch
+from w2v_plugin.batching.batch import Batch
 from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.transforms import compile_regions, train_only, uncompile_regions

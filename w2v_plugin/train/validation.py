@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.backends.base import Program
-from w2v_plugin.batching.batches import Batch
+from w2v_plugin.batching.batch import Batch
 from w2v_plugin.corpus.vocabulary import Vocabulary, join_symbols
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.decode.formats import printable
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.scoring import character_errors, edit_errors, word_errors
-from w2v_plugin.decode.search import Search
+from w2v_plugin.decode.search.base import Search
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.train.step import Step
 

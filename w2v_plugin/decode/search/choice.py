@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from w2v_plugin.corpus.vocabulary import Vocabulary
-from w2v_plugin.decode.lexicon_search import LexiconSearch
-from w2v_plugin.decode.open_search import OpenSearch
-from w2v_plugin.decode.search import Search
+from w2v_plugin.decode.search.base import Search
+from w2v_plugin.decode.search.lexicon_search import LexiconSearch
+from w2v_plugin.decode.search.open_search import OpenSearch
 from w2v_plugin.errors import InputError
 
 

@@ -12,7 +12,7 @@ import regex
 
 from w2v_plugin.corpus.spacing import TAG, UNSPACED_SCRIPT
 from w2v_plugin.corpus.textfile import read_text
-from w2v_plugin.corpus.vocabulary import SPACED, WORD_BOUNDARIES, Vocabulary, join_symbols, written
+from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, join_symbols, written
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
 from w2v_plugin.errors import InputError
 
@@ -29,12 +29,6 @@ class Entry(NamedTuple):
     word: str  # as the language model has it
     text: str  # as a transcript shows it, with a space if one always follows
     spelling: tuple[int, ...]
-
-
-def word_separator(vocabulary: Vocabulary) -> int | None:
-    """The symbol that stands alone between words, if there is one."""
-    mark = WORD_BOUNDARIES["letter"]
-    return vocabulary.symbols.index(mark) if mark in vocabulary.symbols else None
 
 
 def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
@@ -98,7 +92,7 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Entry
     In a script without spaces, a word needs no separator after it.
     """
     ids, alphabet = _ids(vocabulary), Alphabet(vocabulary)
-    separator = word_separator(vocabulary)
+    separator = vocabulary.bar
     whole_words = vocabulary.post_process in SPACED
     unspaced = any(map(UNSPACED_SCRIPT.match, ids))
     if not whole_words and (

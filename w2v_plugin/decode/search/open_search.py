@@ -12,9 +12,9 @@ import numpy as np
 
 from w2v_plugin.corpus.vocabulary import Vocabulary, written
 from w2v_plugin.decode.greedy import path_words
-from w2v_plugin.decode.hot_words import HotWords
-from w2v_plugin.decode.open_lm import OpenLm, Prefix
-from w2v_plugin.decode.search import HOT_WORD_SCORE, OPEN, Search
+from w2v_plugin.decode.search.base import HOT_WORD_SCORE, OPEN, Search
+from w2v_plugin.decode.search.hot_words import HotWords
+from w2v_plugin.decode.search.open_lm import OpenLm, Prefix
 from w2v_plugin.decode.transcript import Span
 
 _SYMBOLS_TRIED = 8  # in each frame, the likeliest first

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary
-from w2v_plugin.decode import lexicon as lexicons
 from w2v_plugin.decode.greedy import joined, run_starts, spoken_runs
-from w2v_plugin.decode.search import LEXICON, Search
+from w2v_plugin.decode.search import lexicon as lexicons
+from w2v_plugin.decode.search.base import LEXICON, Search
 from w2v_plugin.decode.transcript import Span
 from w2v_plugin.ngram.files import lm_extra, open_lm
 
@@ -58,7 +58,7 @@ class LexiconSearch(Search):
         self._texts, self._unknown = list(texts.values()), ids[UNKNOWN]
         self.known_words = frozenset(text.strip() for text in self._texts)
         self.joins_words = not all(text.endswith(" ") for text in self._texts)
-        self._separator = lexicons.word_separator(vocabulary)
+        self._separator = vocabulary.bar
         # The decoder lets its silence pass between words for nothing, so no word may be spelt so.
         spelt_so = " " in self._texts
         self._silence = vocabulary.blank if self._separator is None or spelt_so else self._separator

@@ -20,8 +20,8 @@ import numpy as np
 
 from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary
-from w2v_plugin.decode.lexicon import spellable, units_of
-from w2v_plugin.decode.spelling_model import EDGE, SpellingModel, context_of
+from w2v_plugin.decode.search.lexicon import spellable, units_of
+from w2v_plugin.decode.search.spelling_model import EDGE, SpellingModel, context_of
 from w2v_plugin.decode.transcript import Span
 from w2v_plugin.ngram.files import lm_extra, open_lm
 

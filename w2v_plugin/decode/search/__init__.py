@@ -1,0 +1,1 @@
+"""The beam searches, with language models and hot words."""

@@ -26,6 +26,7 @@ def recordings(tmp_path, monkeypatch):
 
 
 def test_from_a_folder_of_recordings_to_a_transcript(pretrained, recordings, tmp_path, capsys):
+    pytest.importorskip("kenlm")
     (block,) = re.findall(r"```sh\n(w2v prepare.*?)```", (ROOT / "README.md").read_text(), re.S)
     block = block.replace("\\\n", "").replace(
         "facebook/wav2vec2-base-960h", str(pretrained["base"])
@@ -37,12 +38,16 @@ def test_from_a_folder_of_recordings_to_a_transcript(pretrained, recordings, tmp
         else:
             execute([BIN / program, *arguments], tmp_path, cwd=tmp_path)
     output = capsys.readouterr().out
-    heard = Recognizer.load("checkpoints/checkpoint_best.pt").transcribe("new.wav").text
+    recognizer = Recognizer.load(
+        "checkpoints/checkpoint_best.pt", lm="lm.arpa", open_vocabulary=True
+    )
+    heard = recognizer.transcribe("new.wav").text
     assert "WER " in output and heard and output.splitlines()[-1] == f"new.wav\t{heard}"
 
 
 @pytest.mark.slow
 def test_the_walkthrough(pretrained, recordings, tmp_path):
+    pytest.importorskip("kenlm")
     page = (ROOT / "docs/walkthrough.md").read_text()
     page = page.replace("facebook/wav2vec2-base-960h", str(pretrained["base"]))
     env = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}

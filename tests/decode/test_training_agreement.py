@@ -8,6 +8,8 @@ from tests.decode.ngrams import write_arpa
 from tests.decode.test_evaluate import figures
 from tests.support import train, write_corpus, write_pretrained
 
+WORDS = dict.fromkeys(["a", "b", "cd", "e", "ea", "dab"], -1)
+
 
 @pytest.fixture
 def data(tmp_path):
@@ -42,7 +44,7 @@ def test_greedy_scores_agree(w2v, data):
 @pytest.mark.slow
 def test_language_model_scores_agree(w2v, data):
     pytest.importorskip("flashlight.lib.text.decoder.kenlm")
-    lm = write_arpa(data / "lm.arpa", dict.fromkeys(["a", "b", "cd", "e", "ea", "dab"], -1))
+    lm = write_arpa(data / "lm.arpa", WORDS)
     settings = {"kenlm_model": lm, "lm_weight": 0.5, "word_score": -1.0}
     checkpoint, logged = trained(
         data, "large", *(f"criterion.wer_{name}={value}" for name, value in settings.items())
@@ -52,7 +54,9 @@ def test_language_model_scores_agree(w2v, data):
     assert f"Without the language model: WER {logged['raw_wer']:.2f}%" in out
 
 
-def test_the_open_search_has_the_same_defaults_in_validation(w2v, data, lm):
+def test_the_open_search_has_the_same_defaults_in_validation(w2v, data):
+    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
+    lm = write_arpa(data / "lm.arpa", WORDS)
     options = f"criterion.wer_kenlm_model={lm}", "criterion.wer_open_vocabulary=true"
     checkpoint, logged = trained(data, "base", *options)
     assert_agrees(w2v("evaluate", checkpoint, data, "--lm", lm, "--open-vocabulary")[1], logged)

@@ -6,11 +6,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from w2v_plugin.batching.augmentation import Augmentation
 from w2v_plugin.batching.noise import read_noise
 from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.options import items_of
 
 _SPEEDS = 0.5, 2.0
 _MOST_GAIN = 60.0
@@ -61,8 +60,7 @@ def _numbers(task: Any, name: str, example: str) -> tuple[float, ...]:
     if (given := task[name]) is None:
         return ()
     try:
-        words = given if OmegaConf.is_list(given) else str(given).split(",")
-        numbers = tuple(float(str(word)) for word in words)
+        numbers = tuple(map(float, items_of(given)))
     except ValueError:
         numbers = (math.nan,)
     if not all(map(math.isfinite, numbers)):

@@ -13,6 +13,7 @@ from w2v_plugin.decode.search.choice import SearchOptions
 from w2v_plugin.errors import InputError
 
 TASK, CRITERION, MODEL = "static_audio_finetuning", "static_ctc", "static_wav2vec_ctc"
+COMPANIONS = {"model": MODEL, "criterion": CRITERION}  # the task works with no others
 
 # omegaconf 2.0 reads these annotations, and does not know `X | None`.
 # ruff: noqa: UP045
@@ -151,6 +152,11 @@ REFUSED: dict[str, dict[str, str]] = {
 }
 
 
+def check_companion(group: str, name: str | None) -> None:
+    if name != (ours := COMPANIONS[group]):
+        raise InputError(f"The task {TASK} makes packed batches: set {group}._name={ours}.")
+
+
 def refuse_unsupported(group: str, cfg: Any, schema: Any) -> None:
     """Raise if an option of this group that we cannot honour has left its default."""
     defaults = OmegaConf.structured(schema)
@@ -158,6 +164,11 @@ def refuse_unsupported(group: str, cfg: Any, schema: Any) -> None:
         value, default = getattr(cfg, name), defaults[name]
         if value != default and str(value) != str(default):
             raise InputError(f"{group}.{name}={value} is not supported. {reason}")
+
+
+def items_of(given: Any) -> list[str]:
+    """Of an option that is a list, or text with commas."""
+    return [str(item) for item in given] if OmegaConf.is_list(given) else str(given).split(",")
 
 
 def search_of(criterion: Any) -> SearchOptions:

@@ -21,7 +21,7 @@ from hydra.core.override_parser.types import OverrideType
 from omegaconf import OmegaConf, open_dict
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.options import TASK, TaskConfig
+from w2v_plugin.plugin.options import COMPANIONS, TASK, TaskConfig, check_companion
 
 REPLACEABLE = ("optimizer", "lr_scheduler")  # groups whose options depend on their `_name`
 _PHASES = ("warmup_steps", "hold_steps", "decay_steps")  # of tri_stage
@@ -77,6 +77,9 @@ def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any],
         if old != _name_of(group, cfg, {}):
             _drop_foreign(cfg, group, known[group])
     _mix_phases(cfg, given)
+    for group in COMPANIONS:  # under another name, a recipe's own keys would count as unknown
+        if chosen := _name_of(group, cfg, {}):
+            check_companion(group, chosen)
     for group, names in known.items():  # those that a YAML file lists
         if names is not None and (unknown := set(_settings(cfg, group)) - names):
             raise InputError(unknown_option(f"{group}.{min(unknown)}", known))

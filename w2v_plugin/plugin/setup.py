@@ -11,7 +11,7 @@ from fairseq.optim import OPTIMIZER_REGISTRY
 
 from w2v_plugin.backends import open_backend
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.options import CRITERION, MODEL, REFUSED, TASK, refuse_unsupported
+from w2v_plugin.plugin.options import COMPANIONS, REFUSED, TASK, check_companion, refuse_unsupported
 from w2v_plugin.plugin.resume import Start, choose_start
 from w2v_plugin.plugin.subsets import mix_of, valid_splits
 from w2v_plugin.train.plan import Schedule
@@ -51,9 +51,8 @@ def keep_global_batch(cfg: Any, present: int, quiet: bool = False) -> None:
 
 
 def _check(cfg: Any) -> None:
-    for group, name in (("model", MODEL), ("criterion", CRITERION)):
-        if getattr(cfg[group], "_name", None) != name:
-            raise InputError(f"The task {TASK} makes packed batches: set {group}._name={name}.")
+    for group in COMPANIONS:
+        check_companion(group, getattr(cfg[group], "_name", None))
     for group in REFUSED.keys() - {"task", "model", "criterion"}:
         refuse_unsupported(group, cfg[group], FairseqConfig.__dataclass_fields__[group].default)
     mix_of(cfg)  # refuses a bad one before the model is loaded

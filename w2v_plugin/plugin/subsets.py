@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from w2v_plugin.batching.mixing import Mix
 from w2v_plugin.corpus.names import split_names
 from w2v_plugin.corpus.report import counted
 from w2v_plugin.errors import InputError
+from w2v_plugin.plugin.options import items_of
 
 
 def train_splits(cfg: Any) -> list[str]:
@@ -44,8 +43,7 @@ def mix_of(cfg: Any) -> Mix:
 
 
 def _weights(given: Any, names: list[str]) -> list[float]:
-    """From a list, or from text with commas."""
-    words = [str(item) for item in given] if OmegaConf.is_list(given) else str(given).split(",")
+    words = items_of(given)
     setting = f"task.mix_weights={','.join(words)}"
     try:
         weights = [float(word) for word in words]

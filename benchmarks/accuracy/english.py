@@ -18,7 +18,6 @@ from benchmarks.summary import Run
 from examples.prompts import fetch_prompts
 from w2v_plugin.errors import InputError
 
-RATE = 16000
 PAUSES = (0.2, 1.0)  # seconds between the clips of the long recording
 _LIMIT = 3600  # seconds a command
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import jiwer
 import numpy as np
 
-from benchmarks.accuracy.english import RATE, english_prompts, w2v
+from benchmarks.accuracy.english import english_prompts, w2v
+from benchmarks.speech import RATE
 from benchmarks.summary import spread, table
 from w2v_plugin.audio.reading import read_audio
 from w2v_plugin.decode.greedy import collapse

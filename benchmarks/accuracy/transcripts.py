@@ -10,7 +10,8 @@ from pathlib import Path
 import jiwer
 import numpy as np
 
-from benchmarks.accuracy.english import RATE, english_prompts, join_clips, w2v
+from benchmarks.accuracy.english import english_prompts, join_clips, w2v
+from benchmarks.speech import RATE
 from benchmarks.summary import Run
 from w2v_plugin.audio.reading import read_audio
 

@@ -17,7 +17,7 @@ SENTENCES = (
     "The green kettle sings at dawn.",
     "A small boat is near the river.",
     "Nobody asked about the weather in the mountains.",
-    "My brother painted seven little houses!",
+    "Her brother painted seven little houses!",
 )
 
 

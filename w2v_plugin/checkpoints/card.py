@@ -13,12 +13,12 @@ from w2v_plugin.checkpoints.folders import hub_folder, local_folder
 from w2v_plugin.checkpoints.load import is_hub_name
 from w2v_plugin.checkpoints.native import HEADER
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.checkpoints.record import error_rates, updates_of
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
-_RATES = ("per", "wer", "cer")
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>|#&!~$]")
 _UNKNOWN = "not recorded"
 
@@ -43,7 +43,7 @@ def write_card(source: str | Path, folder: Path) -> None:
         "Base model": f"{name}, at commit {revision}" if revision else name,
         "Its licence": licence.get("license_name") or licence.get("license"),
         "Training data": _corpus(extra.get("corpus")),
-        "Updates": state["optimizer_history"][-1]["num_updates"] if "val_loss" in extra else None,
+        "Updates": updates_of(state) if "val_loss" in extra else None,
     }
     if averaged := extra.get("averaged"):
         facts["Updates"] = f"the mean of {len(averaged)} checkpoints"
@@ -52,7 +52,7 @@ def write_card(source: str | Path, folder: Path) -> None:
         library_name="transformers",
         pipeline_tag="automatic-speech-recognition",
         base_model=name if on_hub else None,
-        metrics=[rate for rate in _RATES if any(rate in x for x in scores.values())] or None,
+        metrics=[*dict.fromkeys(rate.lower() for x in scores.values() for rate in x)] or None,
         **licence,
     )
     lines = ["---", data.to_yaml(), "---", "", "# A CTC speech recogniser", ""]
@@ -99,14 +99,7 @@ def _corpus(corpus: dict[str, Any] | None) -> str | None:
 def _scores(state: dict[str, Any], extra: dict[str, Any]) -> dict[str, dict[str, float]]:
     """By split, those of these very weights."""
     validations = extra.get("history", {}).get("validations", [])
-    update = state["optimizer_history"][-1]["num_updates"] if validations else None
-    return {
-        entry["split"]: {
-            rate: entry[rate] for rate in (_RATES[:1] if "per" in entry else _RATES[1:])
-        }
-        for entry in validations
-        if entry["update"] == update
-    }
+    return {x["split"]: error_rates(x) for x in validations if x["update"] == updates_of(state)}
 
 
 def _score_lines(scores: dict[str, dict[str, float]], state: dict[str, Any]) -> list[str]:
@@ -117,6 +110,6 @@ def _score_lines(scores: dict[str, dict[str, float]], state: dict[str, Any]) -> 
         search = "with an n-gram language model, which is not part of this folder"
     lines = [f"On the run's validation data, {search}.", ""]
     for split, rates in scores.items():
-        figures = ", ".join(f"{rate.upper()} {value:.2f}%" for rate, value in rates.items())
+        figures = ", ".join(f"{rate} {value:.2f}%" for rate, value in rates.items())
         lines.append(f"- {_text(split)}: {figures}")
     return lines

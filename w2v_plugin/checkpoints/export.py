@@ -118,7 +118,7 @@ def _difference(theirs: Tensor, ours: Tensor, tolerance: float, out: Path, targe
 
 def _without_overwritten(vocabulary: Vocabulary) -> Vocabulary:
     """Renames the outputs that `#fairseq:overwrite` in a dictionary left without labels."""
-    used = {symbol: row for row, symbol in enumerate(vocabulary.symbols)}
+    used = dict(vocabulary.ids)
     for row in reversed(range(len(vocabulary))):
         if not vocabulary.is_spoken(row):  # fairseq keeps its first blank
             used[vocabulary.symbols[row]] = row

@@ -98,7 +98,7 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, probe: T
 
 
 def quantise(folder: Path) -> None:
-    """Only the products with weights. onnxruntime's integer convolutions are slower than fp32's."""
+    """Only the products with weight matrices. The convolutions stay fp32."""
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory(dir=folder) as name, _quiet():

@@ -23,7 +23,7 @@ def require_library() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise InputError(
             "the export is checked with transformers, which is not installed. "
-            "Install this package with its `export` extra."
+            "Install the extra: uv pip install 'w2v_plugin[export]'"
         )
 
 

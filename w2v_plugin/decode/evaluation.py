@@ -80,10 +80,11 @@ def evaluate(
     for index, (best, _, log_probs, _) in enumerate(results):
         reference = references[index]
         text = respell(vocabulary.text(collapse(best, vocabulary.blank)))
-        greedy = word_errors(reference, text)
+        words = greedy = word_errors(reference, text)
         if decoder is not None and log_probs is not None:
             text = respell(decoder.text(log_probs))
-        errors = word_errors(reference, text), character_errors(reference, text), greedy
+            words = word_errors(reference, text)
+        errors = words, character_errors(reference, text), greedy
         doubted = None
         if doubts and log_probs is not None:
             doubted = doubt(log_probs, reference, split.symbols(index), alphabet)

@@ -125,7 +125,7 @@ def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_Entry]:
     """Comments may come before the data. Orders above KenLM's highest are left out."""
     stated: dict[int, int] = {}
     found: dict[int, int] = {}
-    size, started = 0, False
+    size, top, started = 0, MAX_ORDER, False
     for number, line in enumerate(lines, 1):
         text = line.strip()
         if not started:
@@ -134,12 +134,12 @@ def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_Entry]:
             break
         elif section := _SECTION.fullmatch(text):
             size = int(section[1])
+            top = min(MAX_ORDER, max((n for n in stated if stated[n]), default=MAX_ORDER))
         elif not size and (count := _COUNT.fullmatch(text)):
             stated[int(count[1])] = int(count[2])
         elif text:
             found[size] = found.get(size, 0) + 1
             if size <= MAX_ORDER:
-                top = min(MAX_ORDER, max((n for n in stated if stated[n]), default=MAX_ORDER))
                 yield _entry(text, size, size < top, where, number)
     else:
         if started and found != {n: count for n, count in stated.items() if count}:

@@ -17,8 +17,9 @@ from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.changes import Changes
 from w2v_plugin.checkpoints.load import is_hub_name
 from w2v_plugin.checkpoints.native import read_state
+from w2v_plugin.checkpoints.record import is_a_runs, updates_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.train.save_dir import SaveDir, is_a_runs, updates_of
+from w2v_plugin.train.save_dir import SaveDir
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from w2v_plugin.checkpoints.record import updates_of
 from w2v_plugin.corpus.report import counted
 from w2v_plugin.plugin.state import judge_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.history import describe
 from w2v_plugin.train.progress import Progress
-from w2v_plugin.train.save_dir import RESULT_VARIABLE, SaveDir, read_whole, updates_of
+from w2v_plugin.train.save_dir import RESULT_VARIABLE, SaveDir, read_whole
 
 logger = logging.getLogger("w2v_plugin")
 

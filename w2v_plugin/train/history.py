@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from w2v_plugin.checkpoints.record import error_rates
+
 _MOST_POINTS = 1000
 _SCORES = ("loss", "wer", "cer", "per", "blanks")
 
@@ -42,12 +44,6 @@ class History:
     def scored(self, update: int) -> set[str]:
         """The splits that were validated at this update."""
         return {entry["split"] for entry in self.validations if entry["update"] == update}
-
-
-def error_rates(validation: dict[str, Any]) -> dict[str, float]:
-    """Those that mean something for the model's alphabet, by their usual names."""
-    names = ("per",) if "per" in validation else ("wer", "cer")
-    return {name.upper(): validation[name] for name in names}
 
 
 def describe(validation: dict[str, Any]) -> str:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from w2v_plugin.checkpoints.native import read_state
+from w2v_plugin.checkpoints.record import is_a_runs, updates_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.train.save_dir import SaveDir, is_a_runs, updates_of
+from w2v_plugin.train.save_dir import SaveDir
 
 
 class Kept(NamedTuple):

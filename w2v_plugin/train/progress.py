@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from w2v_plugin.checkpoints.record import error_rates
 from w2v_plugin.errors import InputError
-from w2v_plugin.train.history import History, describe, error_rates
+from w2v_plugin.train.history import History, describe
 from w2v_plugin.train.metrics import Update
 from w2v_plugin.train.terminal import Bar, has_terminal
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from w2v_plugin.checkpoints.native import copy_state, read_state
+from w2v_plugin.checkpoints.record import is_a_runs, updates_of
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -23,15 +24,6 @@ logger = logging.getLogger(__name__)
 RESULT_VARIABLE = "_W2V_RESULT"  # a file in which `finetune` wants the best checkpoint's path
 _RANKED = r"\.best_\w+_[\d.]+"  # for `keep_best_checkpoints`
 _ANY = rf"\d+|_\d+_\d+|_best|_last|{_RANKED}"
-
-
-def updates_of(state: dict[str, Any]) -> int:
-    return state["optimizer_history"][-1]["num_updates"]
-
-
-def is_a_runs(state: dict[str, Any]) -> bool:
-    """Whether a run can go on from this, unlike a model's own save or an average."""
-    return "optimizer_history" in state and "averaged" not in state["extra_state"]
 
 
 def read_whole(path: Path) -> dict[str, Any] | None:

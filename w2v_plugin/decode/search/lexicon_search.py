@@ -46,15 +46,15 @@ class LexiconSearch(Search):
             from flashlight.lib.text.decoder.kenlm import KenLM
             from flashlight.lib.text.dictionary import Dictionary
 
-        def load(file: Path, words: list[str]) -> tuple[Any, list[lexicons.Entry]]:
+        def load(file: Path, words: list[str]) -> tuple[Any, list[lexicons.Entry], list[str]]:
             entries = _entries(words, vocabulary, lexicon)
-            names = dict.fromkeys([*(entry.word for entry in entries), UNKNOWN])
-            return KenLM(str(file), Dictionary(list(names))), entries
+            names = list(dict.fromkeys([*(entry.word for entry in entries), UNKNOWN]))
+            return KenLM(str(file), Dictionary(names)), entries, names
 
-        (self._lm, entries), words = open_lm(Path(lm), load)
+        (self._lm, entries, names), words = open_lm(Path(lm), load)
         texts = {entry.word: entry.text for entry in entries}
         lexicons.check_spelt([] if lexicon else words, texts, Path(lexicon or lm))
-        ids = {word: index for index, word in enumerate({**texts, UNKNOWN: UNKNOWN})}
+        ids = {word: index for index, word in enumerate(names)}
         self._texts, self._unknown = list(texts.values()), ids[UNKNOWN]
         self.known_words = frozenset(text.strip() for text in self._texts)
         self.joins_words = not all(text.endswith(" ") for text in self._texts)

@@ -1,0 +1,20 @@
+"""Reads what a run records of itself in a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def updates_of(state: dict[str, Any]) -> int:
+    return state["optimizer_history"][-1]["num_updates"]
+
+
+def is_a_runs(state: dict[str, Any]) -> bool:
+    """Whether a run can go on from this, unlike a model's own save or an average."""
+    return "optimizer_history" in state and "averaged" not in state.get("extra_state", {})
+
+
+def error_rates(validation: dict[str, Any]) -> dict[str, float]:
+    """Those that mean something for the model's alphabet, by their usual names."""
+    names = ("per",) if "per" in validation else ("wer", "cer")
+    return {name.upper(): validation[name] for name in names}

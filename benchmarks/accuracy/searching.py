@@ -22,7 +22,9 @@ from w2v_plugin.decode.scoring import total
 from w2v_plugin.decode.search.choice import SearchOptions
 
 _ROUNDS = 3
-_PEER_BEAMS = (100, 16)  # its default, and ours
+_BEAMS = (16, 8, 4)  # weights are chosen at the first, which is our default
+_PEER_BEAMS = (100, *_BEAMS)  # with its own default
+_WEIGHTS = list(product((1.0, 1.5, 2.0, 2.5), (-2.0, -1.0, 0.0)))
 _PEER_WEIGHTS = list(product((0.5, 1.0), (0.0, 1.5), (-10.0, -3.0, 0.0)))
 
 Timed = tuple[list[str], float]  # the texts, and the seconds after loading
@@ -52,28 +54,41 @@ def _peer(python: Path, output: Output, lm: Path, beam: int, weights: tuple[floa
     return json.loads(subprocess.check_output([python, script, arguments]))
 
 
-def _ours(options: SearchOptions, output: Output) -> Timed:
+def _timed(options: SearchOptions, output: Output) -> Timed:
     search = options.search(output.vocabulary)
     began = time.perf_counter()
     return output.texts(search), time.perf_counter() - began
 
 
+def _ours(output: Output, lm: Path, beam: int, weights: tuple[float, ...]) -> Timed:
+    return _timed(SearchOptions(lm, None, beam, *weights, open_vocabulary=True), output)
+
+
+def _best(
+    search: Callable[..., Timed], valid: Output, lm: Path, choices: list[tuple[float, ...]]
+) -> tuple[float, ...]:
+    return min(
+        choices, key=lambda x: total(valid.score(search(valid, lm, _BEAMS[0], x)[0]).words).count
+    )
+
+
 def speed(args: argparse.Namespace) -> None:
-    """Our searches at their defaults, and pyctcdecode with its best weights on `valid`."""
-    peer = partial(_peer, _peers_python(args.out))
+    """Ours at their defaults, then ours and pyctcdecode with their best weights on `valid`."""
+    tuned = {
+        "Open vocabulary, tuned": (_ours, _WEIGHTS, _BEAMS),
+        "pyctcdecode, tuned": (partial(_peer, _peers_python(args.out)), _PEER_WEIGHTS, _PEER_BEAMS),
+    }
     for corpus in corpora_of(args):
         lm, valid = corpus.lm("own"), corpus.outputs(corpus.baseline)[0]
-        errors = {
-            weights: total(valid.score(peer(valid, lm, _PEER_BEAMS[1], weights)[0]).words).count
-            for weights in _PEER_WEIGHTS
-        }
-        best = min(errors, key=errors.__getitem__)
         test = run_network(corpus.baseline, corpus.data, "test", args.device)
+        print(f"The network took {test.seconds:.1f} s.")
         contenders: dict[str, Callable[[], Timed]] = {
-            "Open vocabulary": partial(_ours, SearchOptions(lm, open_vocabulary=True), test),
-            "`--lm` alone": partial(_ours, SearchOptions(lm), test),
-            **{f"pyctcdecode, beam {n}": partial(peer, test, lm, n, best) for n in _PEER_BEAMS},
+            "`--lm` alone": partial(_timed, SearchOptions(lm), test),
+            "Open vocabulary": partial(_timed, SearchOptions(lm, open_vocabulary=True), test),
         }
+        for name, (search, choices, beams) in tuned.items():
+            print(f"{name}: {(best := _best(search, valid, lm, choices))}.")
+            contenders |= {f"{name}, beam {n}": partial(search, test, lm, n, best) for n in beams}
         rounds = [[contender() for contender in contenders.values()] for _ in range(_ROUNDS)]
         rows = []
         for name, own in zip(contenders, zip(*rounds, strict=True), strict=True):
@@ -81,5 +96,5 @@ def speed(args: argparse.Namespace) -> None:
             seconds = [x for _, x in own]
             share = statistics.median(seconds) / test.seconds
             rows.append([name, *rates, f"{spread(seconds):.2f}", f"{share:.0%}"])
-        print(f"The network took {test.seconds:.1f} s. pyctcdecode's weights: {best}.\n")
+        print()
         print(table(["Search", "WER", "CER", "Seconds", "Of the network's time"], rows), flush=True)

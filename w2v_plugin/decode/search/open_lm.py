@@ -28,6 +28,8 @@ from w2v_plugin.ngram.files import lm_extra, open_lm
 _NEW_WORDS = (1e-4, 0.5)  # bounds on their share of a text
 _REMEMBERED = 1 << 16  # beginnings of words
 _LEAST_END = -6.0  # some files rule the end of a sentence out
+_MOSTLY = 0.9  # a model suits a sentence if it knows this share of the words,
+_LEAST_FIT = 0.2  # or gives each letter this score
 _TINY = 1e-99
 _LAST_LETTER = chr(0x10FFFF)
 
@@ -149,16 +151,16 @@ class OpenLm:
         last, score, words = self._end_word((prefix, 0.0, 0))
         return score + max(self._score(last.history, "</s>")[0], _LEAST_END), words
 
-    def suits(self, heard: Sequence[Span], found: Sequence[Span]) -> bool:
+    def suits(self, found: Sequence[Span]) -> bool:
         """Whether to trust a search's result over the greedy one.
 
         A model of another language or domain would only bend the spelling. It shows itself in that
-        the greedy words are likelier by chance, and that the search finds no text of known words.
+        even the text that it chose has new words, and is little likelier than by chance.
         """
-        text = " ".join(word.text for word in heard)
+        text = " ".join(word.text for word in found)
         if self._units or UNSPACED_SCRIPT.search(text):  # it has no whole words to know
             return True
-        if all(word.text in self.known_words for word in found):
+        if sum(word.text in self.known_words for word in found) >= _MOSTLY * len(found):
             return True
         ((last, score, _),) = self.after(self.start, text)
-        return score + self.at_end(last)[0] > 0
+        return score + self.at_end(last)[0] > _LEAST_FIT * len(text)

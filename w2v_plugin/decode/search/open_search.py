@@ -19,7 +19,7 @@ from w2v_plugin.decode.transcript import Span
 
 _SYMBOLS_TRIED = 8  # in each frame, the likeliest first
 _SYMBOL_MARGIN = 8.0  # a symbol so far behind its frame's best is not tried
-_SCORE_MARGIN = 10.0  # a hypothesis so far behind the best is dropped
+_SCORE_MARGIN = 8.0  # a hypothesis so far behind the best is dropped
 _WIDENING = 2.0  # of both margins, for each doubling of the usual beam
 _REMEMBERED = 50_000  # states, which later sentences meet again
 
@@ -83,7 +83,7 @@ class OpenSearch(Search):
 
         if self._lm:
             words = words_of(self._best_path(log_probs, self._lm.start))
-            if self._lm.suits(words_of(log_probs.argmax(1)), words):
+            if self._lm.suits(words):
                 return words
         return words_of(self._best_path(log_probs, None) if self._hot else log_probs.argmax(1))
 

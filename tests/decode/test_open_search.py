@@ -83,6 +83,25 @@ def test_a_model_that_does_not_suit_a_sentence_leaves_it_as_heard(arpa):
     assert search.text(hear(foreign + "a cb | c b ca")) == "ccaa " * 4 + "ac cba"
 
 
+@pytest.mark.parametrize(("known", "last"), [(8, "ab"), (7, "ac")])
+def test_a_model_that_knows_nine_words_in_ten_suits_a_sentence(arpa, known, last):
+    heard = hear("c . c . c . c . c | " + "a b | " * known + "a cb")
+    assert OpenSearch(LETTERS, arpa).text(heard).split()[-1] == last
+
+
+def test_a_model_that_predicts_a_sentence_well_suits_it_despite_new_words(tmp_path, lm):
+    word, heard = "cabcabacb", "c a b c a b a c ab"
+    search = OpenSearch(LETTERS, write_arpa(tmp_path / "long.arpa", {word: -0.3, "b": -1}))
+    assert search.text(hear(f"a | {heard} | {heard}")) == f"a {word} {word}"
+    assert search.text(hear("a | " * 20 + heard)).endswith("aca")
+
+
+def test_a_hot_word_does_not_count_against_the_model(arpa):
+    heard = hear("c . c a . a | a cb")
+    assert OpenSearch(LETTERS, arpa).text(heard) == "ccaa ac"
+    assert OpenSearch(LETTERS, arpa, hot_words=["ccaa"]).text(heard) == "ccaa ab"
+
+
 def test_no_frames_and_silence_give_no_words(arpa):
     search = OpenSearch(LETTERS, arpa)
     assert search.text(hear("")) == search.text(hear(". . .")) == ""

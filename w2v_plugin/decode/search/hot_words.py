@@ -25,6 +25,7 @@ class HotWords:
         # A word is too short to show which i its language has.
         alphabets = [Alphabet(vocabulary, turkish_i) for turkish_i in (False, True)]
         self._phrases = {form for phrase in phrases for form in _forms(phrase, alphabets)}
+        self.words = {word for phrase in self._phrases for word in phrase.split()}
         self._credit = {"": 0}  # by state: its letters that no finished phrase has paid for
         for phrase in self._phrases:
             paid = 0

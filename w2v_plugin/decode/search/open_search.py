@@ -83,7 +83,8 @@ class OpenSearch(Search):
 
         if self._lm:
             words = words_of(self._best_path(log_probs, self._lm.start))
-            if self._lm.suits(words):
+            # A hot word is expected to be new, so it says nothing against the model.
+            if self._lm.suits([word for word in words if word.text not in self._hot.words]):
                 return words
         return words_of(self._best_path(log_probs, None) if self._hot else log_probs.argmax(1))
 

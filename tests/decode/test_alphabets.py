@@ -104,16 +104,31 @@ def test_phones_make_words_if_the_user_says_so():
     assert choose_post_process(["|", "sh", "ih"], "letter", "phn", meant=True) == "letter"
 
 
-@pytest.mark.parametrize("kind,text", [("wrd", "the ship"), ("ltr", "p i t | t i p |")])
-def test_words_are_no_reference_for_phones(w2v, oracle, tmp_path, kind, text):
+@pytest.fixture
+def phone_model(oracle, tmp_path):
     relabelled(oracle, tmp_path / "model", ("|", "ih", "p", "t"))
     phonemes = {"tokenizer_class": "Wav2Vec2PhonemeCTCTokenizer", "word_delimiter_token": "|"}
     (tmp_path / "model/tokenizer_config.json").write_text(json.dumps(phonemes))
     write_audio(tmp_path / "a.wav")
     (tmp_path / "valid.tsv").write_text(".\na.wav\n")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("kind,text", [("wrd", "the ship"), ("ltr", "p i t | t i p |")])
+def test_words_are_no_reference_for_phones(w2v, phone_model, tmp_path, kind, text):
     (tmp_path / f"valid.{kind}").write_text(text)
-    status, _, error = w2v("evaluate", tmp_path / "model", tmp_path, "--labels", kind)
+    status, _, error = w2v("evaluate", phone_model, tmp_path, "--labels", kind)
     assert status == 1 and "--labels phn" in error
+
+
+@pytest.mark.parametrize("search", [(), ("--open-vocabulary",)])
+def test_a_language_model_of_phones_is_scored_on_phones(w2v, phone_model, tmp_path, lm, search):
+    (tmp_path / "valid.phn").write_text("p ih t t ih p")
+    (tmp_path / "valid.ltr").write_text("p i t | t i p |")
+    w2v("lm", tmp_path / "valid.phn", arpa := tmp_path / "phones.arpa")
+    command = "evaluate", phone_model, tmp_path, "--lm", arpa, *search
+    assert re.search(r"^PER .* in 6 phones", w2v(*command)[1], re.M)
+    assert "--labels phn" in w2v(*command, "--labels", "ltr")[2]
 
 
 @pytest.mark.parametrize("phones", [("sh", "ih", "p", "ae", "t", "|"), "ʃɪpætə"])

@@ -140,5 +140,7 @@ def test_the_open_search_is_tuned_and_compared_with_greedy(w2v, oracle, clips, l
     usual = w2v("evaluate", oracle.folder, data, *options)[1]
     assert figures(usual, "WER")[0] > 0 and "Without the language model: WER 0.00%" in usual
     assert re.search(r"change in WER: \+[\d.]+ to \+", usual)
+    both = w2v("evaluate", oracle.folder, data, *options, "--hot-word", "cab")[1]
+    assert "Without the language model and hot words: WER 0.00%" in both
     tuned = w2v("evaluate", oracle.folder, data, *options, "--tune", "valid")[1]
     assert figures(tuned, "WER")[0] < figures(usual, "WER")[0]

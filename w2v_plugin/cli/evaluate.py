@@ -78,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
     if args.hypotheses:
         _write_hypotheses(result, args.hypotheses)
     print(f"{args.split}: {len(result.clips)} clips, {clock(seconds[args.split])} of audio")
-    _report_rates(result, searched=recognizer.decoder is not None)
+    aids = {"language model": args.lm, "hot words": args.hot_word or args.hot_words}
+    _report_rates(result, " and ".join(name for name, given in aids.items() if given))
     if result.unknown_words and not (args.open_vocabulary or args.lexicon):
         print("Each of those is an error. --open-vocabulary spells them out.")
     _report_clips(result, args.worst, args.suspects)
@@ -86,8 +87,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _usual_labels(args: argparse.Namespace, vocabulary: Vocabulary) -> str:
-    """A model of phones is scored on phones, unless a language model makes words of them."""
-    kinds = PHONE_KINDS if vocabulary.post_process in SPACED and args.lm is None else ()
+    """A model of phones is scored on phones, unless a lexicon makes words of them."""
+    kinds = PHONE_KINDS if vocabulary.post_process in SPACED and args.lexicon is None else ()
     return next((x for x in kinds if (args.data / f"{args.split}.{x}").exists()), "ltr")
 
 
@@ -113,7 +114,8 @@ def _check(args: argparse.Namespace) -> None:
             )
 
 
-def _report_rates(result: Evaluation, searched: bool) -> None:
+def _report_rates(result: Evaluation, aids: str) -> None:
+    """`aids` names what the search had that the greedy one lacks."""
     rate, unit = ("PER", "phone") if result.phones else ("WER", "word")
     words, greedy = [x.words for x in result.clips], [x.greedy for x in result.clips]
     rates = {rate: words}
@@ -124,10 +126,9 @@ def _report_rates(result: Evaluation, searched: bool) -> None:
     if len(words) > 1:
         ranges = ("{} {:.2f}% to {:.2f}%".format(name, *interval(x)) for name, x in rates.items())
         print(f"95% intervals, from resampling the clips: {', '.join(ranges)}")
-    if searched:
-        help_ = "hot words" if result.unknown_words is None else "language model"
-        print(f"Without the {help_}: {rate} {total(greedy).percent:.2f}%")
-    if searched and len(words) > 1:
+    if aids:
+        print(f"Without the {aids}: {rate} {total(greedy).percent:.2f}%")
+    if aids and len(words) > 1:
         low, high = interval(words, greedy)
         print(f"95% interval of the change in {rate}: {low:+.2f} to {high:+.2f} points")
     if result.unknown_words is not None:

@@ -171,7 +171,8 @@ def _references(split: Split, recognizer: Recognizer) -> tuple[Sequence[str], Ca
     vocabulary, respell = recognizer.vocabulary, recognizer.vocabulary.scored
     post_process = post_process_of_labels(split.alphabet, split.label_kind, vocabulary)
     texts = [respell(join_symbols(split.symbols(i), post_process)) for i in range(len(split))]
-    if vocabulary.post_process in SPACED and recognizer.decoder is None:
+    words = frozenset() if recognizer.decoder is None else recognizer.decoder.known_words
+    if vocabulary.post_process in SPACED and words.issubset(vocabulary.symbols):  # no lexicon
         _require_same_units(split, texts, vocabulary)
     ours, theirs = _case(vocabulary.symbols), _case(texts)
     if ours is None or theirs is None or ours == theirs:

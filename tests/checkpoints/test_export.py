@@ -143,4 +143,4 @@ def test_refusals(tmp_path, capsys, monkeypatch):
     write_transformers(tmp_path / "narrow", hidden_size=12)
     assert "equal widths" in refusal(tmp_path / "narrow", tmp_path / "new", "fairseq")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert "w2v_plugin[export]" in refusal(model, tmp_path / "new", "transformers")
+    assert "install '.[export]'" in refusal(model, tmp_path / "new", "transformers")

@@ -13,7 +13,7 @@ from w2v_plugin.checkpoints.folders import hub_folder, local_folder
 from w2v_plugin.checkpoints.load import is_hub_name
 from w2v_plugin.checkpoints.native import HEADER
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
-from w2v_plugin.checkpoints.record import error_rates, updates_of
+from w2v_plugin.checkpoints.record import error_rates, own_validations, updates_of
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def write_card(source: str | Path, folder: Path) -> None:
     }
     if averaged := extra.get("averaged"):
         facts["Updates"] = f"the mean of {len(averaged)} checkpoints"
-    scores = _scores(state, extra)
+    scores = {split: error_rates(entry) for split, entry in own_validations(state).items()}
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag="automatic-speech-recognition",
@@ -94,12 +94,6 @@ def _corpus(corpus: dict[str, Any] | None) -> str | None:
     minutes = corpus["seconds"] / 60
     length = f"{minutes / 60:,.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
     return f"{corpus['clips']:,} clips, {length}"
-
-
-def _scores(state: dict[str, Any], extra: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """By split, those of these very weights."""
-    validations = extra.get("history", {}).get("validations", [])
-    return {x["split"]: error_rates(x) for x in validations if x["update"] == updates_of(state)}
 
 
 def _score_lines(scores: dict[str, dict[str, float]], state: dict[str, Any]) -> list[str]:

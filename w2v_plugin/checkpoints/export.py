@@ -19,7 +19,7 @@ from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.model import CtcModel
 from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.encoders.mms.config import MmsArchitecture
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, refuse_existing
 
 # Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
 _TOLERANCE = 5e-4
@@ -48,8 +48,9 @@ def export(
         to_transformers.require_library()
     elif out.suffix != ".pt":
         out = out / "model.pt"
-    if target != "mms-adapter" or not out.is_dir():
-        _refuse_existing(out, may_be_empty=is_folder)
+    goes_inside = out.is_dir() if target == "mms-adapter" else is_folder and _is_empty_folder(out)
+    if not goes_inside:
+        refuse_existing(out)
 
     is_file = os.path.isfile(os.path.expanduser(source))
     checkpoint = load_checkpoint(source, blank, None if is_file else language)
@@ -58,7 +59,7 @@ def export(
             raise InputError(f"{source}: it has no language adapters. Leave --language out.")
         checkpoint = replace(checkpoint, language=check_code(language))
     if target == "mms-adapter":
-        _refuse_existing(out := to_adapter.path_in(out, checkpoint, source))
+        refuse_existing(out := to_adapter.path_in(out, checkpoint, source))
     vocabulary = require_vocabulary(checkpoint, source)
     if is_file:
         vocabulary = _without_overwritten(vocabulary)
@@ -124,11 +125,6 @@ def _without_overwritten(vocabulary: Vocabulary) -> Vocabulary:
             used[vocabulary.symbols[row]] = row
     names = (s if used[s] == row else f"<unused{row}>" for row, s in enumerate(vocabulary.symbols))
     return replace(vocabulary, symbols=tuple(names))
-
-
-def _refuse_existing(out: Path, may_be_empty: bool = False) -> None:
-    if out.exists() and not (may_be_empty and _is_empty_folder(out)):
-        raise InputError(f"{out} exists and is never overwritten. Remove it or choose another.")
 
 
 def _is_empty_folder(path: Path) -> bool:

@@ -14,6 +14,12 @@ def is_a_runs(state: dict[str, Any]) -> bool:
     return "optimizer_history" in state and "averaged" not in state.get("extra_state", {})
 
 
+def own_validations(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By split, those of these very weights."""
+    validations = state.get("extra_state", {}).get("history", {}).get("validations", [])
+    return {entry["split"]: entry for entry in validations if entry["update"] == updates_of(state)}
+
+
 def error_rates(validation: dict[str, Any]) -> dict[str, float]:
     """Those that mean something for the model's alphabet, by their usual names."""
     names = ("per",) if "per" in validation else ("wer", "cer")

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from w2v_plugin.checkpoints import to_transformers
 from w2v_plugin.checkpoints.checkpoint import Checkpoint
 from w2v_plugin.corpus.vocabulary import Vocabulary
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, how_to_install
 
 FORMAT = 1
 MODEL = "model.onnx"
@@ -34,9 +34,7 @@ _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
 def require_libraries() -> None:
     if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
-        raise InputError(
-            f"this export needs {', '.join(missing)}. Install this package with its `onnx` extra."
-        )
+        raise InputError(f"this export needs {', '.join(missing)}. {how_to_install('onnx')}")
 
 
 class _FromAudio(nn.Module):

@@ -16,14 +16,14 @@ from w2v_plugin.checkpoints.checkpoint import MASK_EMBEDDING, Checkpoint, withou
 from w2v_plugin.checkpoints.languages import VOCABULARIES, adapter_file, is_a_languages_own
 from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary, written
 from w2v_plugin.encoders.families import renames_of
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, how_to_install
 
 
 def require_library() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise InputError(
             "the export is checked with transformers, which is not installed. "
-            "Install the extra: uv pip install 'w2v_plugin[export]'"
+            + how_to_install("export")
         )
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import io
 import logging
 import os
 import re
-import sys
 import textwrap
 from itertools import groupby
 from pathlib import Path
 
-from w2v_plugin.cli.recognition import add_model_arguments, load_model, progress_bar
+from w2v_plugin.cli.recognition import (
+    add_model_arguments,
+    load_model,
+    progress_bar,
+    set_output_encoding,
+)
 from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.decode import formats
 from w2v_plugin.decode.alignment.formats import ctm, textgrid, word_table
@@ -46,8 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     text = _read(args.text, args.encoding)
-    if args.format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+    set_output_encoding(args.format)
     recognizer = load_model(args)
     with progress_bar("Aligning") as bar:
         alignment = recognizer.align(args.audio, text, progress=bar.update)

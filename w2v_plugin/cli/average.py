@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, refuse_existing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +26,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("say which of the folder's checkpoints to take: --best N or --last N.")
     if (len(args.sources) if count is None else count) < 2:
         raise InputError("an average needs 2 checkpoints or more, and then the file to write.")
-    if args.out.exists():
-        raise InputError(
-            f"{args.out} exists and is never overwritten. Remove it or choose another."
-        )
+    refuse_existing(args.out)
     kept = list_checkpoints(args.sources)
     if count is not None:
         kept = choose(kept, count, by_score=args.best is not None)

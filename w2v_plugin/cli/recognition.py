@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import re
 import shlex
+import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -92,6 +94,12 @@ def _read_hot_words(path: Path) -> list[str]:
     if not (phrases := [phrase for phrase in phrases if phrase.strip(",;")]):
         raise InputError(f"{path} holds no hot word. Put one word or phrase on each line.")
     return phrases
+
+
+def set_output_encoding(kind: str) -> None:
+    """Every format but the plain table is UTF-8, in any locale."""
+    if kind != "text" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
 
 
 def progress_bar(title: str, seconds: float | None = None) -> tqdm:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
 import sys
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from w2v_plugin.cli.recognition import (
     clock,
     load_recognizer,
     progress_bar,
+    set_output_encoding,
 )
 from w2v_plugin.decode import formats
 from w2v_plugin.decode.transcript import Transcript
@@ -48,8 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if not recordings:
         return 1
     targets = _targets(recordings, args.format, args.output_dir)
-    if args.format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # as JSON and subtitles are, in any locale
+    set_output_encoding(args.format)
     recognizer = load_recognizer(args)
     began = time.monotonic()
     done, seconds = 0, 0.0

@@ -22,7 +22,7 @@ from w2v_plugin.checkpoints.folders import LANGUAGE_MODEL, hub_folder
 from w2v_plugin.checkpoints.load import is_hub_name
 from w2v_plugin.corpus.textfile import read_text
 from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, how_to_install
 from w2v_plugin.ngram.arpa import plain_words, rewrite
 
 logger = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ def lm_extra() -> Iterator[None]:
     except ImportError as error:
         where = " on Python 3.10 to 3.12: kenlm does not build on 3.13"
         raise InputError(
-            "A language model needs flashlight-text and kenlm. Install this package with its "
-            f"`lm` extra{where if sys.version_info >= (3, 13) else ''}. ({error})"
+            f"A language model needs flashlight-text and kenlm ({error}). {how_to_install('lm')}"
+            + (where if sys.version_info >= (3, 13) else "")
         ) from None
 
 

@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.checkpoints.record import updates_of
+from w2v_plugin.checkpoints.record import own_validations, updates_of
 from w2v_plugin.corpus.report import counted
 from w2v_plugin.plugin.state import judge_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
@@ -46,9 +46,8 @@ def summarise(
 def _best(state: dict[str, Any], folder: SaveDir) -> list[str]:
     extra, update = state["extra_state"], updates_of(state)
     metric = state["cfg"]["checkpoint"]["best_checkpoint_metric"]
-    validations = extra.get("history", {}).get("validations", [])
-    own = {entry["split"]: describe(entry) for entry in validations if entry["update"] == update}
-    scores = "; ".join(own.values()) or f"{metric} {extra['val_loss']:g}"
+    own = [describe(entry) for entry in own_validations(state).values()]
+    scores = "; ".join(own) or f"{metric} {extra['val_loss']:g}"
     judge = f"{metric} on {judge_of(state).split}" if len(own) > 1 else metric
     return [f"best checkpoint by {judge}: {folder.best}, at update {update}", f"scores: {scores}"]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import soundfile
 
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, how_to_install
 
 _BUFFER_BYTES = 1 << 20
 _BATCH_BYTES = 8 << 20
@@ -23,7 +23,7 @@ def open_parquet(path: Path) -> Iterator[Any]:
         import pyarrow.parquet
     except ImportError:
         raise InputError(
-            f"{path}: reading Parquet needs pyarrow. Run: pip install 'w2v_plugin[parquet]'"
+            f"{path}: reading Parquet needs pyarrow. {how_to_install('parquet')}"
         ) from None
     try:
         # With a buffer and no reading ahead, a page is in memory at a time, and not a row group.

@@ -28,7 +28,7 @@ from w2v_plugin.errors import InputError, how_to_install
 FORMAT = 1
 MODEL = "model.onnx"
 _LIBRARIES = ("onnx", "onnxruntime", "onnxscript", "transformers")
-_OPSET = 18
+_OPSET = 20  # the first with Gelu, which is otherwise five passes over its input
 _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
 

@@ -5,6 +5,7 @@ import io
 import re
 import shlex
 import shutil
+import signal
 import sys
 from dataclasses import replace
 
@@ -169,9 +170,17 @@ class Notebook(io.StringIO):
         return super().write(text)
 
 
+@pytest.fixture
+def interruptible():
+    """After a script's `&` pytest ignores SIGINT, and `interrupt_main` would do nothing."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @pytest.mark.slow
 def test_in_a_notebook_an_interrupt_saves_and_a_second_call_resumes(
-    corpus, pretrained, tmp_path, monkeypatch
+    corpus, pretrained, tmp_path, monkeypatch, interruptible
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "ipykernel", sys)
@@ -185,7 +194,7 @@ def test_in_a_notebook_an_interrupt_saves_and_a_second_call_resumes(
         )
 
     with pytest.raises(KeyboardInterrupt):
-        until(100000)
+        until(500)
     done = torch.load("checkpoints/checkpoint_last.pt")["optimizer_history"][-1]["num_updates"]
     assert f"saving at update {done}" in cell.getvalue() and " left, loss " in cell.getvalue()
     assert until(done + 1).samefile("checkpoints/checkpoint_best.pt")

@@ -46,7 +46,7 @@ lr_scheduler:
 
 model:
   _name: static_wav2vec_ctc
-  compile: false
+  compile: auto
   checkpoint_activations: false
   apply_mask: true
   mask_length: 10

@@ -163,7 +163,7 @@ def test_fitted_batches_hold_each_clip_once_with_little_padding():
 def test_a_gpu_works_on_while_the_caller_decodes(oracle, monkeypatch):
     """On a pretended GPU: the order of the host's calls is all that this shows."""
     pretend_gpu(patch=monkeypatch.setattr)
-    monkeypatch.setattr(Cuda.kernels, "attend_densely", Kernels().attend_densely)
+    monkeypatch.setattr(Cuda.kernels, "attend", Kernels().attend)
     monkeypatch.setattr(acoustic, "_DEVICE_POOL", 120)
     events, start_download, ahead = [], Cuda.start_download, threading.Event()
 

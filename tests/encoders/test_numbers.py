@@ -11,6 +11,7 @@ from tests.encoders.models import KINDS, Theirs, write
 from tests.support import speak
 from w2v_plugin import load_model
 from w2v_plugin.backends import backend_of, cpu
+from w2v_plugin.backends.biases import BandBias, GatedBias
 from w2v_plugin.batching.collate import collate_audio
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint
@@ -19,6 +20,7 @@ from w2v_plugin.encoders.families import renames_of
 from w2v_plugin.encoders.w2v_bert.filterbank import filterbanks
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.train.kernels import choose_attention
 
 SHAPE = Shape(rows=3, frames=120, slots=4, labels=16)
 TOLERANCE = 3e-4
@@ -94,6 +96,33 @@ def test_the_other_ways_of_biased_attention(folder_of, kind, way, monkeypatch):
     else:
         monkeypatch.setattr(cpu, "_MOST_SCORES", 1)
     assert_same_numbers(folder_of(kind))
+
+
+@pytest.mark.parametrize(
+    "kind", ["w2v_bert_adapter", "wavlm_base", pytest.param("w2v_bert", marks=pytest.mark.slow)]
+)
+def test_flex_attention_with_the_bias_as_a_score_function(folder_of, kind, tuned, monkeypatch):
+    backend, layer = backend_of(tuned), ours_of(folder_of(kind), tuned)[0].layers[0].self_attn
+    assert choose_attention(backend, layer, torch.float32, [(2, 130)]).tuned
+    backend.kernels.flex_shapes = {(SHAPE.rows, SHAPE.frames * (1 + ("adapter" in kind)))}
+    monkeypatch.setattr(type(backend.kernels), "attend_biased", None)
+    assert_same_numbers(folder_of(kind), tuned)
+
+
+@pytest.mark.parametrize("kind,bias", [("w2v_bert", BandBias), ("wavlm_base", GatedBias)])
+@pytest.mark.slow
+def test_a_score_function_without_a_gradient_fails_its_check(
+    folder_of, kind, bias, tuned, monkeypatch, request
+):
+    def at(own, *place, usual=bias.at):
+        value = usual(own, *place)
+        return value.detach() + 0 * value
+
+    monkeypatch.setattr(bias, "at", at)
+    torch.compiler.reset()  # flex traces its score function even in eager mode
+    request.addfinalizer(torch.compiler.reset)
+    backend, layer = backend_of(tuned), ours_of(folder_of(kind), tuned)[0].layers[0].self_attn
+    assert "is off by" in choose_attention(backend, layer, torch.float32, [(2, 130)]).text
 
 
 @pytest.mark.parametrize(

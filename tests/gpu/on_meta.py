@@ -60,7 +60,7 @@ def _drive_this_release():
         if not all(x.is_meta for x in arguments if torch.is_tensor(x)):
             contact(f"a host tensor for {kernel.__name__}")
 
-    def attend(query, key, value, blocks):
+    def attend(query, key, value, blocks, bias):
         """flex itself refuses meta tensors."""
         print("entered flex", flush=True)
         assert all(x.is_meta for x in tree_leaves(blocks))

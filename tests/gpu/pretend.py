@@ -1,6 +1,7 @@
 """A CPU dressed as a GPU, so that the CUDA back end's own logic runs. It shows nothing of CUDA."""
 
 import functools
+import inspect
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -65,6 +66,11 @@ class Graph(TorchDispatchMode):
                     old.data.copy_(new)
 
 
+def _event(**options):
+    inspect.signature(torch.cuda.Event.__new__).bind(None, **options)
+    return mock.Mock(spec=["record"])
+
+
 def _driver(capability, graph):
     """`torch.cuda`, whose functions check their arguments against the real ones'."""
     names = "device stream synchronize empty_cache manual_seed reset_peak_memory_stats"
@@ -73,6 +79,7 @@ def _driver(capability, graph):
     cuda["device"] = cuda["Stream"] = lambda device: mock.MagicMock()
     return SimpleNamespace(
         **cuda,
+        Event=_event,
         CUDAGraph=graph,
         default_generators={None: mock.create_autospec(torch.Generator, instance=True)},
         get_rng_state=lambda device: torch.get_rng_state(),

@@ -12,8 +12,10 @@ from tests.support import tiny_architecture
 from w2v_plugin.backends import flex, kernels_for
 from w2v_plugin.backends.cuda.kernels import CudaKernels
 from w2v_plugin.batching.collate import collate_audio, lay_out
-from w2v_plugin.batching.packing import Shape
+from w2v_plugin.batching.packing import Shape, pack
+from w2v_plugin.batching.shapes import Hardware, computed_blocks, plan_shapes
 from w2v_plugin.encoders.network import CtcNetwork
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.nn.transforms import checkpoint_layers
@@ -53,6 +55,32 @@ def test_the_lists_hold_exactly_the_blocks_with_a_pair_of_one_clip(seed, frames)
         assert torch.equal(mixed + full, some.int()) and torch.equal(full, every.int())
 
 
+@settings(PROPERTY, max_examples=25)
+@given(seed=st.integers(0, 2**31), width=st.sampled_from([300, 640, 1280]))
+def test_the_planner_prices_the_blocks_that_flex_computes(seed, width):
+    frames = np.random.default_rng(seed).choice([1, 60, 126, 127, 128, 255, 299], 12)
+    shape = Shape(2, width, 4, 1)
+    packing, listed = pack(frames, 0 * frames, [shape], SIZES.gap, seed), []
+    for batch in range(len(packing)):
+        rows = [frames[row].tolist() for row in packing[batch][1]]
+        placed = map(torch.from_numpy, lay_out(rows, shape, SIZES))
+        mixed, _, full, *_ = flex.blocks_of(Layout.of(*placed, width).segments()).lists
+        listed += ((mixed + full).sum((1, 2)) / mixed.shape[2] ** 2).tolist()[: len(rows)]
+    assert computed_blocks(packing, frames, SIZES.gap, flex.BLOCK) == pytest.approx(listed)
+
+
+def test_rows_are_long_with_flex_and_short_without():
+    frames = np.random.default_rng(0).integers(50, 750, 600)
+    arguments = frames, frames // 4, 10000, Architecture()
+    dear = Hardware(16, attention_price=CudaKernels.dense_attention_price)
+    (skipping,), (dense,) = (
+        plan_shapes(*arguments, hardware=Hardware(128, block=block)) for block in (128, 0)
+    )
+    assert skipping.frames > dense.frames
+    assert plan_shapes(*arguments, hardware=dear)[0].frames < 1.1 * frames.max()
+    assert plan_shapes(*arguments, 3, hardware=dear)[0].frames < 0.6 * frames.max()
+
+
 @pytest.mark.parametrize("how", ["eager", "checkpointed", "traced"])
 def test_a_network_gives_the_dense_paths_results_and_gradients(tuned, how, monkeypatch):
     torch.manual_seed(0)
@@ -75,7 +103,7 @@ def test_a_network_gives_the_dense_paths_results_and_gradients(tuned, how, monke
 
     expected, kernels = results(), kernels_for(used)
     kernels.flex_shapes = {(3, 300)}
-    monkeypatch.setattr(type(kernels), "attend_densely", None)
+    monkeypatch.setattr(type(kernels), "attend", None)
     if how == "checkpointed":
         checkpoint_layers(network.layers)
     elif how == "traced":  # on a CPU Inductor has no backward pass for flex
@@ -93,7 +121,7 @@ def test_a_compiled_kernel_that_follows_the_lists_gives_the_dense_result(tuned):
     segments = random_segments(np.random.default_rng(1), 704).to(tuned)
     inputs = [torch.randn(3, 704, 2, 16, device=tuned) for _ in range(3)]
     kernels, blocks = kernels_for(segments), flex.blocks_of(segments)
-    expected = kernels.attend(*inputs, kernels.dense_mask(segments, torch.float32), 0.0)
+    expected = kernels.attend(*inputs, kernels.attention_mask(segments, torch.float32), 0.0)
     torch.testing.assert_close(flex.compiled()(*inputs, blocks), expected, rtol=0, atol=1e-4)
     blocks.lists[0][0, 0, 1] = 0
     assert not torch.allclose(flex.compiled()(*inputs, blocks), expected, atol=1e-2)
@@ -120,8 +148,11 @@ def test_gradients_are_finite_where_cudnn_is_reported_to_fail(cuda, in_blocks):
     query, key, value = (torch.randn(2, 192, 12, 64, device=cuda).bfloat16() for _ in range(3))
     inputs = [x.requires_grad_() for x in (query + 5, key - 5, value)]
     segments, kernels = (torch.arange(192, device=cuda) // 100).repeat(2, 1), kernels_for(query)
-    mask = flex.blocks_of(segments) if in_blocks else kernels.dense_mask(segments, query.dtype)
-    gradients = torch.autograd.grad(kernels.attend(*inputs, mask, 0.0).sum(), inputs)
+    if in_blocks:
+        mixed = kernels.attend_in_blocks(*inputs, flex.blocks_of(segments), None)
+    else:
+        mixed = kernels.attend(*inputs, kernels.attention_mask(segments, query.dtype), 0.0)
+    gradients = torch.autograd.grad(mixed.sum(), inputs)
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 

@@ -3,6 +3,7 @@
 `tests.gpu.pretend` stands in for CUDA, except in the tests that take the `cuda` fixture.
 """
 
+import contextlib
 import os
 import re
 from functools import partial, wraps
@@ -17,6 +18,7 @@ from tests.support import Job, free_port, train, train_command
 pytest.importorskip("triton")
 
 interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="for CPUs")
+slow = pytest.mark.slow
 FORCED = {"W2V_KERNELS": "triton"}
 PLAIN = {"W2V_KERNELS": "plain"}
 SHORT = *ALL_RANDOMNESS, "optimization.max_update=2", "task.max_shapes=1"
@@ -42,8 +44,8 @@ def assert_same(run, reference, rel=1e-4):
     assert column(run, "loss") and column(run, "loss", "valid")
 
 
-def two_ranks(command, folder, preludes):
-    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+def two_ranks(command, folder, preludes, **world):
+    world |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
     ranks = [
         Job(command, folder, env={**world, "RANK": rank}, prelude=prelude)
         for rank, prelude in enumerate(preludes)
@@ -71,6 +73,11 @@ def spoil_kernels(how):
         triton_loss._launch = flex.flex_attention = fail
         return
     gradient, blocks_of = triton_loss._gradient, flex.blocks_of
+    if how == "own sizes":  # right for the five symbols of the first check, and with a gradient
+        triton_loss._gradient = lambda *x: (1 + (x[0].shape[2] != 5)) * gradient(*x)
+        attend = flex.attend
+        flex.attend = lambda *x: (2 - torch.is_grad_enabled()) * attend(*x)
+        return
     triton_loss._gradient = lambda *x: 1.01 * gradient(*x)
     flex.blocks_of = lambda segments: blocks_of(segments.roll(2, 1))
 
@@ -91,7 +98,14 @@ def test_forced_kernels_train_as_the_plain_ones_do(long_clips, pretrained, plain
 
 
 @interpreted
-@pytest.mark.parametrize("how,words", [("wrong", "is off by"), ("unbuilt", "find C compiler")])
+@pytest.mark.parametrize(
+    "how,words",
+    [
+        ("own sizes", "is off by"),
+        pytest.param("wrong", "is off by", marks=slow),
+        pytest.param("unbuilt", "find C compiler", marks=slow),
+    ],
+)
 def test_a_bad_kernel_is_caught_and_replaced(long_clips, pretrained, plain, tmp_path, how, words):
     prelude = partial(spoil_kernels, how)
     run = train(long_clips, pretrained["base"], tmp_path, *SHORT, env=FORCED, prelude=prelude)
@@ -100,6 +114,29 @@ def test_a_bad_kernel_is_caught_and_replaced(long_clips, pretrained, plain, tmp_
     assert words in loss and words in attention
     assert "plan: loss: torch's CTC" in run.output and "plan: attention: SDPA" in run.output
     assert distance(run.state(), plain.state()) == 0
+
+
+def unbuilt_when_frozen():
+    from w2v_plugin.backends import flex
+
+    def attend(query, *rest, usual=flex.attend):
+        if torch.is_grad_enabled() and not query.requires_grad:
+            raise RuntimeError("out of resource: shared memory")
+        return usual(query, *rest)
+
+    quick_gpu()
+    on_a_cpu()
+    flex.attend = attend
+
+
+@interpreted
+@slow
+def test_flex_that_fails_only_in_the_step_is_replaced(long_clips, pretrained, tmp_path):
+    options = *SHORT, "model.freeze_finetune_updates=1"
+    prelude = unbuilt_when_frozen
+    run = train(long_clips, pretrained["base"], tmp_path, *options, env=FORCED, prelude=prelude)
+    (warning,) = warnings(run)
+    assert warning.startswith("flex attention failed") and len(column(run, "loss")) == 2
 
 
 def test_attention_dropout_keeps_sdpa(long_clips, pretrained, tmp_path):
@@ -130,6 +167,16 @@ class Forgetful(Graph):
         super().replay()
 
 
+class Miscounting(Graph):
+    """Wrong in one small weight's gradient, which a sample of all gradients would miss."""
+
+    def replay(self):
+        super().replay()
+        sums = [x[1][0] for x in self.calls if "add_.T" in str(x[0]) and x[1][0].shape == (10,)]
+        for bias in sums:  # the output layer's
+            bias[3] += bias.norm()
+
+
 class Rejected(Graph):
     def capture_end(self):
         super().capture_end()
@@ -145,10 +192,23 @@ def without_inductor():
     torch.compile = compile
 
 
-def miscompiling():
+def miscompiling(what):
+    """The logits of validation alone, or nothing but the gradient of one layer's one weight."""
+
     def compile(function, **_):
-        wrong = function.__name__ == "classify"
-        return wraps(function)(lambda *x: 1.2 * function(*x) if wrong else function(*x))
+        owner = getattr(function, "__self__", None)
+
+        @wraps(function)
+        def compiled(*arguments):
+            result = function(*arguments)
+            if what == "validation" and function.__name__ == "classify" and not owner.training:
+                return 1.2 * result
+            if what == "gradient" and function.__name__ == "embed":
+                bias = owner.encoder.layers[1].fc2.bias
+                return result[0] + (bias - bias.detach()), *result[1:]
+            return result
+
+        return compiled
 
     quick_gpu()
     torch.compile = compile
@@ -183,21 +243,24 @@ def test_graphs_give_the_plain_steps_results(graphed, ungraphed):
 @pytest.mark.parametrize(
     "prelude,words",
     [
-        (partial(quick_gpu, Forgetful), "the CUDA graph is off by"),
-        (partial(quick_gpu, Rejected), "the CUDA graph could not be recorded"),
-        (miscompiling, "model.compile is off by 2e-01"),
-        pytest.param(without_inductor, "model.compile failed", marks=pytest.mark.slow),
+        (partial(quick_gpu, Miscounting), "the CUDA graph is off by"),
+        (partial(miscompiling, "gradient"), r"model.compile is off by .*layers\.1\.fc2\.bias"),
+        pytest.param(partial(quick_gpu, Forgetful), "the CUDA graph is off by", marks=slow),
+        pytest.param(partial(quick_gpu, Rejected), "the CUDA graph could not be rec", marks=slow),
+        pytest.param(partial(miscompiling, "validation"), "model.compile is off by 2e", marks=slow),
+        pytest.param(without_inductor, "model.compile failed", marks=slow),
     ],
-    ids=["wrong", "rejected", "miscompiled", "unbuilt"],
+    ids=["one sum", "one gradient", "wrong", "rejected", "validation", "unbuilt"],
 )
 def test_a_bad_step_is_caught_and_replaced(graphed, ungraphed, prelude, words):
     run = graphed(*ALL_RANDOMNESS, prelude=prelude)
-    assert warnings(run)[0].startswith(words)
+    (warning,) = warnings(run)
+    assert re.match(words, warning)
     assert re.search(r"plan: step: (no graph|not compiled), as", run.output)
     assert distance(run.state(), ungraphed.state()) < 1e-6
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("options", [SGD, ("common.fp16=true", f"common.fp16_init_scale={2**16}")])
 def test_graphs_with_another_optimizer_and_with_overflows(graphed, options):
     options = *options, "optimization.lr=[0.002]"
@@ -215,12 +278,65 @@ def test_an_old_torch_is_not_asked_to_record_recomputed_layers(graphed):
     assert "replayed" not in run.output
 
 
-def test_two_ranks_equal_one_though_one_loses_its_graphs(graphed, corpus, pretrained, tmp_path):
+def watching_marks():
+    """At each mark the graph copies all gradients. Each sum then says what had been finished."""
+    from w2v_plugin.backends.cuda.graphs import CudaGraphs
+
+    copies, mark, after = {}, CudaGraphs.mark, CudaGraphs.after
+
+    def marking(graphs, number, final):
+        whole = final._base
+        copies.setdefault((graphs, number), (torch.empty_like(whole), final))[0].copy_(whole)
+        mark(graphs, number, final)
+
+    def waiting(graphs, number):
+        then, final = copies[graphs, number]
+        start, end = final.storage_offset(), final.storage_offset() + len(final)
+        own, rest = (
+            torch.equal(then[x], final._base[x]) for x in (slice(start, end), slice(end, None))
+        )
+        print(f"bucket {number}: finished {own}, and the later ones {rest}", flush=True)
+        return after(graphs, number)
+
+    quick_gpu()
+    CudaGraphs.mark, CudaGraphs.after = marking, waiting
+
+
+def not_waiting():
+    from w2v_plugin.backends.cuda.graphs import CudaGraphs
+
+    @contextlib.contextmanager
+    def after(graphs, number):
+        final = graphs._marks[number][1]
+        finished = final.clone()
+        final.zero_()
+        yield
+        final.copy_(finished)
+
+    quick_gpu()
+    CudaGraphs.after = after
+
+
+@pytest.mark.parametrize(
+    "other,words",
+    [
+        (not_waiting, "signals a gradient before it is finished"),
+        pytest.param(partial(quick_gpu, Rejected), "could not be recorded", marks=slow),
+    ],
+    ids=["unmarked", "rejected"],
+)
+def test_two_ranks_sum_behind_marks_and_equal_one_though_one_loses_its_graphs(
+    graphed, corpus, pretrained, tmp_path, other, words
+):
     options = *NO_RANDOMNESS, "distributed_training.distributed_world_size=2", "task.max_shapes=1"
+    options += ("distributed_training.bucket_cap_mb=0",)
     command = train_command(corpus, pretrained["base"], tmp_path, *GRAPHED, *options)
-    first, second = two_ranks(command, tmp_path, [quick_gpu, partial(quick_gpu, Rejected)])
-    assert "plan: device 2 x GPU" in first.output and not warnings(first) and warnings(second)
+    first, second = two_ranks(command, tmp_path, [watching_marks, other])
+    assert "plan: device 2 x GPU" in first.output and not warnings(first)
+    assert words in warnings(second)[0]
     assert_same(first, graphed(*options, env=PLAIN))
+    assert "finished False" not in first.output
+    assert "bucket 20: finished True, and the later ones False" in first.output
 
 
 # Memory
@@ -239,7 +355,7 @@ def small_gpu(frames):
     TransformerLayer.forward = forward
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
 def test_running_out_of_memory_comes_at_once_with_a_way_out(corpus, pretrained, tmp_path, compiled):
     options = "model.freeze_finetune_updates=3", f"model.compile={compiled}"
     arguments, prelude = (corpus, pretrained["base"], tmp_path, *options), partial(small_gpu, 600)
@@ -255,6 +371,25 @@ def test_a_clip_that_cannot_fit_gets_other_advice(corpus, pretrained, tmp_path):
     error = run.output.rpartition("error: ")[2]
     assert "checkpoint_activations" in error and "max_sample_size" in error
     assert "max_tokens" not in error
+
+
+def small_for_validation():
+    from w2v_plugin.encoders.network import CtcNetwork
+
+    def forward(network, audio, usual=CtcNetwork.forward):
+        if not network.training:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return usual(network, audio)
+
+    quick_gpu()
+    CtcNetwork.forward = forward
+
+
+@slow
+def test_a_validation_that_will_not_fit_is_found_at_once(corpus, pretrained, tmp_path):
+    run = train(corpus, pretrained["base"], tmp_path, prelude=small_for_validation, check=False)
+    assert "dataset.max_tokens_valid" in run.output.rpartition("error: ")[2]
+    assert run.status == 1 and not column(run, "loss")
 
 
 def unrehearsed():
@@ -280,7 +415,7 @@ def test_the_rehearsal_leaves_no_trace(corpus, pretrained, tmp_path):
     "strategy",
     [
         "pytorch_ddp",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("legacy_ddp", "fully_sharded")),
+        *(pytest.param(x, marks=slow) for x in ("legacy_ddp", "fully_sharded")),
     ],
 )
 def test_ranks_rehearse_together(corpus, pretrained, tmp_path, strategy):

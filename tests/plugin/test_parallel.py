@@ -1,5 +1,6 @@
 """Several devices give one device's results. Ranks are gloo processes; XLA runs on the CPU."""
 
+import json
 import re
 
 import pytest
@@ -77,7 +78,7 @@ def assert_same(run, one_device, pretrained):
 def test_two_ranks_equal_one(data, pretrained, one_device, tmp_path, backend):
     options = *SAME_UPDATES, f"distributed_training.ddp_backend={backend}"
     run = train(data, pretrained["base"], tmp_path, *options, ranks=2)
-    assert "plan: device 2 x CPU" in run.output and f"eager, {backend}" in run.output
+    assert re.search(rf"plan: device 2 x CPU .*, {backend}\n", run.output)
     assert_same(run, one_device, pretrained)
 
 
@@ -97,9 +98,27 @@ def test_xla_devices_equal_one(xla, data, pretrained, one_device, tmp_path, coun
 
 
 @slow
-def test_compiled_equals_eager(data, pretrained, one_device, tmp_path):
-    run = train(data, pretrained["base"], tmp_path, *SAME_UPDATES, "model.compile=true")
+def test_compiled_ranks_sum_during_the_backward_pass(data, pretrained, one_device, tmp_path):
+    options = "model.compile=true", "common.profile=true", "distributed_training.bucket_cap_mb=0"
+    run = train(data, pretrained["base"], tmp_path, *SAME_UPDATES, *options, ranks=2)
+    assert "Going on" not in run.output
     assert_same(run, one_device, pretrained)
+    early, updates = sums_before_backward_ends(tmp_path / "profile/rank0/trace.json")
+    assert early >= 10 * updates > 0
+
+
+def sums_before_backward_ends(trace):
+    """Counts gloo's sums that start before an update's last compiled backward, and the updates."""
+    events = json.loads(trace.read_text())["traceEvents"]
+
+    def starts(name):
+        return sorted(x["ts"] for x in events if x.get("name") == name)
+
+    backward, early, ends = starts("CompiledFunctionBackward"), 0, starts("aten::_foreach_norm")
+    for before, end in zip([0, *ends], ends, strict=False):
+        own = [ts for ts in backward if before < ts < end]
+        early += sum(own[0] < ts < own[-1] for ts in starts("gloo:all_reduce"))
+    return early, len(ends)
 
 
 @slow

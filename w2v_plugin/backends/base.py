@@ -50,6 +50,14 @@ class Graphs:
         """Frees the recordings' memory. The next call records again."""
         raise NotImplementedError
 
+    def mark(self, number: int, final: Tensor) -> None:
+        """Call from within the function, at a point after which it leaves `final` alone."""
+        raise NotImplementedError
+
+    def after(self, number: int) -> contextlib.AbstractContextManager[None]:
+        """Work queued in the block waits for this mark of the last call, but not for its end."""
+        raise NotImplementedError
+
 
 class Backend:
     kernels = Kernels()
@@ -60,6 +68,7 @@ class Backend:
     reports_full_memory = False  # with an error that a process survives, so a step can be rehearsed
     runs_from_any_thread = False  # and beside the host, so a thread of its own keeps it busy
     emulates_types = True  # so that W2V_FORCE_PRECISION can keep one that it lacks
+    compile_gain = 0.0  # the share of a step's time that compiling may be hoped to save
     frame_multiple = 8  # that a row's width should have
     log_error = 1e-7  # of its `log`, relative
 

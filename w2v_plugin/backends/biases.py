@@ -1,8 +1,8 @@
 """Terms of attention's scores that depend on how far a key lies from its query.
 
-They are held small, so that a back end can expand some heads or one clip at a time. Expanding
-only pads and reshapes, as a gather's gradient is a slow scatter. Letters: see `nn.layout`; H is
-the heads.
+They are held small, so that a back end can expand some heads or one clip at a time, and flex
+attention can look each term up where it needs it. Expanding only pads and reshapes, as a gather's
+gradient is a slow scatter. Letters: see `nn.layout`; H is the heads.
 """
 
 from __future__ import annotations
@@ -36,6 +36,11 @@ class BandBias(NamedTuple):
         beyond = time[:frames] >= time[reach:, None]  # XLA compares with a Python int in int64
         return torch.where(beyond, scores[..., -1:], _skewed(scores, self.left))
 
+    def at(self, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """One element of `dense`."""
+        place = (key - query + self.left).clamp(0, self.by_query.shape[3] - 1)
+        return self.by_query[row, query, head, place]
+
     def split_heads(self, size: int) -> list[BandBias]:
         return [BandBias(part, self.left) for part in self.by_query.split(size, 2)]
 
@@ -54,6 +59,11 @@ class GatedBias(NamedTuple):
         if by_row:
             return _skewed(gates * values, frames - 1)
         return gates * _skewed(values.expand(-1, frames, -1), frames - 1)
+
+    def at(self, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """One element of `dense`."""
+        place = key - query + self.by_distance.shape[1] // 2
+        return self.by_query[row, query, head, 0 * place] * self.by_distance[head, place]
 
     def split_heads(self, size: int) -> list[GatedBias]:
         return list(map(GatedBias, self.by_query.split(size, 2), self.by_distance.split(size)))

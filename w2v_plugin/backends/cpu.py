@@ -77,7 +77,8 @@ _onednn_linear.register_autograd(_linear_backward, setup_context=_keep_operands)
 
 def _kept(x: Tensor, p: float) -> Tensor:
     """Each random number decides four elements, with p in steps of 2**-16."""
-    mask = _keep_mask(torch.randint(2**31 - 1, ()), x.numel(), round(p * 2**16) - 2**15)
+    seed = Kernels.draws.seed(torch.randint(2**31 - 1, ()))
+    mask = _keep_mask(seed, x.numel(), round(p * 2**16) - 2**15)
     return mask.view(x.shape)
 
 
@@ -198,7 +199,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         size = max(1, _MOST_SCORES // query.shape[1] ** 2)
         if size >= query.shape[2]:
-            return self.attend_densely(query, key, value, bias.dense().to(query.dtype), p)
+            return self.attend(query, key, value, bias.dense().to(query.dtype), p)
         groups = *(x.split(size, 2) for x in (query, key, value)), bias.split_heads(size)
         return torch.cat(
             [self._attend_clip(q, k, v, p, b) for q, k, v, b in zip(*groups, strict=True)], 2
@@ -239,6 +240,7 @@ def _tune_malloc(mapped_from: int) -> None:
 class Cpu(Backend):
     kernels = CpuKernels()
     is_host = True
+    compile_gain = 0.04
 
     @classmethod
     def open(cls, name: str, for_training: bool) -> Backend:

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from w2v_plugin.backends.biases import Bias
+
 BLOCK = 128  # frames; flex's own default, which its kernels' tiles divide
 LEAST_WIDTH = 16  # of a head, for Triton's matrix product
 _LISTS = tuple(
@@ -62,15 +64,25 @@ def block_mask(blocks: Blocks, frames: int) -> BlockMask:
     return BlockMask((frames, frames), **lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=same_segment)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks) -> Tensor:
-    """All are (R, T, heads, width). Unless it is compiled, flex computes every pair."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias | None = None
+) -> Tensor:
+    """Attends within segments. All are (R, T, heads, width).
+
+    Unless it is compiled, flex computes every pair.
+    """
     mask = block_mask(blocks, query.shape[1])
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    mixed = flex_attention(query, key, value, block_mask=mask)
+
+    def add_bias(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        assert bias is not None
+        return score + bias.at(row, head, query, key)
+
+    mixed = flex_attention(query, key, value, None if bias is None else add_bias, mask)
     assert isinstance(mixed, Tensor)
     return mixed.transpose(1, 2)
 
 
 @functools.cache
-def compiled() -> Callable[[Tensor, Tensor, Tensor, Blocks], Tensor]:
+def compiled() -> Callable[..., Tensor]:
     return torch.compile(attend, fullgraph=True, dynamic=False)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from w2v_plugin.backends import flex
 from w2v_plugin.backends.biases import Bias
+from w2v_plugin.backends.draws import Draws
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -27,20 +28,24 @@ def without_autocast(x: Tensor) -> torch.autocast:
 
 
 class Kernels:
+    draws = Draws()
     works_in_stretches = False  # faster on short stretches of one clip than on a whole batch
     rounds_fp32_products = False
     own_names: tuple[str, ...] = ()  # for the plan, if the loss and attention are its own
     flex_shapes: frozenset[tuple[int, int]] = frozenset()  # (R, T) for which flex has been checked
     compiles_flex = False
+    dense_attention_price = 1.0  # of a multiply-add in `attend`, over one in a linear layer
     # For the memory estimate:
     least_bytes = 2  # of an activation
     hidden_copies = 2  # of its input's size that `activated_linear` keeps
     grouped_copies = 3  # of its input's size that a grouped `convolve` holds at once
 
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        return torch.rand(tuple(shape), device=device)
+        return self.draws.uniform(torch.rand(tuple(shape), device=device))
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
+        if self.draws.switched():  # as the compiler would write it
+            return torch.where(self.uniform(x.shape, x.device) >= p, x * (1 / (1 - p)), 0)
         return F.dropout(x, p)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -91,30 +96,22 @@ class Kernels:
         placed = x.new_zeros(rows * count, width).index_copy(0, flat, x.reshape(-1, width))
         return placed.view(rows, count, width)
 
-    def attention_mask(self, segments: Tensor, dtype: torch.dtype) -> Any:
+    def attention_mask(self, segments: Tensor, dtype: torch.dtype) -> Tensor:
         """What `attend` needs, so that frames see only those of their own (R, T) segment."""
-        if (segments.shape[0], segments.shape[1]) in self.flex_shapes:
-            return flex.blocks_of(segments)
-        return self.dense_mask(segments, dtype)
-
-    def dense_mask(self, segments: Tensor, dtype: torch.dtype) -> Tensor:
         same = (segments[:, :, None] == segments[:, None, :])[:, None]
         return torch.where(same, 0, -torch.inf).to(dtype)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
         """All are (R, T, heads, width). `p` is the dropout of the attention weights."""
-        if not isinstance(mask, flex.Blocks):
-            return self.attend_densely(query, key, value, mask, p)
-        assert not p, "flex attention has no dropout"
-        if self.compiles_flex and not torch.compiler.is_compiling():
-            return flex.compiled()(query, key, value, mask)
-        return flex.attend(query, key, value, mask)
-
-    def attend_densely(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float
-    ) -> Tensor:
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, mask, p).transpose(1, 2)
+
+    def attend_in_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, blocks: flex.Blocks, bias: Bias | None
+    ) -> Tensor:
+        """As `attend` or `attend_biased`, through flex attention, which has no dropout."""
+        alone = self.compiles_flex and not torch.compiler.is_compiling()
+        return (flex.compiled() if alone else flex.attend)(query, key, value, blocks, bias)
 
     def attend_biased(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, p: float, bias: Bias
@@ -127,7 +124,7 @@ class Kernels:
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             same = (segments[:, :, None] == segments[:, None, :])[:, None]
             mask = torch.where(same, bias.dense().to(query.dtype), -torch.inf)
-            return self.attend_densely(query, key, value, mask, p)
+            return self.attend(query, key, value, mask, p)
 
         if p or not query.requires_grad:
             return attend(query, key, value)
@@ -137,6 +134,8 @@ class Kernels:
         self, rows: int, frames: int, heads: int, layers: int, p: float
     ) -> int:
         """As `attention_bytes`: a layer's bias and its gradient, each as it is expanded too."""
+        if (rows, frames) in self.flex_shapes:
+            return 0
         return 4 * (4 + layers * bool(p)) * heads * rows * frames**2
 
     def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:

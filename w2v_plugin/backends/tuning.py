@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from w2v_plugin.errors import InputError
 
 logger = logging.getLogger("w2v_plugin")
+
+_NEGLIGIBLE = 1e-3
 
 
 def wanted_kernels() -> str:
@@ -43,6 +45,22 @@ def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
         for x, y in zip(found, expected, strict=True)
     ]
     return float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
+
+
+def errors_of_each(found: Iterable[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    """Each tensor's error, as a share of the expected one's norm. A NaN counts as infinite.
+
+    A tensor that should be zero holds only rounding, so no norm counts for less than a small
+    share of the usual one. Where the expected tensor has overflowed there is no error.
+    """
+    pairs = []
+    for x, y in zip(found, expected, strict=True):
+        y = y.to(x.device).float()
+        pairs.append(torch.stack([(x.float() - y).norm(), y.norm()]).cpu())
+    errors, norms = torch.stack(pairs).unbind(1)
+    least = (_NEGLIGIBLE * norms[norms.isfinite() & (norms > 0)].median()).nan_to_num(1e-30)
+    shares = (errors / norms.clamp(min=least)).nan_to_num(torch.inf, torch.inf)
+    return torch.where(norms.isfinite(), shares, 0)
 
 
 def excess(error: float, tolerance: float) -> str | None:

@@ -70,6 +70,12 @@ class Epochs:
         """Takes back the steps of this epoch that were handed out after so many."""
         self.position, self._loader = position, None
 
+    def reshape(self, other: PackedSplit) -> None:
+        """Takes over the shapes of another plan of the same split, and repacks what is to come."""
+        seen = self._seen()
+        self.data.batching, self.data.shapes = other.batching, other.shapes
+        self._start(self.epoch, seen)
+
     def _batches(self) -> Iterator[Batch]:
         if self._loader is None:
             self._loader = self._load(self._coming(self.epoch, self.position))

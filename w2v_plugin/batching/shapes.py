@@ -2,6 +2,7 @@
 
 Candidates are tried by packing a sample of the corpus and pricing the batches in multiply-adds.
 Long rows waste less on padding and more on attention; each slot widens the positional convolution.
+Where attention skips the blocks between clips, only the blocks that it computes are priced.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _MORE_BATCHES = 1.05  # at most, for the sake of the hardware's multiple or memo
 _SMALLEST_GAIN = 0.003  # of the cost, for which another shape is worth having
 _OUTLIER_GAIN = 0.15  # the same, for a shape that may have to be compiled
 _OUTLIER_RATIO = 1.5  # of the longest clip to the longest that is no outlier, at least
+_NEVER_SKIPPED = 0.1  # of attention's cost: the masks and the loss grow with a row's square too
 MOST_SHAPES = 64
 
 
@@ -33,6 +35,8 @@ class Hardware:
     common_shapes: int = MOST_SHAPES  # the most shapes for the clips that are not outliers
     in_step: int = 1  # devices that must have the same shape at the same time
     fits: Callable[[Shape], bool] = lambda _: True  # in the device's memory
+    attention_price: float = 1.0  # of a multiply-add, over one in a linear layer
+    block: int = 0  # frames, if attention skips the blocks of pairs that no clip needs
 
     def multiple_within(self, budget: int) -> int:
         return self.multiple if budget >= _FEWEST_TILES * self.multiple else _ALIGN
@@ -40,6 +44,28 @@ class Hardware:
 
 def round_up(value: float, multiple: int) -> int:
     return -(-int(value) // multiple) * multiple
+
+
+def computed_blocks(packing: Packing, frames: np.ndarray, gap: int, block: int) -> np.ndarray:
+    """For each row of a packing, the share of its blocks of pairs that attention computes.
+
+    A clip that touches n blocks of frames needs their n * n pairs, and so does a row's unused end.
+    Neighbours share none of those but the diagonal's.
+    """
+    sizes, firsts = frames[packing.clips] + gap, packing.row_bounds[:-1]
+    widths = np.array([shape.frames for shape in packing.shapes])[packing.batch_shapes]
+    widths = np.repeat(widths, np.diff(packing.batch_bounds))
+    starts = np.cumsum(sizes) - sizes
+    starts -= np.repeat(starts[firsts], np.diff(packing.row_bounds))
+
+    def off_diagonal(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        touched = (end - 1) // block - start // block + 1
+        return touched * (touched - 1)
+
+    in_clips = np.add.reduceat(off_diagonal(starts, starts + sizes - gap), firsts)
+    in_ends = off_diagonal(np.add.reduceat(sizes, firsts) - gap, widths)
+    side = -(-widths // block)
+    return (side + in_clips + in_ends) / side**2
 
 
 @dataclass(frozen=True)
@@ -67,9 +93,9 @@ class _Planner:
     def _pack(self, shapes: list[Shape]) -> Packing:
         return pack(self.frames, self.labels, shapes, self.gap, 0, self.limits.max_clips)
 
-    def _batches(self, shapes: list[Shape], in_step: int = 1) -> dict[Shape, float]:
+    def _batches(self, packing: Packing, in_step: int = 1) -> dict[Shape, float]:
         """How many of each shape an epoch has."""
-        packing, counts = self._pack(shapes), {}
+        counts = {}
         for kind, shape in enumerate(packing.shapes):
             rows = np.diff(packing.batch_bounds)[packing.batch_shapes == kind]
             counts[shape] = float(round_up(len(rows), in_step))
@@ -77,11 +103,23 @@ class _Planner:
                 counts[shape] = self.scale * (len(rows) - 1 + rows[-1] / shape.rows)
         return counts
 
+    def _attended(self, packing: Packing) -> dict[Shape, float]:
+        """For each shape, what attention costs over its multiply-adds on all pairs of frames."""
+        hardware, count = self.limits.hardware, len(packing.shapes)
+        shares = np.ones(count)
+        if hardware.block:
+            kinds = np.repeat(packing.batch_shapes, np.diff(packing.batch_bounds))
+            computed = computed_blocks(packing, self.frames, self.gap, hardware.block)
+            rows = np.bincount(kinds, minlength=count).clip(min=1)
+            shares = np.bincount(kinds, computed, count) / rows + _NEVER_SKIPPED
+        return dict(zip(packing.shapes, (hardware.attention_price * shares).tolist(), strict=True))
+
     def cost(self, shapes: list[Shape], in_step: int = 1) -> float:
-        row_cost = self.limits.encoder.row_cost
+        row_cost, packing = self.limits.encoder.row_cost, self._pack(shapes)
+        attended = self._attended(packing)
         return sum(
-            count * (shape.rows * row_cost(shape.frames, shape.slots) + _BATCH_OVERHEAD)
-            for shape, count in self._batches(shapes, in_step).items()
+            count * (x.rows * row_cost(x.frames, x.slots, attended[x]) + _BATCH_OVERHEAD)
+            for x, count in self._batches(packing, in_step).items()
         )
 
     def _shape(self, width: int) -> Shape:
@@ -131,8 +169,9 @@ class _Planner:
         if self.multiple > _ALIGN or not all(map(self._fits, shapes)):
             # Neither the multiple nor the memory may take audio out of an update.
             usual = min(([shape] for shape in self._candidates(_ALIGN)), key=self.cost)
-            counts = {shape: self._batches([shape])[shape] for shape in shapes}
-            most = max(_MORE_BATCHES * self._batches(usual)[usual[0]], min(counts.values()))
+            counts = {shape: self._batches(self._pack([shape]))[shape] for shape in shapes}
+            (fewest,) = self._batches(self._pack(usual)).values()
+            most = max(_MORE_BATCHES * fewest, min(counts.values()))
             shapes = [shape for shape in shapes if counts[shape] <= most]
             shapes = list(filter(self._fits, shapes)) or shapes
         plans = sorted(([shape] for shape in shapes), key=self.cost)[:3]
@@ -177,7 +216,8 @@ def _outliers(frames: np.ndarray, limits: _Limits) -> np.ndarray:
     widths, longest = lengths + limits.encoder.gap, lengths[-1] + limits.encoder.gap
     below = np.cumsum(widths * counts)
     above = np.maximum(below[-1] - below, longest * limits.hardware.in_step)
-    a_frame = limits.encoder.row_cost(widths.astype(float), 1) / widths
+    price = limits.hardware.attention_price
+    a_frame = limits.encoder.row_cost(widths.astype(float), 1, price) / widths
     costs = (below * a_frame + above * a_frame[-1])[widths * _OUTLIER_RATIO <= longest]
     return frames > lengths[costs.argmin() if len(costs) else -1]
 

@@ -29,6 +29,7 @@ from w2v_plugin.device_names import recipe_name
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.nn.attention import SelfAttention
 from w2v_plugin.train.kernels import choose_attention
 
 _PACKAGES = (
@@ -81,7 +82,7 @@ def _check_kernels(backend: Backend) -> Iterator[Finding]:
     choices = [choose_ctc(backend.device)]
     if not backend.why_plain(products=True):
         dtype, _ = backend.choose_precision(torch.bfloat16)
-        choices.append(choose_attention(backend, Architecture(), dtype, [(2, 640)]))
+        choices.append(choose_attention(backend, SelfAttention(768, 12, 0.0), dtype, [(2, 640)]))
     yield from (Finding("kernels", choice.text, not choice.failed) for choice in choices)
 
 

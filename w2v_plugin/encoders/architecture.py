@@ -76,7 +76,7 @@ class BaseArchitecture:
     def features(self, clip: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def row_cost(self, frames: Any, slots: Any) -> Any:
+    def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
         raise NotImplementedError
 
     @property

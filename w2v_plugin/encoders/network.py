@@ -59,6 +59,12 @@ class CtcNetwork(nn.Module):
         layers = [(layer, "forward") for layer in self.layers]
         return [*layers, *self.w2v_model.regions(), (self, "classify")]
 
+    def backward_order(self) -> list[Tensor]:
+        """All weights, about as the backward pass reaches them."""
+        on_top = [*self.w2v_model.weights_on_top(), *self.trained_weights(frozen=True)]
+        upwards = [*self.layers.parameters(), *on_top]
+        return list(dict.fromkeys([*reversed(upwards), *self.parameters()]))
+
     @property
     def adapters_only(self) -> bool:
         wanted = self.regularisation.adapters_only

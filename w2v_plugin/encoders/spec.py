@@ -47,5 +47,8 @@ class EncoderSpec(Protocol):
     def features(self, clip: np.ndarray) -> np.ndarray:
         """(inner frames, feature_dim), for a network without an extractor."""
 
-    def row_cost(self, frames: Any, slots: Any) -> Any:
-        """The work on a row, in units of one frame's pass through the linear layers."""
+    def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
+        """The work on a row, in units of one frame's pass through the linear layers.
+
+        `attended` scales the cost of attention, where a kernel skips pairs of frames or is slow.
+        """

@@ -8,9 +8,11 @@ arithmetic that changes nothing.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
-from w2v_plugin.backends import kernels_for
+from w2v_plugin.backends import flex, kernels_for
 from w2v_plugin.backends.biases import Bias
 from w2v_plugin.backends.kernels import compute_type
 from w2v_plugin.nn.layers import Linear
@@ -36,13 +38,16 @@ class SelfAttention(nn.Module):
         self.q_proj, self.out_proj = Linear(dim, dim), Linear(dim, dim)
 
     def forward(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
-        """Without a `bias`, `layout` is from `Layout.for_attention`."""
+        """`layout` is from `Layout.for_attention`."""
         rounded = x.to(compute_type(x))  # once, not in each projection
         parts = self.q_proj(rounded), self.k_proj(x, layout), self.v_proj(rounded)
         query, key, value = (part.unflatten(2, (self.heads, -1)) for part in parts)
         rate, kernels = self.dropout_rate if self.training else 0.0, kernels_for(x)
         bias = self.bias(rounded, query, *shared)
-        if bias is None:
+        if isinstance(layout.mask, flex.Blocks):
+            assert not rate, "flex attention has no dropout"
+            mixed = kernels.attend_in_blocks(query, key, value, layout.mask, bias)
+        elif bias is None:
             mixed = kernels.attend(query, key, value, layout.mask, rate)
         else:
             mixed = kernels.attend_biased(query, key, value, layout.segments(), rate, bias)
@@ -50,4 +55,8 @@ class SelfAttention(nn.Module):
 
     def bias(self, x: Tensor, query: Tensor, *shared: Tensor) -> Bias | None:
         """What a family adds to the scores."""
+        return None
+
+    def random_bias(self, rows: int, frames: int, draw: Callable[..., Tensor]) -> Bias | None:
+        """Makes a `bias` to check a kernel with. `draw` takes a tensor's sizes."""
         return None

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from w2v_plugin.backends import kernels_for
+from w2v_plugin.backends import flex, kernels_for
 
 
 def count_to(end: int, like: Tensor) -> Tensor:
@@ -98,7 +98,12 @@ class Layout(NamedTuple):
         """
         return 2 * self.slot + ~self.used
 
-    def for_attention(self, dtype: torch.dtype) -> Layout:
-        """With the back end's mask, made once for all layers."""
-        mask = kernels_for(self.slot).attention_mask(self.segments(), dtype)
+    def for_attention(self, dtype: torch.dtype, biased: bool = False) -> Layout:
+        """Adds the back end's mask, made once for all layers. A dense bias masks itself."""
+        kernels = kernels_for(self.slot)
+        mask: Any = None
+        if (self.slot.shape[0], self.slot.shape[1]) in kernels.flex_shapes:
+            mask = flex.blocks_of(self.segments())
+        elif not biased:
+            mask = kernels.attention_mask(self.segments(), dtype)
         return Layout(self.starts, self.lengths, self.slot, self.used, mask)

@@ -44,6 +44,8 @@ def compile_regions(regions: Iterable[tuple[Any, str]]) -> None:
 
     The hooks of DDP and FSDP, and checkpointing, stay outside the graphs.
     """
+    # Or Dynamo would miss an unfreeze, and go on with graphs that train nothing.
+    torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     for owner, name in regions:
         setattr(owner, name, torch.compile(getattr(owner, name), fullgraph=True, dynamic=False))
 

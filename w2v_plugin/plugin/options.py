@@ -14,6 +14,11 @@ from w2v_plugin.errors import InputError
 
 TASK, CRITERION, MODEL = "static_audio_finetuning", "static_ctc", "static_wav2vec_ctc"
 COMPANIONS = {"model": MODEL, "criterion": CRITERION}  # the task works with no others
+_COMPILE_WORDS = {  # with all that omegaconf takes for a boolean
+    "auto": None,
+    **dict.fromkeys(["true", "yes", "y", "on", "1"], True),
+    **dict.fromkeys(["false", "no", "n", "off", "0"], False),
+}
 
 # omegaconf 2.0 reads these annotations, and does not know `X | None`.
 # ruff: noqa: UP045
@@ -63,7 +68,7 @@ class CriterionConfig(CtcCriterionConfig):
 
 @dataclass
 class ModelConfig(Wav2Vec2CtcConfig):
-    compile: bool = _option(False, "compile the training step with torch.compile")
+    compile: Any = field(default="auto", metadata={"help": "the step: true, false, auto if faster"})
     blank: Optional[str] = _option(None, "w2v_path's blank or its number; default: by its output")
     keep_layers: Optional[int] = _option(None, "keep so many of the lowest layers; default: all")
     freeze_layers: int = _option(0, "do not train so many of the lowest layers, or what is beneath")
@@ -164,6 +169,14 @@ def refuse_unsupported(group: str, cfg: Any, schema: Any) -> None:
         value, default = getattr(cfg, name), defaults[name]
         if value != default and str(value) != str(default):
             raise InputError(f"{group}.{name}={value} is not supported. {reason}")
+
+
+def compile_of(model: Any) -> Optional[bool]:
+    """`model.compile`, with None for auto."""
+    word = str(model.compile).strip().lower()
+    if word not in _COMPILE_WORDS:
+        raise InputError(f"model.compile={model.compile} must be auto, true or false.")
+    return _COMPILE_WORDS[word]
 
 
 def items_of(given: Any) -> list[str]:

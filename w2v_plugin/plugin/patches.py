@@ -172,6 +172,7 @@ def save_at_every_end(stock: Callable[..., Any], cfg: Any, trainer: Any, *rest: 
         scores, stops = [None], True
     else:
         with trainer.saves.rescuing():
+            trainer.start()
             impatient = trainer.saves.redo_validation()
             scores, stops = ([None], True) if impatient else stock(cfg, trainer, *rest)
     if stops:

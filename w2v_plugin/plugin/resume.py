@@ -34,6 +34,7 @@ class Start:
     displaced: list[Path] = field(default_factory=list)  # checkpoints that are not of that line
     resets: list[str] = field(default_factory=list)  # the `reset_` options that the command sets
     from_last: bool = False
+    step: dict[str, Any] | None = None  # what `model.compile=auto` chose for the resumed run
 
 
 def origin_of(model: Checkpoint, source: str, blank: str | None) -> dict[str, Any]:
@@ -116,6 +117,7 @@ def choose_start(cfg: Any, folder: SaveDir) -> Start:
         start.displaced = [path for path in folder.files() if path.resolve() != own]
     if state:
         _check_changes(cfg.model, state, source, exactly=False)
+        start.step = state["extra_state"].get("step")
         cfg.model.update(asdict(Changes()))
     if source:
         cfg.model.w2v_path, cfg.model.blank = str(source), None

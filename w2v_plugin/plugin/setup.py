@@ -11,7 +11,14 @@ from fairseq.optim import OPTIMIZER_REGISTRY
 
 from w2v_plugin.backends import open_backend
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.options import COMPANIONS, REFUSED, TASK, check_companion, refuse_unsupported
+from w2v_plugin.plugin.options import (
+    COMPANIONS,
+    REFUSED,
+    TASK,
+    check_companion,
+    compile_of,
+    refuse_unsupported,
+)
 from w2v_plugin.plugin.resume import Start, choose_start
 from w2v_plugin.plugin.subsets import mix_of, valid_splits
 from w2v_plugin.train.plan import Schedule
@@ -74,7 +81,7 @@ def _check(cfg: Any) -> None:
         raise InputError("lr_scheduler.phase_ratio divides optimization.max_update: set 2 or more.")
     if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
         raise InputError("Set dataset.max_tokens, the audio samples in one device's batch.")
-    if cfg.common.tpu and cfg.model.compile:
+    if compile_of(cfg.model) and cfg.common.tpu:
         raise InputError("model.compile is for CPU and GPU: XLA compiles the step already.")
     scores = ("loss", "nll_loss", "wer", "raw_wer", "uer", "cer", "per")
     if cfg.checkpoint.best_checkpoint_metric not in scores:
@@ -111,6 +118,7 @@ def schedule_of(cfg: Any) -> Schedule:
         batches_an_update=cfg.optimization.update_freq[-1],
         max_update=cfg.optimization.max_update,
         max_epoch=cfg.optimization.max_epoch,
+        most_seconds=3600 * cfg.optimization.stop_time_hours,
         freeze_updates=cfg.model.freeze_finetune_updates,
         validates=not dataset.disable_validation,
         best_metric=cfg.checkpoint.best_checkpoint_metric,
@@ -146,7 +154,7 @@ def set_up(cfg: Any) -> tuple[Settings, Start]:
         devices=devices,
         rank=rank,
         strategy=strategy,
-        compiled=cfg.model.compile,
+        compile=compile_of(cfg.model),
         seed=cfg.common.seed,
         accumulates=max(cfg.optimization.update_freq) > 1,
         sentence_avg=cfg.criterion.sentence_avg,

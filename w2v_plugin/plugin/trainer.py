@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,12 @@ class StaticTrainer:
         self.parallel = parallelize(model.w2v_encoder, settings, legacy_ddp=LegacyDdp)
         optimizer, self.scheduler = build_optimizer(cfg, self.parallel)
         self.step = Step(optimizer)
+        # A resumed run keeps what `auto` chose, as another step would round and pack otherwise.
+        before = beginning.step or {}
+        kept = self.parallel.gather(before.get("for") == self._circumstances())[0]
+        auto = settings.compile is None and not settings.backend.compiles_shapes
+        self.step.set_compiled(before["compiled"] if auto and kept else bool(settings.compile))
+        self._undecided = auto and not kept
         self.features = Features(model.w2v_encoder, settings, cfg.task.feature_cache_gb)
         self.deferred = DeferredMetrics(self.parallel)
         self._validate = capture_validation(self.step, criterion.scorer)
@@ -97,14 +103,30 @@ class StaticTrainer:
         self._schedule = schedule_of(cfg)
         self.saves = Saves(self, beginning, state.judge_for(cfg, task))
 
+    def _circumstances(self) -> list[Any]:
+        """What `auto`'s choice rests on: the kind of device, their number, and the length."""
+        device, limits = self.settings.backend.describe(), self.cfg.optimization
+        return [device, self.settings.devices, limits.max_update, limits.max_epoch]
+
+    def _shaping(self, training: bool, compiled: bool) -> dict[str, Any]:
+        """The fields of `Batching` that depend on the kind of step."""
+        own = self.cfg.task.max_shapes
+        hardware, compiles = hardware_for(self.parallel, training, bool(own), compiled)
+        usual = COMPILED_SHAPES if compiles else EAGER_SHAPES
+        return {"hardware": hardware, "max_shapes": own or usual}
+
+    def _for_compiling(self, data: PackedSplit) -> PackedSplit:
+        batching = replace(data.batching, **self._shaping(data.training, compiled=True))
+        replanned = PackedSplit(data.name, data.split, batching, data.training)
+        replanned.cache = data.cache
+        return replanned
+
     def _iterator(self, split: AnySplit, training: bool) -> EpochIterator:
         options, settings = self.cfg.dataset, self.settings
-        hardware, compiles = hardware_for(self.parallel, training, bool(self.cfg.task.max_shapes))
         batching = self.task.batching(
             options.max_tokens if training else options.max_tokens_valid,
             options.batch_size if training else options.batch_size_valid,
-            max_shapes=COMPILED_SHAPES if compiles else EAGER_SHAPES,
-            hardware=hardware,
+            **self._shaping(training, self.step.compiled),
             devices=settings.devices,
             rank=None if settings.backend.drives_all_devices else settings.rank,
             mix=mix_of(self.cfg) if training else Mix(),
@@ -207,19 +229,23 @@ class StaticTrainer:
         return self._validation[subset]
 
     def begin_epoch(self, epoch: int) -> None:
-        if not self._planned:
-            self._planned = True
-            self._start()
         self._position = self.epochs.position
         self.scheduler.step_begin_epoch(epoch)
         self._set_num_updates(self._num_updates)
         self.deferred.restart_clock()
 
-    def _start(self) -> None:
-        validation, frozen = [x.data for x in self._validation.values()], self.model.frozen
+    def start(self) -> None:
+        """Plans and checks the run, once. Call it before an epoch is packed: it may repack."""
+        if self._planned:
+            return
+        self._planned = True
+        loaders = [self.epochs, *self._validation.values()]
+        rest = self._validate, self._schedule, self._num_updates
         self._set_training(True)
         with self.parallel.exchanging():
-            start(self.step, self.features, self.epochs, validation, self._schedule, frozen)
+            replan = self._for_compiling if self._undecided else None
+            start(self.step, self.features, loaders, *rest, replan)
+        self._undecided = False
         self.saves.begin()
         self.progress.begin(self._num_updates, self._updates_left())
         if self.cfg.common.profile:
@@ -289,11 +315,17 @@ class StaticTrainer:
             **self.saves.extra_state(),
             training_time=time.time() - self._started,
             origin=self.task.origin,
+            step=self._choice(),
             corpus=self._corpus(),
             history=asdict(self.progress.history),
         )
         write_state(gathered, filename)
         self.deferred.restart_clock()
+
+    def _choice(self) -> dict[str, Any] | None:
+        if self.settings.compile is not None or self._undecided:
+            return None
+        return {"compiled": self.step.compiled, "for": self._circumstances()}
 
     def _corpus(self) -> dict[str, Any]:
         """For a model card."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from itertools import accumulate
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
+from w2v_plugin.backends.base import Graphs
 from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.train.optimizer import Optimizer
 from w2v_plugin.train.stacks import Stacks
@@ -21,11 +24,20 @@ class Gradients:
         self.weights, self.parallel = optimizer.weights, optimizer.parallel
         self.tensors: list[Tensor] = []
 
+    def expect(self, more_to_come: bool) -> None:
+        """Called on the host before each batch, which the next two are not in a replay."""
+
     def before_backward(self) -> None:
         pass
 
     def after_backward(self) -> None:
         pass
+
+    def add_up(self, loss: Tensor) -> None:
+        """Called between an update's pieces, with the loss that they keep."""
+
+    def close(self) -> None:
+        """Called before another layout takes over."""
 
     def take(self) -> list[Any]:
         """This process's part of each weight's gradient, or None."""
@@ -64,18 +76,23 @@ class StackedGradients(Gradients):
 
 
 class FlatGradients(Gradients):
-    """In one buffer that autograd adds to: a graph needs a fixed address, and ranks one sum."""
+    """In one buffer that autograd adds to, as a graph needs a fixed address.
+
+    They lie in the order in which the backward pass finishes them.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        trained = optimizer.trained()
+        turn = {weight: n for n, weight in enumerate(self.parallel.network.backward_order())}
+        trained = dict(sorted(optimizer.trained().items(), key=lambda item: turn[item[1]]))
         sizes = (round_up(weight.numel(), _ALIGN) for weight in trained.values())
         *offsets, size = accumulate(sizes, initial=0)
-        self.tensors = [self.weights[0].part.new_zeros(size)]
+        self._buffer = self.weights[0].part.new_zeros(size)
         self._views = {
-            place: self.tensors[0].as_strided(weight.shape, weight.stride(), offset)
+            place: self._buffer.as_strided(weight.shape, weight.stride(), offset)
             for (place, weight), offset in zip(trained.items(), offsets, strict=True)
         }
+        self.tensors = list(self._views.values())
 
     def before_backward(self) -> None:
         for place, view in self._views.items():
@@ -83,3 +100,73 @@ class FlatGradients(Gradients):
 
     def take(self) -> list[Any]:
         return [self._views.get(place) for place in range(len(self.weights))]
+
+    def clear(self) -> None:
+        for weight in self.weights:
+            weight.whole.grad = None
+        self._buffer.zero_()
+
+
+class BucketedGradients(FlatGradients):
+    """Summed over the ranks, a stretch of the buffer at a time, while the backward pass goes on.
+
+    A bucket's sum starts when its last gradient is in. No Python runs in a replay, so a graph
+    marks those moments instead, and the host queues each sum behind its mark. Every rank sums the
+    buckets in one order, with or without graphs.
+    """
+
+    graphs: Graphs | None = None  # of the backward pass, if that is recorded
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer)
+        least = self.parallel.settings.bucket_cap_mb * 2**20 // self._buffer.itemsize
+        starts: list[int] = []
+        self._members: list[int] = []  # weights of each bucket
+        self._hooks = []
+        for place, view in self._views.items():
+            if not starts or view.storage_offset() - starts[-1] >= least:
+                starts.append(int(view.storage_offset()))
+                self._members.append(0)
+            self._members[-1] += 1
+            hook = functools.partial(self._arrive, len(starts) - 1)
+            self._hooks.append(self.weights[place].whole.register_post_accumulate_grad_hook(hook))
+        self._buckets = self._buffer.tensor_split(starts[1:])
+        self._sums: list[dist.Work] = []
+        self._is_last = False
+
+    def expect(self, more_to_come: bool) -> None:
+        self._is_last = not more_to_come
+
+    def before_backward(self) -> None:
+        super().before_backward()
+        self._missing, self._finished = list(self._members), 0
+
+    def _arrive(self, bucket: int, _: Tensor) -> None:
+        self._missing[bucket] -= 1
+        while self._finished < len(self._buckets) and not self._missing[self._finished]:
+            self._finish_next()
+
+    def after_backward(self) -> None:
+        while self._finished < len(self._buckets):  # behind a weight that the batch did not use
+            self._finish_next()
+
+    def _finish_next(self) -> None:
+        bucket = self._buckets[self._finished]
+        if self.graphs:
+            self.graphs.mark(self._finished, bucket)
+        elif self._is_last:
+            self._sums.append(dist.all_reduce(bucket, async_op=True))
+        self._finished += 1
+
+    def add_up(self, loss: Tensor) -> None:
+        if self.graphs:
+            for number, bucket in enumerate(self._buckets):
+                with self.graphs.after(number):
+                    self._sums.append(dist.all_reduce(bucket, async_op=True))
+        dist.all_reduce(loss)
+        while self._sums:
+            self._sums.pop().wait()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

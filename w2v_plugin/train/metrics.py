@@ -85,9 +85,8 @@ class DeferredMetrics:
 
     def counters(self) -> dict[str, int]:
         """Running totals of compilations, and of XLA's operations on the host."""
-        if self.settings.compiled:
-            return {"compilations": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
-        return self.settings.backend.counters()
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        return {"compilations": graphs} if graphs else self.settings.backend.counters()
 
     def _report_skipped(self, entry: _Pending, loss: float, scale: float) -> None:
         scaling = self.settings.loss_scaling

@@ -41,9 +41,6 @@ class OneDevice:
     def finish_gradients(self) -> None:
         """Called once an update's last backward pass has run."""
 
-    def add_up(self, sums: Sequence[Tensor]) -> None:
-        """Called between an update's pieces, with the gradients and the loss that they keep."""
-
     def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
         """This process's loss and squared gradient norm, as those of the whole update."""
         return loss, squared_norm
@@ -143,8 +140,8 @@ class TorchDdp(Ranks):
         )
 
 
-class BetweenGraphs(Ranks):
-    """Data parallelism for a recorded update: the ranks add up once, between its two graphs.
+class OwnSums(Ranks):
+    """Data parallelism for an update that may be recorded. `BucketedGradients` does its sums.
 
     No graph holds a collective, so one rank can drop its graphs without the others.
     """
@@ -157,10 +154,6 @@ class BetweenGraphs(Ranks):
 
     def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
-
-    def add_up(self, sums: Sequence[Tensor]) -> None:
-        for tensor in sums:
-            dist.all_reduce(tensor)
 
     def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
         return loss, squared_norm
@@ -244,8 +237,8 @@ def parallelize(
         return Spmd(network, settings)
     if settings.devices == 1:
         return OneDevice(network, settings)
-    if settings.graphed:
-        return BetweenGraphs(network, settings)
+    if settings.may_record:
+        return OwnSums(network, settings)
     known: dict[str, type[OneDevice]] = {
         "pytorch_ddp": TorchDdp,
         "fully_sharded": Fsdp,

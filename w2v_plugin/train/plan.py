@@ -36,6 +36,7 @@ class Schedule:
     batches_an_update: int
     max_update: int
     max_epoch: int
+    most_seconds: float
     freeze_updates: int
     validates: bool
     best_metric: str  # of the first validation split, which picks the best checkpoint
@@ -61,12 +62,12 @@ def show(lines: Iterable[str]) -> None:
 
 def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> None:
     data, settings, backend = epochs.data, step.settings, step.backend
-    mode = "SPMD" if backend.drives_all_devices else "compiled" if settings.compiled else "eager"
+    modes = {True: ["compiled"], False: ["eager"], None: []}[settings.compile]
+    if backend.drives_all_devices:
+        modes = ["SPMD"]
     if settings.devices > 1 and (settings.sharded or not backend.drives_all_devices):
-        mode += (
-            ", gradients summed once an update" if settings.graphed else f", {settings.strategy}"
-        )
-    logger.info(f"plan: device {settings.devices} x {backend.describe()}, {mode}")
+        modes.append("gradients summed in buckets" if settings.may_record else settings.strategy)
+    logger.info(", ".join([f"plan: device {settings.devices} x {backend.describe()}", *modes]))
     logger.info(
         f"plan: precision {type_name(settings.dtype)}, with fp32 weights, gradients and loss"
     )
@@ -79,7 +80,7 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
     )
     show(describe_mix(data))
     show(describe_augmentation(data))
-    _show_shapes(data)
+    show_shapes(data)
     for part, own in parts_of(data.split):
         for line in describe_left_out(part, within(data.left_out, own)):
             logger.warning(line)
@@ -127,7 +128,7 @@ def _figure(value: float) -> str:
     return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
-def _show_shapes(data: PackedSplit) -> None:
+def show_shapes(data: PackedSplit) -> None:
     shapes = ", ".join("x".join(map(str, shape)) for shape in data.shapes)
     logger.info(f"plan: {data.name} shapes (rows x frames x clips x labels, a device) {shapes}")
     _show_outliers(data)
@@ -140,7 +141,7 @@ def show_validation_plan(splits: Sequence[PackedSplit], schedule: Schedule) -> N
             f"{schedule.best_metric} on {splits[0].name} picks the best checkpoint"
         )
     for data in splits:
-        _show_shapes(data)
+        show_shapes(data)
         for reason, clips in data.left_out.items():
             names = listed(map(data.split.where, clips), len(clips))
             logger.warning(f"{len(clips):,} clips of {data.name} {_IN_VALIDATION[reason]}: {names}")

@@ -1,111 +1,243 @@
-"""Runs the largest step of a run before it starts, as that step may otherwise be hours away."""
+"""Runs every kind of step that a run will make before it starts, as some are hours away.
+
+That is each shape's update, with the encoder frozen and not, and each shape's validation. So all
+is built now, and the memory is known to last. A compiled step must also agree with the plain one.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from w2v_plugin.backends.tuning import excess, first_line, largest_error, warn_of_fallback
+from w2v_plugin.backends.base import Program
+from w2v_plugin.backends.tuning import (
+    errors_of_each,
+    excess,
+    first_line,
+    largest_error,
+    warn_of_fallback,
+)
 from w2v_plugin.batching.batches import PackedSplit
-from w2v_plugin.batching.collate import collate_audio, collate_targets
-from w2v_plugin.batching.packing import Shape
-from w2v_plugin.ctc.packed import PackedTargets
+from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out
+from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.train.memory import MemoryModel
-from w2v_plugin.train.step import Step
+from w2v_plugin.train.step import Rows, Step
 
-_TOLERANCE = 0.1  # of the logits' norm
+_LOGITS_TOLERANCE = 0.1  # of their norm
+# A weight's gradient may be off by this share of its norm, and by so many times what rounding does.
+_TOLERANCE, _ROUNDINGS = 0.02, 4
 _MARGIN = 0.95  # a smaller budget gets other shapes, which may need a little more a frame
+_SAMPLE = 500  # clips, whose lengths and labels fill the made-up batches
+_OUT_OF_MEMORY = "ran out of memory"
 
 
-def rehearse(step: Step, data: PackedSplit, frozen: bool) -> list[str]:
-    """Changes no weight, and returns the plan's lines. All ranks must call this."""
-    model = MemoryModel(step.network, step.settings)
-    largest = max(data.shapes, key=lambda x: model.estimate(x, data.cache is not None).total)
-    if step.settings.sharded:
-        # Ranks exchange weights in a step, so one that has failed cannot try again or tell them.
-        if not _fits(step, data, largest, frozen):
-            raise _too_large(step, data, largest, largest.rows // 2, tried=False)
-    else:
-        rows = largest.rows
-        while rows and not _fits(step, data, largest._replace(rows=rows), frozen):
-            rows = 3 * rows // 4
-        if (rows := min(step.parallel.gather(rows))) < largest.rows:
-            raise _too_large(step, data, largest, rows, tried=True)
-    peak = f"{(step.backend.peak_memory() or 0) / 1e9:.1f} GB"
-    if not step.optimizer.replayable:
-        peak += f", without the state of {step.optimizer.name}"
-    lines = [f"the largest step was rehearsed, and took {peak}", *step.describe()]
-    step.release()
+class Workload(NamedTuple):
+    """What a run will ask of its step."""
+
+    training: PackedSplit
+    validation: Sequence[PackedSplit]
+    phases: Sequence[bool]  # whether the encoder is frozen in each; the run starts in the last
+    validate: Program
+
+    @property
+    def splits(self) -> list[PackedSplit]:
+        return [self.training, *self.validation]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [shape for data in self.splits for shape in data.shapes]
+
+
+class Fault(NamedTuple):
+    text: str  # follows the name of what failed
+    data: PackedSplit
+    shape: Shape
+
+
+def rehearse(step: Step, work: Workload) -> list[str]:
+    """Drops whatever fails, down to the plain step, and returns the plan's lines on that.
+
+    It changes no weight. All ranks must call it, and end with the same kind of step.
+    """
+    lines, kernels = [], step.backend.kernels
+    while fault := first_fault(step, work):
+        if fault.text == _OUT_OF_MEMORY and not (step.compiled and step.settings.compile is None):
+            raise _advice(step, fault)
+        if step.compiled:
+            warn_of_fallback(f"model.compile {fault.text}", "uncompiled")
+            step.set_compiled(False)
+            lines.append("step: not compiled, as that failed its check")
+        else:
+            warn_of_fallback(f"flex attention {fault.text}", "with SDPA")
+            kernels.flex_shapes = frozenset()
+            lines.append("attention: SDPA with a dense mask after all, as flex failed in the step")
     return lines
 
 
-def _fits(step: Step, data: PackedSplit, shape: Shape, frozen: bool) -> bool:
-    gc.collect()  # a failed try's tensors
+def first_fault(step: Step, work: Workload) -> Fault | None:
+    """Rehearses all steps, the largest first, until one fails on any rank."""
     step.backend.forget_peak()
+    model, data = MemoryModel(step.network, step.settings), work.training
+    shapes = sorted(data.shapes, key=lambda x: -model.estimate(x, data.cache is not None).total)
+    for frozen in work.phases:
+        if text := _on_all_ranks(step, functools.partial(step.prepare, frozen)):
+            return Fault(text, data, shapes[0])
+        for shape in shapes:
+            if text := _on_all_ranks(step, functools.partial(_update, step, data, shape)):
+                return Fault(text, data, shape)
+    step.release()  # as a run does before it validates
+    for data in work.validation:
+        for shape in data.shapes:
+            if text := _on_all_ranks(step, functools.partial(_validation, step, work, data, shape)):
+                return Fault(text, data, shape)
+    return None
+
+
+def _on_all_ranks(step: Step, action: Callable[[], str | None]) -> str | None:
+    """Returns the first rank's fault, if any has one."""
+    text = _fault_of(step, action)
+    if text and step.settings.sharded:
+        return text  # the others wait for this rank's weights, and cannot be told
+    return next(filter(None, step.parallel.gather(text)), None)
+
+
+def _fault_of(step: Step, action: Callable[[], str | None]) -> str | None:
     try:
-        step.prepare(frozen)
-        audio, targets = step.upload_rows(*_made_up_batch(step, data, shape))
-        if step.compiled and not step.settings.sharded:
-            _check_compiled(step, audio, shape)
-        step.rehearse(audio, targets)
+        return action()
     except torch.OutOfMemoryError:
-        return False
-    except torch._dynamo.exc.TorchDynamoException as error:
-        if not step.compiled or step.settings.sharded:
+        text = _OUT_OF_MEMORY
+    except Exception as error:  # compilers and drivers raise errors of every kind
+        if step.settings.sharded or not (step.compiled or step.backend.kernels.flex_shapes):
             raise
-        _stop_compiling(step, f"failed ({first_line(error)})")
-    else:
-        return True
-    return _fits(step, data, shape, frozen)
+        text = f"failed ({first_line(error)})"
+    gc.collect()  # the failed try's tensors
+    return text
 
 
-def _stop_compiling(step: Step, fault: str) -> None:
-    warn_of_fallback(f"model.compile {fault}", "uncompiled")
-    step.set_compiled(False)
+def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
+    (batch,) = made_up_batches(step, data, [shape])
+    if step.compiled and not step.settings.sharded and (fault := _gradient_fault(step, batch)):
+        return fault
+    # A second batch runs beside the gradients of the first.
+    step.rehearse([batch] * (1 + step.settings.accumulates))
+    return None
 
 
-@torch.no_grad()
-def _check_compiled(step: Step, audio: PackedAudio, shape: Shape) -> None:
-    """By the logits, without masks, which the compiler draws in its own way.
-
-    A real model's gradient can differ by half between two sound ways of rounding to bf16.
-    """
-    used, results = Layout.of(audio.starts, audio.lengths, shape.frames).used, []
+def _validation(step: Step, work: Workload, data: PackedSplit, shape: Shape) -> str | None:
+    ((audio, targets),) = made_up_batches(step, data, [shape])
     step.network.eval()
     try:
-        for compiled in (False, True):
-            step.set_compiled(compiled)
-            with step.backend.autocast(step.settings.dtype):
-                results.append([torch.where(used[..., None], step.network(audio), 0)])
+        step.backend.to_host(work.validate(audio, targets))
+        if not step.compiled or step.settings.sharded:
+            return None
+        used = Layout.of(audio.starts, audio.lengths, shape.frames).used
+        with torch.no_grad(), step.backend.autocast(step.settings.dtype):
+            found = step.network(audio)[used]
+            with _uncompiled(step):
+                expected = step.network(audio)[used]
     finally:
         step.network.train()
+    return excess(largest_error([found], [expected]), _LOGITS_TOLERANCE)
+
+
+def _gradient_fault(step: Step, batch: Rows) -> str | None:
+    """Compares every weight's gradient with the plain step's, under the same masks.
+
+    Some weights of a real model get very different gradients from two sound ways of rounding. How
+    different is measured, by the plain step on an input that is nudged by one rounding.
+    """
+    with step.fixed_draws():
+        with _uncompiled(step):
+            with step.gradients_of([batch]) as gradients:
+                expected = {name: x.to("cpu", copy=True) for name, x in gradients.items()}
+
+            def errors(batch: Rows) -> Tensor:
+                with step.gradients_of([batch]) as gradients:
+                    found = (gradients.get(name, 0 * x) for name, x in expected.items())
+                    return errors_of_each(found, list(expected.values()))
+
+            allowed = _TOLERANCE + _ROUNDINGS * errors(_nudged(batch, step.settings.dtype))
+        found = errors(batch)
+    worst = int((found / allowed).nan_to_num(0).argmax())
+    fault = excess(float(found[worst]), float(allowed[worst]))
+    return fault and f"{fault}, in the gradient of {list(expected)[worst]}"
+
+
+@contextlib.contextmanager
+def _uncompiled(step: Step) -> Iterator[None]:
+    step.set_compiled(False)
+    try:
+        yield
+    finally:
         step.set_compiled(True)
-    if fault := excess(largest_error(results[1], results[0]), _TOLERANCE):
-        _stop_compiling(step, fault)
 
 
-def _made_up_batch(
-    step: Step, data: PackedSplit, shape: Shape
-) -> tuple[PackedAudio, PackedTargets]:
-    """Rows full of noise, in two clips where they may be. Memory depends on the shape alone."""
-    random, encoder = np.random.default_rng(0), data.batching.encoder
-    clips = min(2, shape.slots, shape.frames // (1 + encoder.gap))
-    frames = shape.frames // clips - encoder.gap
-    size = (frames - 1) * encoder.hop + encoder.receptive_field
-    waves = 0.1 * random.standard_normal((shape.rows, clips, size), np.float32)
-    audio = collate_audio([list(row) for row in waves], shape, encoder, normalize=False)
-    count = min(shape.labels // clips, frames // 2)
-    labels = random.integers(1, step.network.proj.out_features, (shape.rows, clips, count))
-    targets = collate_targets([list(row) for row in labels], audio, shape)
-    if data.cache is not None:
-        noise = random.standard_normal((shape.rows, shape.frames, data.cache.width), np.float32)
-        features = torch.from_numpy(noise).to(data.cache.dtype)
-        audio = PackedAudio(None, audio.starts, audio.lengths, features=features)
-    return audio, targets
+def _nudged(batch: Rows, dtype: torch.dtype) -> Rows:
+    audio, targets = batch
+    name = "samples" if audio.features is None else "features"
+    values, size = getattr(audio, name), max(torch.finfo(dtype).eps, 2**-10)  # or TF32's
+    signs = torch.randn(values.shape, generator=torch.Generator().manual_seed(0)).sign()
+    return audio._replace(**{name: (values * (1 + size * signs.to(values))).to(values)}), targets
+
+
+def made_up_batches(step: Step, data: PackedSplit, shapes: Sequence[Shape]) -> list[Rows]:
+    """Makes a batch of noise for each shape, in the lengths and with the labels of real clips."""
+    random, encoder, batches = np.random.default_rng(0), data.batching.encoder, []
+    for shape in shapes:
+        shape = shape._replace(rows=shape.rows * step.backend.device_count())
+        frames = data.frames_at(np.arange(len(data.split)), data.speeds.max(0))
+        fitting = data.packed & (frames + encoder.gap <= shape.frames)
+        clips = random.choice(np.flatnonzero(fitting), _SAMPLE)
+        sizes = frames[clips], data.label_counts[clips]
+        packing = pack(*sizes, [shape], encoder.gap, 0, data.batching.max_clips)
+        _, chosen = packing[int(random.integers(len(packing))) // 2]  # the last ones are not full
+        rows = [clips[row].tolist() for row in chosen]
+        audio = _noise([frames[row].tolist() for row in rows], shape, data, random)
+        labels = [[data.split.labels(x) if data.has_loss[x] else None for x in row] for row in rows]
+        batches.append(step.upload_rows(audio, collate_targets(labels, audio, shape)))
+    return batches
+
+
+def _noise(
+    rows: list[list[int]], shape: Shape, data: PackedSplit, random: np.random.Generator
+) -> PackedAudio:
+    encoder = data.batching.encoder
+    if data.cache is None:
+        sizes = [[(n - 1) * encoder.hop + encoder.receptive_field for n in row] for row in rows]
+        waves = [[0.1 * random.standard_normal(n, np.float32) for n in row] for row in sizes]
+        return collate_audio(waves, shape, encoder, normalize=False)
+    noise = random.standard_normal((shape.rows, shape.frames, data.cache.width), np.float32)
+    starts, lengths = map(torch.from_numpy, lay_out(rows, shape, encoder))
+    return PackedAudio(None, starts, lengths, features=torch.from_numpy(noise).to(data.cache.dtype))
+
+
+def _advice(step: Step, fault: Fault) -> InputError:
+    """Tries fewer rows, for a batch that is known to fit."""
+    _, data, shape = fault
+    if not data.training:
+        return InputError(
+            f"The {step.backend.describe()} ran out of memory in a rehearsal of validating on "
+            f"{data.name}, {shape.rows} x {shape.frames} frames. No update was made. To go on, set "
+            "dataset.max_tokens_valid to less than "
+            f"{shape.rows * shape.frames * data.batching.encoder.hop}."
+        )
+    if step.settings.sharded:  # ranks exchange weights in a step, so none can try again alone
+        return _too_large(step, data, shape, shape.rows // 2, tried=False)
+    rows = 3 * shape.rows // 4
+    while rows and _on_all_ranks(
+        step, functools.partial(_update, step, data, shape._replace(rows=rows))
+    ):
+        rows = 3 * rows // 4
+    return _too_large(step, data, shape, rows, tried=True)
 
 
 def _too_large(step: Step, data: PackedSplit, shape: Shape, rows: int, tried: bool) -> InputError:

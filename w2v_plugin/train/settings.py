@@ -26,7 +26,7 @@ class Settings:
     devices: int = 1
     rank: int = 0  # of this process; one process drives all XLA devices
     strategy: str = "pytorch_ddp"  # or legacy_ddp, or fully_sharded
-    compiled: bool = False
+    compile: bool | None = False  # None leaves it to `train.compiling`
     seed: int = 1
     accumulates: bool = False  # whether an update can have several batches a device
     sentence_avg: bool = True  # average over clips, and not over labels
@@ -41,11 +41,7 @@ class Settings:
         return self.strategy == "fully_sharded" and self.devices > 1
 
     @property
-    def compiles_shapes(self) -> bool:
-        return self.backend.compiles_shapes or self.compiled
-
-    @property
-    def graphed(self) -> bool:
-        """Whether the update is laid out for `Backend.record`. No check decides it: ranks agree."""
-        wanted = self.compiled and wanted_kernels() != "plain"
+    def may_record(self) -> bool:
+        """Whether a compiled update is for `Backend.record`. No check decides it: ranks agree."""
+        wanted = self.compile is not False and wanted_kernels() != "plain"
         return wanted and self.backend.records_graphs and not self.sharded

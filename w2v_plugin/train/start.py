@@ -2,34 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
+from w2v_plugin.backends.base import Program
 from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.train import plan
+from w2v_plugin.train.compiling import Length, decide
 from w2v_plugin.train.features import Features
 from w2v_plugin.train.kernels import choose_kernels
-from w2v_plugin.train.rehearsal import rehearse
+from w2v_plugin.train.rehearsal import Workload, rehearse
 from w2v_plugin.train.step import Step
+
+_FROZEN_SHARE = 1 / 3  # of an update's work, when only the output layer has a backward pass
 
 
 def start(
     step: Step,
     features: Features,
-    epochs: Epochs,
-    validation: Sequence[PackedSplit],
+    loaders: Sequence[Epochs],
+    validate: Program,
     schedule: plan.Schedule,
-    frozen: bool,
+    done: int,
+    replan: Callable[[PackedSplit], PackedSplit] | None,
 ) -> None:
-    splits = [epochs.data, *validation]
-    cached = features.choose(splits)
-    plan.show_plan(step, epochs, schedule, frozen)
+    """Plans and checks a run that has made `done` updates. The first loader is for training.
+
+    With `replan`, which `compiling.decide` takes, it is still open whether the step is compiled.
+    """
+    (training, *validation), backend = (x.data for x in loaders), step.backend
+    left = schedule.updates_left(loaders[0], done)
+    frozen = min(left, max(0, schedule.freeze_updates - done))
+    phases = [False] * (left > frozen or not frozen) + [True] * bool(frozen)
+    work = Workload(training, validation, phases, validate)
+
+    cached = features.choose(work.splits)
+    plan.show_plan(step, loaders[0], schedule, bool(frozen))
     plan.show_validation_plan(validation, schedule)
     plan.show(cached)
-    shapes = [(shape.rows, shape.frames) for data in splits for shape in data.shapes]
-    plan.show(choose_kernels(step.parallel, shapes))
-    if step.backend.reports_full_memory:
-        never_unfreezes = frozen and 0 < schedule.max_update <= schedule.freeze_updates
-        plan.show(rehearse(step, epochs.data, frozen=never_unfreezes))
-    for data in splits:
-        features.fill(data, epochs.workers)
+    plan.show(choose_kernels(step.parallel, work.shapes, step.compiled))
+    if step.settings.compile is None and not replan and not backend.compiles_shapes:
+        plan.show([f"step: {'compiled' if step.compiled else 'plain'}, as before the resume"])
+    if backend.reports_full_memory or backend.compiles_shapes or step.compiled:
+        plan.show(rehearse(step, work))
+    peak = backend.peak_memory()
+    if replan:
+        updates = left - (1 - _FROZEN_SHARE) * frozen
+        length = Length(updates, schedule.batches_an_update, schedule.most_seconds or math.inf)
+        winner, text = decide(step, work, length, replan)
+        plan.show([text])
+        for loader, data in zip(loaders, winner.splits if winner else (), strict=False):
+            peak = backend.peak_memory()
+            if data.shapes != loader.data.shapes:
+                loader.reshape(data)
+                plan.show_shapes(data)
+    if backend.reports_full_memory:
+        without = "" if step.optimizer.replayable else f", without {step.optimizer.name}'s state"
+        plan.show([f"every step was rehearsed, and took {(peak or 0) / 1e9:.1f} GB{without}"])
+    plan.show(step.describe())
+    for data in work.splits:
+        features.fill(data, loaders[0].workers)

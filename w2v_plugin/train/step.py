@@ -7,7 +7,9 @@ the device, and the host never waits for it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,11 +20,20 @@ from torch import Tensor
 from w2v_plugin.backends.base import Graphs, Program
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
+from w2v_plugin.nn.attention import SelfAttention
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.transforms import compile_regions, train_only, uncompile_regions
-from w2v_plugin.train.gradients import FlatGradients, Gradients, StackedGradients
+from w2v_plugin.train.gradients import (
+    BucketedGradients,
+    FlatGradients,
+    Gradients,
+    StackedGradients,
+)
 from w2v_plugin.train.kernels import allow_every_shape
 from w2v_plugin.train.optimizer import Optimizer
+from w2v_plugin.train.parallel import OwnSums
+
+Rows = tuple[PackedAudio, PackedTargets]
 
 
 def clip_losses(logits: Tensor, targets: PackedTargets) -> Tensor:
@@ -44,24 +55,24 @@ class Step:
         self.settings = settings = self.parallel.settings
         self.backend, self.network = settings.backend, self.parallel.network
         self.clip_losses = clip_losses
-        # A traced graph and other ranks need every layer.
-        alone = settings.devices == 1 and not settings.compiles_shapes
-        self.network.w2v_model.skips_dropped_layers = alone
-        self.compiled = settings.compiled  # until that fails its check
+        self.compiled = False  # see `set_compiled`
         self._regions = [*self.network.regions(), (self, "clip_losses")]
-        if self.compiled:
-            allow_every_shape()
-            compile_regions(self._regions)
-        self._in_one_piece = optimizer.replayable and not (settings.accumulates or settings.graphed)
-        self._loss_on_device = reads_lengths_on_device(self.backend.device)
-        self._loss = self.backend.place(self.backend.upload(torch.zeros(1)))  # summed so far
+        in_pieces = settings.accumulates or settings.may_record
+        self._in_one_piece = optimizer.replayable and not in_pieces
+        self._loss = self._zero()  # summed so far
         scaling = settings.loss_scaling
         # The loss scale, and the updates since it changed.
         self._scale = self.backend.upload(torch.tensor([scaling.start if scaling else 1.0, 0.0]))
+        self._gradients = Gradients(optimizer)
         self._graphs: list[Graphs] = []
+        self._graph_fault: str | None = None
+        self._arranged = False  # for the trained weights, and for `compiled`
         self._frozen: bool | None = None
         # An error now leaves some weights updated. A replay that fails leaves none readable.
         self.half_applied = False
+
+    def _zero(self) -> Tensor:
+        return self.backend.place(self.backend.upload(torch.zeros(1)))
 
     def __call__(self, batches: Sequence[Batch], number: int) -> Outcome:
         """Makes update `number`, at the optimizer's present learning rate."""
@@ -76,24 +87,26 @@ class Step:
         else:
             losses = []
             for place, batch in enumerate(batches):
-                with self.parallel.accumulating(more_to_come=place + 1 < len(batches)):
+                with self._accumulating(more_to_come=place + 1 < len(batches)):
                     seed = self._seed(number, place)
                     losses += self._run_accumulate(batch.audio, batch.targets, seed)
-            self.parallel.add_up([*self._gradients.tensors, self._loss])
+            self._gradients.add_up(self._loss)
             (figures,) = self._run_apply(numbers)
         self.optimizer.advance()
         self.half_applied = False
         return Outcome(figures, losses, size)
+
+    def _accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
+        self._gradients.expect(more_to_come)
+        return self.parallel.accumulating(more_to_come)
 
     def upload(self, batch: Batch) -> Batch:
         """Safe in the loader's threads."""
         audio, targets = self.upload_rows(batch.audio, batch.targets)
         return replace(batch, audio=audio, targets=targets)
 
-    def upload_rows(
-        self, audio: PackedAudio, targets: PackedTargets
-    ) -> tuple[PackedAudio, PackedTargets]:
-        if self._loss_on_device:
+    def upload_rows(self, audio: PackedAudio, targets: PackedTargets) -> Rows:
+        if reads_lengths_on_device(self.backend.device):
             return self.backend.upload_rows((audio, targets))
         return self.backend.upload_rows(audio), targets
 
@@ -103,46 +116,80 @@ class Step:
         return self.backend.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def prepare(self, frozen: bool) -> None:
-        """Call before each update. It acts when the set of trained weights changes."""
-        if frozen == self._frozen:
-            return
-        train_only(self.network, self.network.trained_weights(frozen))
-        if self.compiled and self._frozen is not None:
-            # Dynamo does not notice this change, and would go on with graphs that train nothing.
-            torch.compiler.reset()
+        """Call before each update, on all ranks. It acts when the trained weights change."""
+        if frozen != self._frozen:
+            train_only(self.network, self.network.trained_weights(frozen))
+            self._disarrange()
+            self.parallel.rewrap()
+            self.optimizer.prepare()
+            self._frozen = frozen
+        self._arrange()
+
+    def set_compiled(self, compiled: bool) -> None:
+        """What has been compiled once stays in the compiler's cache."""
+        if compiled != self.compiled:
+            allow_every_shape()
+            self.backend.kernels.draws.add_switch(self.backend.device)
+            (compile_regions if compiled else uncompile_regions)(self._regions)
+            self.compiled = compiled
+            self._disarrange()
+
+    @property
+    def skips_dropped_layers(self) -> bool:
+        """A traced graph and other ranks need every layer."""
+        traced = self.backend.compiles_shapes or self.compiled or self.settings.compile
+        return self.settings.devices == 1 and not traced
+
+    def _disarrange(self) -> None:
+        """Frees the gradients and the graphs, before others take their place."""
         self.release()
-        self.parallel.rewrap()
-        self.optimizer.prepare()
-        # Between captured pieces the gradients are state, so one piece serves every batch.
-        stacked = self.backend.compiles_shapes and not self._in_one_piece
-        kind = (
-            FlatGradients if self.settings.graphed else StackedGradients if stacked else Gradients
-        )
-        self._gradients = kind(self.optimizer)
+        self._graph_fault = self._fault_of_graphs()
+        self._gradients.close()
+        self._gradients, self._graphs, self._arranged = Gradients(self.optimizer), [], False
+        self._run_accumulate: Program = self._accumulate
+        self._run_apply: Program = self._apply
+
+    def _arrange(self) -> None:
+        """Lays the gradients out, and captures the update."""
+        if self._arranged:
+            return
+        self.network.w2v_model.skips_dropped_layers = self.skips_dropped_layers
+        graphed = self.compiled and not self._why_no_graphs()
+        if isinstance(self.parallel, OwnSums):
+            self._gradients = BucketedGradients(self.optimizer)
+        elif graphed:
+            self._gradients = FlatGradients(self.optimizer)
+        elif self.backend.compiles_shapes and not self._in_one_piece:
+            # Between captured pieces the gradients are state, so one piece serves every batch.
+            self._gradients = StackedGradients(self.optimizer)
         sums = [self._loss, *self._gradients.tensors]
         state = [*self.network.parameters(), *self.optimizer.tensors(), self._scale, *sums]
         self.backend.begin_steps()
         self._run_whole = self.backend.capture(self._whole, state)
         self._run_accumulate = self.backend.capture(self._accumulate, state)
         self._run_apply = self.backend.capture(self._apply, state, self.optimizer.replayable)
-        self._graphs = []
-        if self.settings.graphed and not self._why_no_graphs():
-            self._run_accumulate = self._record(self._accumulate, sums)
+        if graphed:
+            self._run_accumulate = passes = self._record(self._accumulate, sums)
+            if isinstance(self._gradients, BucketedGradients):
+                self._gradients.graphs = passes
             if self.optimizer.replayable:
                 self._run_apply = self._record(self._apply, state)
-        self._frozen = frozen
+        self._arranged = True
 
     def _why_no_graphs(self) -> str | None:
         if self.settings.sharded:
             return "fully_sharded exchanges weights inside the step"
-        if not self._loss_on_device:
+        if not (self.settings.may_record and reads_lengths_on_device(self.backend.device)):
             return "torch's CTC reads lengths on the host"
         # It saves the generator's state, which 2.9 refuses to tell (pytorch issue 162504).
         if self.network.regularisation.checkpoint_activations and torch.__version__ < "2.10":
             return "recording model.checkpoint_activations needs torch 2.10"
-        return next((graphs.fault for graphs in self._graphs if graphs.fault), None)
+        return self._fault_of_graphs()
 
-    def _record(self, function: Program, edited: Sequence[Tensor]) -> Program:
+    def _fault_of_graphs(self) -> str | None:
+        return next((graphs.fault for graphs in self._graphs if graphs.fault), self._graph_fault)
+
+    def _record(self, function: Program, edited: Sequence[Tensor]) -> Graphs:
         self._graphs.append(self.backend.record(function, edited))
         return self._graphs[-1]
 
@@ -151,41 +198,75 @@ class Step:
         for graphs in self._graphs:
             graphs.release()
 
-    def set_compiled(self, compiled: bool) -> None:
-        """What has been compiled once stays in the compiler's cache."""
-        if compiled != self.compiled:
-            (compile_regions if compiled else uncompile_regions)(self._regions)
-            self.compiled = compiled
-            self.release()
-
-    def rehearse(self, audio: PackedAudio, targets: PackedTargets) -> None:
-        """The passes of an update in which no layer is dropped. Nothing is kept of them."""
-        model = self.network.w2v_model
-        skips, model.skips_dropped_layers = model.skips_dropped_layers, False
-        try:
-            with self.parallel.accumulating(more_to_come=True):
-                # A second batch runs beside the gradients of the first.
-                for place in range(1 + self.settings.accumulates):
-                    self._run_accumulate(audio, targets, self._seed(0, place))
-            self.backend.wait()
-        finally:
-            model.skips_dropped_layers = skips
-            self._gradients.clear()
-            self._loss.zero_()
-
     def describe(self) -> list[str]:
         """The plan's lines on how a rehearsed update runs."""
         lines, name = [], self.optimizer.name
-        if self.settings.compiled and not self.compiled:
-            lines.append("step: not compiled, as that failed its check")
-        if self.settings.compiled:
+        if self.compiled and self.backend.records_graphs:
             reason = self._why_no_graphs()
             lines.append(
                 f"step: no graph, as {reason}" if reason else "step: replayed as CUDA graphs"
             )
-        if not self.optimizer.replayable:
+        if self.backend.reports_full_memory and not self.optimizer.replayable:
             lines.append(f"step: the host waits in each update for {name}; only adam is fused")
         return lines
+
+    # Before a run
+
+    def rehearse(self, batches: Sequence[Rows]) -> None:
+        """Runs the passes of an update that changes nothing, and waits for them.
+
+        Where the optimizer is compiled too, it runs, and skips the update for its NaN.
+        """
+        if not self.backend.compiles_shapes:
+            with self.gradients_of(batches):
+                return self.backend.wait()
+        self._arrange()
+        numbers = self.backend.upload(torch.tensor([math.nan, *self.optimizer.rates()]))
+        if self._in_one_piece:
+            results = self._run_whole(*batches[0], self._seed(0, 0), numbers)
+        else:
+            results = self._run_accumulate(*batches[0], self._seed(0, 0))
+            if self.optimizer.replayable:
+                results = self._run_apply(numbers)
+            else:  # it would count the update, so the sums are made anew instead
+                self._loss = self._zero()
+                self._disarrange()
+        self.half_applied = False
+        self.backend.to_host(results)
+
+    @contextlib.contextmanager
+    def fixed_draws(self) -> Iterator[None]:
+        """Within the block the plain and the compiled step have the same masks.
+
+        Attention draws inside torch's kernel, so its dropout is off.
+        """
+        layers = [x for x in self.network.modules() if isinstance(x, SelfAttention)]
+        try:
+            for layer in layers:
+                layer.dropout_rate = 0.0
+            with self.backend.kernels.draws.fixed():
+                yield
+        finally:
+            for layer in layers:
+                layer.dropout_rate = self.network.regularisation.attention_dropout
+            self._disarrange()  # so that the graphs are checked with random masks too
+
+    @contextlib.contextmanager
+    def gradients_of(self, batches: Sequence[Rows]) -> Iterator[dict[str, Tensor]]:
+        """Lends this rank's gradients of some batches, by name, with no layer skipped."""
+        self._arrange()
+        model = self.network.w2v_model
+        model.skips_dropped_layers = False
+        try:
+            with self._accumulating(more_to_come=True):
+                for place, batch in enumerate(batches):
+                    self._run_accumulate(*batch, self._seed(0, place))
+                pairs = zip(self.optimizer.weights, self._gradients.take(), strict=True)
+                yield {weight.name: gradient for weight, gradient in pairs if gradient is not None}
+        finally:
+            model.skips_dropped_layers = self.skips_dropped_layers
+            self._gradients.clear()
+            self._loss.zero_()
 
     # The captured functions
 

@@ -27,6 +27,7 @@ def _upload_stream(device: torch.device) -> torch.cuda.Stream:
 class Cuda(Backend):
     kernels = CudaKernels()
     records_graphs = reports_full_memory = runs_from_any_thread = True
+    compile_gain = 0.3  # an estimate: Python launches a step more slowly than a large GPU runs it
     frame_multiple = 16  # or SDPA pads its mask again in every layer
 
     @classmethod

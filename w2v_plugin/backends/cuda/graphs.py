@@ -13,13 +13,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from w2v_plugin.backends.base import Graphs, Program, shapes_of, tensors_of
-from w2v_plugin.backends.tuning import excess, first_line, largest_error, warn_of_fallback
+from w2v_plugin.backends.tuning import errors_of_each, excess, first_line, warn_of_fallback
 
-_SAMPLE = 2**16  # elements of each tensor that the check compares
+_FOLD = 4093  # sums that stand for a tensor in the check; a prime, so that they cut across rows
 _TOLERANCE = 0.05  # some backward kernels add in an order that varies, in half precision
 _AHEAD = 4  # replays that may be queued: each keeps a batch on the device
 
@@ -37,8 +38,13 @@ class _Graph(NamedTuple):
         return [output.clone() for output in self.outputs]
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].to("cpu", copy=True)
+def _folded(tensor: Tensor) -> Tensor:
+    """Shrinks a tensor to a few sums, in which every element counts.
+
+    An overflow in fp16 is no fault, so what is not finite counts as zero.
+    """
+    flat = tensor.detach().flatten().float().nan_to_num(0, 0, 0)
+    return F.pad(flat, (0, -len(flat) % _FOLD)).view(-1, _FOLD).sum(0)
 
 
 @functools.cache
@@ -57,6 +63,7 @@ class CudaGraphs(Graphs):
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
         self._checked: set[tuple[Any, ...]] = set()
         self._queued: deque[torch.cuda.Event] = deque()
+        self._marks: dict[int, tuple[torch.cuda.Event, Tensor]] = {}
         self._all.add(self)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
@@ -79,6 +86,27 @@ class CudaGraphs(Graphs):
             self._queued.pop().synchronize()
         self._graphs.clear()
 
+    def mark(self, number: int, final: Tensor) -> None:
+        """An external event becomes a node of the graph, for which other streams can wait."""
+        if number not in self._marks:
+            self._marks[number] = torch.cuda.Event(external=True), final
+        self._marks[number][0].record()
+
+    @contextlib.contextmanager
+    def after(self, number: int) -> Iterator[None]:
+        _side_stream(self._device).wait_event(self._marks[number][0])
+        with torch.cuda.stream(_side_stream(self._device)):
+            yield
+
+    def _marks_hold(self) -> bool:
+        """Whether work that waits for a mark of the last call finds its tensor finished."""
+        early = []
+        for number, (_, final) in self._marks.items():
+            with self.after(number):
+                early.append(_folded(final))
+        torch.cuda.synchronize(self._device)
+        return all(map(torch.equal, early, (_folded(final) for _, final in self._marks.values())))
+
     def _check(self, shapes: tuple[Any, ...], arguments: Any) -> list[Tensor] | None:
         """The call's results, or None with the state as it was."""
         self.release()  # or a plain call would need as much memory again beside the graphs
@@ -91,9 +119,8 @@ class CudaGraphs(Graphs):
                 tensor.detach().copy_(old)
 
         def effects(results: list[Tensor]) -> list[Tensor]:
-            """An overflow in fp16 is no fault, so what is not finite counts as zero."""
-            changes = (_sample(x) - _sample(y) for x, y in zip(self._state, before, strict=True))
-            return [x.nan_to_num(0, 0, 0) for x in (*map(_sample, results), *changes)]
+            changes = (x - y.to(x.device) for x, y in zip(self._state, before, strict=True))
+            return [*map(_folded, results), *map(_folded, changes)]
 
         for _ in range(2):  # the first call compiles and tunes, which may draw random numbers
             with self._aside():
@@ -102,7 +129,9 @@ class CudaGraphs(Graphs):
         self._record(shapes, arguments)
         if not self.fault:
             results = self._graphs[shapes].run(arguments)
-            if not (fault := excess(largest_error(effects(results), expected), _TOLERANCE)):
+            fault = None if self._marks_hold() else "signals a gradient before it is finished"
+            error = float(errors_of_each(effects(results), expected).max())
+            if not (fault := excess(error, _TOLERANCE) or fault):
                 self._checked.add(shapes)
                 return results
             self._give_up(fault)

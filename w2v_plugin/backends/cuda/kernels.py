@@ -18,6 +18,8 @@ def _leading_bits(x: Tensor) -> Tensor:
 
 class CudaKernels(Kernels):
     compiles_flex = True
+    # An estimate: with a mask there is no flash kernel, and each head reads T x T values.
+    dense_attention_price = 4.0
 
     def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
         """Under TF32, three products of parts give what one would in fp32."""
@@ -28,13 +30,11 @@ class CudaKernels(Kernels):
         parts = torch.cat([high, windows - high, windows], -1)
         return parts @ torch.cat([high_weight, high_weight, weight - high_weight], -1).t()
 
-    def attend_densely(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
         """Never by cuDNN, which from the H100 on is torch's choice for a masked attention.
 
         It is reported to give NaN gradients where a row's scores are all far below zero, as in
         this model's last layers (pytorch issue 196678).
         """
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            return super().attend_densely(query, key, value, mask, p)
+            return super().attend(query, key, value, mask, p)

@@ -60,9 +60,9 @@ class BertArchitecture(BaseArchitecture):
     def features(self, clip: np.ndarray) -> np.ndarray:
         return filterbanks(clip, self.bands)
 
-    def row_cost(self, frames: Any, slots: Any) -> Any:
+    def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
         linear = self.dim * (7 * self.dim + 4 * self.ffn_dim)
         frames = frames * self.stride
-        attention = self.dim * 4.0 * frames  # the bias costs as much again as the products
+        attention = self.dim * 4.0 * frames * attended  # the bias doubles the products' cost
         spaced = frames + slots * (self.taps - 1)
         return frames + (frames * attention + spaced * self.dim * self.taps) / linear

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -56,6 +58,11 @@ class RelativeAttention(SelfAttention):
 
     def bias(self, x: Tensor, query: Tensor, *shared: Tensor) -> BandBias:
         return self.distance_embedding(query)
+
+    def random_bias(self, rows: int, frames: int, draw: Callable[..., Tensor]) -> BandBias:
+        table = self.distance_embedding
+        scores = draw(rows, frames, self.heads, len(table.weight))
+        return BandBias((scores - scores[..., :1]).to(compute_type(scores)), table.left)
 
 
 class _Pointwise(nn.Conv1d):

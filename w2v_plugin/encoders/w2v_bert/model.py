@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v_plugin.backends.kernels import without_autocast
+from w2v_plugin.backends.kernels import compute_type, without_autocast
 from w2v_plugin.encoders.encoder import Encoder
 from w2v_plugin.encoders.w2v_bert import filterbank
 from w2v_plugin.encoders.w2v_bert.config import BertArchitecture
@@ -73,6 +73,7 @@ class Bert(Encoder):
     def embed(self, features: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Tensor, Layout]:
         layout = Layout.of(starts * self.architecture.stride, lengths, features.shape[1])
         x = self.masked(self.post_extract_proj(self.layer_norm(features)), layout)
+        layout = layout.for_attention(compute_type(x), biased=True)
         return dropout(x, self.regularisation.dropout, self.training), layout
 
     def regions(self) -> list[tuple[nn.Module, str]]:

@@ -86,10 +86,10 @@ class Architecture(BaseArchitecture):
         values, vectors = np.linalg.eigh(covariance)
         return [mean, vectors * np.sqrt(values.clip(min=0))]
 
-    def row_cost(self, frames: Any, slots: Any) -> Any:
+    def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
         """In units of one frame's pass through the linear layers and the extractor."""
         linear = self.layers * self.dim * (4 * self.dim + 2 * self.ffn_dim) * 1.2
-        attention = self.layers * self.dim * 2.0 * frames
+        attention = self.layers * self.dim * 2.0 * frames * attended
         positional = self.dim**2 // self.pos_groups * self.pos_kernel
         spaced = frames + (slots - 1) * (self.pos_kernel // 2)
         return frames + (frames * attention + spaced * positional) / linear

@@ -61,8 +61,7 @@ class Wav2Vec(Encoder):
         x = x + F.gelu(self.encoder.pos_conv[0](x, layout))
         if not self.architecture.pre_norm:
             x = self.encoder.layer_norm(x)
-        if not self.architecture.biased:
-            layout = layout.for_attention(compute_type(x))
+        layout = layout.for_attention(compute_type(x), self.architecture.biased)
         return dropout(x, self.regularisation.dropout, self.training), layout
 
     def regions(self) -> list[tuple[nn.Module, str]]:

@@ -7,6 +7,7 @@ there when LayerDrop or sharding takes that layer away.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -69,6 +70,9 @@ class GatedAttention(SelfAttention):
         update, reset = F.sigmoid(parts.unflatten(3, (2, 4)).sum(-1)).chunk(2, -1)
         gate = update * (reset * self.gru_rel_pos_const[..., 0] - 1) + 2
         return GatedBias(gate, *shared)
+
+    def random_bias(self, rows: int, frames: int, draw: Callable[..., Tensor]) -> GatedBias:
+        return GatedBias(draw(rows, frames, self.heads, 1), draw(2 * frames - 1, self.heads).t())
 
 
 class GatedLayer(TransformerLayer):

@@ -1,0 +1,186 @@
+"""Decides `model.compile=auto`: times the plain and the compiled step, and keeps the faster.
+
+Compiling is tried only in a run that may win its cost back. The times are remembered for the
+device, the model and the shapes, so a later run of the same kind decides from them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from w2v_plugin import __version__
+from w2v_plugin.backends.tuning import wanted_kernels, warn_of_fallback
+from w2v_plugin.batching.batches import PackedSplit
+from w2v_plugin.cache_folder import cache_folder
+from w2v_plugin.checkpoints.atomic import replacing
+from w2v_plugin.errors import InputError
+from w2v_plugin.train.kernels import choose_kernels, why_dense
+from w2v_plugin.train.rehearsal import Workload, first_fault, made_up_batches
+from w2v_plugin.train.step import Step
+
+logger = logging.getLogger("w2v_plugin")
+
+_TIMED_BATCHES, _LEAST_ROUNDS, _LEAST_SECONDS = 3, 2, 1.0
+_TRIAL_BATCHES = 20  # the work of checking and timing
+# To compile an update for one shape, on two cores. A forward pass alone takes about half of it.
+_COMPILE_SECONDS = 60.0
+
+
+class Length(NamedTuple):
+    """What is left of a run."""
+
+    updates: float  # in unfrozen ones; infinite without a limit
+    batches_an_update: int
+    seconds: float  # that `stop_time_hours` allows, or infinite
+
+
+class Times(NamedTuple):
+    """Seconds for the passes of one update, each on the same amount of audio."""
+
+    plain: float
+    compiled: float
+
+    def __str__(self) -> str:
+        plain, compiled = (f"{1000 * seconds:,.0f} ms" for seconds in self)
+        return f"an update's passes take {plain} plain and {compiled} compiled"
+
+
+class Decision(NamedTuple):
+    compiled: Workload | None  # in the compiled step's shapes, if that has won
+    text: str  # for the plan
+
+
+def decide(
+    step: Step, work: Workload, length: Length, replan: Callable[[PackedSplit], PackedSplit]
+) -> Decision:
+    """Leaves the step compiled and rehearsed, or plain. All ranks must call this, and agree.
+
+    `replan` gives a split in the shapes that suit a compiled step.
+    """
+    if reason := next(filter(None, step.parallel.gather(_why_not_tried(step, length))), None):
+        return Decision(None, f"step: plain, as {reason}")
+    path = _place_of(step, work, length)
+    known = step.parallel.gather(_recall(path))[0]
+    remark = ", as measured before" if known else ""
+    if known and known.plain <= known.compiled:
+        return Decision(None, f"step: plain; {known}{remark}")
+    audio = _frames_a_batch(work.training) * length.batches_an_update
+    plain = known.plain if known else audio * _seconds_a_frame(step, work)
+    gain = 1 - known.compiled / known.plain if known else step.backend.compile_gain
+    left, cost = min(plain * length.updates, length.seconds), _cost(work, plain, length)
+    if gain * left < cost:
+        return Decision(
+            None,
+            f"step: plain, as {_minutes(left)} of updates would not repay {_minutes(cost)} of "
+            "compiling" + f"; {known}{remark}" * bool(known),
+        )
+
+    logger.info(f"compiling the step and checking it, which takes about {_minutes(cost)}")
+    trial = work._replace(
+        training=replan(work.training), validation=[replan(data) for data in work.validation]
+    )
+    if set(trial.shapes) - set(work.shapes):
+        choose_kernels(step.parallel, [*trial.shapes, *work.shapes], compiled=True)
+    step.set_compiled(True)
+    if fault := first_fault(step, trial):
+        warn_of_fallback(f"model.compile {fault.text}", "uncompiled")
+        step.set_compiled(False)
+        return Decision(None, "step: plain, as the compiled one failed its check")
+    times = known or Times(plain, audio * _seconds_a_frame(step, trial))
+    if not known and step.settings.rank == 0:
+        _remember(path, times)
+    step.set_compiled(times.compiled < times.plain)
+    if step.compiled:
+        return Decision(trial, f"step: compiled; {times}{remark}")
+    return Decision(None, f"step: plain; {times}")
+
+
+def _why_not_tried(step: Step, length: Length) -> str | None:
+    """The reasons that need no timing."""
+    gain = step.backend.compile_gain
+    if not gain:
+        return "compiling is not tried on this device"
+    if wanted_kernels() == "plain":
+        return "W2V_KERNELS=plain asks"
+    if step.settings.sharded:
+        return "fully_sharded could not go on if compiling failed; model.compile=true tries it"
+    if reason := not why_dense(step.parallel, False) and why_dense(step.parallel, True):
+        return reason
+    if gain * length.updates * length.batches_an_update < _TRIAL_BATCHES:
+        return "the run is too short to repay compiling"
+    return None
+
+
+def _cost(work: Workload, plain: float, length: Length) -> float:
+    """Estimates the seconds that compiling, checking and timing add to the start."""
+    forward_passes = len(work.phases) - 1 + len(work.validation)
+    compiling = _COMPILE_SECONDS * (1 + forward_passes / 2)
+    return compiling + _TRIAL_BATCHES * plain / length.batches_an_update
+
+
+def _minutes(seconds: float) -> str:
+    return f"{seconds / 60:,.1f} min"
+
+
+def _frames_a_batch(data: PackedSplit) -> float:
+    """The mean over an epoch, without padding."""
+    steps = data.steps(0, shuffle=True)
+    return float(steps.frames.sum() / steps.table.size)
+
+
+def _seconds_a_frame(step: Step, work: Workload) -> float:
+    """Times a few batches in an epoch's shapes. The slowest rank counts, and so does padding."""
+    data, steps = work.training, work.training.steps(0, shuffle=True)
+    shapes = [steps.packing[batch][0] for batch in steps.table[:_TIMED_BATCHES, 0]]
+    step.prepare(work.phases[0])
+    batches = made_up_batches(step, data, shapes)
+    rounds: list[float] = []
+    while len(rounds) < _LEAST_ROUNDS or sum(rounds[1:]) < _LEAST_SECONDS:  # the first warms up
+        started = time.perf_counter()
+        step.rehearse(batches)
+        rounds.append(time.perf_counter() - started)
+    step.release()
+    frames = sum(shape.rows * shape.frames for shape in shapes) * (1 - data.padding(steps))
+    skipped = step.network.regularisation.layerdrop * step.skips_dropped_layers
+    return max(step.parallel.gather(min(rounds))) * (1 - skipped) / frames
+
+
+def _place_of(step: Step, work: Workload, length: Length) -> Path:
+    """The file for these times. Its name is a hash of all that they depend on."""
+    settings, network, data = step.settings, step.network, work.training
+    facts = (
+        (__version__, torch.__version__, wanted_kernels()),
+        (step.backend.describe(), settings.devices, settings.dtype),
+        (network.architecture, network.regularisation, network.proj.out_features, work.phases[0]),
+        (data.shapes, data.cache is None, length.batches_an_update),
+    )
+    return (
+        cache_folder("step-times-v1") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
+    )
+
+
+def _recall(path: Path) -> Times | None:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # they are measured again
+        times = json.loads(path.read_bytes())
+        return Times(*(float(times[name]) for name in Times._fields))
+    return None
+
+
+def _remember(path: Path, times: Times) -> None:
+    try:
+        with replacing(path) as temporary:
+            temporary.write_text(json.dumps(times._asdict()))
+    except InputError:
+        logger.warning(
+            f"the step will be timed again next time, as {path.parent} cannot be written. "
+            "XDG_CACHE_HOME chooses another place."
+        )

@@ -148,3 +148,12 @@ def test_a_missing_libpython_is_explained(monkeypatch):
     monkeypatch.setattr(builtins, "__import__", failing)
     with pytest.raises(InputError, match="LD_LIBRARY_PATH"):
         open_backend("xla")
+
+
+def test_a_long_filter_over_few_channels_is_right_in_bf16():
+    torch.manual_seed(0)
+    x, weight, backend = torch.randn(1, 300, 16), torch.randn(16, 8, 16), open_backend("cpu")
+    with backend.autocast(torch.bfloat16):
+        found = backend.kernels.convolve(x, weight, None, groups=2)
+    exact = torch.conv1d(x.double().transpose(1, 2), weight.double(), groups=2).transpose(1, 2)
+    assert found.dtype == torch.bfloat16 and (found - exact).norm() < 0.01 * exact.norm()

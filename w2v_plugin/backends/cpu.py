@@ -16,7 +16,7 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Backend
 from w2v_plugin.backends.biases import Bias
-from w2v_plugin.backends.kernels import Activation, Kernels, compute_type
+from w2v_plugin.backends.kernels import Activation, Kernels, compute_type, without_autocast
 from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.errors import InputError
 
@@ -30,6 +30,7 @@ def _cpu_info() -> dict[str, str]:
 
 # torch's default for fp32 products, MKL, is tuned for Intel alone.
 _ONEDNN = torch.backends.mkldnn.is_available() and _cpu_info().get("vendor_id") == "AuthenticAMD"
+_AMX = "amx_bf16" in _cpu_info().get("flags", "").split()
 _BLOCK = 2**18  # elements
 _MOST_SCORES = 2**22  # of biased attention at a time, unless one head has more
 _SMALLEST_ONEDNN_WEIGHT = 256 * 256  # below this, setting the kernel up costs more than it saves
@@ -170,6 +171,20 @@ class CpuKernels(Kernels):
             return super().activated_linear(x, weight, bias, activation, p)
         y = _ActivatedLinear.apply(x.flatten(0, -2), weight, bias, activation, p)
         return y.view(*x.shape[:-1], -1)
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, groups: int = 1
+    ) -> Tensor:
+        """Long filters over 2 to 15 channels a group run in fp32 on a CPU with AMX.
+
+        In bf16, torch 2.9's oneDNN gives wrong results for them there, or never returns.
+        """
+        _, channels, taps = weight.shape
+        if not (_AMX and 1 < channels < 16 and taps > 3 and compute_type(x) == torch.bfloat16):
+            return super().convolve(x, weight, bias, stride, groups)
+        with without_autocast(x):
+            bias = None if bias is None else bias.float()
+            return super().convolve(x.float(), weight.float(), bias, stride, groups).bfloat16()
 
     def depthwise(self, x: Tensor, weight: Tensor) -> Tensor:
         if _traced() or not torch.is_grad_enabled():

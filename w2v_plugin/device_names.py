@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 DEVICES = {"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}
-DEVICE_NAMES = tuple(dict.fromkeys([*DEVICES, *DEVICES.values()]))
+DEVICE_NAMES = (*dict.fromkeys([*DEVICES, *DEVICES.values()]), "mps")
 
 
 def torch_name(name: str) -> str:
@@ -13,4 +13,6 @@ def torch_name(name: str) -> str:
 
 
 def recipe_name(name: str) -> str:
+    """Apple's GPU, `mps`, is a Mac's `gpu`."""
+    name = "cuda" if name == "mps" else name
     return next((ours for ours, theirs in DEVICES.items() if theirs == name), name)

@@ -69,6 +69,8 @@ class Backend:
     runs_from_any_thread = False  # and beside the host, so a thread of its own keeps it busy
     emulates_types = True  # so that W2V_FORCE_PRECISION can keep one that it lacks
     compile_gain = 0.0  # the share of a step's time that compiling may be hoped to save
+    has_ctc = True  # torch's own kernel; without it the loss runs on the host
+    fuses_adam = True  # torch's fused kernel unscales the gradients and skips an overflow
     frame_multiple = 8  # that a row's width should have
     log_error = 1e-7  # of its `log`, relative
 
@@ -78,6 +80,11 @@ class Backend:
     @classmethod
     def open(cls, name: str, for_training: bool) -> Backend:
         return cls(torch.device(name))
+
+    @classmethod
+    def open_all(cls, name: str) -> list[Backend]:
+        """The devices of this name that recognition may share its batches among."""
+        return [cls.open(name, for_training=False)]
 
     def describe(self) -> str:
         return str(self.device)
@@ -125,6 +132,10 @@ class Backend:
         if dtype == torch.float32:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, dtype)
+
+    def exact_fp32(self) -> contextlib.AbstractContextManager[None]:
+        """Within this block, settings of torch's that would round fp32 products are off."""
+        return contextlib.nullcontext()
 
     # Kernels
 

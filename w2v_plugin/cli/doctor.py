@@ -25,8 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from w2v_plugin.backends import open_backend
     from w2v_plugin.cli import checkup, speed_check
 
+    if args.device == "mps":
+        open_backend("mps")  # as `gpu` it would fall back to another device
     kind = checkup.best_kind() if args.device == "auto" else recipe_name(args.device)
     if args.compile and kind == "tpu":
         raise InputError("--compile is for CPU and GPU: XLA compiles the step already.")

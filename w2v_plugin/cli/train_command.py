@@ -67,14 +67,17 @@ def write_command(
     device: str,
     overrides: Sequence[str],
 ) -> Command:
-    from w2v_plugin.backends import best_present
+    from w2v_plugin.backends import best_present, open_backend
     from w2v_plugin.corpus.split import find_splits
     from w2v_plugin.corpus.survey import guess_labels
 
     given = _parse(overrides, out)
     if device not in ("auto", *DEVICE_NAMES):
         raise InputError(f"There is no device {device}. Choose from {', '.join(DEVICE_NAMES)}.")
-    device = recipe_name(given.get("device") or (best_present() if device == "auto" else device))
+    device = given.get("device") or device
+    if device == "mps":
+        open_backend("mps")  # as `gpu` it would fall back to another device
+    device = recipe_name(best_present() if device == "auto" else device)
     splits, remarks = find_splits(data), []
     settings: dict[str, object] = {"device": device, "task.data": data, "model.w2v_path": model}
     usual = Path(given.get("hydra.run.dir", ""), "checkpoints")

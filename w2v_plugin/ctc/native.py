@@ -8,6 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from w2v_plugin.backends import backend_of
+
 
 @torch.library.custom_op("w2v_plugin::ctc_loss_and_gradient", mutates_args=())
 def native_loss_and_gradient(
@@ -21,6 +23,9 @@ def native_loss_and_gradient(
 ) -> tuple[Tensor, Tensor]:
     """(R, S) losses, and the (R, T, V) gradient of their sum."""
     rows, frames, symbols = log_probs.shape
+    home = log_probs.device
+    if not backend_of(home).has_ctc:
+        log_probs = log_probs.cpu()
     device = log_probs.device
     labels, counts, starts, lengths = (x.cpu() for x in (labels, counts, starts, lengths))
     losses = log_probs.new_zeros(counts.numel())
@@ -43,7 +48,7 @@ def native_loss_and_gradient(
         )
         losses[slots] = loss.masked_fill(loss.isposinf(), 0) if zero_infinity else loss
         gradient.index_copy_(0, index, by_column.reshape(-1, symbols))
-    return losses.view(counts.shape), gradient[:-1].view(rows, frames, symbols)
+    return losses.view(counts.shape).to(home), gradient[:-1].view(rows, frames, symbols).to(home)
 
 
 @native_loss_and_gradient.register_fake

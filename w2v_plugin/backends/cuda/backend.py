@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +28,34 @@ def _upload_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+class _WithoutTf32:
+    """Turns TF32 off while any thread is inside, and then restores the process's settings.
+
+    cuDNN's is on by default, and a program that calls us may have turned cuBLAS's on.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+        self._changed: list[Any] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            for setting in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
+                if setting.fp32_precision == "tf32":
+                    setting.fp32_precision = "ieee"
+                    self._changed.append(setting)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            while self._changed and not self._inside:
+                self._changed.pop().fp32_precision = "tf32"
+
+
+_WITHOUT_TF32 = _WithoutTf32()
+
+
 class Cuda(Backend):
     kernels = CudaKernels()
     records_graphs = reports_full_memory = runs_from_any_thread = True
@@ -35,7 +67,17 @@ class Cuda(Backend):
         if not torch.cuda.is_available():
             raise InputError("torch sees no GPU here. Check the driver, or use the CPU.")
         index = torch.device(name).index  # each thread has a current GPU of its own
+        if index is not None and index >= cls.present():
+            raise InputError(f"There is no GPU {index}: torch sees {cls.present()}, from 0 on.")
         return cls(torch.device("cuda", torch.cuda.current_device() if index is None else index))
+
+    @classmethod
+    def open_all(cls, name: str) -> list[Backend]:
+        """Every visible GPU, unless the name, the program or its launcher has chosen one."""
+        first = cls.open(name, for_training=False)
+        if ":" in name or first.device.index or "LOCAL_RANK" in os.environ:
+            return [first]
+        return [first, *(cls.open(f"cuda:{n}", False) for n in range(1, cls.present()))]
 
     @staticmethod
     def present() -> int:
@@ -62,8 +104,12 @@ class Cuda(Backend):
         torch.cuda.reset_peak_memory_stats(self.device)
 
     def native_types(self) -> list[torch.dtype]:
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(self.device):
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return [torch.bfloat16, torch.float16] if has_bf16 else [torch.float16]
+
+    def exact_fp32(self) -> contextlib.AbstractContextManager[None]:
+        return _WITHOUT_TF32
 
     def _lacks_for_triton(self, products: bool) -> str | None:
         least = _AMPERE if products else _TURING
@@ -77,6 +123,7 @@ class Cuda(Backend):
         In half precision the only fp32 product is the one that must stay exact.
         """
         if wanted_kernels() == "plain":
+            torch.backends.cudnn.allow_tf32 = False  # on by default
             return []
         torch.backends.cudnn.benchmark = True
         if dtype != torch.float32 or torch.cuda.get_device_capability(self.device) < _AMPERE:

@@ -18,11 +18,9 @@ from torch_xla.distributed import spmd
 from w2v_plugin.backends.base import Backend, Program, Tree
 from w2v_plugin.backends.xla import mesh, random, replay
 from w2v_plugin.backends.xla.kernels import XlaKernels
-from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.errors import InputError
 
 _C = torch_xla._XLAC
-_PROGRAMS = "XLA_PERSISTENT_CACHE_PATH"
 _SEVERAL_HOSTS = (
     "This TPU has several hosts. One process drives all the devices and reads all the data, "
     "so use a single host, such as a v4-8 or a v5e-8."
@@ -44,10 +42,7 @@ class Xla(Backend):
     def open(cls, name: str, for_training: bool) -> Backend:
         if for_training and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
             raise InputError(_SEVERAL_HOSTS)
-        if runtime.device_type() == "CPU":
-            _avoid_bf16_instructions()
-        if _can_store_programs():
-            _keep_programs()
+        _prepare_runtime()
         if not for_training:
             return cls(torch_xla.device())
         runtime.use_spmd()  # before anything, seeding included, starts the runtime
@@ -56,6 +51,32 @@ class Xla(Backend):
             raise InputError(_SEVERAL_HOSTS)
         mesh.start(count)
         return cls(device)
+
+    @classmethod
+    def open_all(cls, name: str) -> list[Backend]:
+        """One back end, which splits rows over a host's devices if SPMD can still be started.
+
+        It cannot once the process has used XLA without it.
+        """
+        if ":" in name:
+            return [cls._open_one(name)]
+        if not _C._xla_get_spmd_config_is_locked():
+            _prepare_runtime()
+            count = runtime.addressable_runtime_device_count()
+            if 1 < count == runtime.global_runtime_device_count():
+                runtime.use_spmd()
+                mesh.start(count)
+        return super().open_all(name)
+
+    @classmethod
+    def _open_one(cls, name: str) -> Backend:
+        _prepare_runtime()
+        index, count = torch.device(name).index, runtime.addressable_runtime_device_count()
+        if index >= count:
+            raise InputError(f"There is no XLA device {index}: there are {count}, from 0 on.")
+        if runtime.is_spmd():
+            raise InputError("This process drives all XLA devices as one. Leave the number out.")
+        return cls(torch_xla.device(index))
 
     def describe(self) -> str:
         return f"XLA on {runtime.device_type()}"
@@ -134,8 +155,7 @@ class Xla(Backend):
                 f"the gradients are replayed, but the optimizer {optimizer} is traced anew each "
                 "update, which costs host time: only adam can be replayed"
             )
-        folder = os.environ.get(_PROGRAMS)
-        return [step, f"compiled programs are {f'kept in {folder}' if folder else 'not kept'}"]
+        return [step]
 
     def finish_step(self) -> None:
         torch_xla.sync()
@@ -158,27 +178,11 @@ def _replays() -> bool:
     return os.environ.get("W2V_XLA_REPLAY") != "0"
 
 
-def _avoid_bf16_instructions() -> None:
-    """With AVX512-BF16, XLA leaves bf16 products for XNNPACK, and then fails on some of them."""
+def _prepare_runtime() -> None:
+    """Keeps a CPU from AVX512-BF16, with which XLA gives XNNPACK products that it fails on."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if "--xla_cpu_max_isa" not in flags:
+    if runtime.device_type() == "CPU" and "--xla_cpu_max_isa" not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_max_isa=AVX512"
-
-
-def _can_store_programs() -> bool:
-    """On a CPU, XLA writes a program but cannot read it back."""
-    return runtime.device_type() != "CPU"
-
-
-def _keep_programs() -> None:
-    """torch-xla names a program by its graph, its own version and XLA's flags."""
-    if _PROGRAMS in os.environ or _C._xla_computation_cache_is_initialized():
-        return
-    folder = cache_folder("xla")
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        runtime.initialize_cache(str(folder))
 
 
 def _join_shards(tensor: Tensor) -> Tensor:

@@ -1,0 +1,5 @@
+# @package _global_
+# Another name for device=gpu.
+
+common:
+  bf16: true

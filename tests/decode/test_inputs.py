@@ -22,7 +22,7 @@ from w2v_plugin.decode.transcript import Transcript, Word
 
 @pytest.fixture(scope="module")
 def recognizer(oracle):
-    return Recognizer.load(oracle.folder, device="cpu")
+    return Recognizer.load(oracle.folder, device="cpu", bf16=False)
 
 
 def test_every_form_gives_the_files_transcript(recognizer, tmp_path):

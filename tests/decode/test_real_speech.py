@@ -8,8 +8,13 @@ import subprocess
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from w2v_plugin import Recognizer
+from w2v_plugin.backends.cpu import Cpu
+from w2v_plugin.decode import replicas
+from w2v_plugin.nn import attention
+from w2v_plugin.nn.layers import Linear
 
 pytestmark = pytest.mark.slow
 MODEL = "facebook/wav2vec2-base-960h"
@@ -39,7 +44,7 @@ def plain(text):
 
 @pytest.fixture(scope="module")
 def recognizer():
-    return Recognizer.load(MODEL, device="cpu")
+    return Recognizer.load(MODEL, device="cpu", bf16=False)
 
 
 @pytest.mark.parametrize(("seconds", "hiss"), [(37, 0), (37, 3e-4), (70, 0)])
@@ -104,3 +109,18 @@ def test_the_wrong_labels_head_the_suspects(w2v, tmp_path):
     _, output, _ = w2v("evaluate", MODEL, tmp_path, "--labels", "wrd", "--suspects", 4)
     listed = [x for x in output.partition("disbelieves")[2].splitlines() if "doubt" in x]
     assert "(2.wav)" in listed[0] and "(1.wav)" in listed[1]
+
+
+@pytest.mark.parametrize(("centred", "chosen"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_the_check_passes_bf16_unless_it_rounds_the_keys_away(monkeypatch, centred, chosen):
+    monkeypatch.setattr(Cpu, "native_types", lambda _: [torch.bfloat16])
+    monkeypatch.setattr(replicas, "_HOST_CHECK_FRAMES", 0)
+    monkeypatch.setattr(replicas, "_CHECK_RATIO", 1)
+    if not centred:
+        monkeypatch.setattr(attention._Keys, "forward", lambda k, x, _: Linear.forward(k, x))
+    recognizer = Recognizer.load(MODEL, device="cpu")
+    # Clean speech leaves no close call that rounding could move.
+    speech = np.concatenate([say(text) for text in SENTENCES])
+    recognizer.transcribe(speech + np.random.default_rng(0).normal(0, 0.03, len(speech)))
+    precision = recognizer.acoustic.replicas.precision
+    assert (precision.candidate, precision.dtype) == (None, chosen)

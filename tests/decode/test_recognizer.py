@@ -6,11 +6,10 @@ import pytest
 import soundfile
 import torch
 
+from tests.decode.devices import pretend_gpus
 from tests.decode.models import Oracle, noise, write_audio
-from tests.gpu.pretend import pretend_gpu
 from w2v_plugin.backends import backend_of
 from w2v_plugin.backends.cuda.backend import Cuda
-from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.decode import acoustic
 from w2v_plugin.decode.batches import fitted_batches
 from w2v_plugin.decode.recognizer import Recognizer
@@ -20,7 +19,7 @@ from w2v_plugin.errors import InputError
 
 @pytest.fixture(scope="module")
 def recognizer(oracle):
-    return Recognizer.load(oracle.folder, device="cpu")
+    return Recognizer.load(oracle.folder, device="cpu", bf16=False)
 
 
 def timed(transcript):
@@ -69,7 +68,9 @@ def test_windows_give_what_the_whole_recording_gives_a_model_that_looks_nearby(
     lengths = (1, 85.3, 2)
     paths = [write_audio(tmp_path / f"{seconds}.flac", seconds) for seconds in lengths]
     reported = []
-    transcripts = list(Recognizer.load(tmp_path).stream(paths, progress=reported.append))
+    transcripts = list(
+        Recognizer.load(tmp_path, bf16=False).stream(paths, progress=reported.append)
+    )
     assert [timed(t) for t in transcripts] == [oracle.words(path) for path in paths]
     assert tuple(t.duration for t in transcripts) == lengths
     assert sum(reported) == pytest.approx(sum(lengths), abs=0.1)
@@ -162,9 +163,9 @@ def test_fitted_batches_hold_each_clip_once_with_little_padding():
 
 def test_a_gpu_works_on_while_the_caller_decodes(oracle, monkeypatch):
     """On a pretended GPU: the order of the host's calls is all that this shows."""
-    pretend_gpu(patch=monkeypatch.setattr)
-    monkeypatch.setattr(Cuda.kernels, "attend", Kernels().attend)
+    pretend_gpus(monkeypatch, 1)
     monkeypatch.setattr(acoustic, "_DEVICE_POOL", 120)
+    monkeypatch.setattr(acoustic, "fixed_batches", lambda x, gap, *_: fitted_batches(x, gap, 100))
     events, start_download, ahead = [], Cuda.start_download, threading.Event()
 
     def watched(backend, tensors):

@@ -26,12 +26,30 @@ logger = logging.getLogger(__name__)
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint, a folder or a hub name")
-    parser.add_argument("--device", choices=("auto", *DEVICE_NAMES), default="auto")
+    parser.add_argument(
+        "--device",
+        type=_device,
+        default="auto",
+        help=f"auto, {', '.join(DEVICE_NAMES)}, or one of several, as gpu:1 (default: auto)",
+    )
     add_blank_argument(parser)
     parser.add_argument("--language", metavar="CODE", help="the adapters of an MMS model, as tur")
-    parser.add_argument(
-        "--bf16", action="store_true", help="multiply in bfloat16; close calls may change"
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--bf16",
+        action="store_const",
+        const=True,
+        help="always multiply in half precision (default: for much audio, after a check)",
     )
+    add("--fp32", dest="bf16", action="store_const", const=False, help="never use half precision")
+
+
+def _device(name: str) -> str:
+    if name not in ("auto", *DEVICE_NAMES) and not re.fullmatch(r"(gpu|cuda|tpu|xla):[0-9]+", name):
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {name!r} (choose from auto, {', '.join(DEVICE_NAMES)}, gpu:N, tpu:N)"
+        )
+    return name
 
 
 def add_search_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,10 +82,15 @@ def add_blank_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
+    from w2v_plugin.backends import has_tpu
     from w2v_plugin.decode.recognizer import Recognizer
 
     model = {name: getattr(args, name) for name in ("device", "bf16", "blank", "language")}
-    return Recognizer.load(args.model, **model, **search)
+    recognizer = Recognizer.load(args.model, **model, **search)
+    # A process keeps a TPU until it ends, so only a command takes one unasked.
+    if args.device == "auto" and has_tpu():
+        recognizer.acoustic.spare_device = "tpu"
+    return recognizer
 
 
 def load_recognizer(args: argparse.Namespace) -> Recognizer:

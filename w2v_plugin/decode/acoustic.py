@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from w2v_plugin.backends import Backend
+from w2v_plugin.backends import Backend, open_backends
+from w2v_plugin.backends.tuning import first_line
 from w2v_plugin.batching.collate import collate_audio
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.decode.batches import fitted_batches, static_batches
+from w2v_plugin.decode.batches import Batch, fitted_batches, fixed_batches, static_batches
 from w2v_plugin.decode.loading import End, Piece, Source, prefetched, read_pools
+from w2v_plugin.decode.replicas import BATCHES_A_DEVICE, Replicas
 from w2v_plugin.decode.windows import Emissions, Window, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.threads import map_ahead
+
+logger = logging.getLogger(__name__)
 
 Progress = Callable[[float], object]  # is told the seconds of audio in each finished batch
 
 # Frames in a batch, and in the pool of clips that batches are chosen from. A CPU gains nothing
 # from batches beyond its caches.
 _CPU_BATCH, _CPU_POOL = 1000, 30_000
-_DEVICE_BATCH, _DEVICE_POOL = 8000, 100_000
+_DEVICE_BATCH, _DEVICE_POOL = 8192, 100_000
+_SMALL_MEMORY = 8e9  # bytes, below which a device gets half a batch
+_SPARE_POOL, _SPARE_FRAMES = 300_000, 90_000  # the second repays starting the spare device
+_WILD = 2.0**16  # a sample beyond this may overflow, and a NaN would spread along its row
 _NEVER = -100.0  # a log-probability
 
 
 class _Batch(NamedTuple):
     audio: PackedAudio
-    rows: list[list[int]]  # places in the pool
+    places: list[int]  # of its clips in the pool, row by row
     seconds: float
 
 
@@ -51,7 +60,9 @@ def _is_muted(audio: np.ndarray) -> bool:
 class AcousticModel:
     """Recordings in, the network's output for each of them out, in order."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, dtype: torch.dtype) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backends: Sequence[Backend], bf16: bool | None
+    ) -> None:
         self.architecture = checkpoint.architecture
         self.sample_rate = checkpoint.sample_rate
         self._normalize = bool(checkpoint.normalize)
@@ -60,10 +71,10 @@ class AcousticModel:
         self._blank = checkpoint.vocabulary.blank
         letters = checkpoint.vocabulary.post_process == "letter"
         self._separator = checkpoint.vocabulary.bar if letters else None
-        self._backend = backend
-        self._dtype = dtype
-        self._network = build_network(checkpoint).eval().requires_grad_(False).to(backend.device)
-        backend.finish_step()
+        self._bf16 = bf16
+        network = build_network(checkpoint).eval().requires_grad_(False)
+        self.replicas = Replicas(network, backends, bf16, self._blank)
+        self.spare_device: str | None = None  # slow to start, so it takes over only for much audio
 
     def emissions(
         self,
@@ -73,8 +84,7 @@ class AcousticModel:
         thin: Thinning | None = None,
     ) -> Iterator[Emissions | InputError]:
         """One result for each source. A recording that cannot be read gives its error."""
-        size = _CPU_POOL if self._backend.is_host else _DEVICE_POOL
-        pools = read_pools(sources, self.architecture, size)
+        pools = self._read(sources)
         windows: list[Emissions] = []
         starts: list[int] = []
         collated = prefetched(map(self._collate, pools))
@@ -93,6 +103,31 @@ class AcousticModel:
                 windows.append(window)
                 starts.append(end.start)
 
+    def _read(self, sources: Iterable[Source]) -> Iterator[list[Piece]]:
+        """The pools. If the first is large, the spare device takes over before any is collated."""
+        devices = self.replicas.device_count
+        if self.spare_device is None:
+            size = _CPU_POOL if self.replicas.backend.is_host else _DEVICE_POOL
+            if devices > 1:
+                size = max(size, (BATCHES_A_DEVICE * devices + 1) * _DEVICE_BATCH)
+            return read_pools(sources, self.architecture, size, devices)
+        pools = read_pools(sources, self.architecture, _SPARE_POOL)
+        first = next(pools, [])
+        samples = sum(len(piece.audio) for piece in first if isinstance(piece, Window))
+        if samples >= _SPARE_FRAMES * self.architecture.hop:
+            self._move_to(self.spare_device)
+            self.spare_device = None
+        return chain(iter([first]), pools)  # an iterator lets go of its list
+
+    def _move_to(self, device: str) -> None:
+        try:
+            backends = open_backends(device)
+        except (InputError, RuntimeError) as error:  # a TPU serves one process at a time
+            current = self.replicas.backend.describe()
+            logger.warning(f"{device} did not start ({first_line(error)}). Using the {current}.")
+        else:
+            self.replicas = Replicas(self.replicas.network, backends, self._bf16, self._blank)
+
     def _silenced(self, window: Emissions) -> Emissions:
         """No network was trained on samples that never change, and some hear letters in them."""
         window.best[:], window.scores[:] = self._blank, 0
@@ -107,24 +142,39 @@ class AcousticModel:
             if window.log_probs is not None:
                 window.log_probs[0, pair] = window.log_probs[0, pair[::-1]]
 
+    def _plan(self, frames: np.ndarray) -> Iterable[Batch]:
+        backend, gap, stride = (
+            self.replicas.backend,
+            self.architecture.gap,
+            self.architecture.stride,
+        )
+        if backend.compiles_shapes:
+            return static_batches(
+                frames, gap, backend.frame_multiple, stride, backend.device_count()
+            )
+        if backend.is_host:
+            return fitted_batches(frames, gap, _CPU_BATCH // stride)
+        small = (backend.memory() or _SMALL_MEMORY) < _SMALL_MEMORY
+        return fixed_batches(frames, gap, _DEVICE_BATCH // (2 if small else 1), stride)
+
     def _collate(self, pool: list[Piece]) -> _Pool:
         clips = {place: piece for place, piece in enumerate(pool) if isinstance(piece, Window)}
-        places = list(clips)
-        sizes = np.array([len(clip.audio) for clip in clips.values()], np.int64)
-        frames = self.architecture.frames(sizes)
-        gap, stride = self.architecture.gap, self.architecture.stride
-        if self._backend.compiles_shapes:
-            plan = static_batches(frames, gap, self._backend.frame_multiple, stride)
-        else:
-            budget = _CPU_BATCH if self._backend.is_host else _DEVICE_BATCH
-            plan = fitted_batches(frames, gap, budget // stride)
-        batches = []
-        for shape, chosen in plan:
-            rows = [[places[clip] for clip in row] for row in chosen]
+        wild = {place for place, clip in clips.items() if np.abs(clip.audio).max() > _WILD}
+        plan = []
+        for group in ([place for place in clips if place not in wild], *([x] for x in wild)):
+            sizes = np.array([len(clips[place].audio) for place in group], np.int64)
+            for shape, rows in self._plan(self.architecture.frames(sizes)):
+                plan.append((shape, [[group[clip] for clip in row] for row in rows]))
+
+        def collate(batch: Batch) -> _Batch:
+            shape, rows = batch
             arrays = [[clips[place].audio for place in row] for row in rows]
             audio = collate_audio(arrays, shape, self.architecture, self._normalize)
-            samples = sum(clips[place].fresh for row in rows for place in row)
-            batches.append(_Batch(audio, rows, samples / self.sample_rate))
+            places = [place for row in rows for place in row]
+            return _Batch(audio, places, sum(clips[x].fresh for x in places) / self.sample_rate)
+
+        devices = self.replicas.device_count
+        batches = list(map_ahead(collate, plan, threads=devices if devices > 1 else 0))
         marks = [x if isinstance(x, End) else _Mark(x.start, _is_muted(x.audio)) for x in pool]
         return marks, batches
 
@@ -132,7 +182,7 @@ class AcousticModel:
         self, pools: Iterator[_Pool], log_probs: bool, progress: Progress | None
     ) -> Iterator[tuple[list[End | _Mark], dict[int, Emissions]]]:
         """Where it can, the device works on the next pool while the caller decodes this one."""
-        if not self._backend.runs_from_any_thread:
+        if not self.replicas.backend.runs_from_any_thread:
             for ends, batches in pools:
                 yield ends, dict(self._run(batches, log_probs, progress))
             return
@@ -145,34 +195,11 @@ class AcousticModel:
     def _run(
         self, batches: list[_Batch], log_probs: bool, progress: Progress | None
     ) -> Iterator[tuple[int, Emissions]]:
-        download = self._backend.start_download
-        launched = (download(self._launch(batch.audio, log_probs)) for batch in batches)
-        current = next(launched, list)
-        for batch in batches:
-            # The device gets its next batch before the host waits for this one.
-            following = next(launched, list)
-            best, scores, *rest = (output.numpy() for output in current())
-            current = following
-            starts, lengths = batch.audio.starts.tolist(), batch.audio.lengths.tolist()
-            for row, places in enumerate(batch.rows):
-                for place, start, length in zip(places, starts[row], lengths[row], strict=False):
-                    at = (row, slice(start, start + length))
-                    yield place, Emissions(best[at], scores[at], rest[0][at] if rest else None)
+        outputs = self.replicas.run([batch.audio for batch in batches], log_probs)
+        for batch, clips in zip(batches, outputs, strict=True):
+            yield from zip(batch.places, clips, strict=True)
             if progress:
                 progress(batch.seconds)
-
-    @torch.no_grad()
-    def _launch(self, audio: PackedAudio, log_probs: bool) -> list[torch.Tensor]:
-        """Starts one batch, and leaves on the device only what the search reads."""
-        with self._backend.autocast(self._dtype):
-            logits = self._network(self._backend.upload_rows(audio)).float()
-        everything = logits.log_softmax(-1)
-        outputs = [logits.argmax(-1).int(), everything.amax(-1)]
-        if log_probs:
-            outputs.append(everything)
-        del logits, everything  # XLA would make an output of every tensor that is still alive
-        self._backend.finish_step()
-        return outputs
 
     def _nothing(self, log_probs: bool, thin: Thinning | None) -> Emissions:
         """For a recording that is shorter than a frame."""

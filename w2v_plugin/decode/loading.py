@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from typing import NamedTuple, TypeVar
@@ -16,7 +17,7 @@ from w2v_plugin.threads import map_ahead
 T = TypeVar("T")
 Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at the model's rate
 
-_READERS = 4
+_READERS = 4  # threads, for each device
 
 
 class End(NamedTuple):
@@ -30,12 +31,12 @@ Piece = Window | End
 
 
 def read_pools(
-    sources: Iterable[Source], architecture: EncoderSpec, frames: int
+    sources: Iterable[Source], architecture: EncoderSpec, frames: int, devices: int = 1
 ) -> Iterator[list[Piece]]:
     """The pieces of all recordings in order, in pools of about so many frames."""
     pool: list[Piece] = []
     held = 0
-    for piece in _read_ahead(sources, architecture):
+    for piece in _read_ahead(sources, architecture, devices):
         if isinstance(piece, Window) and held >= frames:
             yield pool
             pool, held = [], 0
@@ -53,14 +54,17 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
         yield ready.pop()
 
 
-def _read_ahead(sources: Iterable[Source], architecture: EncoderSpec) -> Iterator[Piece]:
+def _read_ahead(
+    sources: Iterable[Source], architecture: EncoderSpec, devices: int
+) -> Iterator[Piece]:
     """Decodes several recordings at once, but of a long one only its start."""
 
     def begin(source: Source) -> Iterator[Piece]:
         pieces = _pieces(source, architecture)
         return chain([next(pieces)], pieces)
 
-    return chain.from_iterable(map_ahead(begin, sources, _READERS, 2 * _READERS))
+    readers = max(_READERS, min(_READERS * devices, os.cpu_count() or 1))
+    return chain.from_iterable(map_ahead(begin, sources, readers, 2 * readers))
 
 
 def _pieces(source: Source, architecture: EncoderSpec) -> Iterator[Piece]:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast, overload
 
-import torch
-
-from w2v_plugin.backends import Backend, open_backend
+from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
 from w2v_plugin.decode.acoustic import AcousticModel, Progress
@@ -30,8 +27,6 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
 from w2v_plugin.prepare.text import has_turkish_i
 
-logger = logging.getLogger(__name__)
-
 
 class Recognizer:
     """Turns files or arrays into text.
@@ -43,8 +38,8 @@ class Recognizer:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        backend: Backend,
-        dtype: torch.dtype,
+        backends: Sequence[Backend],
+        bf16: bool | None,
         decoder: Search | None,
     ) -> None:
         """Use `load`."""
@@ -53,7 +48,7 @@ class Recognizer:
         self.sample_rate = checkpoint.sample_rate
         self.decoder = decoder
         self.has_language_model = checkpoint.has_language_model  # whether or not it is used
-        self.acoustic = AcousticModel(checkpoint, backend, dtype)
+        self.acoustic = AcousticModel(checkpoint, backends, bf16)
 
     @classmethod
     def load(
@@ -61,7 +56,7 @@ class Recognizer:
         model: str | os.PathLike,
         *,
         device: str = "auto",
-        bf16: bool = False,
+        bf16: bool | None = None,
         blank: str | int | None = None,
         language: str | None = None,
         lm: str | os.PathLike | None = None,
@@ -73,19 +68,20 @@ class Recognizer:
         hot_words: Iterable[str] | None = None,
         hot_word_score: float | None = None,
     ) -> Recognizer:
-        """Loads a checkpoint file, a folder or a hub name, and an n-gram model if one is given."""
+        """Loads a checkpoint file, a folder or a hub name, and an n-gram model if one is given.
+
+        `bf16=True` computes in half precision and `bf16=False` in fp32. By default, half precision
+        is used once there is enough audio to repay a check against fp32, if it passes.
+        """
         phrases = [hot_words] if isinstance(hot_words, str) else list(hot_words or ())
         options = SearchOptions(
             lm, lexicon, beam, lm_weight, word_score, open_vocabulary, phrases, hot_word_score
         )
-        backend = open_backend(device)
-        dtype, remark = backend.choose_precision(torch.bfloat16 if bf16 else torch.float32)
-        if remark:
-            logger.warning(remark)
+        backends = open_backends(device)
         checkpoint = load_checkpoint(os.fspath(model), blank, language)
         vocabulary = require_vocabulary(checkpoint, model)
         checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, model))
-        return cls(checkpoint, backend, dtype, options.search(vocabulary))
+        return cls(checkpoint, backends, bf16, options.search(vocabulary))
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript: ...

@@ -1,0 +1,158 @@
+"""Runs batches through a network on one or more devices, and returns the outputs in order."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from w2v_plugin.backends import Backend
+from w2v_plugin.backends.tuning import first_line
+from w2v_plugin.decode.precision import Precision
+from w2v_plugin.decode.windows import Emissions
+from w2v_plugin.encoders.network import CtcNetwork
+from w2v_plugin.nn.layout import PackedAudio
+
+logger = logging.getLogger(__name__)
+
+BATCHES_A_DEVICE = 4  # waiting, for one more device to be used
+# The check runs one batch twice. It waits for this many times that batch's frames, and for at
+# least the frames that repay a second set of kernels or, on XLA, a compilation.
+_CHECK_RATIO = 4
+_HOST_CHECK_FRAMES, _DEVICE_CHECK_FRAMES, _COMPILED_CHECK_FRAMES = 4000, 16_000, 1_800_000
+
+
+class _Replica(NamedTuple):
+    backend: Backend
+    network: CtcNetwork
+
+    @torch.no_grad()
+    def launch(
+        self, audio: PackedAudio, dtype: torch.dtype, log_probs: bool
+    ) -> Callable[[], list[Tensor]]:
+        """Starts one batch. The result waits for it, and gives only what the search reads."""
+        with self.backend.exact_fp32(), self.backend.autocast(dtype):
+            logits = self.network(self.backend.upload_rows(audio)).float()
+        everything = logits.log_softmax(-1)
+        outputs = [logits.argmax(-1).int(), everything.amax(-1), everything]
+        del logits  # XLA would make an output of every tensor that is still alive
+        self.backend.finish_step()  # with all three outputs, so that the check needs no other graph
+        return self.backend.start_download(outputs if log_probs else outputs[:2])
+
+
+def _clips(audio: PackedAudio, outputs: list[Tensor]) -> list[Emissions]:
+    """Each clip's part of a batch's outputs, row by row."""
+    best, scores, *rest = (output.numpy() for output in outputs)
+    starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
+    places = (
+        (row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot]))
+        for row, slot in audio.lengths.nonzero().tolist()
+    )
+    return [Emissions(best[at], scores[at], rest[0][at] if rest else None) for at in places]
+
+
+def _all_log_probs(clips: list[Emissions]) -> np.ndarray:
+    return np.concatenate([clip.log_probs for clip in clips if clip.log_probs is not None])
+
+
+def _is_finite(clips: list[Emissions]) -> bool:
+    return all(np.isfinite(clip.scores).all() for clip in clips)
+
+
+class Replicas:
+    """A network on the first of `backends`, and a copy on each other one once it has work.
+
+    One thread queues the work of all, as torch's choice of attention kernel is process-wide.
+    """
+
+    def __init__(
+        self, network: CtcNetwork, backends: Sequence[Backend], bf16: bool | None, blank: int
+    ) -> None:
+        self.backend, *self._unused = backends
+        self.precision = Precision(self.backend, bf16, blank)
+        self._replicas = [_Replica(self.backend, network.to(self.backend.device))]
+        self._frames = 0  # that it has been given
+        self.backend.finish_step()
+
+    @property
+    def network(self) -> CtcNetwork:
+        return self._replicas[0].network
+
+    @property
+    def device_count(self) -> int:
+        """The devices that it may come to use."""
+        return self.backend.device_count() * (len(self._replicas) + len(self._unused))
+
+    def run(self, batches: Sequence[PackedAudio], log_probs: bool) -> Iterator[list[Emissions]]:
+        """For each batch in order, the output of each of its clips, row by row."""
+        self._frames += sum(int(audio.lengths.sum()) for audio in batches)
+        waiting = deque(batches)
+        while waiting and self._check_is_due(waiting[0]):
+            yield self._run_and_check(waiting.popleft(), log_probs)
+        replicas = self._replicas_for(len(batches))
+        running: deque[Callable[[], list[Emissions]]] = deque()
+        for number, audio in enumerate(waiting):
+            running.append(self._start(replicas[number % len(replicas)], audio, log_probs))
+            if len(running) > len(replicas):  # a device gets its next batch before it is waited for
+                yield running.popleft()()
+        while running:
+            yield running.popleft()()
+
+    def _check_is_due(self, audio: PackedAudio) -> bool:
+        least = _HOST_CHECK_FRAMES if self.backend.is_host else _DEVICE_CHECK_FRAMES
+        least = _COMPILED_CHECK_FRAMES if self.backend.compiles_shapes else least
+        enough = self._frames >= max(least, _CHECK_RATIO * int(audio.lengths.sum()))
+        return enough and self.precision.candidate is not None
+
+    def _run_and_check(self, audio: PackedAudio, log_probs: bool) -> list[Emissions]:
+        """The batch's outputs in fp32, with which half precision is compared."""
+        first, half = self._replicas[0], self.precision.candidate
+        clips = _clips(audio, first.launch(audio, torch.float32, True)())
+        if half is not None and self.precision.can_check(exact := _all_log_probs(clips)):
+            found = _clips(audio, first.launch(audio, half, True)())
+            self.precision.check(_all_log_probs(found), exact)
+        return clips if log_probs else [clip._replace(log_probs=None) for clip in clips]
+
+    def _start(
+        self, replica: _Replica, audio: PackedAudio, log_probs: bool
+    ) -> Callable[[], list[Emissions]]:
+        """Queues a batch. The result waits for it, and runs it again in fp32 if it overflowed."""
+        dtype = self.precision.dtype
+        if replica.backend.choose_precision(dtype)[0] != dtype:  # an older GPU than the first
+            dtype = torch.float32
+        download = replica.launch(audio, dtype, log_probs)
+
+        def finish() -> list[Emissions]:
+            clips = _clips(audio, download())
+            if dtype != torch.float32:
+                if overflowed := not _is_finite(clips):
+                    clips = _clips(audio, replica.launch(audio, torch.float32, log_probs)())
+                self.precision.count(overflowed and _is_finite(clips))
+            return clips
+
+        return finish
+
+    def _replicas_for(self, batches: int) -> list[_Replica]:
+        wanted = max(1, batches // BATCHES_A_DEVICE)
+        while self._unused and len(self._replicas) < wanted:
+            backend = self._unused.pop(0)
+            try:
+                self._replicas.append(_Replica(backend, _copy_to(self.network, backend.device)))
+            except RuntimeError as error:  # another program has filled or locked it
+                logger.warning(f"{backend.device} stays idle ({first_line(error)}).")
+        return self._replicas[:wanted]
+
+
+def _copy_to(network: CtcNetwork, device: torch.device) -> CtcNetwork:
+    """A copy on `device`, made without a second copy on the network's own."""
+    moved = {
+        id(weight): torch.nn.Parameter(weight.to(device), requires_grad=False)
+        for weight in network.parameters()
+    }
+    return copy.deepcopy(network, moved).to(device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from functools import partial
 
@@ -12,6 +13,8 @@ from benchmarks.summary import Report, Run, Runs, contender_table, failure, high
 from w2v_plugin.speed.contenders import OURS
 
 REFERENCE = "transformers, one at a time, sdpa"
+DEFAULT = f"{OURS}, default precision"
+_DEVICE_SECONDS = 2 * 3600  # of audio, which takes an accelerator seconds
 
 
 def speed_table(runs: Runs, audio_seconds: float) -> str:
@@ -22,7 +25,8 @@ def speed_table(runs: Runs, audio_seconds: float) -> str:
     start_up = spreads(runs, lambda run: run["wall"] - run["seconds"])
     memory = spreads(runs, lambda run: run["memory"] / 1e9)
     changes = {} if failure(runs[REFERENCE]) else spreads(runs, changed)
-    peer = highest(speed, (name for name in changes if name != OURS and not changes[name].high))
+    peers = (name for name in changes if name not in (OURS, DEFAULT))
+    peer = highest(speed, (name for name in peers if not changes[name].high))
 
     def cells(name: str) -> list[str]:
         return [
@@ -47,16 +51,19 @@ def run(bench: Bench) -> Report:
         "transformers, one at a time, eager": {"attention": "eager", "max_tokens": 0},
         "transformers, sorted batches, sdpa": {"attention": "sdpa", "max_tokens": bench.max_tokens},
     }
-    shared = {"folder": str(folder), "model": bench.model, "bf16": bench.bf16}
+    seconds = sum(speech.lengths(clips)) / speech.RATE
+    repeats = 1 if bench.device == "cpu" or bench.quick else math.ceil(_DEVICE_SECONDS / seconds)
+    seconds *= repeats
+    shared = {"folder": str(folder), "model": bench.model, "repeats": repeats}
     contenders = {
-        name: partial(bench.work, "transcription", peer=peer, **shared)
+        name: partial(bench.work, "transcription", peer=peer, bf16=bench.bf16, **shared)
         for name, peer in peers.items()
     }
+    contenders[DEFAULT] = partial(bench.work, "transcription", peer=None, bf16=None, **shared)
     runs = interleave("transcription", contenders, bench.rounds, bench.logs)
-    seconds = sum(speech.lengths(clips)) / speech.RATE
     note = (
-        f"{bench.model} on {len(clips)} English prompts, {seconds:.0f} s, from files to text. "
-        "Texts are compared with transformers' for each clip alone."
+        f"{bench.model} on {repeats * len(clips)} English prompts, {seconds:.0f} s, from files "
+        "to text. Texts are compared with transformers' for each clip alone."
     )
     text = f"{note}\n\n{speed_table(runs, seconds)}"
     return Report(text, {"audio_seconds": seconds, "runs": runs})

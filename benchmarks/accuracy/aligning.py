@@ -33,7 +33,7 @@ def align(args: argparse.Namespace) -> None:
         columns = []
         for lines in (exact, loose):
             text.write_text("\n".join(line.capitalize() + "." for _, line in lines if line))
-            options = "--format", "jsonl", "--device", args.device
+            options = "--format", "jsonl", "--device", args.device, "--fp32"
             run = w2v(args.out / "align.log", "align", args.model, audio, text, *options)
             costs = {
                 "Seconds": f"{run['wall']:.0f}",
@@ -87,7 +87,7 @@ def suspects(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "valid.tsv").write_text("/\n" + "".join(f"{path}\n" for path, _ in prompts))
         Path(folder, "valid.wrd").write_text("".join(f"{text}\n" for text in texts))
-        options = "--labels", "wrd", "--suspects", 1, "--device", args.device
+        options = "--labels", "wrd", "--suspects", 1, "--device", args.device, "--fp32"
         listed = Path(folder, "hypotheses")
         w2v(
             args.out / "evaluate.log",

@@ -43,7 +43,8 @@ class Output(NamedTuple):
 
 
 def run_network(model: Path, data: Path, name: str, device: str) -> Output:
-    recognizer, split = Recognizer.load(model, device=device), load_split(data, name, "ltr", None)
+    recognizer = Recognizer.load(model, device=device, bf16=False)
+    split = load_split(data, name, "ltr", None)
     sources = (partial(lambda clip: [split.audio(clip)], clip) for clip in range(len(split)))
     began = time.perf_counter()
     log_probs = [x.log_probs for x in recognizer.acoustic.emissions(sources, log_probs=True)]

@@ -29,7 +29,7 @@ def onnx(args: argparse.Namespace) -> None:
 
     prompts = english_prompts(args)
     clips, references = [read_audio(str(x), RATE) for x, _ in prompts], [x for _, x in prompts]
-    recognizer = Recognizer.load(args.model, device="cpu")
+    recognizer = Recognizer.load(args.model, device="cpu", bf16=False)
     vocabulary = recognizer.vocabulary
 
     def served(folder: Path) -> Callable[[np.ndarray], str]:

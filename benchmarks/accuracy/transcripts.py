@@ -30,7 +30,7 @@ def parity(args: argparse.Namespace) -> bool:
 
     prompts = english_prompts(args)
     clips = [read_audio(str(path), RATE) for path, _ in prompts]
-    recognizer = Recognizer.load(args.model, device=args.device)
+    recognizer = Recognizer.load(args.model, device=args.device, bf16=False)
     ours = list(recognizer.acoustic.emissions([lambda c=c: [c] for c in clips], log_probs=True))
     vocabulary = recognizer.vocabulary
     processor = AutoProcessor.from_pretrained(args.model)
@@ -114,5 +114,5 @@ def matches(ours: list[str], theirs: list[str]) -> list[tuple[int, int]]:
 
 
 def transcribe(args: argparse.Namespace, paths: list[Path]) -> Run:
-    options = "--format", "jsonl", "--device", args.device
+    options = "--format", "jsonl", "--device", args.device, "--fp32"
     return w2v(args.out / "transcribe.log", "transcribe", args.model, *paths, *options)

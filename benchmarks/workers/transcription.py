@@ -17,9 +17,10 @@ from w2v_plugin.speed.clock import timed
 Transcriber = Callable[[list[Path]], list[str]]
 
 
-def _ours(model: str, device: str, bf16: bool) -> Transcriber:
+def _ours(model: str, device: str, bf16: bool | None) -> Transcriber:
     from w2v_plugin.decode.recognizer import Recognizer
 
+    device = "cuda:0" if device == "cuda" else device  # one GPU, as the peers have
     recognizer = Recognizer.load(model, device=device, bf16=bf16)
     return lambda paths: [transcript.text for transcript in recognizer.transcribe(paths)]
 
@@ -31,7 +32,9 @@ def _transformers(
     from transformers import AutoModelForCTC, AutoProcessor
 
     backend = open_backend(device)
-    place, dtype = backend.device, torch.bfloat16 if bf16 else torch.float32
+    place, dtype = backend.device, torch.float32
+    if bf16:  # fp16 on a GPU that only emulates bf16, as ours has
+        dtype = next(iter(backend.native_types()), torch.bfloat16)
     processor = AutoProcessor.from_pretrained(model)
     network = AutoModelForCTC.from_pretrained(model, attn_implementation=attention).to(place).eval()
 
@@ -53,10 +56,13 @@ def _transformers(
     return transcribe
 
 
-def measure(folder: str, peer: dict[str, Any] | None, **common: Any) -> dict[str, Any]:
+def measure(
+    folder: str, peer: dict[str, Any] | None, repeats: int, **common: Any
+) -> dict[str, Any]:
+    """Times the folder's files, `repeats` times over, after a warm-up on one."""
     paths = sorted(Path(folder).glob("*.wav"))
     transcribe = _transformers(**common, **peer) if peer else _ours(**common)
     warm_up = timed(lambda: transcribe(paths[:1]))
     start = time.perf_counter()
-    texts = transcribe(paths)
+    texts = transcribe(paths * repeats)[: len(paths)]
     return {"seconds": time.perf_counter() - start, "warm_up": warm_up, "texts": texts}

@@ -124,16 +124,21 @@ def test_the_loss_goes_through_the_host(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "prelude"), [("mps", pretend_mac), pytest.param("gpu", None, marks=on_a_mac)]
+    ("name", "prelude", "half"),
+    [
+        ("mps", pretend_mac, False),
+        *(pytest.param("gpu", None, x, marks=on_a_mac) for x in (False, True)),
+    ],
 )
-def test_a_mac_trains_as_the_cpu_does(corpus, pretrained, tmp_path, name, prelude):
+def test_a_mac_trains_as_the_cpu_does(corpus, pretrained, tmp_path, name, prelude, half):
     inputs, options = (corpus, pretrained["base"]), (*NO_RANDOMNESS, "optimization.clip_norm=5")
     expected = train(*inputs, tmp_path / "cpu", *options)
-    for half, tolerance in ((False, 1e-3), (True, 3e-2)):
-        own = f"device={name}", f"common.bf16={half}", "common.fp16_init_scale=1"
-        run = train(*inputs, tmp_path / f"{half}", *options, *own, prelude=prelude)
-        assert "1 x Apple GPU" in run.output and ("using fp16" in run.output) == half
-        assert column(run, "loss") == pytest.approx(column(expected, "loss"), rel=tolerance)
+    own = f"device={name}", f"common.bf16={half}", "common.fp16_init_scale=1"
+    run = train(*inputs, tmp_path / "mac", *options, *own, prelude=prelude)
+    assert "1 x Apple GPU" in run.output and ("using fp16" in run.output) == half
+    assert column(run, "loss") == pytest.approx(
+        column(expected, "loss"), rel=3e-2 if half else 1e-3
+    )
 
 
 @on_a_mac

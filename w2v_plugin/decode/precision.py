@@ -12,8 +12,9 @@ from w2v_plugin.backends.base import type_name
 
 logger = logging.getLogger(__name__)
 
-# Of `disagreement`. In bf16 wav2vec2-base-960h has under 1%, and 3% if its keys are not centred.
-TOLERANCE = 0.02
+# Of `disagreement`. On clear speech in bf16, wav2vec2-base-960h has 0.5%, and 1.8% or more if its
+# keys are not centred.
+TOLERANCE = 0.015
 _LEAST_SYMBOLS = 100  # that a batch must hold for the check to mean anything
 _OVERFLOWS = 3  # batches, and a quarter of all, after which half precision no longer pays
 

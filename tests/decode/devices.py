@@ -25,5 +25,5 @@ def pretend_gpus(monkeypatch, count, half=torch.bfloat16):
     monkeypatch.setattr(Cuda, "present", staticmethod(lambda: count))
     monkeypatch.setattr(Cuda, "native_types", lambda _: [half])
     monkeypatch.setattr(Cuda, "upload_rows", upload_rows)
-    monkeypatch.setattr(Cuda.kernels, "attend_densely", Kernels().attend_densely)
+    monkeypatch.setattr(Cuda.kernels, "attend", Kernels().attend)
     return launches

@@ -25,12 +25,10 @@ _STEPS = 70_000  # some versions refuse or miscompute a convolution of over 65,5
 
 
 class MpsKernels(Kernels):
-    def attend_densely(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float
-    ) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
         """Applies dropout itself, as torch's kernel ignores it here (pytorch pull 184126)."""
         if not p:
-            return super().attend_densely(query, key, value, mask, p)
+            return super().attend(query, key, value, mask, p)
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3) + mask
         weights = self.dropout(scores.float().softmax(-1), p)
@@ -138,7 +136,7 @@ def _exercise(backend: Backend, dtype: torch.dtype) -> list[Tensor]:
         query, key, value = (
             kernels.linear(x, weight(dim, dim), None).unflatten(2, (heads, width)) for _ in range(3)
         )
-        mask = kernels.dense_mask(slot, query.dtype)
+        mask = kernels.attention_mask(slot, query.dtype)
         with torch.no_grad():  # torch then takes another kernel
             inferred = kernels.attend(query, key, value, mask, 0.0)
         mixed = kernels.attend(query, key, value, mask, 0.0)

@@ -56,16 +56,18 @@ def ctc_loss(
         width = min(width, int(counts.max()))
     rows = log_probs.transpose(0, 1)
     by_triton = suits_triton(rows, min(width, frames))
-    if not (on_xla or by_triton or torch.compiler.is_compiling()):
+    lacks_kernel = log_probs.device.type == "mps"
+    if not (on_xla or by_triton or lacks_kernel or torch.compiler.is_compiling()):
         log_probs = log_probs if log_probs.dtype == torch.float64 else log_probs.float()
         loss = F.ctc_loss(log_probs, targets, lengths, counts, blank, reduction, zero_infinity)
         return loss if batched else loss.reshape(())
 
-    if on_xla or by_triton:
+    if on_xla or by_triton or lacks_kernel:
         _check_range(lengths, frames, "input_lengths")
         _check_range(counts, targets.shape[-1], "target_lengths")
         if targets.dim() == 1:
             _check_range(counts.sum(), len(targets), "the sum of target_lengths")
+    if on_xla or by_triton:
         moved = (x.to(log_probs.device, non_blocking=True) for x in (targets, lengths, counts))
         targets, lengths, counts = moved
     labels = _rows(targets.long(), counts.to(targets.device), width)

@@ -81,7 +81,8 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         gradient, starts, lengths = ctx.saved_tensors
         device = gradient.device
-        starts, ends = (x.to(device, non_blocking=True) for x in (starts, starts + lengths))
+        ahead = device.type != "mps"  # there the copy could read a tensor that has been freed
+        starts, ends = (x.to(device, non_blocking=ahead) for x in (starts, starts + lengths))
         time = torch.arange(gradient.shape[1], dtype=starts.dtype, device=device)[:, None]
         inside = (time >= starts[:, None]) & (time < ends[:, None])
         weights = torch.where(inside, grad_losses[:, None], 0).sum(-1, keepdim=True)

@@ -47,7 +47,8 @@ def build_optimizer(cfg: Any, parallel: OneDevice) -> tuple[Optimizer, Any]:
         cfg.optimizer.use_old_adam = True  # only its settings are used, so Apex's is no help
     theirs = optim.build_optimizer(_options(cfg), [weight.part for weight in weights])
     adam = StackedAdam if parallel.settings.backend.compiles_shapes else FusedAdam
-    ours = (adam if name == "adam" else Optimizer)(name, theirs.optimizer, weights, parallel)
+    fused = name == "adam" and parallel.settings.backend.fuses_adam
+    ours = (adam if fused else Optimizer)(name, theirs.optimizer, weights, parallel)
     schedule = cfg.lr_scheduler
     if not schedule:  # fairseq's default, which a configuration file of one's own does not inherit
         schedule = OmegaConf.create({"_name": "fixed", "lr": list(cfg.optimization.lr)})

@@ -70,11 +70,14 @@ class Replay:
         pending = _C._check_tensor_need_materialization(self._state)
         changed = [place for place, is_new in enumerate(pending) if is_new]
         # XLA pairs donors and outputs of one size in order, and copies where the pairs are wrong.
-        _, values = _C._get_tensors_xla_device_data_node(
-            [self._state[n] for n in changed] + results
-        )
-        order = {places.get(buffer): n for n, buffer in enumerate(_C._get_tensors_handle(values))}
-        edited = [self._state[n] for n in sorted(changed, key=lambda n: order.get(n, len(values)))]
+        # The donors' order follows from the outputs', so the first sort can change it.
+        for _ in range(2):
+            _, values = _C._get_tensors_xla_device_data_node(
+                [self._state[n] for n in changed] + results
+            )
+            order = {places.get(x): n for n, x in enumerate(_C._get_tensors_handle(values))}
+            changed.sort(key=lambda n: order.get(n, len(order)))
+        edited = [self._state[n] for n in changed]
         outputs = [*edited, *results]
         ids, values = _C._get_tensors_xla_device_data_node(outputs)
         if fallbacks() != before or _C._get_seed_info_id() in ids:

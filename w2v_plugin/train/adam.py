@@ -127,6 +127,10 @@ class StackedAdam(Optimizer):
     def rates(self) -> list[float]:
         return _rates(self.inner.param_groups[0], self._kinds)
 
+    def squared_norm(self, gradients: Sequence[Any]) -> Tensor:
+        assert self._stacks is not None
+        return torch.stack([(x * x).sum() for x in self._stacks.stack(gradients)]).sum()
+
     def apply(
         self, gradients: Sequence[Any], rates: Tensor, factor: Tensor, is_finite: Tensor
     ) -> None:

@@ -67,6 +67,11 @@ class Optimizer:
         """The numbers that `apply` needs for the next update."""
         return []
 
+    def squared_norm(self, gradients: Sequence[Any]) -> Tensor:
+        """The sum of the squares of this process's gradients, of which some may be None."""
+        kernels = self.parallel.settings.backend.kernels
+        return kernels.squared_norm([x for x in gradients if x is not None])
+
     def apply(
         self, gradients: Sequence[Tensor | None], rates: Tensor, factor: Tensor, is_finite: Tensor
     ) -> None:

@@ -1,7 +1,8 @@
 """Tensors of one shape, one for each of several weights, held as a single tensor.
 
 A replay costs the host time for each tensor that it returns, and the compiler makes kernels for
-each. As the layers repeat, a network of hundreds of weights has about a dozen shapes.
+each. As the layers repeat, a network of hundreds of weights needs only a few dozen stacks.
+The layers' weights are stacked by name, as the loop over the layers returns their gradients.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from w2v_plugin.train.parallel import OneDevice
 
 
 class Stacks:
-    """`weights` are by any number. Those of one shape and one of the `kinds` share a stack."""
+    """`weights` are by any number. Those of one shape, name and kind share a stack."""
 
     def __init__(
         self,
@@ -26,8 +27,11 @@ class Stacks:
     ) -> None:
         self._weights, self._parallel = weights, parallel
         members = defaultdict(list)
+        names = {
+            x: name for layer in parallel.network.layers for name, x in layer.named_parameters()
+        }
         for number, weight in weights.items():
-            members[weight.shape, kinds and kinds[number]].append(number)
+            members[weight.shape, names.get(weight), kinds and kinds[number]].append(number)
         self.members: list[list[int]] = list(members.values())
 
     def upload(self, values: Mapping[int, Tensor]) -> list[Tensor]:

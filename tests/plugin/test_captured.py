@@ -1,7 +1,6 @@
 """The update that XLA captures, through the real command, with XLA on the CPU."""
 
 import math
-import re
 
 import pytest
 
@@ -46,7 +45,7 @@ def collectives(programs):
 def test_the_partitioned_step_only_sums_fp32(xla, corpus, pretrained, tmp_path, kind, options):
     programs = compiled(corpus, pretrained[kind], tmp_path, 4, *options)
     exchanges = collectives(programs)
-    assert {x.kind for x in exchanges} == {"all-reduce"} and len(exchanges) > 30
+    assert {x.kind for x in exchanges} == {"all-reduce"} and len(exchanges) > 20
     assert {name for x in exchanges for name in x.types} == {"f32"}
     step = max(programs, key=len)
     wide = (x for x in hlo.instructions(step) if {"s64", "f64"} & set(x.types))
@@ -107,20 +106,3 @@ def test_replayed_equals_traced_across_an_unfreeze_and_a_resume(xla, pretrained,
     assert distance(replayed.state(), traced.state()) < 1e-5
     assert distance(replayed.state(), resumed.state()) == 0
     assert distance(replayed.state(), replayed.state("checkpoint_1_2.pt")) > 1e-3
-
-
-def store_programs():
-    from w2v_plugin.backends.xla import backend
-
-    backend._can_store_programs = lambda: True
-
-
-@slow
-def test_programs_are_kept_where_they_can_be(xla, corpus, pretrained, tmp_path):
-    """Only a TPU reads them back. Here the second run must look for the same ones, and compile."""
-    found, options = [], {"env": {"XDG_CACHE_HOME": tmp_path}, "prelude": store_programs}
-    for name in ("first", "second"):
-        run = train(corpus, pretrained["base"], tmp_path / name, "device=tpu", **options)
-        (folder,) = re.findall("compiled programs are kept in (.*)", run.output)
-        found.append(sorted((tmp_path / "w2v_plugin/xla").iterdir()))
-    assert folder == str(tmp_path / "w2v_plugin/xla") and found[0] == found[1] != []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from w2v_plugin.backends import kernels_for
+from w2v_plugin.backends import Kernels, kernels_for
 from w2v_plugin.nn.layers import dropout
 from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.nn.masking import channel_mask, time_mask
@@ -29,6 +29,9 @@ class Encoder(nn.Module):
         self.mask_emb = nn.Parameter(torch.empty(architecture.dim).uniform_())
         # Only a single eager process may set this: a traced graph and other ranks need every layer.
         self.skips_dropped_layers = False
+        # On XLA: one loop, which compiles faster, and not a copy of the layer for each, which runs
+        # faster. Set it before the step is prepared.
+        self.rolls_layers = True
 
     def forward(self, audio: PackedAudio) -> Tensor:
         raise NotImplementedError
@@ -54,18 +57,21 @@ class Encoder(nn.Module):
 
     def run_layers(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
         """`shared` goes to every layer, apart from `layout` so that it can have a gradient."""
-        rate = self.regularisation.layerdrop if self.training else 0.0
-        for number, layer in enumerate(self.encoder.layers):
-            keep = None
-            if rate and not self.skips_dropped_layers:
-                keep = kernels_for(x).uniform((), x.device) >= rate
-            elif rate and torch.rand(()) < rate:
-                continue
-            # Compiled layers share graphs, and Dynamo tells a frozen one only by this mode.
-            learns = number >= self.regularisation.freeze_layers or x.requires_grad
-            with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
-                x = layer(x, layout, keep, *shared)
-        return x
+        run = (kernels_for(x) if self.rolls_layers else Kernels()).run_layers
+        layers, frozen = list(self.encoder.layers), self.regularisation.freeze_layers
+        # Compiled layers share graphs, and Dynamo tells a frozen one only by this mode.
+        with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
+            x = run(self._run_layer, layers[:frozen], x, layout, *shared)
+        return run(self._run_layer, layers[frozen:], x, layout, *shared)
+
+    def _run_layer(self, layer: nn.Module, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
+        """One layer with LayerDrop."""
+        rate, keep = self.regularisation.layerdrop if self.training else 0.0, None
+        if rate and not self.skips_dropped_layers:
+            keep = kernels_for(x).uniform((), x.device) >= rate
+        elif rate and torch.rand(()) < rate:
+            return x
+        return layer(x, layout, keep, *shared)
 
     def masked(self, x: Tensor, layout: Layout) -> Tensor:
         """The projected features after dropout and SpecAugment, with zeros on unused frames."""

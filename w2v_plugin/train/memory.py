@@ -41,7 +41,10 @@ class MemoryModel:
         # Between the batches of a captured update, the summed gradients lie beside the new ones.
         copies = 3 + (settings.accumulates and settings.backend.compiles_shapes)
         sharing = settings.devices if settings.sharded else 1
-        self.state = _FULL * (weights + copies * trained) // sharing
+        # A loop over the layers reads a stacked copy of their weights.
+        self.rolled = settings.backend.compiles_shapes and network.w2v_model.rolls_layers
+        stacked = self.rolled * sum(weight.numel() for weight in network.layers.parameters())
+        self.state = _FULL * (weights + stacked + copies * trained) // sharing
         self.by_triton = back_end(settings.backend.device) == "triton"
         self.kernels = settings.backend.kernels
         self.half = max(settings.dtype.itemsize, self.kernels.least_bytes)
@@ -81,7 +84,10 @@ class MemoryModel:
         """A layer keeps the operands of its products, and in fp32 the inputs of its norms."""
         sizes, kept = self.sizes, self.sizes.kept
         hidden = kept.feed_forwards * self.kernels.hidden_copies * sizes.ffn_dim
-        layer = self.half * (kept.operands * sizes.dim + hidden) + kept.norms * _FULL * sizes.dim
+        operands, norms = kept.operands * sizes.dim + hidden, kept.norms * _FULL * sizes.dim
+        layer = self.half * operands + norms
         if self.regularisation.checkpoint_activations:
-            return layer + self.learning * 3 * _FULL * sizes.dim
+            return layer + self.learning * (1 if self.rolled else 3) * _FULL * sizes.dim
+        if self.rolled:  # the loop's stacks keep their type, and the layer at work is a copy
+            return layer + self.learning * (self.settings.dtype.itemsize * operands + norms)
         return self.learning * layer

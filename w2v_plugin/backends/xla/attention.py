@@ -58,8 +58,8 @@ class _Attention(torch.autograd.Function):
         peaks = scores.amax(-1, keepdim=True)
         weights = (scores - peaks).exp()
         totals = weights.sum(-1, keepdim=True)
-        ctx.save_for_backward(query, key, value, segments, peaks, totals)
-        ctx.p, ctx.kind, ctx.fields = p, kind, fields
+        ctx.save_for_backward(query, key, value, segments, peaks, totals, *fields[:1])
+        ctx.p, ctx.kind, ctx.fields = p, kind, fields[1:]
         if p:
             ctx.start = random.position(query.device)
             with random.starting_at(ctx.start, continued=True):
@@ -68,8 +68,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, segments, peaks, totals = ctx.saved_tensors
-        fields, bias = list(ctx.fields), None
+        query, key, value, segments, peaks, totals, *by_query = ctx.saved_tensors
+        fields, bias = [*by_query, *ctx.fields], None
         learnt = [n for n, needed in enumerate(ctx.needs_input_grad[6:]) if needed]
         if fields:
             fields[0] = after(fields[0], grad)

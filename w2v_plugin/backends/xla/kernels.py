@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from w2v_plugin.backends.biases import Bias
 from w2v_plugin.backends.kernels import Activation, Kernels, compute_type
-from w2v_plugin.backends.xla import attention, mesh, products, random
+from w2v_plugin.backends.xla import attention, mesh, products, random, rolled
 from w2v_plugin.backends.xla.recompute import Recomputed
 
 
@@ -25,6 +25,12 @@ def _shifted_sum(x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
         for k, tap in enumerate(weight[:, 0].unbind(1))
     ]
     return sum(terms[1:], terms[0]).to(x.dtype)
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    centred = x.float() - x.float().mean(-1, keepdim=True)
+    scale = torch.rsqrt((centred * centred).mean(-1, keepdim=True) + eps)
+    return (centred * scale * weight + bias).to(x.dtype)
 
 
 class XlaKernels(Kernels):
@@ -50,10 +56,11 @@ class XlaKernels(Kernels):
         return Recomputed.apply(super().activated_linear, x, weight, bias, activation, p)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        """`F.layer_norm` becomes a batch norm, for which every device gathers the whole batch."""
-        centred = x.float() - x.float().mean(-1, keepdim=True)
-        scale = torch.rsqrt((centred * centred).mean(-1, keepdim=True) + eps)
-        return (centred * scale * weight + bias).to(x.dtype)
+        """Keeps `x` alone for the backward pass.
+
+        `F.layer_norm` becomes a batch norm, for which every device gathers the whole batch.
+        """
+        return Recomputed.apply(_layer_norm, x, weight, bias, eps)
 
     def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
         """XLA has no `unfold`, and a TPU would round a matrix product's operands to bf16."""
@@ -80,11 +87,11 @@ class XlaKernels(Kernels):
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         """A product shards by row and suits a TPU; a gather's gradient is a slow scatter."""
         places = torch.arange(x.shape[1], dtype=index.dtype, device=x.device)
-        return torch.bmm((index[..., None] == places).to(x.dtype), x)
+        return products.select(index[..., None] == places, x)
 
     def put(self, x: Tensor, index: Tensor, count: int) -> Tensor:
         places = torch.arange(count, dtype=index.dtype, device=x.device)
-        return torch.bmm((index[:, None] == places[:, None]).to(x.dtype), x)
+        return products.select(index[:, None] == places[:, None], x)
 
     def attention_mask(self, segments: Tensor, dtype: torch.dtype) -> Tensor:
         return segments
@@ -108,6 +115,11 @@ class XlaKernels(Kernels):
 
     def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
         return Recomputed.apply(function, x, *rest)
+
+    def run_layers(
+        self, step: Callable[..., Tensor], layers: Sequence[nn.Module], x: Tensor, *shared: Any
+    ) -> Tensor:
+        return rolled.run_layers(step, layers, x, *shared)
 
     def squared_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         """Every reduction is a kernel to compile, so tensors of one shape share one."""

@@ -24,6 +24,7 @@ _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 class Position(NamedTuple):
     key: Tensor  # (1,) int32
     draws: int = 0
+    skipped: Tensor | None = None  # (1,) int32: further draws, those of a loop's earlier rounds
 
 
 _current: Position | None = None  # not for each thread: autograd runs in one of its own
@@ -46,13 +47,19 @@ def starting_at(start: Position, continued: bool = False) -> Iterator[None]:
             _current = outside
 
 
+def skip(draws: int) -> None:
+    """Moves the stream on by so many draws."""
+    global _current
+    if _current:
+        _current = _current._replace(draws=_current.draws + draws)
+
+
 def uniform(shape: Sequence[int], device: torch.device) -> Tensor:
     """Multiples of 2**-24 in [0, 1)."""
-    global _current
-    key, draws = position(device)
-    if _current:
-        _current = Position(key, draws + 1)
-    return _UNIFORM(key, sizes=tuple(shape) or (1,), draw=draws).view(tuple(shape))
+    key, draws, skipped = position(device)
+    skip(1)
+    inputs = [key] if skipped is None else [key, skipped]
+    return _UNIFORM(*inputs, sizes=tuple(shape) or (1,), draw=draws).view(tuple(shape))
 
 
 def kept(like: Tensor, p: float) -> Tensor:
@@ -76,13 +83,14 @@ def _mix(x: Op) -> Op:
     return x ^ _shifted(x, 16)
 
 
-def _uniform(key: Op, sizes: tuple[int, ...], draw: int) -> Op:
+def _uniform(key: Op, skipped: Op | None = None, *, sizes: tuple[int, ...], draw: int) -> Op:
     def count(sizes: Sequence[int], axis: int) -> Op:
         return xb.Op.iota(key.builder(), xb.Shape.create(xb.Type.S32, list(sizes)), axis)
 
     # Each row has two keys of its own, so a place need only be unique within its row.
     key = key.reshape([])
-    stream = _mix(_mix(key) + _number(key, draw * _GOLDEN))
+    number = _number(key, draw) if skipped is None else _number(key, draw) + skipped.reshape([])
+    stream = _mix(_mix(key) + number * _number(key, _GOLDEN))
     offset = _mix(count(sizes[:1], 0) * _number(key, _GOLDEN) + stream)
     offset, flip = (x.broadcast_in_dim(sizes, [0]) for x in (offset, _mix(offset ^ stream)))
     for axis in range(1, len(sizes)):

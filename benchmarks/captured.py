@@ -19,22 +19,22 @@ from w2v_plugin.speed.contenders import OURS
 _REPLAYED, _EAGER = "XLA, replayed", "eager"
 _THIN_TOKENS = 16_000
 _RECIPE_TOKENS = 3_200_000
+_THIN = {"dataset.max_tokens": _THIN_TOKENS, "model.mask_channel_length": 4, "task.max_shapes": 1}
+_UNOPTIMISED = "--xla_backend_optimization_level=0"  # of machine code only
+
+
+def _thin_corpus(bench: Bench) -> Path:
+    """The prompts that are shorter than a batch."""
+    clips = [clip for clip in bench.corpora["short"] if len(clip.wave) < _THIN_TOKENS - 400]
+    return speech.write_corpus(bench.scratch / "thin", clips)
 
 
 def _thin_runs(bench: Bench, title: str, layers: int, modes: list[str]) -> dict[str, list[Run]]:
-    """On the prompts that are shorter than a batch."""
-    clips = [clip for clip in bench.corpora["short"] if len(clip.wave) < _THIN_TOKENS - 400]
-    data = speech.write_corpus(bench.scratch / "thin", clips)
+    data = _thin_corpus(bench)
     models.write_pretrained(model := bench.scratch / "thin.pt", replace(models.THIN, layers=layers))
 
     def contender(mode: str, log: Path) -> Run:
-        updates = 16 if bench.quick else 600
-        settings = {
-            "optimization.max_update": updates,
-            "dataset.max_tokens": _THIN_TOKENS,
-            "model.mask_channel_length": 4,
-            "task.max_shapes": 1,
-        }
+        settings = {"optimization.max_update": 16 if bench.quick else 600, **_THIN}
         return train(bench, OURS, model, data, settings, log, mode != _EAGER, watch="clock")
 
     contenders = {mode: partial(contender, mode) for mode in modes}
@@ -75,11 +75,15 @@ def thin_layers(bench: Bench) -> Report:
 
 
 def _compile(
-    bench: Bench, name: str, model: Path, data: Path, settings: dict[str, Any], devices: int = 1
-) -> tuple[Run, Path]:
+    bench: Bench,
+    log: Path,
+    model: Path,
+    data: Path,
+    settings: dict[str, Any],
+    devices: int = 1,
+    flags: str = "",
+) -> Run:
     """Compiles an update in bf16 for XLA on the CPU, extractor included, and does not run it."""
-    dump = bench.scratch / f"dump-{name}"
-    flags = f"{hlo.dump_flags(dump)} --xla_backend_optimization_level=0"  # of machine code only
     environment = {"CPU_NUM_DEVICES": str(devices), "XLA_FLAGS": flags}
     settings = {
         "common.bf16": True,
@@ -90,8 +94,40 @@ def _compile(
         **settings,
     }
     options: dict[str, Any] = {"watch": "compile", "environment": environment}
-    bench, log = replace(bench, device="cpu"), bench.logs / f"{name}.log"
-    return train(bench, OURS, model, data, settings, log, True, **options), dump
+    return train(replace(bench, device="cpu"), OURS, model, data, settings, log, True, **options)
+
+
+def _dump(
+    bench: Bench, name: str, model: Path, data: Path, settings: dict[str, Any], devices: int = 1
+) -> tuple[Run, Path]:
+    """`_compile`, and the folder in which the compiler has left its programs."""
+    dump, log = bench.scratch / f"dump-{name}", bench.logs / f"{name}.log"
+    flags = f"{hlo.dump_flags(dump)} {_UNOPTIMISED}"
+    return _compile(bench, log, model, data, settings, devices, flags), dump
+
+
+def depth(bench: Bench) -> Report:
+    data = _thin_corpus(bench)
+
+    def contender(layers: int, log: Path) -> Run:
+        model = bench.scratch / f"depth{layers}.pt"
+        models.write_pretrained(model, replace(models.THIN, layers=layers))
+        return _compile(bench, log, model, data, _THIN, flags=_UNOPTIMISED * bench.quick)
+
+    depths = (2, 12) if bench.quick else (2, 12, 24)
+    contenders = {f"{layers} layers": partial(contender, layers) for layers in depths}
+    runs = interleave("xla-depth", contenders, bench.rounds, bench.logs)
+    wall, cpu = (spreads(runs, lambda run, n=n: run["compilation"][n]) for n in (0, 1))
+
+    def cells(name: str) -> list[str]:
+        return [x for t in (wall, cpu) for x in (f"{t[name]:.1f}", ratio(t, name, "2 layers"))]
+
+    header = ["Compiling, s", "Times 2 layers", "CPU time, s", "Times 2 layers"]
+    note = (
+        f"Layers of width {models.THIN.dim} in bf16, with masks, dropout and LayerDrop: XLA "
+        "compiles the whole update for the CPU, from the extractor to Adam."
+    )
+    return Report(f"{note}\n\n{contender_table(header, runs, cells)}", runs)
 
 
 def partition(bench: Bench) -> Report:
@@ -100,7 +136,7 @@ def partition(bench: Bench) -> Report:
     rows, raw, first = [], {}, None
     for devices in (1, 4) if bench.quick else (1, 2, 4, 8):
         settings = {"dataset.max_tokens": 330_000}
-        run, dump = _compile(
+        run, dump = _dump(
             bench, f"xla-partition-{devices}", bench.small_model, data, settings, devices
         )
         raw[devices] = run
@@ -137,7 +173,7 @@ def memory(bench: Bench) -> Report:
     for number, (case, (clips, symbols)) in enumerate(cases.items()):
         data = speech.write_corpus(bench.scratch / f"memory{number}", clips, symbols=symbols)
         settings = {"dataset.max_tokens": _RECIPE_TOKENS}
-        run, dump = _compile(bench, f"xla-memory-{number}", model, data, settings)
+        run, dump = _dump(bench, f"xla-memory-{number}", model, data, settings)
         raw[case] = run
         if "error" in run:
             rows.append([case, run["error"]])

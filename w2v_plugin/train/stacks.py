@@ -27,7 +27,7 @@ class Stacks:
     ) -> None:
         self._weights, self._parallel = weights, parallel
         members = defaultdict(list)
-        names = {
+        names: dict[Tensor, str] = {
             x: name for layer in parallel.network.layers for name, x in layer.named_parameters()
         }
         for number, weight in weights.items():

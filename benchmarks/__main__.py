@@ -44,6 +44,7 @@ BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {
     "xla": ("A short run on XLA", xla.run),
     "xla-host": ("The host's time for an update on XLA", captured.host_time),
     "xla-thin": ("Thin layers, on XLA and in eager mode", captured.thin_layers),
+    "xla-depth": ("Compile time by depth on XLA", captured.depth),
     "xla-partition": ("Each device's share of an update", captured.partition),
     "xla-memory": ("The memory estimate", captured.memory),
     "precision": ("Half precision", precision.run),

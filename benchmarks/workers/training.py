@@ -1,7 +1,8 @@
 """`python -m benchmarks.workers.training MODE ARGUMENT...` is `fairseq-hydra-train`, watched.
 
 `clock` prints the time at the start of each update. `compile` ends once the update is compiled,
-without running it, and prints the plan's estimate of its memory.
+without running it, and prints the plan's estimate of its memory, and the seconds of the compilation
+on the wall clock and of CPU time.
 """
 
 import json
@@ -41,11 +42,15 @@ def compile_only() -> None:
         (shape,) = data.shapes
         model = MemoryModel(trainer.step.network, trainer.settings)
 
-        def stop(*_):
-            report(shape=shape, estimate=model.estimate(shape, data.cache is not None)._asdict())
+        def compile_and_stop(*arguments, compile_graph=replay._compile):
+            wall, cpu = time.perf_counter(), time.process_time()
+            compile_graph(*arguments)
+            seconds = time.perf_counter() - wall, time.process_time() - cpu
+            estimate = model.estimate(shape, data.cache is not None)._asdict()
+            report(shape=shape, estimate=estimate, compilation=seconds)
             os._exit(0)
 
-        replay._run = stop
+        replay._compile = compile_and_stop
         return train_step(trainer, samples)
 
     StaticTrainer.train_step = first_step

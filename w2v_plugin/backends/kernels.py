@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from w2v_plugin.backends import flex
@@ -145,6 +145,14 @@ class Kernels:
     def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
         """`function(x, *rest)`, run again in the backward pass with the same random numbers."""
         return checkpoint(function, x, *rest, use_reentrant=False)
+
+    def run_layers(
+        self, step: Callable[..., Tensor], layers: Sequence[nn.Module], x: Tensor, *shared: Any
+    ) -> Tensor:
+        """`x = step(layer, x, *shared)` for each of the layers, which differ only in weights."""
+        for layer in layers:
+            x = step(layer, x, *shared)
+        return x
 
     def squared_norm(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(torch._foreach_norm(list(tensors))).square().sum()

@@ -292,7 +292,7 @@ class Step:
     def _apply(self, numbers: Tensor) -> list[Tensor]:
         """Turns the gradients into an update, and clears them."""
         gradients = self._gradients.take()
-        squared_norm = self.backend.kernels.squared_norm([x for x in gradients if x is not None])
+        squared_norm = self.optimizer.squared_norm(gradients)
         loss, squared_norm = self.parallel.totals(self._loss[0], squared_norm)
 
         factor = numbers[0] / self._scale[0]

@@ -20,9 +20,12 @@ from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out, wit
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.threads import map_ahead
+from w2v_plugin.threads import load_ahead
 
 _NO_CLIPS = np.zeros(0, np.int64)
+_SPARE_STEPS = 4  # that are loaded beyond the next update
+_MOST_AHEAD = 2 * 10**9  # bytes of them all, for each device
+_LONE_MULTIPLE = 256  # of frames, to which a GPU pads an uncached clip: cuDNN tunes each width
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class Batching:
     hardware: Hardware = field(default_factory=Hardware)
     mix: Mix = field(default_factory=Mix)
     augmentation: Augmentation = field(default_factory=Augmentation)
+    # A batch's samples, if not `max_tokens`. That alone decides which clips are too long.
+    share_tokens: int | None = None
+    idle_devices: int = 0  # the last so many get empty batches
+    update_steps: int = 1  # the most that an update takes
+
+    @property
+    def busy_devices(self) -> int:
+        return self.devices - self.idle_devices
 
 
 @dataclass(frozen=True)
@@ -145,10 +156,12 @@ class PackedSplit:
     def _budget(self, sizes: np.ndarray) -> int:
         """Frames a device. A small split is shared by all devices, not left on the first."""
         batching = self.batching
-        most = batching.max_tokens // batching.encoder.hop if batching.max_tokens else 2**31
+        tokens = batching.share_tokens or batching.max_tokens
+        most = max(tokens // batching.encoder.hop, int(sizes.max())) if tokens else 2**31
         multiple = batching.hardware.multiple_within(most)
         longest = round_up(sizes.max(), multiple)
-        limits = [most, max(longest, round_up(1.1 * sizes.sum() / batching.devices, multiple))]
+        even = round_up(1.1 * sizes.sum() / batching.busy_devices, multiple)
+        limits = [most, max(longest, even)]
         if batching.max_clips:
             limits.append(batching.max_clips * longest)
         return min(limits)
@@ -172,12 +185,27 @@ class PackedSplit:
         runs = [order]
         if batching.rank is None and batching.devices > 1:  # one tensor can have one shape only
             runs = [order[packing.batch_shapes[order] == kind] for kind in range(len(self.shapes))]
-        padded = [
-            np.pad(run, (0, -len(run) % batching.devices), constant_values=-1) for run in runs
-        ]
-        table = np.concatenate(padded).reshape(-1, batching.devices)
+        busy = batching.busy_devices
+        padded = [np.pad(run, (0, -len(run) % busy), constant_values=-1) for run in runs]
+        table = np.concatenate(padded).reshape(-1, busy)
+        table = np.pad(table, [(0, 0), (0, batching.idle_devices)], constant_values=-1)
         table = rng.permutation(table) if shuffle and runs[1:] else table
         return Steps(clips, speeds, frames, seed, packing, table)
+
+    def _batch_bytes(self) -> int:
+        """The size of the largest batch, as samples or as features in fp32."""
+        model = self.batching.encoder
+        frames = max(shape.rows * shape.frames for shape in self.shapes)
+        return 4 * frames * max(model.hop, model.stride * model.feature_dim)
+
+    def steps_ahead(self, threads: int) -> int:
+        """How many steps to load ahead: a whole update and more, and one for each thread."""
+        wanted = self.batching.update_steps + _SPARE_STEPS
+        return max(threads, min(wanted, _MOST_AHEAD // self._batch_bytes()))
+
+    def bytes_loaded(self, threads: int = 0) -> int:
+        """The most that the running update's batches and those ahead of it take on a device."""
+        return (self.batching.update_steps + self.steps_ahead(threads) + 1) * self._batch_bytes()
 
     def by_speed(self) -> dict[float, np.ndarray]:
         """For each speed, a mask of the clips that may come at it."""
@@ -277,19 +305,25 @@ class PackedSplit:
 
         if threads < 2 or len(rows) < 2:
             return some(rows)
-        parts = zip(*map_ahead(some, ([row] for row in rows), threads, len(rows)), strict=True)
+        parts = zip(*load_ahead(some, ([row] for row in rows), threads, len(rows)), strict=True)
         return PackedAudio._make(None if x[0] is None else torch.cat(x) for x in parts)
 
     def _features(
         self, cache: FeatureCache, places: list[Place], shape: Shape
     ) -> tuple[Tensor, list[Uncached]]:
-        features = torch.zeros(shape.rows, shape.frames, cache.width, dtype=cache.dtype)
-        uncached = []
-        for take, row, frames, _ in places:
-            key, own = self.key(take.clip, take.speed), features[row, frames]
-            if (found := cache.get(key)) is not None:
-                own.copy_(found)
+        """Returns a batch's features, and the clips that the cache lacks."""
+        backend, found, missing = cache.backend, [], []
+        for place in places:
+            key = self.key(place.clip, place.take.speed)
+            if (entry := cache.get(key)) is not None:
+                found.append(((place.row, place.frames), entry))
             else:
-                alone = Shape(1, len(own) + self.batching.encoder.gap, 1, 1)
-                uncached.append(Uncached(key, self.collate([[take]], alone), own))
+                missing.append((key, place))
+        features = backend.assemble((shape.rows, shape.frames, cache.width), cache.dtype, found)
+        uncached = []
+        for key, (take, row, frames, _) in missing:
+            multiple = 1 if backend.is_host else _LONE_MULTIPLE
+            alone = Shape(1, round_up(take.frames + self.batching.encoder.gap, multiple), 1, 1)
+            audio = backend.upload_rows(self.collate([[take]], alone))
+            uncached.append(Uncached(key, audio, features[row, frames]))
         return features, uncached

@@ -12,7 +12,7 @@ import torch
 
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.batches import PackedSplit, Steps
-from w2v_plugin.threads import map_ahead
+from w2v_plugin.threads import load_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Epochs:
         def load(place: tuple[Steps, int]) -> Batch:
             return self.finish(self.data.load(*place, inner))
 
-        return map_ahead(load, wanted, outer, self.workers)
+        return load_ahead(load, wanted, outer, self.data.steps_ahead(self.workers))
 
     def _plan(self) -> list[Any]:
         """All that decides the packing, but for the clips."""

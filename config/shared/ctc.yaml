@@ -14,13 +14,13 @@ task:
   labels: ltr
   normalize: null # as the checkpoint
   max_shapes: null # 8; where shapes are compiled, 1 and up to 2 more for outliers
-  feature_cache_gb: null # 1 on a CPU, 4 on an accelerator
+  feature_cache_gb: null # of host memory: 1 on a CPU, and else by what is available
   max_bad_clips: 10
   min_sample_size: null
   max_sample_size: null
 
 dataset:
-  num_workers: 6
+  num_workers: 6 # or fewer, on a rank with few cores
 
 criterion:
   _name: static_ctc

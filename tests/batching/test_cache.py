@@ -4,13 +4,16 @@ import pytest
 import torch
 
 from tests.batching.sources import mixed, write_sources
+from tests.gpu.pretend import pretend_gpu
 from tests.plugin.test_faults import spoil
 from tests.support import tiny_architecture, write_corpus
 from w2v_plugin.backends import backend_of
+from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.batching.batches import Batching, PackedSplit
 from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.network import CtcNetwork
+from w2v_plugin.errors import InputError
 from w2v_plugin.train.features import Features
 from w2v_plugin.train.settings import Settings
 
@@ -84,7 +87,9 @@ def cached_on(device, corpus, gigabytes):
     return features, splits, lines
 
 
-def test_an_accelerator_caches_a_split_whole_or_not_at_all(accelerator, corpus):
+def test_xla_caches_a_split_whole_or_not_at_all(accelerator, corpus):
+    if accelerator.type != "xla":
+        pytest.skip("a GPU has room of its own")
     features, (train, valid), lines = cached_on(accelerator, corpus, 4e-5)
     assert "train features are not cached" in lines[0] and "valid features are cached" in lines[1]
     assert train.load(train.steps(0, True), 0).audio.features is None
@@ -99,3 +104,77 @@ def test_a_clip_that_overflows_spoils_no_other_in_the_cache(accelerator, tmp_pat
     rows = train.rows_of(steps, steps.table[:, 0])[1]
     assert any(take.clip == 5 and row[1:] for row in rows for take in row)
     assert [n for n in range(24) if not features.cache.get(("train", n, 1)).isfinite().all()] == [5]
+
+
+# A simulated GPU
+
+
+@pytest.fixture
+def on_gpu(monkeypatch, corpus):
+    """Makes a cache that has chosen the training split, and whose rehearsal left `room` bytes."""
+    pretend_gpu(patch=monkeypatch.setattr)
+
+    def choose(room=10**9, gigabytes=None, **settings):
+        network, gpu = CtcNetwork(tiny_architecture(), 10), Cuda(torch.device("cpu"))
+        features = Features(network, Settings(backend=gpu, **settings), gigabytes)
+        features.choose([data := packed(corpus, network)])
+        if data.cache is not None:
+            peak = features._device_room(gpu.usable_memory(), 0, 2) - room
+            monkeypatch.setattr(gpu, "peak_memory", lambda: peak)
+        return features, data
+
+    return choose
+
+
+def test_a_gpu_keeps_what_fits_beside_the_peak_and_pins_the_rest(on_gpu, monkeypatch):
+    features, data = on_gpu(room=30_000)
+    pinned = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x) or x)
+    features.fill(data, threads=2)
+    cache, blocks = features.cache, {x.untyped_storage().data_ptr() for x in pinned}
+    entries = [cache.get(data.key(clip, 1)) for clip in range(24)]
+    spilled = sum(x.nbytes for x in entries if x.untyped_storage().data_ptr() in blocks)
+    assert 25_000 < cache.device_size <= 30_000
+    assert spilled == cache.size == cache.bytes_for(data.frames.sum()) - cache.device_size > 0
+    assert read_epoch(features, data, 0) == 0
+
+
+def test_what_neither_holds_is_extracted_at_each_use(on_gpu):
+    features, data = on_gpu(room=20_000, gigabytes=2e-5)
+    features.fill(data, threads=2)
+    assert 0 < features.cache.size <= 20_000
+    assert 24 > read_epoch(features, data, 0) == read_epoch(features, data, 1) > 0
+
+
+def test_the_default_follows_the_host_and_0_turns_the_device_off_too(on_gpu):
+    assert on_gpu(host_memory=30 * 10**9)[0].cache.limit == pytest.approx(10**10)
+    assert on_gpu(gigabytes=0)[1].cache is None
+
+
+def hold_rows(features, most):
+    """The extractor's first layer runs out of memory on more."""
+
+    def check(_, arguments):
+        if len(arguments[0].samples) > most:
+            raise torch.OutOfMemoryError
+
+    return features.encoder.feature_extractor.conv_layers[0].register_forward_pre_hook(check)
+
+
+def test_filling_works_uncompiled_in_batches_that_fit(on_gpu):
+    features, data = on_gpu()
+    extractor = features.encoder.feature_extractor
+    extractor.forward = torch.compile(extractor.forward, backend=lambda *_: pytest.fail("compiled"))
+    hook = hold_rows(features, 1)
+    assert data.shapes[0].rows > 1
+    features.fill(data, threads=2)
+    hook.remove()
+    del extractor.forward
+    assert read_epoch(features, data, 0) == 0
+
+
+def test_a_row_that_cannot_be_extracted_has_a_way_out(on_gpu):
+    features, data = on_gpu()
+    hold_rows(features, 0)
+    with pytest.raises(InputError, match=r"task\.max_sample_size"):
+        features.fill(data, threads=2)

@@ -68,8 +68,8 @@ MEETING = "tcp://127.0.0.1:7"
         (slurm(2, 8, 1, 6, 2), {}, 1, Ranks(8, MEETING, 6, (0,))),  # --gpus-per-task=1
         (slurm(1, 1), {}, 1, Ranks(1)),
         (slurm(2, 2), {"port": -1}, 1, Ranks(1)),
-        ({}, {}, 4, Ranks(4, MEETING, 0, (0, 1, 2, 3))),
-        ({}, {"world_size": 2}, 4, Ranks(2, MEETING, 0, (0, 1))),
+        ({}, {}, 4, Ranks(3, MEETING, 0, (0, 1, 2))),
+        ({}, {"world_size": 1}, 2, Ranks(2, MEETING, 0, (0, 1))),
         ({}, {}, 0, Ranks(1)),
         ({}, {"init_method": "x", "rank": 8}, 2, Ranks(24, "x", 8, (0, 1))),
         ({}, {"init_method": "x", "rank": 9, "no_spawn": True}, 2, Ranks(24, "x", 9, (1,))),
@@ -78,16 +78,16 @@ MEETING = "tcp://127.0.0.1:7"
 def test_who_starts_which_ranks(monkeypatch, env, changes, gpus, expected):
     monkeypatch.setattr(os, "environ", {**env})
     monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: "127.0.0.1\n127.0.0.2\n")
-    assert find_ranks(options(**changes), gpus) == expected
+    assert find_ranks(options(**changes), gpus, lambda count: min(count, 3)) == expected
 
 
 def test_without_scontrol_the_way_out_works(monkeypatch):
     for name, value in {**slurm(2, 2), "PATH": ""}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match="Set MASTER_ADDR"):
-        find_ranks(options(), 1)
+        find_ranks(options(), 1, int)
     monkeypatch.setenv("MASTER_ADDR", "n1")
-    assert find_ranks(options(), 1).meeting == "tcp://n1:7"
+    assert find_ranks(options(), 1, int).meeting == "tcp://n1:7"
 
 
 def test_a_port_without_slurm_trains_in_one_process(corpus, pretrained, alone, tmp_path):

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 
 from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import share_of, this_host
+from w2v_plugin.plugin.global_batch import WORLD_SIZE, allow_merging, set_devices, useful_devices
 from w2v_plugin.plugin.log import set_up_log
+from w2v_plugin.plugin.overrides import set_by_user
 from w2v_plugin.plugin.ranks import Ranks, find_ranks, under_torchrun
-from w2v_plugin.plugin.setup import keep_global_batch
+from w2v_plugin.plugin.setup import compute_threads, loader_threads
 from w2v_plugin.train.rendezvous import join
 from w2v_plugin.train.signals import STOPPED, Signals, leave
 
@@ -72,10 +78,13 @@ def _run_rank(place: int, cfg: Any, ranks: Ranks) -> None:
     assert ranks.meeting is not None
     logger.info(f"rank {options.distributed_rank} of {ranks.total} joins at {ranks.meeting}")
     backend = options.distributed_backend if gpus else "gloo"
-    join(backend, ranks.meeting, options.distributed_rank, ranks.total)
+    device = torch.device("cuda", options.device_id) if backend == "nccl" else None
+    join(backend, ranks.meeting, options.distributed_rank, ranks.total, device)
     logging.getLogger().setLevel(logging.WARNING if options.distributed_rank else logging.INFO)
     _train(cfg)
     torch.distributed.barrier()
+    # Not after an error: NCCL would wait for exchanges that the other ranks never join.
+    torch.distributed.destroy_process_group()
 
 
 def _run_spawned_rank(place: int, cfg: Any, ranks: Ranks) -> None:
@@ -107,21 +116,43 @@ def _kill_ranks() -> None:
     leave()
 
 
-def launch(cfg: Any) -> None:
+@contextlib.contextmanager
+def _sharing_cores(cfg: Any, ranks: int) -> Iterator[None]:
+    """Sets OMP_NUM_THREADS for spawned ranks, whose BLAS reads it before any of our code runs."""
+    if "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    host = this_host()
+    cores = share_of(host, [host] * ranks).cores
+    os.environ["OMP_NUM_THREADS"] = str(compute_threads(cores, loader_threads(cfg, cores)))
+    try:
+        yield
+    finally:
+        del os.environ["OMP_NUM_THREADS"]
+
+
+def launch(cfg: Any, recipes: Path) -> None:
+    """Runs the training to its end. `recipes` is the folder of the shipped ones."""
     _return_to_users_directory(cfg)
+    is_users = functools.partial(set_by_user, recipes)
+    allow_merging(cfg, is_users)
+    with open_dict(cfg):
+        cfg.fixed_num_workers = is_users("dataset.num_workers")
     if cfg.common.tpu:
         if under_torchrun() and os.environ["WORLD_SIZE"] != "1":
             raise InputError("One process drives every XLA device: start it without torchrun.")
         _train(cfg)
         return
-    ranks = find_ranks(cfg.distributed_training, _gpus(cfg))
-    keep_global_batch(cfg, ranks.total, quiet=ranks.first > 0)
+    useful = functools.partial(useful_devices, cfg, is_users(WORLD_SIZE))
+    ranks = find_ranks(cfg.distributed_training, _gpus(cfg), useful)
+    set_devices(cfg, ranks.total)
     if len(ranks.devices) == 1:  # in this process, so that the trainer itself gets the signals
         _run_rank(0, cfg, ranks)
         return
     signals = Signals(_pass_on, _kill_ranks)
     try:
-        torch.multiprocessing.spawn(_run_spawned_rank, (cfg, ranks), len(ranks.devices))
+        with _sharing_cores(cfg, len(ranks.devices)):
+            torch.multiprocessing.spawn(_run_spawned_rank, (cfg, ranks), len(ranks.devices))
     except torch.multiprocessing.ProcessExitedException as ended:
         if signals.received and ended.exit_code != 1:  # also of a rank that was still starting
             raise SystemExit(128 + signals.received) from None

@@ -11,12 +11,15 @@ import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.models import MODEL_DATACLASS_REGISTRY
 from fairseq.optim import OPTIMIZER_REGISTRY
 from fairseq.registry import REGISTRIES
+from hydra._internal.utils import get_args
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import OverrideType
 from omegaconf import OmegaConf, open_dict
 
@@ -38,6 +41,15 @@ def quote_commas(words: Sequence[str]) -> list[str]:
         return list(words)
     bare = rf"(\+?(?:{'|'.join(map(re.escape, _WITH_COMMAS))}))=([^'\"\[{{]*,[^'\"]*)"
     return [f"{x[1]}='{x[2]}'" if (x := re.fullmatch(bare, word)) else word for word in words]
+
+
+def set_by_user(recipes: Path, key: str) -> bool:
+    """Whether an option was typed, or the configuration is not one of those in `recipes`."""
+    if not HydraConfig.initialized():
+        return True
+    flags, words = get_args(), HydraConfig.get().overrides.task
+    shipped = not flags.config_path and Path(flags.config_dir or "").resolve() == recipes.resolve()
+    return not shipped or any(word.lstrip("+~").partition("=")[0] == key for word in words)
 
 
 def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any], cfg: Any) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import subprocess
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from w2v_plugin.errors import InputError
@@ -24,15 +25,18 @@ def under_torchrun() -> bool:
     return {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK"} <= os.environ.keys()
 
 
-def find_ranks(options: Any, gpus: int) -> Ranks:
-    """`options` are `distributed_training`'s, and `gpus` those that this process sees."""
+def find_ranks(options: Any, gpus: int, useful: Callable[[int], int]) -> Ranks:
+    """Returns the run's ranks. `options` are `distributed_training`'s.
+
+    This process sees `gpus`. If it alone starts the run, `useful` says how many of them get a rank.
+    """
     port, wanted = options.distributed_port, options.distributed_world_size
     if under_torchrun():
         rank, local = int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", 0))
         meeting = options.distributed_init_method or "env://"
         return Ranks(int(os.environ["WORLD_SIZE"]), meeting, rank, (local,))
-    here = tuple(range(max(1, min(gpus, wanted))))
     if options.distributed_init_method:
+        here = tuple(range(max(1, min(gpus, wanted))))
         own = (options.device_id,) if options.distributed_no_spawn else here
         return Ranks(wanted, options.distributed_init_method, options.distributed_rank, own)
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
@@ -43,6 +47,7 @@ def find_ranks(options: Any, gpus: int) -> Ranks:
             "each task of this SLURM step trains on its own. To make them one run, set "
             "distributed_training.distributed_port to a free port."
         )
+    here = tuple(range(max(1, useful(gpus))))
     if len(here) == 1:
         return Ranks(1)
     return Ranks(len(here), f"tcp://127.0.0.1:{port if port > 0 else _free_port()}", 0, here)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import logging
+import os
 from typing import Any
 
 import torch
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.optim import OPTIMIZER_REGISTRY
 
-from w2v_plugin.backends import open_backend
+from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import Share, share_of, this_host
+from w2v_plugin.plugin.global_batch import recipe_of, set_devices
 from w2v_plugin.plugin.options import (
     COMPANIONS,
     REFUSED,
@@ -41,20 +44,30 @@ def is_ours(cfg: Any) -> bool:
     return getattr(cfg.task, "_name", None) == TASK
 
 
-def keep_global_batch(cfg: Any, present: int, quiet: bool = False) -> None:
-    """Rescale `update_freq` for a number of devices other than the configured one."""
-    wanted, before = cfg.distributed_training.distributed_world_size, cfg.optimization.update_freq
-    if wanted == present:
-        return
-    after = [max(1, int(steps * wanted / present + 0.5)) for steps in before]
-    if not quiet:
-        logger.warning(
-            f"distributed_world_size is {wanted}, but this run has {present} device(s): "
-            f"update_freq {list(before)} becomes {after}, so an update has {after[-1] * present} "
-            f"batches (configured: {before[-1] * wanted})"
-        )
-    cfg.optimization.update_freq = after
-    cfg.distributed_training.distributed_world_size = present
+def loader_threads(cfg: Any, cores: int) -> int:
+    """Returns the loader's threads for a rank of so many cores. Two hide a wait for the disk."""
+    wanted = cfg.dataset.num_workers
+    return wanted if cfg.get("fixed_num_workers", True) else min(wanted, max(2, cores - 1))
+
+
+def compute_threads(cores: int, loaders: int) -> int:
+    """Returns torch's threads for a rank that feeds an accelerator: the cores that are left."""
+    return max(1, cores - loaders)
+
+
+def _take_share_of_host(cfg: Any, backend: Backend) -> Share:
+    """Fits this rank's threads to its share of the node's cores. All ranks call it."""
+    everyone = [own := this_host()]
+    if torch.distributed.is_initialized():
+        everyone *= torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(everyone, own)
+    share = share_of(own, everyone)
+    cfg.dataset.num_workers = loaders = loader_threads(cfg, share.cores)
+    if "OMP_NUM_THREADS" not in os.environ:
+        # A CPU's loader is mostly asleep, as the step is so much slower.
+        threads = share.cores if backend.is_host else compute_threads(share.cores, loaders)
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
+    return share
 
 
 def _check(cfg: Any) -> None:
@@ -105,9 +118,9 @@ def _claim_folder(cfg: Any, rank: int) -> Start:
     return choose_start(cfg, folder)
 
 
-def _loss_scaling(cfg: Any, devices: int) -> LossScaling:
-    common = cfg.common
-    window = common.fp16_scale_window or 2**14 // devices // cfg.optimization.update_freq[0]
+def _loss_scaling(cfg: Any) -> LossScaling:
+    common, recipe = cfg.common, recipe_of(cfg)
+    window = common.fp16_scale_window or 2**14 // recipe.devices // recipe.update_freq[0]
     least = max(common.threshold_loss_scale or 0, common.min_loss_scale)
     return LossScaling(float(common.fp16_init_scale), least, window)
 
@@ -137,13 +150,14 @@ def set_up(cfg: Any) -> tuple[Settings, Start]:
     name = "xla" if cfg.common.tpu else "cpu" if cfg.common.cpu else "auto"
     backend = open_backend(name, for_training=True)
     if backend.drives_all_devices:
-        keep_global_batch(cfg, backend.device_count())
+        set_devices(cfg, backend.device_count())
     devices = distributed.distributed_world_size
     dtype, change = backend.choose_precision(_wanted_type(cfg.common))
     if change:
         logger.info(change)
     backend.why_plain()  # refuses a W2V_KERNELS that cannot be had
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    host = _take_share_of_host(cfg, backend)
     start = _claim_folder(cfg, rank)
     cfg.common.tpu = cfg.task.tpu = distributed.tpu = False
     distributed.ddp_backend = "pytorch_ddp"
@@ -153,13 +167,14 @@ def set_up(cfg: Any) -> tuple[Settings, Start]:
         dtype=dtype,
         devices=devices,
         rank=rank,
+        host_memory=host.memory,
         strategy=strategy,
         compile=compile_of(cfg.model),
         seed=cfg.common.seed,
         accumulates=max(cfg.optimization.update_freq) > 1,
         sentence_avg=cfg.criterion.sentence_avg,
         clip_norm=cfg.optimization.clip_norm,
-        loss_scaling=_loss_scaling(cfg, devices) if dtype == torch.float16 else None,
+        loss_scaling=_loss_scaling(cfg) if dtype == torch.float16 else None,
         bucket_cap_mb=distributed.bucket_cap_mb,
         gradient_as_bucket_view=distributed.gradient_as_bucket_view,
         reshard_after_forward=not distributed.no_reshard_after_forward,

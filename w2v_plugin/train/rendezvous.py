@@ -11,13 +11,17 @@ import os
 import socket
 
 import psutil
+import torch
 import torch.distributed as dist
 
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-def join(backend: str, meeting: str, rank: int, count: int) -> None:
-    """Makes torch's default process group. `meeting` is its `init_method`."""
+def join(backend: str, meeting: str, rank: int, count: int, device: torch.device | None) -> None:
+    """Makes torch's default process group. `meeting` is its `init_method`.
+
+    With the rank's `device`, NCCL connects at once, and a barrier need not guess the GPU.
+    """
     store, _, _ = next(dist.rendezvous(meeting, rank, count))
     # torchrun's store outlives a restart of its ranks.
     store = dist.PrefixStore(f"w2v{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
@@ -28,7 +32,7 @@ def join(backend: str, meeting: str, rank: int, count: int) -> None:
         own = _own_address(store, server.host, rank, count)
         if _INTERFACE not in os.environ and (name := _interface_of(own)):
             os.environ[_INTERFACE] = name
-    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count, device_id=device)
 
 
 def _own_address(store: dist.Store, first_host: str, rank: int, count: int) -> str:

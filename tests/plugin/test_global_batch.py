@@ -1,0 +1,212 @@
+"""Any number of devices trains on the recipe's audio an update. The GPUs here are simulated."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from tests.gpu.pretend import quick_gpu
+from tests.plugin.helpers import column, distance
+from tests.support import BIN, ROOT, execute, write_corpus
+from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching.shapes import Hardware
+from w2v_plugin.corpus.split import Split
+from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.plugin import global_batch
+from w2v_plugin.plugin.global_batch import Recipe, pack_for_devices, useful_devices
+
+RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml"))
+GPU = Hardware(multiple=128, common_shapes=1)
+
+
+class Lengths(Split):
+    """A split without audio."""
+
+    name, sample_rate = "train", 16000
+
+    def __init__(self, seconds):
+        self.samples = (seconds * 16000).astype(np.int64)
+        self.label_counts = (seconds * 14).astype(np.int64)
+        self.repeats = np.zeros_like(self.samples)
+
+    def __len__(self):
+        return len(self.samples)
+
+
+def read_speech(count=2000):
+    """As in LibriSpeech, most clips last 11 to 17 s."""
+    random = np.random.default_rng(0)
+    long, short = random.triangular(10.5, 15, 17.2, count), random.uniform(1.5, 12, count)
+    return Lengths(np.where(random.random(count) < 0.75, long, short))
+
+
+def sentences(count=6000, longest=10):
+    return Lengths(np.random.default_rng(0).lognormal(1.5, 0.35, count).clip(1, longest))
+
+
+def configuration(name):
+    own = OmegaConf.load(ROOT / f"config/{name}.yaml")
+    shared = [OmegaConf.load(ROOT / f"config/{x}.yaml") for x in own.defaults if isinstance(x, str)]
+    usual = {"optimization": {"update_freq": [1]}, "dataset": {"batch_size": None}}
+    return OmegaConf.merge(usual, {"task": {"sample_rate": 16000}}, own, *shared)
+
+
+def seconds_an_update(data, steps_an_update):
+    """The mean over an epoch's updates but the last, counted from the steps that a run takes."""
+    steps = data.steps(seed=5, shuffle=True)
+    whole = (len(steps) - 1) // steps_an_update
+    clips = np.concatenate([steps.clips_of(step) for step in range(whole * steps_an_update)])
+    return data.split.samples[clips].sum() / 16000 / whole
+
+
+def run_of(recipe, split, devices, max_tokens, max_clips=None, fits=None):
+    """The run's split and `update_freq`, and its audio an update over the recipe's."""
+    limits = functools.partial(Batching, Architecture(), False, max_tokens, max_clips, 1)
+    data, update_freq = pack_for_devices(recipe, split, limits(devices=devices, hardware=GPU), fits)
+    usual = PackedSplit("train", split, limits(devices=recipe.devices, hardware=GPU), True)
+    assert np.array_equal(data.packed, usual.packed)
+    assert np.array_equal(np.sort(data.steps(1, True).packing.clips), np.arange(data.packed.sum()))
+    audio = seconds_an_update(data, update_freq[-1])
+    return data, update_freq, audio / seconds_an_update(usual, recipe.update_freq[-1])
+
+
+@pytest.mark.parametrize(
+    "devices,corpus",
+    [
+        (8, read_speech),
+        pytest.param(8, sentences, marks=pytest.mark.slow),
+        pytest.param(3, read_speech, marks=pytest.mark.slow),
+        pytest.param(6, sentences, marks=pytest.mark.slow),
+    ],
+)
+def test_every_recipe_uses_the_gpus_and_keeps_its_audio(monkeypatch, devices, corpus):
+    split, outcome = corpus(), functools.cache(lambda *x: run_of(Recipe(x[0], [x[1]]), *x[2:]))
+    monkeypatch.setattr(global_batch, "_longest_clip", lambda cfg: split.samples.max())
+    for name in RECIPES:
+        cfg = configuration(name)
+        ranks = useful_devices(cfg, False, devices)
+        recipe = cfg.distributed_training.distributed_world_size, cfg.optimization.update_freq[0]
+        data, _, ratio = outcome(*recipe, split, ranks, cfg.dataset.max_tokens)
+        # The demo's update is 20 s. The next smallest, of 160 s, is a dozen long clips, which
+        # may not divide evenly enough among 3 or 6 GPUs.
+        least = {"mms": 2 / 3, "w2v_bert": 2 / 3} if devices < 8 else {}
+        assert data.batching.busy_devices >= devices * {"demo": 0, **least}.get(name, 1), name
+        assert ranks == devices or (name == "demo" and ranks == 320_000 // split.samples.max())
+        assert list(cfg.global_batch.unused_gpus) == list(range(ranks, devices))
+        assert ratio == pytest.approx(1, abs=0.1), name
+
+
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@given(
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.integers(1, 9),
+    st.integers(3, 12),
+    st.sampled_from([None, 4]),
+)
+def test_no_clip_is_lost_and_the_audio_is_kept(world, update_freq, devices, longest, max_clips):
+    recipe, split = Recipe(world, [2 * update_freq, update_freq]), sentences(700, longest)
+    _, (first, later), ratio = run_of(recipe, split, devices, 400_000, max_clips)
+    assert first == 2 * later and ratio == pytest.approx(1, abs=0.11)
+
+
+def test_a_device_without_a_share_takes_empty_batches():
+    data, update_freq, _ = run_of(Recipe(1, [2]), read_speech(200), 8, 320_000)
+    table = data.steps(0, True).table
+    assert update_freq == [1] and table.shape[1] == 8
+    assert (table[:-1, :2] >= 0).all() and (table[:, 2:] < 0).all()
+
+
+@pytest.mark.parametrize("frames,steps", [(10**6, 2), (30_000, 3), (10_000, 8)])
+def test_batches_are_merged_as_far_as_they_fit(frames, steps):
+    def fits(data, times):
+        return times * max(shape.rows * shape.frames for shape in data.shapes) <= frames
+
+    data, update_freq, ratio = run_of(Recipe(2, [4]), read_speech(1500), 1, 3_200_000, fits=fits)
+    assert update_freq == [steps] and fits(data, 1) and ratio == pytest.approx(1, abs=0.1)
+
+
+def test_a_number_that_the_user_set_is_the_most():
+    cfg = configuration("base_10h")
+    assert useful_devices(cfg, True, 8) == 2
+    assert "distributed_world_size=2 is set" in cfg.global_batch.why_unused
+
+
+# The real command
+
+
+def command(data, model, folder, *overrides, recipe="base_100h"):
+    words = [BIN / "fairseq-hydra-train", "--user-dir", "w2v_plugin", "--config-name", recipe]
+    words += [f"task.data={data}", f"model.w2v_path={model}", f"checkpoint.save_dir={folder}"]
+    words += ["dataset.valid_subset=valid", "model.mask_channel_length=4", "common.bf16=false"]
+    return [*words, "device=cpu", "common.log_interval=1", "checkpoint.save_interval=1", *overrides]
+
+
+@pytest.mark.parametrize(
+    "prelude,typed,steps",
+    [
+        (quick_gpu, (), 2),
+        pytest.param(quick_gpu, ("dataset.max_tokens=3200000",), 8, marks=pytest.mark.slow),
+        pytest.param(quick_gpu, ("+optimization.update_freq=[4]",), 8, marks=pytest.mark.slow),
+        pytest.param(None, (), 8, marks=pytest.mark.slow),
+    ],
+)
+def test_only_a_gpu_merges_and_only_unasked(corpus, pretrained, tmp_path, prelude, typed, steps):
+    words = command(corpus, pretrained["base"], tmp_path, "optimization.max_epoch=1", *typed)
+    assert f"update_freq [4] becomes [{steps}]" in execute(words, tmp_path, prelude=prelude).output
+
+
+@pytest.mark.slow
+def test_merged_batches_resume_exactly(corpus, pretrained, tmp_path):
+    def run(name, updates):
+        limits = f"optimization.max_update={updates}", "lr_scheduler._name=fixed"
+        words = command(corpus, pretrained["base"], tmp_path / name, *limits)
+        return execute(words, tmp_path / name, prelude=quick_gpu).state()
+
+    run("resumed", 1)
+    assert distance(run("resumed", 2), run("whole", 2)) == 0
+
+
+def gpus(count):
+    """The launcher sees so many. Each rank that it spawns takes its CPU for a GPU."""
+    from w2v_plugin.plugin import launch
+
+    launch._gpus = lambda cfg: count
+    launch._run_spawned_rank = simulated_rank
+    del os.environ["OMP_NUM_THREADS"]
+
+
+def simulated_rank(place, cfg, ranks):
+    from w2v_plugin.plugin import launch
+
+    quick_gpu()
+    print(f"rank {place} has OMP_NUM_THREADS={os.environ['OMP_NUM_THREADS']}", flush=True)
+    launch._run_spawned_rank(place, cfg, ranks)
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.slow
+def test_spawned_ranks_share_a_recipes_batch(pretrained, tmp_path):
+    """The recipe has one device, and an update has room for two clips of the longest kind."""
+    data = write_corpus(tmp_path / "data", train=120)
+    rows = Path(data, "train.tsv").read_text().splitlines()[1:]
+    tokens = 2 * max(int(row.split()[1]) for row in rows) + 9000
+
+    def run(name, prelude):
+        words = f"dataset.max_tokens={tokens}", "optimization.max_epoch=1"
+        line = command(data, pretrained["base"], tmp_path / name, *words, recipe="demo")
+        return execute(line, tmp_path / name, prelude=prelude, env={"PYTHONPATH": ROOT})
+
+    alone, shared = run("alone", quick_gpu), run("shared", functools.partial(gpus, 4))
+    assert "plan: device 2 x GPU" in shared.output and "this run has 2 x 1 of" in shared.output
+    assert "idle in training: GPU 2, GPU 3, because with clips of up to" in shared.output
+    assert len(re.findall(r"rank \d has OMP_NUM_THREADS=\d", shared.output)) == 2
+    assert sum(column(shared, "nsentences")) == 120
+    assert len(column(shared, "loss")) == pytest.approx(len(column(alone, "loss")), rel=0.11)

@@ -87,6 +87,8 @@ def _driver(capability, graph):
         get_device_name=lambda device: "pretended",
         get_device_capability=lambda device: capability,
         get_device_properties=lambda device: SimpleNamespace(total_memory=16e9),
+        mem_get_info=lambda device: (15 * 10**9, 16 * 10**9),
+        memory_reserved=lambda device: 10**8,
         max_memory_reserved=lambda device: 10**8,
         is_bf16_supported=lambda including_emulation: True,
     )

@@ -20,6 +20,7 @@ from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.errors import InputError
 
 Tree = TypeVar("Tree")  # tensors, or tuples of them
+Parts = Sequence[tuple[tuple[int, slice], Tensor]]
 Program = Callable[..., list[Tensor]]
 
 _TYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -67,6 +68,7 @@ class Backend:
     records_graphs = False  # see `record`
     reports_full_memory = False  # with an error that a process survives, so a step can be rehearsed
     runs_from_any_thread = False  # and beside the host, so a thread of its own keeps it busy
+    holds_features = False  # the feature cache may lie on the device, and is assembled there
     emulates_types = True  # so that W2V_FORCE_PRECISION can keep one that it lacks
     compile_gain = 0.0  # the share of a step's time that compiling may be hoped to save
     has_ctc = True  # torch's own kernel; without it the loss runs on the host
@@ -101,6 +103,10 @@ class Backend:
         """In bytes, if the device tells. Here, the process's own."""
         unit = 1 if sys.platform == "darwin" else 1024
         return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def usable_memory(self) -> int:
+        """With `holds_features`, the device's bytes that this process has taken or could take."""
+        raise NotImplementedError
 
     def forget_peak(self) -> None:
         """Where it can be, the peak is counted anew from here."""
@@ -163,6 +169,17 @@ class Backend:
     def upload_rows(self, tensors: Tree) -> Tree:
         """A batch, from any thread. Here the network moves what it reads."""
         return tensors
+
+    def host_buffer(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Allocates host memory of the kind that the device reads fastest."""
+        return torch.empty(size, dtype=dtype)
+
+    def assemble(self, size: Sequence[int], dtype: torch.dtype, parts: Parts) -> Tensor:
+        """Returns zeros with each part copied to its index, from any thread. Here, on the host."""
+        whole = torch.zeros(size, dtype=dtype)
+        for index, part in parts:
+            whole[index].copy_(part)
+        return whole
 
     def place(self, tensor: Tensor, split_axis: int | None = None) -> Tensor:
         """Lays out a tensor that is on the device already, where one process drives several."""

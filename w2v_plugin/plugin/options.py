@@ -38,7 +38,7 @@ class TaskConfig(AudioFinetuningConfig):
         None, "batch shapes; default: 8, or where each is compiled 1 and more for outliers"
     )
     feature_cache_gb: Optional[float] = _option(
-        None, "host memory a process for a frozen extractor's output; default: 1 (CPU) or 4"
+        None, "host memory a process for a frozen extractor's output; default: by what is free"
     )
     mix_weights: Any = field(default=None, metadata={"help": "each training split's share: 3,1"})
     mix_temperature: Optional[float] = _option(

@@ -144,7 +144,7 @@ def launch_our_way(stock: Callable[..., None], cfg: Any, main: Any, **kwargs: An
     """
     if is_ours(cfg):
         cfg.common.profile = kwargs.get("profile", cfg.common.profile)
-        launch(cfg)
+        launch(cfg, recipes())
     else:
         stock(cfg, main, **kwargs)
 

@@ -21,6 +21,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
 from w2v_plugin.plugin.augmentation import augmentation_of
 from w2v_plugin.plugin.criterion import StaticCtcCriterion
+from w2v_plugin.plugin.global_batch import divide
 from w2v_plugin.plugin.iterator import EpochIterator
 from w2v_plugin.plugin.legacy_ddp import LegacyDdp
 from w2v_plugin.plugin.model import StaticWav2VecCtc
@@ -132,7 +133,10 @@ class StaticTrainer:
             mix=mix_of(self.cfg) if training else Mix(),
             augmentation=self._augmentation if training else Augmentation(),
         )
-        data = PackedSplit(split.name, split, batching, training)
+        if training:
+            data = divide(self.cfg, split, batching, self.parallel)
+        else:
+            data = PackedSplit(split.name, split, batching, training)
         return EpochIterator(data, self.cfg.common.seed, options.num_workers, self.step.upload)
 
     # Steps

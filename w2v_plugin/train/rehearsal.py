@@ -244,7 +244,10 @@ def _too_large(step: Step, data: PackedSplit, shape: Shape, rows: int, tried: bo
     ways = []
     if rows:
         frames = max(int(_MARGIN * rows * shape.frames), shape.frames)
-        factor = -(-shape.rows * shape.frames // frames)
+        # The user's settings describe the recipe's batches, which the run may have resized.
+        recipes = (data.batching.max_tokens or 0) // data.batching.encoder.hop
+        frames = min(frames, recipes or frames)
+        factor = -(-(recipes or shape.rows * shape.frames) // frames)
         ways.append(
             f"{'set' if tried else 'try'} dataset.max_tokens={frames * data.batching.encoder.hop}"
             f"{', which fits,' if tried else ''} and multiply optimization.update_freq by "

@@ -25,6 +25,7 @@ class Settings:
     dtype: torch.dtype = torch.float32  # of the products; weights, loss and Adam's state are fp32
     devices: int = 1
     rank: int = 0  # of this process; one process drives all XLA devices
+    host_memory: int = 8 * 10**9  # this rank's share of the bytes that its node has available
     strategy: str = "pytorch_ddp"  # or legacy_ddp, or fully_sharded
     compile: bool | None = False  # None leaves it to `train.compiling`
     seed: int = 1

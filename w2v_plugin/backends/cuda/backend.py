@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from w2v_plugin.backends.base import Backend, Graphs, Program, Tree
+from w2v_plugin.backends.base import Backend, Graphs, Parts, Program, Tree
 from w2v_plugin.backends.cuda.graphs import CudaGraphs
 from w2v_plugin.backends.cuda.kernels import CudaKernels
 from w2v_plugin.backends.tuning import wanted_kernels
@@ -58,7 +58,7 @@ _WITHOUT_TF32 = _WithoutTf32()
 
 class Cuda(Backend):
     kernels = CudaKernels()
-    records_graphs = reports_full_memory = runs_from_any_thread = True
+    records_graphs = reports_full_memory = runs_from_any_thread = holds_features = True
     compile_gain = 0.3  # an estimate: Python launches a step more slowly than a large GPU runs it
     frame_multiple = 16  # or SDPA pads its mask again in every layer
 
@@ -98,6 +98,9 @@ class Cuda(Backend):
     def peak_memory(self) -> int:
         """What torch's allocator took from the driver, a graph's own memory included."""
         return torch.cuda.max_memory_reserved(self.device)
+
+    def usable_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
 
     def forget_peak(self) -> None:
         torch.cuda.empty_cache()
@@ -142,7 +145,7 @@ class Cuda(Backend):
         stream, user = _upload_stream(self.device), torch.cuda.default_stream(self.device)
 
         def send(tensor: Tensor) -> Tensor:
-            sent = self.upload(tensor)
+            sent = tensor if tensor.device == self.device else self.upload(tensor)
             sent.record_stream(user)  # or its memory could be reused while the step reads it
             return sent
 
@@ -150,6 +153,21 @@ class Cuda(Backend):
             tensors = tree_map_only(Tensor, send, tensors)
             stream.synchronize()
         return tensors
+
+    def host_buffer(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+        with torch.cuda.device(self.device):
+            return super().host_buffer(size, dtype).pin_memory()
+
+    def assemble(self, size: Sequence[int], dtype: torch.dtype, parts: Parts) -> Tensor:
+        """On the device and the stream of `upload_rows`. The parts must be pinned, or written."""
+        stream = _upload_stream(self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            whole = torch.zeros(size, dtype=dtype, device=self.device)
+            for index, part in parts:
+                whole[index].copy_(part, non_blocking=True)
+            whole.record_stream(torch.cuda.default_stream(self.device))
+            stream.synchronize()
+        return whole
 
     def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """The copies are queued now, so they do not wait for what is queued later."""

@@ -13,6 +13,8 @@ from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
 
 STANDARD_CONVOLUTIONS = ((512, 10, 5), *[(512, 3, 2)] * 4, *[(512, 2, 2)] * 2)
+# At once. So few stay in the processor's cache, and BLAS starts no threads for their product.
+_WINDOWS = 2048
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,15 @@ class Architecture(BaseArchitecture):
         if not self.statistics_shapes:
             return []
         _, taps, stride = self.conv_layers[0]
-        windows = sliding_window_view(clip, taps)[::stride].T.astype(np.float64, order="C")
-        mean = windows.mean(1)
-        windows -= mean[:, None]
-        # einsum, unlike `@`, starts no BLAS threads to compete with the training step.
-        covariance = np.einsum("in,jn->ij", windows, windows) / windows.shape[1]
+        windows, level = sliding_window_view(clip, taps)[::stride], clip.mean(dtype=np.float64)
+        sums, products = np.zeros(taps), np.zeros((taps, taps))
+        for first in range(0, len(windows), _WINDOWS):
+            some = windows[first : first + _WINDOWS].T.astype(np.float64, order="C")
+            some -= level
+            sums += some.sum(1)
+            products += some @ some.T
+        offsets = sums / len(windows)
+        mean, covariance = level + offsets, products / len(windows) - np.outer(offsets, offsets)
         values, vectors = np.linalg.eigh(covariance)
         return [mean, vectors * np.sqrt(values.clip(min=0))]
 

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import (
+    auto,
     captured,
     ctc,
     encoders,
@@ -39,6 +40,7 @@ FORMAT = 1
 BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {
     "training": ("Steady training", training.speed),
     "memory": ("Peak memory in training", training.memory),
+    "auto": ("`model.compile=auto` beside `true` and `false`", auto.run),
     "w2v-bert": ("Training w2v-BERT", encoders.bert_training),
     "w2v-bert-gap": ("w2v-BERT's hidden states", encoders.bert_gap),
     "adapters": ("Peak memory with adapters alone", encoders.adapter_memory),

@@ -30,10 +30,10 @@ def _run(bench: Bench, model: Path, data: Path, choice: str, updates: int, log: 
 
 def run(bench: Bench) -> Report:
     if bench.device == "tpu":
-        return Report("XLA compiles every step, so there is nothing to choose.", {})
+        return Report("XLA has no `model.compile=true`.", {})
     model = bench.small_model if bench.quick else bench.base_model[0]
     data = speech.write_corpus(bench.scratch / "auto", bench.corpora["short"])
-    lengths = (2, 4) if bench.quick else (10, 120) if bench.device == "cpu" else (20, 3000)
+    lengths = (2, 4) if bench.quick else (8, 60) if bench.device == "cpu" else (20, 3000)
     rows, raw = [], {}
     for updates in (*lengths, _ENDLESS):
         choices = ("false", "auto") if updates == _ENDLESS else _CHOICES

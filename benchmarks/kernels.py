@@ -44,7 +44,10 @@ def builds(bench: Bench) -> Report:
 
 
 def _blocks(frames: np.ndarray) -> dict[str, Any]:
-    model, hardware = Architecture(), Hardware(flex.BLOCK, common_shapes=1, block=flex.BLOCK)
+    model, hardware = (
+        Architecture(),
+        Hardware(flex.BLOCK, common_shapes=1, block=flex.BLOCK, fills_batches=True),
+    )
     shapes = plan_shapes(frames, frames // 4, _BUDGET, model, 3, hardware=hardware)
     packing, computed, everything = pack(frames, frames // 4, shapes, model.gap, 0), 0, 0
     for batch in range(len(packing)):

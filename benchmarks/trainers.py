@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import processes
 from benchmarks.bench import Bench
 from benchmarks.summary import Run
-from w2v_plugin.speed.contenders import arguments
+from w2v_plugin.speed.contenders import OURS, arguments
 
 _LINE = re.compile(r"^\[([\d-]+ [\d:,]+)\]\[([\w.]+)\]\[INFO\] - (.*)", re.MULTILINE)
 
@@ -68,6 +68,7 @@ def train(
         "dataset.max_tokens": bench.max_tokens,
         # Stock forks its loaders anew each epoch, which these short epochs would overweight.
         "dataset.num_workers": 0 if bench.device == "cpu" else 2,
+        **({"model.compile": False} if trainer == OURS else {}),  # a timed run has no trial in it
         **settings,
     }
     command = [str(Path(sys.executable).with_name("fairseq-hydra-train"))]

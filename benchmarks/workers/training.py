@@ -2,7 +2,7 @@
 
 `clock` prints the time at the start of each update. `compile` ends once the update is compiled,
 without running it, and prints the plan's estimate of its memory, and the seconds of the compilation
-on the wall clock and of CPU time.
+on the wall clock and of CPU time. `start` ends where the first update would begin.
 """
 
 import json
@@ -35,9 +35,9 @@ def compile_only() -> None:
     from w2v_plugin.backends.xla import replay
     from w2v_plugin.train.memory import MemoryModel
 
-    train_step = StaticTrainer.train_step
+    start = StaticTrainer.start
 
-    def first_step(trainer, samples):
+    def watched_start(trainer):
         data = trainer.get_train_iterator().data
         (shape,) = data.shapes
         model = MemoryModel(trainer.step.network, trainer.settings)
@@ -51,11 +51,20 @@ def compile_only() -> None:
             os._exit(0)
 
         replay._compile = compile_and_stop
-        return train_step(trainer, samples)
+        start(trainer)
 
-    StaticTrainer.train_step = first_step
+    StaticTrainer.start = watched_start
+    hydra_train.cli_main()
+
+
+def start_only() -> None:
+    def stop(*_):
+        report()
+        os._exit(0)
+
+    StaticTrainer.train_step = stop
     hydra_train.cli_main()
 
 
 if __name__ == "__main__":
-    {"clock": clock, "compile": compile_only}[sys.argv.pop(1)]()
+    {"clock": clock, "compile": compile_only, "start": start_only}[sys.argv.pop(1)]()

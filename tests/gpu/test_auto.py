@@ -34,7 +34,7 @@ def clocked(plain, compiled, setup=quick_gpu):
     now, rehearse = [0.0], Step.rehearse
 
     def timed(step, batches):
-        now[0] += len(batches) * (compiled if step.compiled else plain)
+        now[0] += len(batches) * (compiled if step.specialised else plain)
         rehearse(step, batches)
 
     def read():
@@ -47,7 +47,7 @@ def clocked(plain, compiled, setup=quick_gpu):
 
 
 def choice(run):
-    return re.search(r"plan: step: ((?:plain|compiled).*)", run.output)[1]
+    return re.search(r"plan: step: ((?:plain|compiled|rolled|unrolled).*)", run.output)[1]
 
 
 @pytest.fixture
@@ -95,9 +95,9 @@ def test_the_times_are_remembered_for_the_same_shapes_only(auto, tmp_path):
     other = "dataset.max_tokens=48000"
     assert choice(auto("other", 100, 300, other)).startswith("plain; ")
     again = auto("again", 100, 30, other)
-    assert choice(again).startswith("plain; ") and "compiling the step" not in again.output
+    assert choice(again).startswith("plain; ") and "trying the compiled step" not in again.output
     for path in (tmp_path / "cache/w2v_plugin/step-times-v1").iterdir():
-        path.write_text('{"plain": ')
+        path.write_text('{"usual": ')
     assert choice(auto("damaged", 100, 30, other)).startswith("compiled; ")
 
 
@@ -140,6 +140,33 @@ def test_on_a_cpu_inductor_builds_everything_before_the_first_update(auto):
     assert "," in plain and "," not in compiled
     before, _, after = run.output.partition("Start iterating")
     assert "built a graph" in before and "built a graph" not in after
+
+
+@slow
+def test_xla_unrolls_a_run_that_repays_it_and_compiles_nothing_later(xla, auto, tmp_path):
+    options = "device=tpu", *KEEP_EACH, "dataset.validate_interval_updates=4"
+    run = auto("run", 100, 30, *options, setup=announce_programs)
+    before, _, after = run.output.partition("Start iterating")
+    assert choice(run).startswith("unrolled; ") and not warnings(run)
+    assert len(set(re.findall(r"compiled so far: \d+", after))) == 1 and "compiled so far" in before
+    rolled = auto("rolled", 100, 30, *options, "model.compile=false", setup=announce_programs)
+    assert_same(run, rolled)
+    stopped_copy(run, "checkpoint_1_3.pt", tmp_path / "resumed")
+    resumed = auto("resumed", 30, 100, *options, setup=announce_programs, cache="another")
+    assert choice(resumed) == "unrolled, as before the resume"
+    assert distance(resumed.state(), run.state()) == 0
+
+
+def announce_programs():
+    from torch_xla.debug import metrics
+
+    from w2v_plugin.train.step import Step
+
+    def prepare(step, frozen, usual=Step.prepare):
+        print(f"compiled so far: {(metrics.metric_data('CompileTime') or [0])[0]}", flush=True)
+        usual(step, frozen)
+
+    Step.prepare = prepare
 
 
 def test_another_word_is_refused(corpus, pretrained, tmp_path):

@@ -244,11 +244,13 @@ def test_graphs_give_the_plain_steps_results(graphed, ungraphed):
     "prelude,words",
     [
         (partial(quick_gpu, Miscounting), "the CUDA graph is off by"),
-        (partial(miscompiling, "gradient"), r"model.compile is off by .*layers\.1\.fc2\.bias"),
+        (partial(miscompiling, "gradient"), r"the compiled step is off by .*layers\.1\.fc2\.bias"),
         pytest.param(partial(quick_gpu, Forgetful), "the CUDA graph is off by", marks=slow),
         pytest.param(partial(quick_gpu, Rejected), "the CUDA graph could not be rec", marks=slow),
-        pytest.param(partial(miscompiling, "validation"), "model.compile is off by 2e", marks=slow),
-        pytest.param(without_inductor, "model.compile failed", marks=slow),
+        pytest.param(
+            partial(miscompiling, "validation"), "the compiled step is off by 2e", marks=slow
+        ),
+        pytest.param(without_inductor, "the compiled step failed", marks=slow),
     ],
     ids=["one sum", "one gradient", "wrong", "rejected", "validation", "unbuilt"],
 )
@@ -256,7 +258,7 @@ def test_a_bad_step_is_caught_and_replaced(graphed, ungraphed, prelude, words):
     run = graphed(*ALL_RANDOMNESS, prelude=prelude)
     (warning,) = warnings(run)
     assert re.match(words, warning)
-    assert re.search(r"plan: step: (no graph|not compiled), as", run.output)
+    assert re.search(r"plan: step: (no graph|plain), as", run.output)
     assert distance(run.state(), ungraphed.state()) < 1e-6
 
 

@@ -97,8 +97,10 @@ def test_replayed_equals_traced_across_an_unfreeze_and_a_resume(xla, pretrained,
 
     traced, replayed = run(tmp_path / "traced", 0), run(tmp_path / "replayed", 1)
     resumed = run(stopped_copy(replayed, "checkpoint_1_2.pt", tmp_path / "resumed"), 1)
-    # Frozen, unfrozen and for validation.
-    assert replayed.output.count("tracing the") == 3 < traced.output.count("tracing the") / 4
+    # Unfrozen, frozen and for validation at the start, and the first again at the unfreeze. An
+    # optimizer that is not replayed costs one more trace after each rehearsal.
+    traces = 4 + (SGD[0] in options)
+    assert replayed.output.count("tracing the") == traces < traced.output.count("tracing the") / 3
     assert ("optimizer sgd is traced" in replayed.output) == (SGD[0] in options)
     for key, tag in (("loss", "train_inner"), ("gnorm", "train_inner"), ("loss", "valid")):
         assert column(replayed, key, tag) == pytest.approx(column(traced, key, tag), rel=1e-4)

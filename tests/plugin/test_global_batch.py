@@ -23,7 +23,7 @@ from w2v_plugin.plugin import global_batch
 from w2v_plugin.plugin.global_batch import Recipe, pack_for_devices, useful_devices
 
 RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml"))
-GPU = Hardware(multiple=128, common_shapes=1)
+GPU = Hardware(multiple=128, common_shapes=1, block=128, fills_batches=True)
 
 
 class Lengths(Split):
@@ -93,14 +93,15 @@ def test_every_recipe_uses_the_gpus_and_keeps_its_audio(monkeypatch, devices, co
         cfg = configuration(name)
         ranks = useful_devices(cfg, False, devices)
         recipe = cfg.distributed_training.distributed_world_size, cfg.optimization.update_freq[0]
-        data, _, ratio = outcome(*recipe, split, ranks, cfg.dataset.max_tokens)
-        # The demo's update is 20 s. The next smallest, of 160 s, is a dozen long clips, which
-        # may not divide evenly enough among 3 or 6 GPUs.
-        least = {"mms": 2 / 3, "w2v_bert": 2 / 3} if devices < 8 else {}
-        assert data.batching.busy_devices >= devices * {"demo": 0, **least}.get(name, 1), name
+        data, update_freq, ratio = outcome(*recipe, split, ranks, cfg.dataset.max_tokens)
+        assert data.batching.busy_devices == ranks, name
         assert ranks == devices or (name == "demo" and ranks == 320_000 // split.samples.max())
         assert list(cfg.global_batch.unused_gpus) == list(range(ranks, devices))
         assert ratio == pytest.approx(1, abs=0.1), name
+        stated = recipe[0] * recipe[1] * cfg.dataset.max_tokens / 16000
+        # A device's share of the smallest updates is a clip or two, which cannot fill it.
+        least = {"demo": 0.7, "mms": 0.8, "w2v_bert": 0.8}.get(name, 0.9)
+        assert least <= seconds_an_update(data, update_freq[-1]) / stated <= 1, name
 
 
 @settings(max_examples=6, deadline=None, derandomize=True, database=None)

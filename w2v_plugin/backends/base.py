@@ -70,7 +70,7 @@ class Backend:
     runs_from_any_thread = False  # and beside the host, so a thread of its own keeps it busy
     holds_features = False  # the feature cache may lie on the device, and is assembled there
     emulates_types = True  # so that W2V_FORCE_PRECISION can keep one that it lacks
-    compile_gain = 0.0  # the share of a step's time that compiling may be hoped to save
+    compile_gain = 0.0  # the share of a step's time that compiling, or unrolling, may save
     has_ctc = True  # torch's own kernel; without it the loss runs on the host
     fuses_adam = True  # torch's fused kernel unscales the gradients and skips an overflow
     frame_multiple = 8  # that a row's width should have

@@ -38,6 +38,7 @@ class Kernels:
     # For the memory estimate:
     least_bytes = 2  # of an activation
     hidden_copies = 2  # of its input's size that `activated_linear` keeps
+    extractor_copies = 3  # of the first convolution's output, in fp32, that are alive at once
     grouped_copies = 3  # of its input's size that a grouped `convolve` holds at once
 
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:

@@ -36,6 +36,7 @@ class Hardware:
     in_step: int = 1  # devices that must have the same shape at the same time
     fits: Callable[[Shape], bool] = lambda _: True  # in the device's memory
     attention_price: float = 1.0  # of a multiply-add, over one in a linear layer
+    fills_batches: bool = False  # at some more padding, so that updates have the recipe's audio
     block: int = 0  # frames, if attention skips the blocks of pairs that no clip needs
 
     def multiple_within(self, budget: int) -> int:
@@ -117,8 +118,9 @@ class _Planner:
     def cost(self, shapes: list[Shape], in_step: int = 1) -> float:
         row_cost, packing = self.limits.encoder.row_cost, self._pack(shapes)
         attended = self._attended(packing)
+        overhead = self.budget if self.limits.hardware.fills_batches else _BATCH_OVERHEAD
         return sum(
-            count * (x.rows * row_cost(x.frames, x.slots, attended[x]) + _BATCH_OVERHEAD)
+            count * (x.rows * row_cost(x.frames, x.slots, attended[x]) + overhead)
             for x, count in self._batches(packing, in_step).items()
         )
 

@@ -74,8 +74,8 @@ class StaticTrainer:
         # A resumed run keeps what `auto` chose, as another step would round and pack otherwise.
         before = beginning.step or {}
         kept = self.parallel.gather(before.get("for") == self._circumstances())[0]
-        auto = settings.compile is None and not settings.backend.compiles_shapes
-        self.step.set_compiled(before["compiled"] if auto and kept else bool(settings.compile))
+        auto = settings.compile is None
+        self.step.specialise(before["specialised"] if auto and kept else bool(settings.compile))
         self._undecided = auto and not kept
         self.features = Features(model.w2v_encoder, settings, cfg.task.feature_cache_gb)
         self.deferred = DeferredMetrics(self.parallel)
@@ -329,7 +329,7 @@ class StaticTrainer:
     def _choice(self) -> dict[str, Any] | None:
         if self.settings.compile is not None or self._undecided:
             return None
-        return {"compiled": self.step.compiled, "for": self._circumstances()}
+        return {"specialised": self.step.specialised, "for": self._circumstances()}
 
     def _corpus(self) -> dict[str, Any]:
         """For a model card."""

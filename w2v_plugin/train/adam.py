@@ -111,10 +111,14 @@ class StackedAdam(Optimizer):
     _saved: dict[str, dict[str, Any]] | None = None  # the state of weights that are in no stack
 
     def prepare(self) -> None:
-        self._saved, trained = self.state_dict(), self.trained()
+        # A weight of no age has its state from a rehearsal.
+        self._saved = {name: own for name, own in self.state_dict().items() if own["step"]}
+        trained, early = self.trained(), set(self.parallel.network.trained_weights(frozen=True))
         states = {place: self._saved.pop(self.weights[place].name, {}) for place in trained}
         kinds = {n: _Kind(x.get("step", 0), self.weights[n].pace) for n, x in states.items()}
-        self._stacks = Stacks(trained, self.parallel, kinds)
+        # The weights that a freeze spares will differ in age, so a rehearsal stacks them apart too.
+        apart = {place: (kinds[place], weight in early) for place, weight in trained.items()}
+        self._stacks = Stacks(trained, self.parallel, apart)
         self._kinds = [kinds[members[0]] for members in self._stacks.members]
         self._means, self._squares = (
             self._stacks.upload({place: state[key] for place, state in states.items() if state})

@@ -1,7 +1,8 @@
-"""Decides `model.compile=auto`: times the plain and the compiled step, and keeps the faster.
+"""Decides `model.compile=auto`: times the step's two forms, and keeps the faster.
 
-Compiling is tried only in a run that may win its cost back. The times are remembered for the
-device, the model and the shapes, so a later run of the same kind decides from them.
+They are plain and compiled, or on XLA rolled and unrolled. The second takes minutes to build, so
+it is tried only in a run that may win them back. The times are remembered for the device, the model
+and the shapes, and a later run of the same kind decides from them.
 """
 
 from __future__ import annotations
@@ -18,21 +19,21 @@ from typing import NamedTuple
 import torch
 
 from w2v_plugin import __version__
-from w2v_plugin.backends.tuning import wanted_kernels, warn_of_fallback
+from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.checkpoints.atomic import replacing
 from w2v_plugin.errors import InputError
 from w2v_plugin.train.kernels import choose_kernels, why_dense
-from w2v_plugin.train.rehearsal import Workload, first_fault, made_up_batches
+from w2v_plugin.train.rehearsal import Workload, fall_back, first_fault, made_up_batches
 from w2v_plugin.train.step import Step
 
 logger = logging.getLogger("w2v_plugin")
 
 _TIMED_BATCHES, _LEAST_ROUNDS, _LEAST_SECONDS = 3, 2, 1.0
 _TRIAL_BATCHES = 20  # the work of checking and timing
-# To compile an update for one shape, on two cores. A forward pass alone takes about half of it.
-_COMPILE_SECONDS = 60.0
+# To build one shape's update on two cores: with Inductor, and for each unrolled layer with XLA.
+_COMPILE_SECONDS, _UNROLL_SECONDS = 60.0, 12.0
 
 
 class Length(NamedTuple):
@@ -46,62 +47,57 @@ class Length(NamedTuple):
 class Times(NamedTuple):
     """Seconds for the passes of one update, each on the same amount of audio."""
 
-    plain: float
-    compiled: float
-
-    def __str__(self) -> str:
-        plain, compiled = (f"{1000 * seconds:,.0f} ms" for seconds in self)
-        return f"an update's passes take {plain} plain and {compiled} compiled"
+    usual: float
+    specialised: float
 
 
 class Decision(NamedTuple):
-    compiled: Workload | None  # in the compiled step's shapes, if that has won
+    winner: Workload | None  # in the specialised step's shapes, if that has won
     text: str  # for the plan
 
 
 def decide(
     step: Step, work: Workload, length: Length, replan: Callable[[PackedSplit], PackedSplit]
 ) -> Decision:
-    """Leaves the step compiled and rehearsed, or plain. All ranks must call this, and agree.
+    """Leaves the step specialised and rehearsed, or as it is. All ranks must call this, and agree.
 
     `replan` gives a split in the shapes that suit a compiled step.
     """
+    usual, special = step.forms
     if reason := next(filter(None, step.parallel.gather(_why_not_tried(step, length))), None):
-        return Decision(None, f"step: plain, as {reason}")
+        return Decision(None, f"step: {usual}, as {reason}")
     path = _place_of(step, work, length)
     known = step.parallel.gather(_recall(path))[0]
-    remark = ", as measured before" if known else ""
-    if known and known.plain <= known.compiled:
-        return Decision(None, f"step: plain; {known}{remark}")
-    audio = _frames_a_batch(work.training) * length.batches_an_update
-    plain = known.plain if known else audio * _seconds_a_frame(step, work)
-    gain = 1 - known.compiled / known.plain if known else step.backend.compile_gain
-    left, cost = min(plain * length.updates, length.seconds), _cost(work, plain, length)
-    if gain * left < cost:
-        return Decision(
-            None,
-            f"step: plain, as {_minutes(left)} of updates would not repay {_minutes(cost)} of "
-            "compiling" + f"; {known}{remark}" * bool(known),
-        )
 
-    logger.info(f"compiling the step and checking it, which takes about {_minutes(cost)}")
-    trial = work._replace(
-        training=replan(work.training), validation=[replan(data) for data in work.validation]
-    )
+    def told(times: Times) -> str:
+        first, second = (f"{1000 * seconds:,.0f} ms" for seconds in times)
+        remark = ", as measured before" if known else ""
+        return f"; an update's passes take {first} {usual} and {second} {special}{remark}"
+
+    if known and known.usual <= known.specialised:
+        return Decision(None, f"step: {usual}{told(known)}")
+    audio = _frames_a_batch(work.training) * length.batches_an_update
+    seconds = known.usual if known else audio * _seconds_a_frame(step, work)
+    gain = 1 - known.specialised / known.usual if known else step.backend.compile_gain
+    left = min(seconds * length.updates, length.seconds)
+    cost = _compile_seconds(step, work) + _TRIAL_BATCHES * seconds / length.batches_an_update
+    if gain * left < cost:
+        why = f"{_minutes(left)} of updates would not repay {_minutes(cost)} of compiling"
+        return Decision(None, f"step: {usual}, as {why}{told(known) if known else ''}")
+
+    logger.info(f"trying the {special} step, which takes about {_minutes(cost)}")
+    training, *validation = map(replan, work.splits)
+    trial = work._replace(training=training, validation=validation)
     if set(trial.shapes) - set(work.shapes):
         choose_kernels(step.parallel, [*trial.shapes, *work.shapes], compiled=True)
-    step.set_compiled(True)
+    step.specialise(True)
     if fault := first_fault(step, trial):
-        warn_of_fallback(f"model.compile {fault.text}", "uncompiled")
-        step.set_compiled(False)
-        return Decision(None, "step: plain, as the compiled one failed its check")
-    times = known or Times(plain, audio * _seconds_a_frame(step, trial))
+        return Decision(None, fall_back(step, fault))
+    times = known or Times(seconds, audio * _seconds_a_frame(step, trial))
     if not known and step.settings.rank == 0:
         _remember(path, times)
-    step.set_compiled(times.compiled < times.plain)
-    if step.compiled:
-        return Decision(trial, f"step: compiled; {times}{remark}")
-    return Decision(None, f"step: plain; {times}")
+    step.specialise(wins := times.specialised < times.usual)
+    return Decision(trial if wins else None, f"step: {step.forms[wins]}{told(times)}")
 
 
 def _why_not_tried(step: Step, length: Length) -> str | None:
@@ -109,9 +105,9 @@ def _why_not_tried(step: Step, length: Length) -> str | None:
     gain = step.backend.compile_gain
     if not gain:
         return "compiling is not tried on this device"
-    if wanted_kernels() == "plain":
+    if wanted_kernels() == "plain" and not step.backend.compiles_shapes:
         return "W2V_KERNELS=plain asks"
-    if step.settings.sharded:
+    if step.settings.sharded and not step.backend.compiles_shapes:
         return "fully_sharded could not go on if compiling failed; model.compile=true tries it"
     if reason := not why_dense(step.parallel, False) and why_dense(step.parallel, True):
         return reason
@@ -120,11 +116,12 @@ def _why_not_tried(step: Step, length: Length) -> str | None:
     return None
 
 
-def _cost(work: Workload, plain: float, length: Length) -> float:
-    """Estimates the seconds that compiling, checking and timing add to the start."""
-    forward_passes = len(work.phases) - 1 + len(work.validation)
-    compiling = _COMPILE_SECONDS * (1 + forward_passes / 2)
-    return compiling + _TRIAL_BATCHES * plain / length.batches_an_update
+def _compile_seconds(step: Step, work: Workload) -> float:
+    """Estimates the time to build the specialised step. A forward pass alone takes half as long."""
+    updates = 1 + (len(work.phases) - 1) / 2
+    if step.backend.compiles_shapes:  # validation stays rolled
+        return _UNROLL_SECONDS * len(step.network.layers) * updates
+    return _COMPILE_SECONDS * (updates + len(work.validation) / 2)
 
 
 def _minutes(seconds: float) -> str:

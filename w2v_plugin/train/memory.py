@@ -78,7 +78,7 @@ class MemoryModel:
             return first_layer * (2 * _FULL + 3 * self.half), passing
         if cached or kernels.works_in_stretches:
             return 0, passing
-        return 0, max(passing, 2 * _FULL * first_layer)
+        return 0, max(passing, kernels.extractor_copies * _FULL * first_layer)
 
     def _kept_a_frame(self) -> int:
         """A layer keeps the operands of its products, and in fp32 the inputs of its norms."""

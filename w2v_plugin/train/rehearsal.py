@@ -70,17 +70,23 @@ def rehearse(step: Step, work: Workload) -> list[str]:
     """
     lines, kernels = [], step.backend.kernels
     while fault := first_fault(step, work):
-        if fault.text == _OUT_OF_MEMORY and not (step.compiled and step.settings.compile is None):
+        if fault.text == _OUT_OF_MEMORY and (step.settings.compile or not step.specialised):
             raise _advice(step, fault)
-        if step.compiled:
-            warn_of_fallback(f"model.compile {fault.text}", "uncompiled")
-            step.set_compiled(False)
-            lines.append("step: not compiled, as that failed its check")
+        if step.specialised:
+            lines.append(fall_back(step, fault))
         else:
             warn_of_fallback(f"flex attention {fault.text}", "with SDPA")
             kernels.flex_shapes = frozenset()
             lines.append("attention: SDPA with a dense mask after all, as flex failed in the step")
     return lines
+
+
+def fall_back(step: Step, fault: Fault) -> str:
+    """Gives the specialised step up, and returns the plan's line."""
+    usual, special = step.forms
+    warn_of_fallback(f"the {special} step {fault.text}", f"with the {usual} one")
+    step.specialise(False)
+    return f"step: {usual}, as the {special} one failed its check"
 
 
 def first_fault(step: Step, work: Workload) -> Fault | None:
@@ -102,10 +108,15 @@ def first_fault(step: Step, work: Workload) -> Fault | None:
     return None
 
 
+def _in_lockstep(step: Step) -> bool:
+    """Whether ranks exchange weights within a step, so that none can fail or try again alone."""
+    return step.settings.sharded and not step.backend.drives_all_devices
+
+
 def _on_all_ranks(step: Step, action: Callable[[], str | None]) -> str | None:
     """Returns the first rank's fault, if any has one."""
     text = _fault_of(step, action)
-    if text and step.settings.sharded:
+    if text and _in_lockstep(step):
         return text  # the others wait for this rank's weights, and cannot be told
     return next(filter(None, step.parallel.gather(text)), None)
 
@@ -116,7 +127,7 @@ def _fault_of(step: Step, action: Callable[[], str | None]) -> str | None:
     except torch.OutOfMemoryError:
         text = _OUT_OF_MEMORY
     except Exception as error:  # compilers and drivers raise errors of every kind
-        if step.settings.sharded or not (step.compiled or step.backend.kernels.flex_shapes):
+        if _in_lockstep(step) or not (step.specialised or step.backend.kernels.flex_shapes):
             raise
         text = f"failed ({first_line(error)})"
     gc.collect()  # the failed try's tensors
@@ -128,7 +139,7 @@ def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
     if step.compiled and not step.settings.sharded and (fault := _gradient_fault(step, batch)):
         return fault
     # A second batch runs beside the gradients of the first.
-    step.rehearse([batch] * (1 + step.settings.accumulates))
+    step.rehearse([batch] * (1 + (step.settings.accumulates and step.backend.reports_full_memory)))
     return None
 
 
@@ -230,7 +241,7 @@ def _advice(step: Step, fault: Fault) -> InputError:
             "dataset.max_tokens_valid to less than "
             f"{shape.rows * shape.frames * data.batching.encoder.hop}."
         )
-    if step.settings.sharded:  # ranks exchange weights in a step, so none can try again alone
+    if _in_lockstep(step):
         return _too_large(step, data, shape, shape.rows // 2, tried=False)
     rows = 3 * shape.rows // 4
     while rows and _on_all_ranks(

@@ -29,7 +29,7 @@ def start(
 ) -> None:
     """Plans and checks a run that has made `done` updates. The first loader is for training.
 
-    With `replan`, which `compiling.decide` takes, it is still open whether the step is compiled.
+    With `replan`, which `compiling.decide` takes, it is still open which form the step takes.
     """
     (training, *validation), backend = (x.data for x in loaders), step.backend
     left = schedule.updates_left(loaders[0], done)
@@ -42,8 +42,8 @@ def start(
     plan.show_validation_plan(validation, schedule)
     plan.show(cached)
     plan.show(choose_kernels(step.parallel, work.shapes, step.compiled))
-    if step.settings.compile is None and not replan and not backend.compiles_shapes:
-        plan.show([f"step: {'compiled' if step.compiled else 'plain'}, as before the resume"])
+    if step.settings.compile is None and not replan:
+        plan.show([f"step: {step.forms[step.specialised]}, as before the resume"])
     if backend.reports_full_memory or backend.compiles_shapes or step.compiled:
         plan.show(rehearse(step, work))
     peak = backend.peak_memory()

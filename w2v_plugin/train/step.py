@@ -135,6 +135,33 @@ class Step:
             self._disarrange()
 
     @property
+    def specialised(self) -> bool:
+        """Whether the step has the form that is slow to build: compiled, or on XLA unrolled."""
+        return self.compiled or not self.network.w2v_model.rolls_layers
+
+    def specialise(self, wanted: bool) -> None:
+        if not self.backend.compiles_shapes:
+            self.set_compiled(wanted)
+        elif wanted != self.specialised:
+            self.network.w2v_model.rolls_layers = not wanted
+            self._disarrange()
+
+    @contextlib.contextmanager
+    def rolled(self) -> Iterator[None]:
+        """On XLA, rolls the layers for work that is too rare to repay unrolling."""
+        encoder = self.network.w2v_model
+        rolls, encoder.rolls_layers = encoder.rolls_layers, True
+        try:
+            yield
+        finally:
+            encoder.rolls_layers = rolls
+
+    @property
+    def forms(self) -> tuple[str, str]:
+        """The names of the usual form and of the specialised one."""
+        return ("rolled", "unrolled") if self.backend.compiles_shapes else ("plain", "compiled")
+
+    @property
     def skips_dropped_layers(self) -> bool:
         """A traced graph and other ranks need every layer."""
         traced = self.backend.compiles_shapes or self.compiled or self.settings.compile
@@ -222,15 +249,16 @@ class Step:
                 return self.backend.wait()
         self._arrange()
         numbers = self.backend.upload(torch.tensor([math.nan, *self.optimizer.rates()]))
-        if self._in_one_piece:
-            results = self._run_whole(*batches[0], self._seed(0, 0), numbers)
-        else:
-            results = self._run_accumulate(*batches[0], self._seed(0, 0))
-            if self.optimizer.replayable:
-                results = self._run_apply(numbers)
-            else:  # it would count the update, so the sums are made anew instead
-                self._loss = self._zero()
-                self._disarrange()
+        for batch in batches:
+            if self._in_one_piece:
+                results = self._run_whole(*batch, self._seed(0, 0), numbers)
+            else:
+                results = self._run_accumulate(*batch, self._seed(0, 0))
+        if not self.optimizer.replayable:  # it would count the update, so the sums are made anew
+            self._loss = self._zero()
+            self._disarrange()
+        elif not self._in_one_piece:
+            results = self._run_apply(numbers)
         self.half_applied = False
         self.backend.to_host(results)
 

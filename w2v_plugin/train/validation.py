@@ -76,7 +76,7 @@ def capture_validation(step: Step, scorer: Scorer) -> Program:
 
     @torch.no_grad()
     def validate(audio: PackedAudio, targets: PackedTargets) -> list[Tensor]:
-        with step.backend.autocast(step.settings.dtype):
+        with step.backend.autocast(step.settings.dtype), step.rolled():
             logits = step.network(audio)
             return [step.clip_losses(logits, targets).sum(), scorer.scores(logits)]
 

@@ -31,6 +31,7 @@ class Xla(Backend):
     kernels = XlaKernels()
     compiles_shapes = drives_all_devices = True
     emulates_types = False
+    compile_gain = 0.15  # of unrolled layers, as on a CPU
     frame_multiple = 128  # a TPU pads to that anyway
 
     def __init__(self, device: torch.device) -> None:

@@ -37,7 +37,7 @@ class XlaKernels(Kernels):
     own_names = "loss: two rolled loops", "attention: dense, recomputed in the backward pass"
     rounds_fp32_products = True  # on a TPU, to bf16
     least_bytes = 4  # on a CPU it holds bf16 as fp32; what a TPU saves on that is unmeasured
-    hidden_copies, grouped_copies = 1, 64
+    hidden_copies, extractor_copies, grouped_copies = 1, 2, 64
 
     def uniform(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return random.uniform(shape, device)

@@ -1,5 +1,7 @@
 """The feature cache serves what the extractor would compute, within its limit."""
 
+import functools
+
 import pytest
 import torch
 
@@ -120,7 +122,7 @@ def on_gpu(monkeypatch, corpus):
         features.choose([data := packed(corpus, network)])
         if data.cache is not None:
             peak = features._device_room(gpu.usable_memory(), 0, 2) - room
-            monkeypatch.setattr(gpu, "peak_memory", lambda: peak)
+            features.fill = functools.partial(features.fill, peak=peak)
         return features, data
 
     return choose

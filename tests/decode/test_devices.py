@@ -93,6 +93,24 @@ def test_a_full_gpu_is_named_and_left_idle(oracle, monkeypatch, small_batches, c
     assert {gpu for gpu, *_ in launches} == {0, 2} and ":1 stays idle" in caplog.text
 
 
+def test_a_gpu_with_room_for_the_weights_alone_is_given_up(
+    oracle, monkeypatch, small_batches, caplog
+):
+    launches = pretend_gpus(monkeypatch, 3)
+
+    def launch(replica, *arguments, usual=replicas._Replica.launch):
+        if replica.backend.device.index == 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return usual(replica, *arguments)
+
+    monkeypatch.setattr(replicas._Replica, "launch", launch)
+    found, alone = (
+        Recognizer.load(oracle.folder, device=x).transcribe(CLIPS) for x in ("gpu", "gpu:0")
+    )
+    assert [x.text for x in found] == [x.text for x in alone]
+    assert {gpu for gpu, *_ in launches} == {0, 2} and caplog.text.count(":1 stays idle") == 1
+
+
 def test_a_copy_lies_on_its_device_and_leaves_the_network_where_it_was(oracle):
     network = Recognizer.load(oracle.folder, device="cpu").acoustic.replicas.network
     copy = replicas._copy_to(network, torch.device("meta"))

@@ -157,6 +157,35 @@ def test_xla_unrolls_a_run_that_repays_it_and_compiles_nothing_later(xla, auto, 
     assert distance(resumed.state(), run.state()) == 0
 
 
+def too_large_unrolled():
+    from w2v_plugin.backends.xla import replay
+    from w2v_plugin.train.step import Step
+
+    def rehearse(step, batches, usual=Step.rehearse, compile_graph=replay._compile):
+        def fail(*_):
+            raise RuntimeError("RESOURCE_EXHAUSTED")
+
+        replay._compile = fail if step.specialised else compile_graph
+        try:
+            usual(step, batches)
+        finally:
+            replay._compile = compile_graph
+
+    Step.rehearse = rehearse
+
+
+@slow
+def test_an_unrolled_step_that_does_not_compile_leaves_the_weights_whole(xla, auto):
+    options = "device=tpu", "model.freeze_finetune_updates=0", "optimization.update_freq=[1]"
+    options += "dataset.disable_validation=true", "optimization.max_update=3"
+    run, rolled = (
+        auto(choice, 900, 30, *options, f"model.compile={choice}", setup=too_large_unrolled)
+        for choice in ("auto", "false")
+    )
+    assert choice(run) == "rolled, as the unrolled one failed its check"
+    assert distance(run.state(), rolled.state()) == 0
+
+
 def announce_programs():
     from torch_xla.debug import metrics
 

@@ -272,6 +272,14 @@ def test_graphs_with_another_optimizer_and_with_overflows(graphed, options):
     assert distance(run.state(), reference.state()) < 1e-6
 
 
+@slow
+def test_a_wrong_gradient_is_found_where_fp16_would_overflow(graphed):
+    options = "common.fp16=true", f"common.fp16_init_scale={2**24}", "optimization.max_update=3"
+    run = graphed(*options, prelude=partial(miscompiling, "gradient"))
+    assert "layers.1.fc2.bias" in warnings(run)[0]
+    assert column(run, "loss_scale")[0] == pytest.approx(2**24, rel=1e-5)
+
+
 def test_an_old_torch_is_not_asked_to_record_recomputed_layers(graphed):
     if torch.__version__ >= "2.10":
         pytest.skip("this torch can")

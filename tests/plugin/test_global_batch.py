@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from tests.gpu.pretend import quick_gpu
+from tests.gpu.test_auto import clocked
+from tests.gpu.test_start_up import small_gpu
 from tests.plugin.helpers import column, distance
+from tests.plugin.test_resume import KEEP_EACH, stopped_copy
 from tests.support import BIN, ROOT, execute, write_corpus
 from w2v_plugin.batching.batches import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
@@ -173,6 +176,27 @@ def test_merged_batches_resume_exactly(corpus, pretrained, tmp_path):
 
     run("resumed", 1)
     assert distance(run("resumed", 2), run("whole", 2)) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [20_000, 10**6])
+def test_merged_batches_give_way_and_a_compiled_run_resumes_exactly(pretrained, tmp_path, room):
+    """Without flex attention, the plain and the compiled step have different shapes."""
+    data = write_corpus(tmp_path / "data", train=60)
+    for name, first in (("train.tsv", 1), ("train.ltr", 0)):
+        lines = (data / name).read_text().splitlines(keepends=True)
+        (data / name).write_text("".join(lines[:first] + lines[first:] * 60))
+    prelude = functools.partial(clocked, 900, 30, functools.partial(small_gpu, room))
+
+    def run(folder):
+        words = command(data, pretrained["base"], folder, "optimization.max_update=2", *KEEP_EACH)
+        return execute(words, folder, prelude=prelude, env={"XDG_CACHE_HOME": folder})
+
+    whole = run(tmp_path / "whole")
+    assert ("merged batches ran out of memory" in whole.output) == (room < 10**6)
+    resumed = run(stopped_copy(whole, "checkpoint_1_1.pt", tmp_path / "resumed"))
+    assert "compiled, as before the resume" in resumed.output and "repacking" not in resumed.output
+    assert distance(resumed.state(), whole.state()) == 0
 
 
 def gpus(count):

@@ -53,6 +53,11 @@ class Batching:
     def busy_devices(self) -> int:
         return self.devices - self.idle_devices
 
+    @property
+    def is_merged(self) -> bool:
+        """Whether a batch is larger than `max_tokens`."""
+        return (self.share_tokens or 0) > (self.max_tokens or 0)
+
 
 @dataclass(frozen=True)
 class Steps:

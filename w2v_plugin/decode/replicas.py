@@ -95,9 +95,9 @@ class Replicas:
         waiting = deque(batches)
         while waiting and self._check_is_due(waiting[0]):
             yield self._run_and_check(waiting.popleft(), log_probs)
-        replicas = self._replicas_for(len(batches))
         running: deque[Callable[[], list[Emissions]]] = deque()
         for number, audio in enumerate(waiting):
+            replicas = self._replicas_for(len(batches))
             running.append(self._start(replicas[number % len(replicas)], audio, log_probs))
             if len(running) > len(replicas):  # a device gets its next batch before it is waited for
                 yield running.popleft()()
@@ -126,7 +126,14 @@ class Replicas:
         dtype = self.precision.dtype
         if replica.backend.choose_precision(dtype)[0] != dtype:  # an older GPU than the first
             dtype = torch.float32
-        download = replica.launch(audio, dtype, log_probs)
+        try:
+            download = replica.launch(audio, dtype, log_probs)
+        except torch.OutOfMemoryError as error:
+            if replica is self._replicas[0]:
+                raise
+            self._replicas.remove(replica)
+            logger.warning(f"{replica.backend.device} stays idle ({first_line(error)}).")
+            return self._start(self._replicas[0], audio, log_probs)
 
         def finish() -> list[Emissions]:
             clips = _clips(audio, download())

@@ -142,11 +142,13 @@ def set_devices(cfg: Any, devices: int) -> None:
     cfg.distributed_training.distributed_world_size = devices
 
 
-def divide(cfg: Any, split: AnySplit, batching: Batching, parallel: OneDevice) -> PackedSplit:
+def divide(
+    cfg: Any, split: AnySplit, batching: Batching, parallel: OneDevice, may_merge: bool
+) -> PackedSplit:
     """Packs the training split in this run's batches, and sets `update_freq`. All ranks call it."""
     recipe, backend, fits = recipe_of(cfg), parallel.settings.backend, None
     # Only where the step is rehearsed does a wrong estimate show at once.
-    if recipe.may_merge and backend.reports_full_memory:
+    if may_merge and recipe.may_merge and backend.reports_full_memory:
         limit = _MEMORY_SHARE * min(parallel.gather(backend.memory()))
         fits = functools.partial(_fits, MemoryModel(parallel.network, parallel.settings), limit)
     data, update_freq = pack_for_devices(recipe, split, batching, fits)

@@ -34,7 +34,7 @@ class Start:
     displaced: list[Path] = field(default_factory=list)  # checkpoints that are not of that line
     resets: list[str] = field(default_factory=list)  # the `reset_` options that the command sets
     from_last: bool = False
-    step: dict[str, Any] | None = None  # what `model.compile=auto` chose for the resumed run
+    step: dict[str, Any] | None = None  # what the start of the resumed run chose
 
 
 def origin_of(model: Checkpoint, source: str, blank: str | None) -> dict[str, Any]:

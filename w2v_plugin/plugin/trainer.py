@@ -38,6 +38,7 @@ from w2v_plugin.train.metrics import DeferredMetrics
 from w2v_plugin.train.parallel import parallelize
 from w2v_plugin.train.profile import Profile
 from w2v_plugin.train.progress import Progress
+from w2v_plugin.train.rehearsal import TooLarge
 from w2v_plugin.train.settings import Settings
 from w2v_plugin.train.start import start
 from w2v_plugin.train.step import Step
@@ -71,12 +72,12 @@ class StaticTrainer:
         self.parallel = parallelize(model.w2v_encoder, settings, legacy_ddp=LegacyDdp)
         optimizer, self.scheduler = build_optimizer(cfg, self.parallel)
         self.step = Step(optimizer)
-        # A resumed run keeps what `auto` chose, as another step would round and pack otherwise.
+        self.step.specialise(bool(settings.compile))
+        # A resumed run keeps what its start chose, or it would round and pack otherwise.
         before = beginning.step or {}
-        kept = self.parallel.gather(before.get("for") == self._circumstances())[0]
-        auto = settings.compile is None
-        self.step.specialise(before["specialised"] if auto and kept else bool(settings.compile))
-        self._undecided = auto and not kept
+        before = self.parallel.gather(before if before.get("for") == self._basis() else {})[0]
+        self._may_merge = before.get("may_merge", True)
+        self._undecided = settings.compile is None and before.get("specialised") is None
         self.features = Features(model.w2v_encoder, settings, cfg.task.feature_cache_gb)
         self.deferred = DeferredMetrics(self.parallel)
         self._validate = capture_validation(self.step, criterion.scorer)
@@ -88,6 +89,10 @@ class StaticTrainer:
         valid = [task.dataset(name) for name in held_out]
         self.epochs = self._iterator(join([task.dataset(x) for x in train_splits(cfg)]), True)
         self._validation = {split.name: self._iterator(split, training=False) for split in valid}
+        if settings.compile is None and before.get("specialised"):
+            for loader in self._loaders:  # in the order of the first start, for the same batches
+                loader.reshape(self._for_compiling(loader.data))
+            self.step.specialise(True)
         self._reporter = ValidationReporter(criterion.scorer, self._validation)
         self._log_interval = cfg.common.log_interval
         self._gathered: dict[str, Any] = {}
@@ -104,8 +109,12 @@ class StaticTrainer:
         self._schedule = schedule_of(cfg)
         self.saves = Saves(self, beginning, state.judge_for(cfg, task))
 
-    def _circumstances(self) -> list[Any]:
-        """What `auto`'s choice rests on: the kind of device, their number, and the length."""
+    @property
+    def _loaders(self) -> list[EpochIterator]:
+        return [self.epochs, *self._validation.values()]
+
+    def _basis(self) -> list[Any]:
+        """What the start's choices rest on: the kind of device, their number, and the length."""
         device, limits = self.settings.backend.describe(), self.cfg.optimization
         return [device, self.settings.devices, limits.max_update, limits.max_epoch]
 
@@ -123,21 +132,23 @@ class StaticTrainer:
         return replanned
 
     def _iterator(self, split: AnySplit, training: bool) -> EpochIterator:
+        data, threads = self._packed(split, training), self.cfg.dataset.num_workers
+        return EpochIterator(data, self.cfg.common.seed, threads, self.step.upload)
+
+    def _packed(self, split: AnySplit, training: bool) -> PackedSplit:
         options, settings = self.cfg.dataset, self.settings
         batching = self.task.batching(
             options.max_tokens if training else options.max_tokens_valid,
             options.batch_size if training else options.batch_size_valid,
-            **self._shaping(training, self.step.compiled),
+            **self._shaping(training, bool(settings.compile)),
             devices=settings.devices,
             rank=None if settings.backend.drives_all_devices else settings.rank,
             mix=mix_of(self.cfg) if training else Mix(),
             augmentation=self._augmentation if training else Augmentation(),
         )
         if training:
-            data = divide(self.cfg, split, batching, self.parallel)
-        else:
-            data = PackedSplit(split.name, split, batching, training)
-        return EpochIterator(data, self.cfg.common.seed, options.num_workers, self.step.upload)
+            return divide(self.cfg, split, batching, self.parallel, self._may_merge)
+        return PackedSplit(split.name, split, batching, training)
 
     # Steps
 
@@ -243,18 +254,32 @@ class StaticTrainer:
         if self._planned:
             return
         self._planned = True
-        loaders = [self.epochs, *self._validation.values()]
-        rest = self._validate, self._schedule, self._num_updates
         self._set_training(True)
         with self.parallel.exchanging():
-            replan = self._for_compiling if self._undecided else None
-            start(self.step, self.features, loaders, *rest, replan)
+            if not self._passes_checks():
+                logger.warning("the merged batches ran out of memory, so the recipe's are used")
+                self._may_merge, self._undecided = False, self.settings.compile is None
+                self.epochs.reshape(self._packed(self.epochs.data.split, training=True))
+                self._schedule = schedule_of(self.cfg)
+                self._passes_checks()
         self._undecided = False
         self.saves.begin()
         self.progress.begin(self._num_updates, self._updates_left())
         if self.cfg.common.profile:
             folder = Path(self.cfg.checkpoint.save_dir, "profile")
             self._profile = Profile(self.settings, folder, self._updates_left())
+
+    def _passes_checks(self) -> bool:
+        """False if the memory ran out in batches that the run has enlarged itself."""
+        replan = self._for_compiling if self._undecided else None
+        rest = self._validate, self._schedule, self._num_updates, replan
+        try:
+            start(self.step, self.features, self._loaders, *rest)
+        except TooLarge:
+            if not (self._may_merge and self.epochs.data.batching.is_merged):
+                raise
+            return False
+        return True
 
     def begin_valid_epoch(self, epoch: int) -> None:
         self.saves.mid_validation = True
@@ -319,17 +344,18 @@ class StaticTrainer:
             **self.saves.extra_state(),
             training_time=time.time() - self._started,
             origin=self.task.origin,
-            step=self._choice(),
+            step=self._choices(),
             corpus=self._corpus(),
             history=asdict(self.progress.history),
         )
         write_state(gathered, filename)
         self.deferred.restart_clock()
 
-    def _choice(self) -> dict[str, Any] | None:
-        if self.settings.compile is not None or self._undecided:
-            return None
-        return {"specialised": self.step.specialised, "for": self._circumstances()}
+    def _choices(self) -> dict[str, Any]:
+        """What the start has chosen, for a resume to keep."""
+        chosen = self.settings.compile is None and not self._undecided
+        specialised = self.step.specialised if chosen else None
+        return {"for": self._basis(), "specialised": specialised, "may_merge": self._may_merge}
 
     def _corpus(self) -> dict[str, Any]:
         """For a model card."""

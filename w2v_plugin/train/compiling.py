@@ -30,7 +30,7 @@ from w2v_plugin.train.step import Step
 
 logger = logging.getLogger("w2v_plugin")
 
-_TIMED_BATCHES, _LEAST_ROUNDS, _LEAST_SECONDS = 3, 2, 1.0
+_TIMED_BATCHES, _LEAST_SECONDS = 3, 1.0
 _TRIAL_BATCHES = 20  # the work of checking and timing
 # To build one shape's update on two cores: with Inductor, and for each unrolled layer with XLA.
 _COMPILE_SECONDS, _UNROLL_SECONDS = 60.0, 12.0
@@ -39,7 +39,7 @@ _COMPILE_SECONDS, _UNROLL_SECONDS = 60.0, 12.0
 class Length(NamedTuple):
     """What is left of a run."""
 
-    updates: float  # in unfrozen ones; infinite without a limit
+    updates: float  # in those that are timed; infinite without a limit
     batches_an_update: int
     seconds: float  # that `stop_time_hours` allows, or infinite
 
@@ -141,7 +141,8 @@ def _seconds_a_frame(step: Step, work: Workload) -> float:
     step.prepare(work.phases[0])
     batches = made_up_batches(step, data, shapes)
     rounds: list[float] = []
-    while len(rounds) < _LEAST_ROUNDS or sum(rounds[1:]) < _LEAST_SECONDS:  # the first warms up
+    warm_up = 1 + step.backend.records_graphs  # one shape's check releases another's graph
+    while sum(rounds[warm_up:]) < _LEAST_SECONDS:
         started = time.perf_counter()
         step.rehearse(batches)
         rounds.append(time.perf_counter() - started)

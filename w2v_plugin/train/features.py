@@ -82,6 +82,7 @@ class Features:
                 self.backend.memory() or 0, _PEAK_MARGIN * self._estimate(), 0
             )
         for data in splits if cache.limit else ():
+            data.cache = None
             if not data.batching.augmentation.cacheable:
                 lines.append(f"{data.name} features are not cached: gain and noise never repeat")
                 continue
@@ -121,10 +122,10 @@ class Features:
         extractor = _EXTRACTOR_BYTES * max(_EXTRACTED_FRAMES, widest)
         return max(0, int(_DEVICE_SHARE * memory - peak - loaded - extractor))
 
-    def _reserve_on_device(self, threads: int) -> None:
+    def _reserve_on_device(self, threads: int, rehearsed: int) -> None:
         """Sizes the device's part. The rehearsal may have lacked an optimizer's state."""
         backend, wanted, self._unplaced = self.backend, self._unplaced, 0
-        peak = max(backend.peak_memory() or 0, self._estimate())
+        peak = max(rehearsed, self._estimate())
         size = min(wanted, self._device_room(backend.usable_memory(), peak, threads))
         backend.forget_peak()  # which returns the rehearsal's memory to the driver
         self.cache.reserve_on_device(size)
@@ -137,15 +138,15 @@ class Features:
             * (rest > 0)
         )
 
-    def fill(self, data: PackedSplit, threads: int) -> None:
+    def fill(self, data: PackedSplit, threads: int, peak: int = 0) -> None:
         """On an accelerator, extracts every clip that fits: each process meets them all in time.
 
-        Call it after the rehearsal, whose peak decides how much a GPU keeps.
+        The rehearsed step's `peak`, in bytes, decides how much a GPU keeps.
         """
         if self.backend.is_host or data.cache is None:
             return
         if self._unplaced:
-            self._reserve_on_device(threads)
+            self._reserve_on_device(threads, peak)
         for speed, clips in data.by_speed().items():
             if not (wanted := self._to_extract(data, clips, speed)).any():
                 continue

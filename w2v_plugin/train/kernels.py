@@ -53,7 +53,9 @@ def hardware_for(
     settings, backend = parallel.settings, parallel.settings.backend
     kernels, stride = backend.kernels, parallel.network.architecture.stride
     in_blocks = all(parallel.gather(kernels.compiles_flex and not why_dense(parallel, compiled)))
-    fills = training and not (backend.is_host or backend.compiles_shapes)
+    # A CPU's several plain shapes fill their batches, so the one that `auto` tries must too.
+    few = not backend.is_host or (compiled and settings.compile is None)
+    fills = training and few and not backend.compiles_shapes
     hardware = Hardware(backend.frame_multiple, in_step=backend.device_count(), fills_batches=fills)
     if in_blocks:
         hardware = replace(hardware, multiple=flex.BLOCK // stride, block=flex.BLOCK // stride)

@@ -36,8 +36,13 @@ _LOGITS_TOLERANCE = 0.1  # of their norm
 # A weight's gradient may be off by this share of its norm, and by so many times what rounding does.
 _TOLERANCE, _ROUNDINGS = 0.02, 4
 _MARGIN = 0.95  # a smaller budget gets other shapes, which may need a little more a frame
+_RESCALINGS, _LARGEST_GRADIENT = 6, 2**13  # an eighth of what fp16 holds
 _SAMPLE = 500  # clips, whose lengths and labels fill the made-up batches
 _OUT_OF_MEMORY = "ran out of memory"
+
+
+class TooLarge(InputError):
+    """An update has run out of memory."""
 
 
 class Workload(NamedTuple):
@@ -86,6 +91,7 @@ def fall_back(step: Step, fault: Fault) -> str:
     usual, special = step.forms
     warn_of_fallback(f"the {special} step {fault.text}", f"with the {usual} one")
     step.specialise(False)
+    step.half_applied = False
     return f"step: {usual}, as the {special} one failed its check"
 
 
@@ -100,6 +106,8 @@ def first_fault(step: Step, work: Workload) -> Fault | None:
         for shape in shapes:
             if text := _on_all_ranks(step, functools.partial(_update, step, data, shape)):
                 return Fault(text, data, shape)
+        if text := _on_all_ranks(step, step.rehearse_optimizer):
+            return Fault(text, data, shapes[0])
     step.release()  # as a run does before it validates
     for data in work.validation:
         for shape in data.shapes:
@@ -166,10 +174,9 @@ def _gradient_fault(step: Step, batch: Rows) -> str | None:
     Some weights of a real model get very different gradients from two sound ways of rounding. How
     different is measured, by the plain step on an input that is nudged by one rounding.
     """
-    with step.fixed_draws():
+    with step.fixed_draws(), step.keeping_loss_scale():
         with _uncompiled(step):
-            with step.gradients_of([batch]) as gradients:
-                expected = {name: x.to("cpu", copy=True) for name, x in gradients.items()}
+            expected = _gradients_in_range(step, batch)
 
             def errors(batch: Rows) -> Tensor:
                 with step.gradients_of([batch]) as gradients:
@@ -181,6 +188,18 @@ def _gradient_fault(step: Step, batch: Rows) -> str | None:
     worst = int((found / allowed).nan_to_num(0).argmax())
     fault = excess(float(found[worst]), float(allowed[worst]))
     return fault and f"{fault}, in the gradient of {list(expected)[worst]}"
+
+
+def _gradients_in_range(step: Step, batch: Rows) -> dict[str, Tensor]:
+    """Returns them on the host. In fp16 it first lowers the loss scale until none can overflow."""
+    for _ in range(_RESCALINGS):
+        with step.gradients_of([batch]) as gradients:
+            copies = {name: x.to("cpu", copy=True) for name, x in gradients.items()}
+        in_range = all(x.abs().max() < _LARGEST_GRADIENT for x in copies.values())
+        if in_range or not step.settings.loss_scaling:
+            break
+        step.scale_loss_by(1 / 64)
+    return copies
 
 
 @contextlib.contextmanager
@@ -251,7 +270,7 @@ def _advice(step: Step, fault: Fault) -> InputError:
     return _too_large(step, data, shape, rows, tried=True)
 
 
-def _too_large(step: Step, data: PackedSplit, shape: Shape, rows: int, tried: bool) -> InputError:
+def _too_large(step: Step, data: PackedSplit, shape: Shape, rows: int, tried: bool) -> TooLarge:
     ways = []
     if rows:
         frames = max(int(_MARGIN * rows * shape.frames), shape.frames)
@@ -270,7 +289,7 @@ def _too_large(step: Step, data: PackedSplit, shape: Shape, rows: int, tried: bo
         ways.append("set distributed_training.ddp_backend=fully_sharded")
     if not rows:
         ways.append("leave the longest clips out with task.max_sample_size")
-    return InputError(
+    return TooLarge(
         f"The {step.backend.describe()} ran out of memory in a rehearsal of the largest step, "
         f"{shape.rows} x {shape.frames} frames{'' if rows or not tried else ', even with one row'}"
         f". No update was made. To go on, {'; or '.join(ways)}."

@@ -48,7 +48,7 @@ def start(
         plan.show(rehearse(step, work))
     peak = backend.peak_memory()
     if replan:
-        updates = left - (1 - _FROZEN_SHARE) * frozen
+        updates = left if phases[0] else left - (1 - _FROZEN_SHARE) * frozen
         length = Length(updates, schedule.batches_an_update, schedule.most_seconds or math.inf)
         winner, text = decide(step, work, length, replan)
         plan.show([text])
@@ -62,4 +62,4 @@ def start(
         plan.show([f"every step was rehearsed, and took {(peak or 0) / 1e9:.1f} GB{without}"])
     plan.show(step.describe())
     for data in work.splits:
-        features.fill(data, loaders[0].workers)
+        features.fill(data, loaders[0].workers, peak or 0)

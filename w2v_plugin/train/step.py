@@ -242,13 +242,13 @@ class Step:
     def rehearse(self, batches: Sequence[Rows]) -> None:
         """Runs the passes of an update that changes nothing, and waits for them.
 
-        Where the optimizer is compiled too, it runs, and skips the update for its NaN.
+        Where the optimizer is compiled too, it runs, and skips the update.
         """
         if not self.backend.compiles_shapes:
             with self.gradients_of(batches):
                 return self.backend.wait()
         self._arrange()
-        numbers = self.backend.upload(torch.tensor([math.nan, *self.optimizer.rates()]))
+        numbers = self._skipping()
         for batch in batches:
             if self._in_one_piece:
                 results = self._run_whole(*batch, self._seed(0, 0), numbers)
@@ -261,6 +261,29 @@ class Step:
             results = self._run_apply(numbers)
         self.half_applied = False
         self.backend.to_host(results)
+
+    def rehearse_optimizer(self) -> None:
+        """Records the optimizer's graph, if it has one, in an update that it skips."""
+        if isinstance(self._run_apply, Graphs):
+            with self.keeping_loss_scale():
+                self._run_apply(self._skipping())
+            self.half_applied = False
+            self._disarrange()  # the graph's check proves nothing until an update is real
+
+    def _skipping(self) -> Tensor:
+        """The numbers of an update whose gradient norm is NaN."""
+        return self.backend.upload(torch.tensor([math.nan, *self.optimizer.rates()]))
+
+    @contextlib.contextmanager
+    def keeping_loss_scale(self) -> Iterator[None]:
+        before = self._scale.clone()
+        try:
+            yield
+        finally:
+            self._scale.copy_(before)
+
+    def scale_loss_by(self, factor: float) -> None:
+        self._scale[0] *= factor
 
     @contextlib.contextmanager
     def fixed_draws(self) -> Iterator[None]:

@@ -97,9 +97,17 @@ class Replay:
                 constants.append(value)
             elif place < len(pending) and pending[place]:
                 donors.append(value)
-        graph = _Graph(_compile(outputs, donors), constants, inputs, edited)
-        # Or the next `sync` would compute the trace's leftovers, from buffers that are donated.
-        _C._clear_pending_irs(str(torch_xla.device()))
+        try:
+            graph = _Graph(_compile(outputs, donors), constants, inputs, edited)
+        except RuntimeError:  # such as a program that is too large: undo the trace's edits
+            for place, value in zip(inputs, values, strict=True):
+                if place < len(pending) and pending[place]:
+                    _C._set_buffer_donation(value, False)
+                    _C._replace_xla_tensor(self._state[place], value)
+            raise
+        finally:
+            # Or the next `sync` would compute the trace's leftovers, from buffers that are donated.
+            _C._clear_pending_irs(str(torch_xla.device()))
         return graph, _run(graph, values)
 
 

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from tests.ctc.test_loss import PROPERTY
 from tests.support import tiny_architecture
 from w2v_plugin.backends import flex, kernels_for
+from w2v_plugin.backends.biases import BandBias, GatedBias
 from w2v_plugin.backends.cuda.kernels import CudaKernels
+from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.batching.collate import collate_audio, lay_out
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import Hardware, computed_blocks, plan_shapes
@@ -172,3 +174,28 @@ def test_the_first_convolution_stays_exact_under_tf32(monkeypatch):
         for k in (kernels, CudaKernels())
     ]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["band", "gated"])
+def test_a_score_function_is_compiled_whole(tuned, kind):
+    """On a CPU Inductor builds the forward pass alone, and the backward pass is only traced."""
+    segments = random_segments(np.random.default_rng(1), 300).to(tuned)
+    blocks = flex.blocks_of(segments)
+    sizes = [(3, 300, 2, 16)] * 3 + [(3, 300, 2, 9 if kind == "band" else 1), (2, 599)]
+    *inputs, by_query, table = (torch.randn(x, device=tuned, requires_grad=True) for x in sizes)
+    bias = BandBias(F.pad(by_query, (1, 0)), 6) if kind == "band" else GatedBias(by_query, table)
+    leaves = [*inputs, by_query, *[table] * (kind == "gated")]
+    backend = "aot_eager" if tuned.type == "cpu" else "inductor"
+    found = torch.compile(flex.attend, fullgraph=True, backend=backend)(*inputs, blocks, bias)
+    expected = Kernels().attend_biased(*inputs, segments, 0.0, bias)
+    results = [
+        (x, torch.autograd.grad(x.square().sum(), leaves, retain_graph=True))
+        for x in (found, expected)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    with torch.no_grad():
+        detached = [x.detach() for x in inputs]
+        bias = bias._replace(by_query=bias.by_query.detach())
+        built = flex.compiled()(*detached, blocks, bias)
+    torch.testing.assert_close(built, expected.detach(), rtol=0, atol=1e-3)

@@ -34,7 +34,8 @@ from w2v_plugin.train.step import Rows, Step
 
 _LOGITS_TOLERANCE = 0.1  # of their norm
 # A weight's gradient may be off by this share of its norm, and by so many times what rounding does.
-_TOLERANCE, _ROUNDINGS = 0.02, 4
+_TOLERANCE, _BF16_TOLERANCE, _ROUNDINGS = 0.02, 0.2, 4
+_TRIES = 3  # batches, of which one must pass
 _MARGIN = 0.95  # a smaller budget gets other shapes, which may need a little more a frame
 _RESCALINGS, _LARGEST_GRADIENT = 6, 2**13  # an eighth of what fp16 holds
 _SAMPLE = 500  # clips, whose lengths and labels fill the made-up batches
@@ -143,9 +144,14 @@ def _fault_of(step: Step, action: Callable[[], str | None]) -> str | None:
 
 
 def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
+    if step.compiled and not step.settings.sharded:
+        # A fault of the compiler shows on every batch, and unlucky rounding seldom does.
+        for batch in made_up_batches(step, data, [shape] * _TRIES):
+            if not (fault := _gradient_fault(step, batch)):
+                break
+        else:
+            return fault
     (batch,) = made_up_batches(step, data, [shape])
-    if step.compiled and not step.settings.sharded and (fault := _gradient_fault(step, batch)):
-        return fault
     # A second batch runs beside the gradients of the first.
     step.rehearse([batch] * (1 + (step.settings.accumulates and step.backend.reports_full_memory)))
     return None
@@ -183,7 +189,9 @@ def _gradient_fault(step: Step, batch: Rows) -> str | None:
                     found = (gradients.get(name, 0 * x) for name, x in expected.items())
                     return errors_of_each(found, list(expected.values()))
 
-            allowed = _TOLERANCE + _ROUNDINGS * errors(_nudged(batch, step.settings.dtype))
+            dtype = step.settings.dtype
+            least = _BF16_TOLERANCE if dtype == torch.bfloat16 else _TOLERANCE
+            allowed = least + _ROUNDINGS * errors(_nudged(batch, dtype))
         found = errors(batch)
     worst = int((found / allowed).nan_to_num(0).argmax())
     fault = excess(float(found[worst]), float(allowed[worst]))

@@ -92,7 +92,7 @@ def test_attention_drops_its_weights():
     torch.manual_seed(0)
     query, key = torch.randn(2, 1, 16, 2, 16)
     value = torch.eye(16)[None, :, None].expand(1, 16, 2, 16)
-    mask = Mps.kernels.dense_mask((torch.arange(16) > 5)[None], torch.float32)
+    mask = Mps.kernels.attention_mask((torch.arange(16) > 5)[None], torch.float32)
     found = Mps.kernels.attend(query, key, value, mask, 0.25).transpose(1, 2)
     weights = F.scaled_dot_product_attention(
         *(x.transpose(1, 2) for x in (query, key, value)), mask

@@ -115,6 +115,7 @@ def test_a_clip_that_overflows_spoils_no_other_in_the_cache(accelerator, tmp_pat
 def on_gpu(monkeypatch, corpus):
     """Makes a cache that has chosen the training split, and whose rehearsal left `room` bytes."""
     pretend_gpu(patch=monkeypatch.setattr)
+    monkeypatch.setenv("W2V_KERNELS", "plain")  # or the estimate would check the CTC, interpreted
 
     def choose(room=10**9, gigabytes=None, **settings):
         network, gpu = CtcNetwork(tiny_architecture(), 10), Cuda(torch.device("cpu"))

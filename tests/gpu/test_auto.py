@@ -31,6 +31,7 @@ def clocked(plain, compiled, setup=quick_gpu):
     from w2v_plugin.train import compiling
     from w2v_plugin.train.step import Step
 
+    setup()
     now, rehearse = [0.0], Step.rehearse
 
     def timed(step, batches):
@@ -41,7 +42,6 @@ def clocked(plain, compiled, setup=quick_gpu):
         print("read the clock", flush=True)
         return now[0]
 
-    setup()
     Step.rehearse, compiling.time = timed, SimpleNamespace(perf_counter=read)
     compiling._TRIAL_BATCHES, Cpu.compile_gain = 0, 0.3
 

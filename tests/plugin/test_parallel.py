@@ -108,7 +108,7 @@ def test_compiled_ranks_sum_during_the_backward_pass(data, pretrained, one_devic
 
 
 def sums_before_backward_ends(trace):
-    """Counts gloo's sums that start before an update's last compiled backward, and the updates."""
+    """Counts the sums started before an update's last compiled backward, and the updates."""
     events = json.loads(trace.read_text())["traceEvents"]
 
     def starts(name):
@@ -117,7 +117,7 @@ def sums_before_backward_ends(trace):
     backward, early, ends = starts("CompiledFunctionBackward"), 0, starts("aten::_foreach_norm")
     for before, end in zip([0, *ends], ends, strict=False):
         own = [ts for ts in backward if before < ts < end]
-        early += sum(own[0] < ts < own[-1] for ts in starts("gloo:all_reduce"))
+        early += sum(own[0] < ts < own[-1] for ts in starts("c10d::allreduce_"))
     return early, len(ends)
 
 

@@ -46,6 +46,8 @@ def compile_regions(regions: Iterable[tuple[Any, str]]) -> None:
     """
     # Or Dynamo would miss an unfreeze, and go on with graphs that train nothing.
     torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+    # It would cut graphs at DDP's buckets. The sums overlap with the backward pass between regions.
+    torch._dynamo.config.optimize_ddp = False
     for owner, name in regions:
         setattr(owner, name, torch.compile(getattr(owner, name), fullgraph=True, dynamic=False))
 

@@ -1,6 +1,6 @@
 """Runs every kind of step that a run will make before it starts, as some are hours away.
 
-That is each shape's update, with the encoder frozen and not, and each shape's validation. So all
+That is each shape's update and each shape's validation, with the encoder frozen and not. So all
 is built now, and the memory is known to last. A compiled step must also agree with the plain one.
 """
 
@@ -109,11 +109,13 @@ def first_fault(step: Step, work: Workload) -> Fault | None:
                 return Fault(text, data, shape)
         if text := _on_all_ranks(step, step.rehearse_optimizer):
             return Fault(text, data, shapes[0])
-    step.release()  # as a run does before it validates
-    for data in work.validation:
-        for shape in data.shapes:
-            if text := _on_all_ranks(step, functools.partial(_validation, step, work, data, shape)):
-                return Fault(text, data, shape)
+        step.release()  # as a run does before it validates
+        # In each phase, as compiled code is built anew when other weights are trained.
+        for split in work.validation:
+            for shape in split.shapes:
+                validation = functools.partial(_validation, step, work, split, shape)
+                if text := _on_all_ranks(step, validation):
+                    return Fault(text, split, shape)
     return None
 
 

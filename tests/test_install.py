@@ -34,7 +34,9 @@ def interpreter(version):
 @pytest.mark.parametrize(
     "version,source,torch",
     [
-        ("3.10", "wheel", ["torch==2.9.0", "torchaudio==2.9.0"]),
+        pytest.param(
+            "3.10", "wheel", ["torch==2.9.0", "torchaudio==2.9.0"], marks=pytest.mark.slow
+        ),
         ("3.13", "wheel", ["torch>2.9.1"]),
         pytest.param("3.12", "wheel", ["torch>2.9.1"], marks=pytest.mark.slow),
         pytest.param("3.11", "git", ["torch==2.9.0", "torchaudio==2.9.0"], marks=pytest.mark.slow),

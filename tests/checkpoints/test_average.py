@@ -37,6 +37,7 @@ def assert_is_mean(path, sources):
     assert any(not torch.equal(ours[name], models[0][name]) for name in ours)
 
 
+@pytest.mark.slow
 def test_the_last_the_best_and_named_checkpoints(w2v, run, tmp_path):
     files = numbered(run)
     losses = {int(line["num_updates"]): line["loss"] for line in run.logged("valid")}

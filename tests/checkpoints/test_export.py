@@ -109,6 +109,7 @@ def test_fairseq_file_beside_its_own_dictionary(tmp_path):
 
 
 @pytest.mark.parametrize("module", [to_transformers, to_fairseq])
+@pytest.mark.slow
 def test_a_wrong_export_is_caught_and_leaves_nothing(tmp_path, module, monkeypatch, capsys):
     write = module.write
     monkeypatch.setattr(module, "write", lambda c, *rest: write(replace(c, normalize=False), *rest))

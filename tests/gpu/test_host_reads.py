@@ -78,12 +78,14 @@ def use_torchs_loss():
     packed.suits_triton = lambda *_: False
 
 
+@pytest.mark.slow
 def test_a_read_inside_an_operator_is_seen(long_clips, pretrained, tmp_path):
     prelude = functools.partial(on_meta.watch, use_torchs_loss)
     run = train(long_clips, pretrained["base"], tmp_path, *OPTIONS, prelude=prelude, check=False)
     assert re.search(r"contact: read by .*\n.*ctc/native.py", run.output)
 
 
+@pytest.mark.slow
 def test_release_0_1_fails(long_clips, pretrained, tmp_path):
     command = ["git", "archive", "3665c8a", "w2v_plugin", "config"]
     if (

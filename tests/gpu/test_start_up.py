@@ -409,6 +409,7 @@ def unrehearsed():
     Cuda.reports_full_memory = False
 
 
+@slow
 def test_the_rehearsal_leaves_no_trace(corpus, pretrained, tmp_path):
     options = *ALL_RANDOMNESS, "model.freeze_finetune_updates=50", "optimization.max_update=99"
     arguments = *options, "optimization.max_epoch=1", "checkpoint.save_interval=1"
@@ -421,13 +422,8 @@ def test_the_rehearsal_leaves_no_trace(corpus, pretrained, tmp_path):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "strategy",
-    [
-        "pytorch_ddp",
-        *(pytest.param(x, marks=slow) for x in ("legacy_ddp", "fully_sharded")),
-    ],
-)
+@pytest.mark.parametrize("strategy", ["pytorch_ddp", "legacy_ddp", "fully_sharded"])
+@slow
 def test_ranks_rehearse_together(corpus, pretrained, tmp_path, strategy):
     options = *ALL_RANDOMNESS, *GRAPHED, "model.compile=false", "optimization.max_update=4"
     options += (f"distributed_training.ddp_backend={strategy}",)

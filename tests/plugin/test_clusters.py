@@ -193,7 +193,8 @@ def on_nodes(nodes, command, folder, how):
     return [Job([*nodes[n], *command], folder, env=first | slurm(2, 2, n, n)) for n in (0, 1)]
 
 
-@pytest.mark.parametrize("how", ["slurm", pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["slurm", "torchrun"])
+@pytest.mark.slow
 def test_nodes_whose_names_are_loopback(corpus, pretrained, alone, nodes, tmp_path, how):
     command = train_command(corpus, pretrained["base"], tmp_path, *FOUR_BATCHES)
     first, _ = (job.finish() for job in on_nodes(nodes, command, tmp_path, how))

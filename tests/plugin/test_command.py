@@ -100,6 +100,7 @@ def test_the_log_has_the_plan_and_every_clip_is_seen_once_an_epoch(corpus, pretr
     assert b"cer" in next((tmp_path / "boards/valid").iterdir()).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_stands_alone_and_fairseq_validate_reads_it(corpus, pretrained, tmp_path):
     data, start = (
         shutil.copytree(corpus, tmp_path / "data"),
@@ -143,6 +144,7 @@ def test_a_bad_setting_shows_its_real_message(corpus, pretrained, tmp_path, over
     assert words in run.output.rpartition("error: ")[2]
 
 
+@pytest.mark.slow
 def test_waits_longer_than_the_run_and_a_silent_model_are_explained(corpus, pretrained, tmp_path):
     run = train(corpus, pretrained["base"], tmp_path / "first", "dataset.validate_interval=50")
     assert "validate_interval=50 epochs is longer than the run" in run.output

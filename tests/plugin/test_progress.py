@@ -32,6 +32,7 @@ def in_terminal(command, cwd):
     return output.decode()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_the_file_gets_the_log(corpus, pretrained, tmp_path):
     options = "optimization.max_update=12", "dataset.validate_interval_updates=4"
     shown = in_terminal(train_command(corpus, pretrained["base"], tmp_path, *options), tmp_path)
@@ -50,6 +51,7 @@ def test_a_typed_log_format_is_obeyed_in_a_terminal(corpus, pretrained, tmp_path
     assert '"valid_cer"' in in_terminal(command, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_history_and_its_picture_go_on_after_a_resume(corpus, pretrained, tmp_path):
     runs, pictures = [], []
     for end in (3, 5):

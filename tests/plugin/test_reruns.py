@@ -42,6 +42,7 @@ def advice(run):
     return re.search(r"checkpoint\.restore_file=\S+", message(run))[0]
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_until_the_first_is_killed(corpus, pretrained, folder):
     job = start(corpus, pretrained["base"], folder, LONG)
     job.wait_for('"num_updates": "5"')
@@ -53,6 +54,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(corpus, pretrained, f
     assert column(third, "num_updates") == [done + 1]
 
 
+@pytest.mark.slow
 def test_another_model_is_refused_by_its_content(corpus, pretrained, folder, tmp_path):
     state, before = torch.load(pretrained["base"], weights_only=True), contents(folder)
     state["model"]["mask_emb"][0] += 1
@@ -151,6 +153,7 @@ def test_a_last_checkpoint_cut_short_names_the_newest_whole_one(corpus, pretrain
     ]
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_is_refused_before_training(corpus, pretrained, folder, tmp_path):
     command = train_command(corpus, pretrained["base"], folder, MORE, f"hydra.run.dir={tmp_path}")
     if os.geteuid() == 0:

@@ -75,6 +75,7 @@ def test_an_augmented_run_resumes_exactly(corpus, pretrained, tmp_path, mode, ca
         assert len(set(column(whole, "compilations")[2:])) == 1
 
 
+@slow
 def test_resumes_from_the_end_of_an_epoch(corpus, pretrained, tmp_path):
     options = *ALL_RANDOMNESS, "optimization.max_update=99", "checkpoint.save_interval=1"
     whole = train(
@@ -114,6 +115,7 @@ def test_any_mode_resumes_any_other_and_repacks_the_unseen_clips(
     assert clips == 110 and all_finite(state)
 
 
+@slow
 def test_a_changed_dictionary_is_refused_and_the_way_out_works(corpus, pretrained, tmp_path):
     data = shutil.copytree(corpus, tmp_path / "data")
     first = train(data, pretrained["base"], tmp_path / "out")

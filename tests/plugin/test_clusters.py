@@ -133,8 +133,8 @@ def two_gpus():
 
 @pytest.mark.parametrize("spawned", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_sigterm_reaches_the_trainers(corpus, pretrained, scontrol, tmp_path, spawned):
-    long = "optimization.max_update=9999"
-    command = train_command(corpus, pretrained["base"], tmp_path, *FOUR_BATCHES, long)
+    long = "optimization.max_update=9999", "model.compile=false"
+    command = train_command(corpus, pretrained["base"], tmp_path, *FOUR_BATCHES, *long)
     if spawned:
         tasks = [Job(command, tmp_path, prelude=two_gpus)]
     else:

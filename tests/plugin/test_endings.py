@@ -46,14 +46,14 @@ TWO = "distributed_training.distributed_world_size=2"
     ],
 )
 def test_every_end_validates_and_saves_once(corpus, pretrained, tmp_path, ending):
-    run = train(corpus, pretrained["base"], tmp_path, LONG, RARELY, *ending)
+    run = train(corpus, pretrained["base"], tmp_path, *LONG, RARELY, *ending)
     (scores,), done = run.logged("valid"), column(run, "num_updates")[-1]
     assert scores["num_updates"] == updates(run) == done
     assert run.state("checkpoint_best.pt")["extra_state"]["val_loss"] == pytest.approx(
         scores["wer"]
     )
     if "max_epoch" in ending[0]:
-        again = train(corpus, pretrained["base"], tmp_path, LONG, RARELY, *ending)
+        again = train(corpus, pretrained["base"], tmp_path, *LONG, RARELY, *ending)
         assert not again.logged("valid") and "best checkpoint by wer" in again.output
 
 
@@ -62,7 +62,7 @@ def test_the_best_checkpoint_is_the_best_validation_and_patience_saves(
 ):
     options = "dataset.validate_interval_updates=1", "checkpoint.best_checkpoint_metric=loss"
     options += ("checkpoint.patience=2", "lr_scheduler._name=fixed", "optimization.lr=[0.05]")
-    run = train(corpus, pretrained["base"], tmp_path, LONG, *options)
+    run = train(corpus, pretrained["base"], tmp_path, *LONG, *options)
     best, last = min(run.logged("valid"), key=lambda x: x["loss"]), run.logged("valid")[-1]
     saved = run.state("checkpoint_best.pt")
     assert saved["optimizer_history"][-1]["num_updates"] == best["num_updates"]
@@ -84,7 +84,7 @@ def signals(*quick):
 
 @pytest.mark.parametrize("number", signals("SIGINT", "SIGHUP", "SIGUSR1"))
 def test_a_signal_saves(corpus, pretrained, tmp_path, number):
-    job = start(corpus, pretrained["base"], tmp_path, LONG, RARELY)
+    job = start(corpus, pretrained["base"], tmp_path, *LONG, RARELY)
     job.wait_for('"num_updates": "3"')
     os.kill(job.process.pid, number)
     assert_stopped(run := job.finish(check=False), number)
@@ -93,7 +93,7 @@ def test_a_signal_saves(corpus, pretrained, tmp_path, number):
 
 @pytest.mark.parametrize("number", signals())
 def test_a_signal_saves_on_xla(corpus, pretrained, tmp_path, xla, number):
-    job = start(corpus, pretrained["base"], tmp_path, LONG, RARELY, "device=tpu", TWO, **on_xla(2))
+    job = start(corpus, pretrained["base"], tmp_path, *LONG, RARELY, "device=tpu", TWO, **on_xla(2))
     job.wait_for('"num_updates": "3"')
     os.kill(job.process.pid, number)
     assert_stopped(job.finish(check=False), number)
@@ -106,7 +106,7 @@ def two_ranks(command, folder, **options):
 
 @pytest.mark.parametrize("number", signals("SIGHUP"))
 def test_a_signal_to_one_rank_saves(corpus, pretrained, tmp_path, number):
-    ranks = two_ranks(train_command(corpus, pretrained["base"], tmp_path, LONG, RARELY), tmp_path)
+    ranks = two_ranks(train_command(corpus, pretrained["base"], tmp_path, *LONG, RARELY), tmp_path)
     ranks[0].wait_for('"num_updates": "3"')
     os.kill(ranks[1].process.pid, number)
     assert ranks[1].finish(check=False).status == 128 + number
@@ -120,7 +120,9 @@ def spawn_in_own_group():
 
 @pytest.mark.parametrize("number", signals())
 def test_a_terminals_signal_to_a_launcher_and_its_ranks_saves(corpus, pretrained, tmp_path, number):
-    job = start(corpus, pretrained["base"], tmp_path, LONG, RARELY, TWO, prelude=spawn_in_own_group)
+    job = start(
+        corpus, pretrained["base"], tmp_path, *LONG, RARELY, TWO, prelude=spawn_in_own_group
+    )
     job.wait_for('"num_updates": "3"')
     os.killpg(job.process.pid, number)
     assert_stopped(job.finish(check=False), number)
@@ -128,7 +130,7 @@ def test_a_terminals_signal_to_a_launcher_and_its_ranks_saves(corpus, pretrained
 
 def test_under_nohup_a_hang_up_changes_nothing(corpus, pretrained, tmp_path):
     nohup = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
-    job = start(corpus, pretrained["base"], tmp_path, LONG, RARELY, prelude=nohup)
+    job = start(corpus, pretrained["base"], tmp_path, *LONG, RARELY, prelude=nohup)
     job.wait_for('"num_updates": "3"')
     os.kill(job.process.pid, signal.SIGHUP)
     job.process.terminate()
@@ -137,7 +139,7 @@ def test_under_nohup_a_hang_up_changes_nothing(corpus, pretrained, tmp_path):
 
 def test_no_last_checkpoints_gives_way_to_a_signal(corpus, pretrained, tmp_path):
     arguments = corpus, pretrained["base"], tmp_path, RARELY, NO_LAST
-    job = start(*arguments, LONG, "checkpoint.save_interval_updates=1")
+    job = start(*arguments, *LONG, "checkpoint.save_interval_updates=1")
     job.wait_for('"num_updates": "3"')
     job.process.terminate()
     assert_stopped(run := job.finish(check=False), signal.SIGTERM)
@@ -170,7 +172,7 @@ def stop_at_the_second_split(number):
 def test_a_score_that_was_logged_is_kept_though_the_next_split_is_cut_off(
     corpus, pretrained, tmp_path, number
 ):
-    options = LONG, "dataset.valid_subset='valid,train'", "dataset.validate_interval_updates=2"
+    options = *LONG, "dataset.valid_subset='valid,train'", "dataset.validate_interval_updates=2"
     stop = functools.partial(stop_at_the_second_split, number)
     run = train(corpus, pretrained["base"], tmp_path, *options, prelude=stop, check=False)
     (scores,), best = run.logged("valid"), run.state("checkpoint_best.pt")

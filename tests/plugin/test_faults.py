@@ -13,7 +13,7 @@ import soundfile
 from tests.plugin.helpers import ALL_RANDOMNESS, SGD, all_finite, column, distance
 from tests.support import Job, free_port, start, train, train_command, write_corpus
 
-LONG = "optimization.max_update=100000"
+LONG = "optimization.max_update=100000", "model.compile=false"  # auto would try the compiler
 OFTEN = "checkpoint.save_interval_updates=1", "checkpoint.keep_interval_updates=1"
 
 
@@ -45,7 +45,7 @@ def updates(run):
 
 
 def test_sigterm_saves_at_the_next_update(corpus, pretrained, tmp_path):
-    job = start(corpus, pretrained["base"], tmp_path, LONG)
+    job = start(corpus, pretrained["base"], tmp_path, *LONG)
     job.wait_for('"num_updates": "3"')
     job.process.terminate()
     run = job.finish(check=False)
@@ -58,7 +58,7 @@ def test_sigterm_saves_at_the_next_update(corpus, pretrained, tmp_path):
 
 @pytest.mark.parametrize("backend", ["pytorch_ddp", "fully_sharded"])
 def test_sigterm_to_one_rank_stops_them_all(corpus, pretrained, tmp_path, backend):
-    options = LONG, f"distributed_training.ddp_backend={backend}"
+    options = *LONG, f"distributed_training.ddp_backend={backend}"
     command = train_command(corpus, pretrained["base"], tmp_path, *options)
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
     ranks = [Job(command, tmp_path, env={**world, "RANK": rank}) for rank in (0, 1)]
@@ -71,7 +71,7 @@ def test_sigterm_to_one_rank_stops_them_all(corpus, pretrained, tmp_path, backen
 
 @pytest.mark.parametrize("kills", [4, pytest.param(30, marks=pytest.mark.slow)])
 def test_killed_at_random_moments_it_always_resumes(corpus, pretrained, tmp_path, kills):
-    options = *OFTEN, *ALL_RANDOMNESS, LONG, "dataset.disable_validation=true"
+    options = *OFTEN, *ALL_RANDOMNESS, *LONG, "dataset.disable_validation=true"
     draw, reached = random.Random(0), 0
     for _ in range(kills):
         job = start(corpus, pretrained["base"], tmp_path / "killed", *options)
@@ -120,7 +120,7 @@ def test_non_finite_losses_that_persist_stop_the_run(pretrained, tmp_path):
     data = write_corpus(tmp_path / "data")
     sound = train(data, pretrained["base"], tmp_path).state()
     run = train(
-        spoil(data, range(24), 3e38), pretrained["base"], tmp_path, LONG, *OFTEN, check=False
+        spoil(data, range(24), 3e38), pretrained["base"], tmp_path, *LONG, *OFTEN, check=False
     )
     message = run.output.rpartition("error: ")[2]
     assert run.status == 1 and "5 updates in a row" in message and "train.tsv:" in message
@@ -131,6 +131,6 @@ def test_non_finite_losses_that_persist_stop_the_run(pretrained, tmp_path):
 def test_one_failing_rank_ends_the_job_with_its_error(pretrained, tmp_path):
     data = spoil(write_corpus(tmp_path / "data"), [5], np.nan)
     run = train(
-        data, pretrained["base"], tmp_path, LONG, "task.max_bad_clips=0", ranks=2, check=False
+        data, pretrained["base"], tmp_path, *LONG, "task.max_bad_clips=0", ranks=2, check=False
     )
     assert run.status != 0 and "error: " in run.output and "train.tsv:7" in run.output

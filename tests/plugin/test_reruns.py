@@ -44,9 +44,9 @@ def advice(run):
 
 @pytest.mark.slow
 def test_a_second_run_is_refused_until_the_first_is_killed(corpus, pretrained, folder):
-    job = start(corpus, pretrained["base"], folder, LONG)
+    job = start(corpus, pretrained["base"], folder, *LONG)
     job.wait_for('"num_updates": "5"')
-    second = train(corpus, pretrained["base"], folder, LONG, check=False)
+    second = train(corpus, pretrained["base"], folder, *LONG, check=False)
     job.process.kill()
     done = updates(job.finish(check=False))
     assert f"Another run (process {job.process.pid} on" in message(second)

@@ -84,7 +84,9 @@ def wait_until(condition, log):
 
 
 def test_a_job_goes_on_where_it_was_stopped(slurm, corpus, pretrained, tmp_path):
-    command = train_command(corpus, pretrained["base"], tmp_path, "optimization.max_update=99999")
+    command = train_command(
+        corpus, pretrained["base"], tmp_path, "optimization.max_update=99999", "model.compile=false"
+    )
     (log := tmp_path / "log").touch()
     options = "--parsable", "--nodes=2", f"--output={log}", "--time=60"
     job = slurm("sbatch", *options, ROOT / "examples/train.sbatch", *command[3:]).strip()

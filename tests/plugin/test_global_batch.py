@@ -222,7 +222,7 @@ def test_spawned_ranks_share_a_recipes_batch(pretrained, tmp_path):
     """The recipe has one device, and an update has room for two clips of the longest kind."""
     data = write_corpus(tmp_path / "data", train=120)
     rows = Path(data, "train.tsv").read_text().splitlines()[1:]
-    tokens = 2 * max(int(row.split()[1]) for row in rows) + 9000
+    tokens = 2 * max(int(row.split()[1]) for row in rows) + 16_000
 
     def run(name, prelude):
         words = f"dataset.max_tokens={tokens}", "optimization.max_epoch=1"

@@ -82,6 +82,7 @@ def usual(effect):
     return first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", TRIALS)
 def test_an_option_has_an_effect(effect, usual, key):
     changed = effect(f"{key}={TRIALS[key]}")

@@ -33,9 +33,10 @@ accuracy: $(VENV)/.has-bench $(VENV)/.has-lm
 bundle: $(BIN)/uv
 	$(BIN)/python offline/build.py $(ARGS)
 
+# uv breaks things in its minor releases, so raise this limit only after `make test-full`.
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check "uv<0.15"
 
 $(VENV)/.has-%: setup.py | $(BIN)/uv
 	$(INSTALL) --editable ".[$(EXTRAS),$*]"

@@ -55,6 +55,7 @@ def _collect_wheels(python: str, scratch: Path, wheels: Path) -> None:
     never = (f'{name}; sys_platform == "never"' for name in _LEFT_OUT)
     (scratch / "left_out.in").write_text("\n".join(never))
     inputs = source / "setup.py", scratch / "tools.in", "--overrides", scratch / "left_out.in"
+    uv += ["--directory", source]  # whose pyproject.toml corrects omegaconf's metadata
     _run(*uv, "pip", "compile", "--python", builder, *inputs, "--output-file", scratch / "pins")
     pip = [builder, "-m", "pip", "--quiet", "--quiet", "--disable-pip-version-check"]
     _run(*pip, "wheel", "--no-deps", "--wheel-dir", wheels, "-r", scratch / "pins", source)

@@ -1,20 +1,15 @@
 """A short training from an installed copy, outside the checkout, on the other Pythons."""
 
-import os
+import re
+import shlex
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support import BIN, ROOT, execute, train_command
+from tests.environments import interpreter, needs_uv, uv
+from tests.support import ROOT, execute, train_command
 
-UV = shutil.which("uv", path=os.pathsep.join([str(BIN), os.environ["PATH"]]))
-pytestmark = pytest.mark.skipif(not UV, reason="needs uv")
-
-
-def uv(*words):
-    subprocess.run([UV, "--quiet", *map(str, words)], check=True)
+pytestmark = needs_uv
 
 
 @pytest.fixture(scope="module")
@@ -25,10 +20,10 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def interpreter(version):
-    """One of pyenv's if there is one; otherwise uv finds or fetches it."""
-    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
-    return next(pyenv.glob(f"versions/{version}.*/bin/python"), version)
+def install_without_a_clone(python, *packages):
+    """With the manual's line, from a folder that has no pyproject.toml."""
+    line = re.search(r"^uvx (.* install) ", (ROOT / "docs/install.md").read_text(), re.M)[1]
+    uv("tool", "run", *shlex.split(line), "--python", python, *packages, cwd=python.parent)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +40,10 @@ def interpreter(version):
 def test_trains_when_installed(corpus, pretrained, wheel, tmp_path, version, source, torch):
     programs = tmp_path / "env/bin"
     uv("venv", "--python", interpreter(version), programs.parent)
-    package = wheel if source == "wheel" else f"w2v_plugin @ git+{ROOT.as_uri()}"
-    uv("pip", "install", "--python", programs / "python", package, *torch)
+    if source == "wheel":
+        uv("pip", "install", "--python", programs / "python", wheel, *torch)
+    else:
+        install_without_a_clone(programs / "python", f"w2v_plugin @ git+{ROOT.as_uri()}", *torch)
     assert not list(programs.parent.glob("lib/*/site-packages/torch_xla"))
     _, *arguments = train_command(corpus, pretrained["base"], tmp_path / "out", recipe="base_100h")
     command = [programs / "fairseq-hydra-train", *arguments, "dataset.valid_subset=valid"]

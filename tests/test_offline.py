@@ -6,10 +6,14 @@ import sys
 
 import pytest
 
+from tests.environments import interpreter, needs_uv, uv
 from tests.support import ROOT, environment
-from tests.test_install import UV, interpreter, uv
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not UV or os.geteuid(), reason="needs uv, root")]
+pytestmark = [
+    pytest.mark.slow,
+    needs_uv,
+    pytest.mark.skipif(os.geteuid() != 0, reason="needs root"),
+]
 
 
 def test_it_installs_and_trains(tmp_path):

@@ -20,11 +20,12 @@ from tests.checkpoints.builders import (
     write_finetuned,
     write_pretrained,
 )
+from tests.environments import interpreter, needs_uv, uv
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.model import load_model
 from w2v_plugin.cli.main import main
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
+pytestmark = [pytest.mark.slow, needs_uv]
 
 CONSUMER = Path(__file__).with_name("consumer.py")
 
@@ -37,8 +38,8 @@ def run(*command, **options):
 
 
 def environment(folder, python, *packages):
-    run("uv", "venv", "--python", python, folder)
-    run("uv", "pip", "install", "--python", folder, "torch==2.9.0", *packages)
+    uv("venv", "--python", python, folder)
+    uv("pip", "install", "--python", folder, "torch==2.9.0", *packages)
     return folder / "bin"
 
 
@@ -51,11 +52,9 @@ def transformers(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fairseq(tmp_path_factory):
-    # uv does not look among pyenv's inactive versions.
-    python = next(Path.home().glob(".pyenv/versions/3.10.*/bin/python"), "3.10")
     folder = tmp_path_factory.mktemp("fairseq")
     packages = ("fairseq==0.12.2", "torchaudio==2.9.0", "numpy<2", "soundfile", "editdistance")
-    yield environment(folder, python, *packages)
+    yield environment(folder, interpreter("3.10"), *packages)
     shutil.rmtree(folder)
 
 

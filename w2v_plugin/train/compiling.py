@@ -20,7 +20,7 @@ import torch
 
 from w2v_plugin import __version__
 from w2v_plugin.backends.tuning import wanted_kernels
-from w2v_plugin.batching.batches import PackedSplit
+from w2v_plugin.batching.batches import PackedSplit, Steps
 from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.checkpoints.atomic import replacing
 from w2v_plugin.errors import InputError
@@ -76,8 +76,9 @@ def decide(
 
     if known and known.usual <= known.specialised:
         return Decision(None, f"step: {usual}{told(known)}")
-    audio = _frames_a_batch(work.training) * length.batches_an_update
-    seconds = known.usual if known else audio * _seconds_a_frame(step, work)
+    epoch = work.training.steps(0, shuffle=True)
+    audio = float(epoch.frames.sum() / epoch.table.size) * length.batches_an_update  # in frames
+    seconds = known.usual if known else audio * _seconds_a_frame(step, work, epoch)
     gain = 1 - known.specialised / known.usual if known else step.backend.compile_gain
     left = min(seconds * length.updates, length.seconds)
     cost = _compile_seconds(step, work) + _TRIAL_BATCHES * seconds / length.batches_an_update
@@ -93,7 +94,8 @@ def decide(
     step.specialise(True)
     if fault := first_fault(step, trial):
         return Decision(None, fall_back(step, fault))
-    times = known or Times(seconds, audio * _seconds_a_frame(step, trial))
+    epoch = training.steps(0, shuffle=True)
+    times = known or Times(seconds, audio * _seconds_a_frame(step, trial, epoch))
     if not known and step.settings.rank == 0:
         _remember(path, times)
     step.specialise(wins := times.specialised < times.usual)
@@ -128,16 +130,10 @@ def _minutes(seconds: float) -> str:
     return f"{seconds / 60:,.1f} min"
 
 
-def _frames_a_batch(data: PackedSplit) -> float:
-    """The mean over an epoch, without padding."""
-    steps = data.steps(0, shuffle=True)
-    return float(steps.frames.sum() / steps.table.size)
-
-
-def _seconds_a_frame(step: Step, work: Workload) -> float:
+def _seconds_a_frame(step: Step, work: Workload, epoch: Steps) -> float:
     """Times a few batches in an epoch's shapes. The slowest rank counts, and so does padding."""
-    data, steps = work.training, work.training.steps(0, shuffle=True)
-    shapes = [steps.packing[batch][0] for batch in steps.table[:_TIMED_BATCHES, 0]]
+    data = work.training
+    shapes = [epoch.packing[batch][0] for batch in epoch.table[:_TIMED_BATCHES, 0]]
     step.prepare(work.phases[0])
     batches = made_up_batches(step, data, shapes)
     rounds: list[float] = []
@@ -147,7 +143,7 @@ def _seconds_a_frame(step: Step, work: Workload) -> float:
         step.rehearse(batches)
         rounds.append(time.perf_counter() - started)
     step.release()
-    frames = sum(shape.rows * shape.frames for shape in shapes) * (1 - data.padding(steps))
+    frames = sum(shape.rows * shape.frames for shape in shapes) * (1 - data.padding(epoch))
     skipped = step.network.regularisation.layerdrop * step.skips_dropped_layers
     return max(step.parallel.gather(min(rounds))) * (1 - skipped) / frames
 

@@ -146,16 +146,18 @@ def _fault_of(step: Step, action: Callable[[], str | None]) -> str | None:
 
 
 def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
-    if step.compiled and not step.settings.sharded:
+    compared = step.compiled and not step.settings.sharded
+    batches = made_up_batches(step, data, [shape] * (_TRIES if compared else 1))
+    if compared:
         # A fault of the compiler shows on every batch, and unlucky rounding seldom does.
-        for batch in made_up_batches(step, data, [shape] * _TRIES):
+        for batch in batches:
             if not (fault := _gradient_fault(step, batch)):
                 break
         else:
             return fault
-    (batch,) = made_up_batches(step, data, [shape])
     # A second batch runs beside the gradients of the first.
-    step.rehearse([batch] * (1 + (step.settings.accumulates and step.backend.reports_full_memory)))
+    twice = step.settings.accumulates and step.backend.reports_full_memory
+    step.rehearse(batches[:1] * (1 + twice))
     return None
 
 

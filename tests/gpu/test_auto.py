@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.gpu.pretend import quick_gpu
-from tests.gpu.test_start_up import assert_same, miscompiling, two_ranks, warnings
+from tests.gpu.runs import assert_same, miscompiling, two_ranks, warnings
 from tests.plugin.helpers import ALL_RANDOMNESS, NO_RANDOMNESS, column, distance
 from tests.plugin.test_resume import KEEP_EACH, stopped_copy
 from tests.support import train, train_command

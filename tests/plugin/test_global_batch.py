@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from tests.gpu.pretend import quick_gpu
+from tests.gpu.runs import small_gpu
 from tests.gpu.test_auto import clocked
-from tests.gpu.test_start_up import small_gpu
 from tests.plugin.helpers import column, distance
 from tests.plugin.test_resume import KEEP_EACH, stopped_copy
 from tests.support import BIN, ROOT, execute, write_corpus

@@ -13,9 +13,9 @@ UV = shutil.which("uv", path=os.pathsep.join([str(BIN), os.environ["PATH"]]))
 needs_uv = pytest.mark.skipif(not UV, reason="needs uv")
 
 
-def uv(*words, cwd=ROOT):
+def uv(*words):
     """In the clone, whose pyproject.toml corrects omegaconf's metadata."""
-    subprocess.run([UV, "--quiet", *map(str, words)], check=True, cwd=cwd)
+    subprocess.run([UV, "--quiet", *map(str, words)], check=True, cwd=ROOT)
 
 
 def interpreter(version):

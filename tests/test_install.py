@@ -1,12 +1,14 @@
 """A short training from an installed copy, outside the checkout, on the other Pythons."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
 
 import pytest
 
-from tests.environments import interpreter, needs_uv, uv
+from tests.environments import UV, interpreter, needs_uv, uv
 from tests.support import ROOT, execute, train_command
 
 pytestmark = needs_uv
@@ -20,10 +22,13 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def install_without_a_clone(python, *packages):
-    """With the manual's line, from a folder that has no pyproject.toml."""
-    line = re.search(r"^uvx (.* install) ", (ROOT / "docs/install.md").read_text(), re.M)[1]
-    uv("tool", "run", *shlex.split(line), "--python", python, *packages, cwd=python.parent)
+def install_without_a_clone(programs, *packages):
+    """Runs the manual's line in a folder that has no pyproject.toml."""
+    line = re.search(r"^uvx .*", (ROOT / "docs/install.md").read_text(), re.M)[0]
+    line = line.replace("[xla]", "").replace("URL", ROOT.as_uri())
+    path = os.pathsep.join([str(programs), os.path.dirname(UV), os.environ["PATH"]])
+    command = f"{line} --quiet {shlex.join(packages)}"
+    subprocess.run(command, shell=True, check=True, cwd=programs, env={**os.environ, "PATH": path})
 
 
 @pytest.mark.parametrize(
@@ -43,7 +48,7 @@ def test_trains_when_installed(corpus, pretrained, wheel, tmp_path, version, sou
     if source == "wheel":
         uv("pip", "install", "--python", programs / "python", wheel, *torch)
     else:
-        install_without_a_clone(programs / "python", f"w2v_plugin @ git+{ROOT.as_uri()}", *torch)
+        install_without_a_clone(programs, *torch)
     assert not list(programs.parent.glob("lib/*/site-packages/torch_xla"))
     _, *arguments = train_command(corpus, pretrained["base"], tmp_path / "out", recipe="base_100h")
     command = [programs / "fairseq-hydra-train", *arguments, "dataset.valid_subset=valid"]

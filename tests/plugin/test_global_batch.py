@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from tests.gpu.pretend import quick_gpu
-from tests.gpu.runs import small_gpu
+from tests.gpu.runs import small_gpu, two_ranks
 from tests.gpu.test_auto import clocked
 from tests.plugin.helpers import column, distance
 from tests.plugin.test_resume import KEEP_EACH, stopped_copy
@@ -165,6 +165,16 @@ def command(data, model, folder, *overrides, recipe="base_100h"):
 def test_only_a_gpu_merges_and_only_unasked(corpus, pretrained, tmp_path, prelude, typed, steps):
     words = command(corpus, pretrained["base"], tmp_path, "optimization.max_epoch=1", *typed)
     assert f"update_freq [4] becomes [{steps}]" in execute(words, tmp_path, prelude=prelude).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy,merges", [("pytorch_ddp", True), ("fully_sharded", False)])
+def test_only_ranks_that_can_try_again_merge(corpus, pretrained, tmp_path, strategy, merges):
+    options = "optimization.max_epoch=1", f"distributed_training.ddp_backend={strategy}"
+    words = command(corpus, pretrained["base"], tmp_path, *options)
+    first, second = two_ranks(words, tmp_path, [quick_gpu, quick_gpu])
+    assert first.status == second.status == 0
+    assert ("update_freq [4] becomes [1]" in first.output) == merges
 
 
 @pytest.mark.slow

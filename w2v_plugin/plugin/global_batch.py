@@ -147,8 +147,9 @@ def divide(
 ) -> PackedSplit:
     """Packs the training split in this run's batches, and sets `update_freq`. All ranks call it."""
     recipe, backend, fits = recipe_of(cfg), parallel.settings.backend, None
-    # Only where the step is rehearsed does a wrong estimate show at once.
-    if may_merge and recipe.may_merge and backend.reports_full_memory:
+    # A wrong estimate must show at once, in the rehearsal, and the ranks must be able to try again.
+    recoverable = backend.reports_full_memory and not parallel.settings.sharded
+    if may_merge and recipe.may_merge and recoverable:
         limit = _MEMORY_SHARE * min(parallel.gather(backend.memory()))
         fits = functools.partial(_fits, MemoryModel(parallel.network, parallel.settings), limit)
     data, update_freq = pack_for_devices(recipe, split, batching, fits)

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -52,10 +53,10 @@ def choice(run):
 
 @pytest.fixture
 def auto(corpus, pretrained, tmp_path):
-    def run(name, plain, compiled, *options, setup=quick_gpu, cache="cache"):
+    def run(name, plain, compiled, *options, setup=quick_gpu, cache="cache", **rest):
         arguments = corpus, pretrained["base"], tmp_path / name, *RUN, *ALL_RANDOMNESS, *options
         prelude = partial(clocked, plain, compiled, setup)
-        return train(*arguments, prelude=prelude, env={"XDG_CACHE_HOME": tmp_path / cache})
+        return train(*arguments, prelude=prelude, env={"XDG_CACHE_HOME": tmp_path / cache}, **rest)
 
     return run
 
@@ -157,33 +158,45 @@ def test_xla_unrolls_a_run_that_repays_it_and_compiles_nothing_later(xla, auto, 
     assert distance(resumed.state(), run.state()) == 0
 
 
-def too_large_unrolled():
+def too_large_unrolled(stage):
     from w2v_plugin.backends.xla import replay
     from w2v_plugin.train.step import Step
 
-    def rehearse(step, batches, usual=Step.rehearse, compile_graph=replay._compile):
-        def fail(*_):
-            raise RuntimeError("RESOURCE_EXHAUSTED")
-
-        replay._compile = fail if step.specialised else compile_graph
-        try:
+    def rehearse(step, batches, usual=Step.rehearse):
+        if not step.specialised:
+            return usual(step, batches)
+        with mock.patch.object(replay, stage, side_effect=RuntimeError("RESOURCE_EXHAUSTED")):
             usual(step, batches)
-        finally:
-            replay._compile = compile_graph
 
     Step.rehearse = rehearse
 
 
+ONE_PROGRAM = (
+    "device=tpu",
+    "model.freeze_finetune_updates=0",
+    "optimization.update_freq=[1]",
+    "dataset.disable_validation=true",
+    "optimization.max_update=3",
+)
+
+
 @slow
 def test_an_unrolled_step_that_does_not_compile_leaves_the_weights_whole(xla, auto):
-    options = "device=tpu", "model.freeze_finetune_updates=0", "optimization.update_freq=[1]"
-    options += "dataset.disable_validation=true", "optimization.max_update=3"
+    setup = partial(too_large_unrolled, "_compile")
     run, rolled = (
-        auto(choice, 900, 30, *options, f"model.compile={choice}", setup=too_large_unrolled)
+        auto(choice, 900, 30, *ONE_PROGRAM, f"model.compile={choice}", setup=setup)
         for choice in ("auto", "false")
     )
     assert choice(run) == "rolled, as the unrolled one failed its check"
     assert distance(run.state(), rolled.state()) == 0
+
+
+@slow
+def test_an_unrolled_step_that_fails_as_it_runs_ends_with_a_way_out(xla, auto):
+    run = auto("run", 900, 30, *ONE_PROGRAM, setup=partial(too_large_unrolled, "_run"), check=False)
+    assert run.status == 1 and "Traceback" not in run.output
+    assert re.search("error: .*RESOURCE_EXHAUSTED.*model.compile=false", run.output)
+    assert not list(run.save_dir.glob("*.pt"))
 
 
 def announce_programs():

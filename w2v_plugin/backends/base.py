@@ -39,6 +39,10 @@ def shapes_of(arguments: Any) -> tuple[Any, ...]:
     return tuple(x if x is None else (x.shape, x.dtype) for x in tree_leaves(arguments))
 
 
+class NotBuilt(RuntimeError):
+    """A captured function could not be compiled. Unlike after a failed run, its state is whole."""
+
+
 class Graphs:
     """A function whose kernels are recorded, and launched as one. See `Backend.record`."""
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from w2v_plugin.backends.base import Program
+from w2v_plugin.backends.base import NotBuilt, Program
 from w2v_plugin.backends.tuning import (
     errors_of_each,
     excess,
@@ -141,6 +141,11 @@ def _fault_of(step: Step, action: Callable[[], str | None]) -> str | None:
         if _in_lockstep(step) or not (step.specialised or step.backend.kernels.flex_shapes):
             raise
         text = f"failed ({first_line(error)})"
+        if step.backend.compiles_shapes and not isinstance(error, NotBuilt):
+            raise InputError(  # it had been given the weights' own buffers
+                f"The unrolled step {text}. No update was made. To keep the layers rolled, set "
+                "model.compile=false."
+            ) from error
     gc.collect()  # the failed try's tensors
     return text
 

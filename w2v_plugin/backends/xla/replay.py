@@ -14,7 +14,7 @@ import torch_xla
 from torch import Tensor
 from torch_xla.debug import metrics
 
-from w2v_plugin.backends.base import Program, shapes_of, tensors_of
+from w2v_plugin.backends.base import NotBuilt, Program, shapes_of, tensors_of
 
 logger = logging.getLogger(__name__)
 
@@ -99,12 +99,12 @@ class Replay:
                 donors.append(value)
         try:
             graph = _Graph(_compile(outputs, donors), constants, inputs, edited)
-        except RuntimeError:  # such as a program that is too large: undo the trace's edits
+        except RuntimeError as error:  # such as a program that is too large: undo the trace's edits
             for place, value in zip(inputs, values, strict=True):
                 if place < len(pending) and pending[place]:
                     _C._set_buffer_donation(value, False)
                     _C._replace_xla_tensor(self._state[place], value)
-            raise
+            raise NotBuilt(str(error)) from error
         finally:
             # Or the next `sync` would compute the trace's leftovers, from buffers that are donated.
             _C._clear_pending_irs(str(torch_xla.device()))

@@ -67,8 +67,27 @@ def ungraphed(graphed):
     return run
 
 
+def watching_validation():
+    from w2v_plugin.encoders.network import CtcNetwork
+    from w2v_plugin.train.step import Step
+
+    def release(step, usual=Step.release):
+        usual(step)
+        print(f"released, with {len(step._gradients.tensors)} gradients kept", flush=True)
+
+    def forward(network, audio, usual=CtcNetwork.forward):
+        if not network.training:
+            print("a validation's pass", flush=True)
+        return usual(network, audio)
+
+    quick_gpu()
+    Step.release, CtcNetwork.forward = release, forward
+
+
 def test_graphs_give_the_plain_steps_results(graphed, ungraphed):
-    run = graphed(*ALL_RANDOMNESS)
+    run = graphed(*ALL_RANDOMNESS, prelude=watching_validation)
+    kept = re.findall(r"with (\d+) gradients kept\n(?:(?!released).*\n)*?a validation", run.output)
+    assert int(kept[0]) == int(kept[-1]) > 0  # in the rehearsal, and at the end
     assert "plan: step: replayed as CUDA graphs" in run.output and not warnings(run)
     assert re.search(r"train shapes .*\) \S+, \S+\n", run.output)  # two of them
     batches, updates = sum(column(run, "nsentences")) / 4, 9

@@ -123,7 +123,7 @@ def _compile_seconds(step: Step, work: Workload) -> float:
     updates = 1 + (len(work.phases) - 1) / 2
     if step.backend.compiles_shapes:  # validation stays rolled
         return _UNROLL_SECONDS * len(step.network.layers) * updates
-    return _COMPILE_SECONDS * (updates + len(work.validation) / 2)
+    return _COMPILE_SECONDS * (updates + len(work.phases) * len(work.validation) / 2)
 
 
 def _minutes(seconds: float) -> str:

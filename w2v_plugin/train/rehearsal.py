@@ -109,11 +109,10 @@ def first_fault(step: Step, work: Workload) -> Fault | None:
                 return Fault(text, data, shape)
         if text := _on_all_ranks(step, step.rehearse_optimizer):
             return Fault(text, data, shapes[0])
-        step.release()  # as a run does before it validates
         # In each phase, as compiled code is built anew when other weights are trained.
         for split in work.validation:
             for shape in split.shapes:
-                validation = functools.partial(_validation, step, work, split, shape)
+                validation = functools.partial(_validation, step, work, frozen, split, shape)
                 if text := _on_all_ranks(step, validation):
                     return Fault(text, split, shape)
     return None
@@ -166,7 +165,11 @@ def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
     return None
 
 
-def _validation(step: Step, work: Workload, data: PackedSplit, shape: Shape) -> str | None:
+def _validation(
+    step: Step, work: Workload, frozen: bool, data: PackedSplit, shape: Shape
+) -> str | None:
+    step.prepare(frozen)  # a run validates beside the gradients' buffer,
+    step.release()  # but not beside the graphs
     ((audio, targets),) = made_up_batches(step, data, [shape])
     step.network.eval()
     try:

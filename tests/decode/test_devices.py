@@ -93,14 +93,17 @@ def test_a_full_gpu_is_named_and_left_idle(oracle, monkeypatch, small_batches, c
     assert {gpu for gpu, *_ in launches} == {0, 2} and ":1 stays idle" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("out of memory"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")]
+)
 def test_a_gpu_with_room_for_the_weights_alone_is_given_up(
-    oracle, monkeypatch, small_batches, caplog
+    oracle, monkeypatch, small_batches, caplog, error
 ):
     launches = pretend_gpus(monkeypatch, 3)
 
     def launch(replica, *arguments, usual=replicas._Replica.launch):
         if replica.backend.device.index == 1:
-            raise torch.OutOfMemoryError("out of memory")
+            raise error
         return usual(replica, *arguments)
 
     monkeypatch.setattr(replicas._Replica, "launch", launch)

@@ -126,24 +126,30 @@ class Replicas:
         dtype = self.precision.dtype
         if replica.backend.choose_precision(dtype)[0] != dtype:  # an older GPU than the first
             dtype = torch.float32
-        try:
-            download = replica.launch(audio, dtype, log_probs)
-        except torch.OutOfMemoryError as error:
-            if replica is self._replicas[0]:
-                raise
-            self._replicas.remove(replica)
-            logger.warning(f"{replica.backend.device} stays idle ({first_line(error)}).")
-            return self._start(self._replicas[0], audio, log_probs)
+        download = self._launch(replica, audio, dtype, log_probs)
 
         def finish() -> list[Emissions]:
             clips = _clips(audio, download())
             if dtype != torch.float32:
                 if overflowed := not _is_finite(clips):
-                    clips = _clips(audio, replica.launch(audio, torch.float32, log_probs)())
+                    clips = _clips(audio, self._launch(replica, audio, torch.float32, log_probs)())
                 self.precision.count(overflowed and _is_finite(clips))
             return clips
 
         return finish
+
+    def _launch(
+        self, replica: _Replica, audio: PackedAudio, dtype: torch.dtype, log_probs: bool
+    ) -> Callable[[], list[Tensor]]:
+        """A device that fails is given up, and the first one takes its batch."""
+        first = self._replicas[0]
+        if replica in self._replicas[1:]:
+            try:
+                return replica.launch(audio, dtype, log_probs)
+            except RuntimeError as error:  # cuBLAS and cuDNN have their own words for a full card
+                self._replicas.remove(replica)
+                logger.warning(f"{replica.backend.device} stays idle ({first_line(error)}).")
+        return first.launch(audio, dtype, log_probs)
 
     def _replicas_for(self, batches: int) -> list[_Replica]:
         wanted = max(1, batches // BATCHES_A_DEVICE)

@@ -1,5 +1,6 @@
 """Tiny models, a toy language of tones, and the real training command."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -201,6 +202,7 @@ def default_signals():
 def _enter(command, log, cwd, env, prelude):
     from fairseq_cli import hydra_train
 
+    gc.freeze()  # or each full collection walks, and so copies, all that the server imported
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(file, 1)
     os.dup2(file, 2)

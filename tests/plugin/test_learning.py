@@ -78,6 +78,7 @@ def test_learns_ten_clips(ten_clips, pretrained, tmp_path, mode, request):
     assert [line["cer"] for line in run.logged("train") if "cer" in line][-1] < 5
 
 
+@pytest.mark.slow
 def test_xla_compiles_a_few_times_in_a_whole_run(xla, corpus, pretrained, tmp_path):
     options = "device=tpu", "common.bf16=true", "optimization.max_update=30", *ALL_RANDOMNESS
     boards = f"common.tensorboard_logdir={tmp_path / 'boards'}"

@@ -73,7 +73,8 @@ def assert_same(run, one_device, pretrained):
 
 
 @pytest.mark.parametrize(
-    "backend", ["pytorch_ddp", pytest.param("legacy_ddp", marks=slow), "fully_sharded"]
+    "backend",
+    ["pytorch_ddp", *(pytest.param(x, marks=slow) for x in ("legacy_ddp", "fully_sharded"))],
 )
 def test_two_ranks_equal_one(data, pretrained, one_device, tmp_path, backend):
     options = *SAME_UPDATES, f"distributed_training.ddp_backend={backend}"

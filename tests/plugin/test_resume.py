@@ -42,8 +42,7 @@ def stopped_copy(run, name, folder):
     "mode",
     [
         "eager",
-        "fp16",
-        *(pytest.param(m, marks=slow) for m in ("ddp", "fsdp", "xla", "sharded xla")),
+        *(pytest.param(m, marks=slow) for m in ("fp16", "ddp", "fsdp", "xla", "sharded xla")),
     ],
 )
 def test_resumed_equals_unbroken(corpus, pretrained, tmp_path, mode, request):
@@ -58,9 +57,9 @@ def test_resumed_equals_unbroken(corpus, pretrained, tmp_path, mode, request):
     assert distance(whole.state("checkpoint_1_3.pt"), whole.state()) > 1e-3
 
 
+@slow
 @pytest.mark.parametrize(
-    ("mode", "cached"),
-    [("eager", False), *(pytest.param(m, True, marks=slow) for m in ("eager", "ddp", "xla"))],
+    ("mode", "cached"), [("eager", False), ("eager", True), ("ddp", True), ("xla", True)]
 )
 def test_an_augmented_run_resumes_exactly(corpus, pretrained, tmp_path, mode, cached, request):
     options = *KEEP_EACH, "optimization.max_update=12", "task.speed_factors=[0.9,1.0,1.1]"

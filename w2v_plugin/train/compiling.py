@@ -94,10 +94,11 @@ def decide(
     step.specialise(True)
     if fault := first_fault(step, trial):
         return Decision(None, fall_back(step, fault))
-    epoch = training.steps(0, shuffle=True)
-    times = known or Times(seconds, audio * _seconds_a_frame(step, trial, epoch))
-    if not known and step.settings.rank == 0:
-        _remember(path, times)
+    if not (times := known):
+        epoch = training.steps(0, shuffle=True)
+        times = Times(seconds, audio * _seconds_a_frame(step, trial, epoch))
+        if step.settings.rank == 0:
+            _remember(path, times)
     step.specialise(wins := times.specialised < times.usual)
     return Decision(trial if wins else None, f"step: {step.forms[wins]}{told(times)}")
 

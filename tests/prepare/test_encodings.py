@@ -146,6 +146,14 @@ def test_an_unrelated_table_stops_only_a_source_that_lacks_texts(
     assert "speakers.csv:2: " in refusal(folder, "--overwrite", *WHOLE)
 
 
+@pytest.mark.parametrize("audio", ["a.wav", "a", "../elsewhere/b.flac"])
+def test_a_table_that_names_audio_is_never_passed_over(tmp_path, refusal, audio):
+    write_audio((folder := tmp_path / "in") / "a.wav")
+    (folder / "old.csv").write_text("path,text\na.wav,coffee\n")
+    (folder / "corrected.csv").write_text(f"path,text\n{audio},café\n", "cp1252")
+    assert "corrected.csv:2: " in refusal(folder, *WHOLE)
+
+
 def test_the_advice_for_one_file_of_several_is_to_save_it_again(recordings, refusal):
     for n, encoding in enumerate(["utf-8", "utf-8", "cp1252"]):
         (recordings / "wav" / f"u{n}.txt").write_text("café", encoding)

@@ -64,6 +64,7 @@ def replaced(text, *rules):
         ('<foreign lang="en">hello</foreign> du', "hello du"),
         ("""a<break time="1s"/>b <x:y on id='>'>c</x:y> <w n=1>d</w><pause />""", "a b c d"),
         ("one<i>two</i> <td nowrap>c", "onetwo c"),
+        ("<lang:English>hello</lang:English>", "hello"),
         ("he said <<hello>> ok, <<time>> &lt;&lt;a&gt;&gt;", "he said hello ok, time a"),
     ],
 )

@@ -138,13 +138,17 @@ def test_tiers_named_for_files_beside_a_textgrid(folder, prepare, assert_cut, na
 
 
 @pytest.mark.parametrize("name", ["talk_{}.wav", "{}.wav", "2024 {} mic.wav", "{}/talk.wav"])
-def test_a_microphone_that_is_not_linked(folder, prepare, assert_cut, name):
+def test_a_microphone_that_is_not_linked(folder, prepare, refusal, assert_cut, name):
     record(folder / name.format("ana"), ANA)
     write_eaf(folder, [name.format("ana")], turns={**TURNS, "ben": [(3, 4, "two")]})
     prepare(folder, *ALL)
     assert_cut({"one": APART["one"], "two": ANA[3 * RATE : 4 * RATE]})
     record(folder / name.format("Ben"), BEN)
-    assert "no transcript" not in prepare(folder, *ALL, "--overwrite")
+    assert "cannot tell which recording the tier 'tx@ben'" in refusal(folder, "--overwrite")
+    prepare(folder, *ALL, "--overwrite", "--recording", "*=*.wav")
+    assert_cut({"one": APART["one"], "two": ANA[3 * RATE : 4 * RATE]})
+    answer = "--recording", f"ben={name.format('Ben')}"
+    assert "no transcript" not in prepare(folder, *ALL, "--overwrite", *answer)
     assert_cut({"one": APART["one"], "two": BEN[3 * RATE : 4 * RATE]})
 
 
@@ -204,6 +208,23 @@ def test_stm_files_are_versions_only_if_they_cover_the_same(folder, prepare, ref
     assert_cut({**APART, "three": ANA[3 * RATE : 4 * RATE]})
     write_text(folder / "second.stm", ["y A someone 1.1 2 too"])
     assert "y.wav has two texts" in refusal(folder, "--overwrite")
+
+
+def test_an_stm_file_gives_way_only_for_the_recording_that_has_a_better_text(
+    folder, prepare, assert_cut
+):
+    record(folder / "x.wav", ANA), record(folder / "y.wav", BEN)
+    write_text(folder / "all.stm", ["x 1 ana 1 2 1", "y 1 ben 1 2 two"])
+    write_text(folder / "x.normalized.stm", ["x 1 ana 1 2 one"])
+    prepare(folder, *ALL)
+    assert_cut()
+
+
+def test_words_in_double_angle_brackets_are_spoken(folder, prepare, assert_cut):
+    record(folder / "x.wav", ANA)
+    write_text(folder / "x.stm", ["x 1 ana 1 2 say <<one>>"])
+    prepare(folder, *ALL)
+    assert_cut({"say one": APART["one"]})
 
 
 def test_speakers_get_the_mix_unless_the_user_names_channels(folder, prepare, refusal, assert_cut):

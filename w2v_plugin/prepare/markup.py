@@ -25,7 +25,7 @@ _FLAGS = "async|autoplay|checked|compact|controls|defer|disabled|hidden|noshade|
 # Other bare words, as in `a <b and c> d`, are attributes only beside one with a value.
 _ATTRIBUTES = rf"""(?:\s[\s\w:-]*=(?:[^<>"']|"[^"]*"|'[^']*')*|(?:\s+(?:{_FLAGS}))*\s*/?)"""
 # Guillemets, as a keyboard without them has it.
-QUOTED = re.compile(r"<<([^<>]+)>>")
+_QUOTED = re.compile(r"<<([^<>]+)>>")
 _TAG = re.compile(
     r"<!--.*?-->|<!doctype[^<>]*>"
     # What these hold is not spoken: code, and the reading that is printed above a word.
@@ -47,7 +47,7 @@ _NOISES = (
 # A word in angle brackets is never spoken. One in other brackets may be, as where a Bible or an
 # edition supplies a word, so only the names of noises count there.
 MARK = re.compile(
-    rf"<[^\W\d_][\w:-]+\s*/>|<[^\W\d_][\w-]+>|[\[{{](?:[a-z]+[ _-])?(?:{_NOISES})[\]}}]"
+    rf"<[^\W\d_][\w:-]+\s*/>|<[^\W\d_][\w:-]+>|[\[{{](?:[a-z]+[ _-])?(?:{_NOISES})[\]}}]"
     # A tag of any name, if it closes or has an attribute with a value.
     r"|</[^\W\d_][\w:-]*>"
     r"""|<[^\W\d_][\w:-]*\s(?:\s*[\w:-]+=|[\s\w:-]+=\s*(?=["']))(?:[^<>"']|"[^"]*"|'[^']*')*>""",
@@ -66,6 +66,11 @@ def without_html(text: str) -> str:
             break
         text = plain
     return text
+
+
+def unquoted(text: str) -> str:
+    """Frees the words of `<<hello>>`, which would otherwise be taken for a mark."""
+    return _QUOTED.sub(r" \1 ", text)
 
 
 def _character(entity: re.Match[str]) -> str:

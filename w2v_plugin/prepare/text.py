@@ -10,7 +10,7 @@ import regex
 
 from w2v_plugin.prepare.apostrophes import quotation_pattern
 from w2v_plugin.prepare.clips import Findings
-from w2v_plugin.prepare.markup import MARK, QUOTED, without_html
+from w2v_plugin.prepare.markup import MARK, unquoted, without_html
 from w2v_plugin.prepare.options import TextOptions
 
 # Unicode counts these as punctuation, but they are read aloud, so they stay and are reported.
@@ -92,7 +92,7 @@ class Cleaner:
                 self._findings.markup.setdefault(mark[0], where)
             return " "
 
-        return " ".join(MARK.sub(remove, QUOTED.sub(r" \1 ", text)).split())
+        return " ".join(MARK.sub(remove, unquoted(text)).split())
 
     def replace_in_phones(self, text: str) -> str:
         """Applies the user's rules alone, as a phone's case and marks are part of its name."""

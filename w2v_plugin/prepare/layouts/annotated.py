@@ -28,7 +28,7 @@ from w2v_plugin.prepare.layouts.media import (
     stm_media,
 )
 from w2v_plugin.prepare.locate import adopt
-from w2v_plugin.prepare.markup import without_html
+from w2v_plugin.prepare.markup import unquoted, without_html
 from w2v_plugin.prepare.matching import Recording
 from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, Source
 from w2v_plugin.prepare.tree import Folder, fits, option, suffix_of
@@ -79,8 +79,10 @@ def read_annotated(source: Source, top: Folder) -> list[Clip] | None:
 
     tiers_seen: dict[str, Tier] = {}
     clips: list[Clip] = []
-    for path, group in _files_to_read(source, files, versions).items():
-        clips += _clips(source, files[path], _turns(source, files[path], group, tiers_seen))
+    for path, (group, recordings) in _files_to_read(source, files, versions).items():
+        turns = _turns(source, files[path], group, tiers_seen)
+        own = [turn for turn in turns if turn.recording in recordings or not _is_stm(path)]
+        clips += _clips(source, files[path], own)
     _refuse_unused_options(source, list(tiers_seen.values()))
     linked = {path: None for file in files.values() for m in file.media for path in m.paths}
     cut = {clip.audio for clip in clips}
@@ -98,8 +100,11 @@ def note_unused(source: Source) -> None:
 
 def _files_to_read(
     source: Source, files: dict[Path, _File], versions: dict[Recording, list[Path]]
-) -> dict[Path, Path]:
-    """One version of each text, each with the first file that it shares a recording with."""
+) -> dict[Path, tuple[Path, set[Recording]]]:
+    """Chooses one version of each recording's text.
+
+    Each file comes with the first that it shares a recording with, and with those that it has won.
+    """
 
     @cache
     def covered(path: Path) -> dict[Recording | None, list[Tier]]:
@@ -110,10 +115,8 @@ def _files_to_read(
         return found
 
     groups: dict[Path, Path] = {}
-    dropped: set[Path] = set()
-    for recording, listed in versions.items():
-        if not (paths := [path for path in listed if path not in dropped]):
-            continue
+    won: dict[Path, set[Recording]] = {}
+    for recording, paths in versions.items():
         first = next((groups[path] for path in paths if path in groups), paths[0])
         groups |= dict.fromkeys(paths, first)
         if all(map(_is_stm, paths)):
@@ -124,10 +127,14 @@ def _files_to_read(
             ]
         else:
             rivals = [] if _one_for_each_speaker(source, paths) else [paths]
+        dropped: set[Path] = set()
         for rival in rivals:
             if dropped.isdisjoint(rival):
                 dropped |= set(rival) - {one_version(source, rival, recording)}
-    return {path: first for path, first in groups.items() if path not in dropped}
+        for path in paths:
+            if path not in dropped:
+                won.setdefault(path, set()).add(recording)
+    return {path: (groups[path], recordings) for path, recordings in won.items()}
 
 
 def _is_stm(path: Path) -> bool:
@@ -281,7 +288,7 @@ def _clips(source: Source, file: _File, turns: list[_Turn]) -> list[Clip]:
     timing = Timing(str(path), slack=_LINGER_SECONDS) if is_subtitle else Timing(str(path))
     spans: dict[object, list[Clip]] = {}
     for cue, recording, channel in turns:
-        where, text = f"{path}:{cue.line}", without_html(cue.text).strip()
+        where, text = f"{path}:{cue.line}", unquoted(without_html(cue.text)).strip()
         is_aside = text in _PAUSES or _ASIDE.fullmatch(text)
         for remark in (*cue.removed, *_REMARK.findall(text)):
             findings.markup.setdefault(remark, where)

@@ -32,6 +32,8 @@ class Medium:
     is_video: bool = False
     # Whether it can only be the recording of a tier that is named for it.
     is_personal: bool = False
+    # Whether only its name ties it to the annotations, so that the user has to choose it.
+    is_guess: bool = False
     # The words of its name that may be a speaker's.
     words: tuple[str, ...] = ()
     # The paths of all its forms.
@@ -99,6 +101,7 @@ class Neighbours:
     ) -> list[Medium]:
         """The linked media and, if their one sound is a speaker's, the sounds named like it.
 
+        Those may as well be other sessions, so they make `medium_of` ask about the other speakers.
         `taken` has the paths of the recordings that belong to some annotation file.
         """
         sounds = [medium for medium in media if not medium.is_video]
@@ -116,16 +119,8 @@ class Neighbours:
                 for other in sorted(names):
                     key = top, words[:start] + other + words[start + len(name) :]
                     found += [self._by_words[key]] if key in self._by_words else []
-        origin = sounds[0].origin
         added = [
-            # The time origin need not hold for a file that is not linked, so the user is asked.
-            Medium(
-                one.path,
-                one,
-                origin,
-                words=() if origin else _last_words(one.path),
-                paths=[one.path],
-            )
+            Medium(one.path, one, sounds[0].origin, is_guess=True, paths=[one.path])
             for one in dict.fromkeys(found)
             if one.path not in taken and _key(one.path) != (top, words)
         ]
@@ -180,7 +175,8 @@ def medium_of(
     """
     if answers := answers_for(tier, source.options.recording):
         name, pattern = answers[-1]
-        fitting = _fitting(media, pattern) or _fitting(spare, pattern)
+        choices = [medium for medium in media if not medium.is_guess], media, spare
+        fitting = next(filter(None, (_fitting(some, pattern) for some in choices)), [])
         if len(fitting) != 1:
             raise _question(
                 f"{option('--recording', f'{name}={pattern}')} fits {len(fitting)} of the "

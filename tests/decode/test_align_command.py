@@ -65,6 +65,14 @@ def test_quoted_words_are_no_path_and_fit_no_audio_without_a_frame(w2v, oracle, 
     assert record["text"] == text and not any(word["spoken"] for word in record["words"])
 
 
+def test_html_is_no_part_of_the_text(w2v, oracle, audio):
+    texts = "AB CA B", '<font color="red">AB</font> C&#65;<br>B'
+    plain, tagged = (w2v("align", oracle.folder, audio, text)[:2] for text in texts)
+    assert plain == tagged and plain[0] == 0
+    status, _, error = w2v("align", oracle.folder, audio, texts[0], "--encoding", "cp1252")
+    assert status == 1 and "--encoding is for a text file" in error
+
+
 def test_bad_arguments_in_python(oracle, audio):
     recognizer = Recognizer.load(oracle.folder)
     with pytest.raises(TypeError, match="one recording"):

@@ -63,6 +63,11 @@ def test_bare_marks_go_with_the_words_that_they_belong_to():
     ]
 
 
+def test_a_transcribers_mark_is_no_word():
+    result = aligned("good day", "good <noise> <<day>>")
+    assert times(result) == [("good", 0, 7), ("<noise>", 7, 7), ("<<day>>", 10, 15)]
+
+
 def test_a_number_takes_the_speech_that_stands_for_it():
     result = aligned("in nineteen ten we met", "In 1910, we met")
     assert times(result) == [("In", 0, 3), ("1910,", 6, 29), ("we", 32, 35), ("met", 38, 43)]

@@ -93,6 +93,18 @@ def test_a_word_whose_every_letter_is_clear_stays(options):
     assert text_of(spoken("the planEt", E="<s>"), ENGLISH, **hot) == "the plant"
 
 
+def test_a_doubt_in_one_word_of_a_phrase_changes_no_other(options):
+    heard, hot = spoken("the pOwer planet", O="a"), {"hot_words": ["power plant"], **options}
+    assert text_of(heard, ENGLISH, **hot) == "the power planet"
+
+
+@pytest.mark.parametrize(("chance", "expected"), [(0.45, "robinson"), (0.02, "robnson")])
+def test_a_letter_that_narrowly_lost_to_the_blank_is_restored(options, chance, expected):
+    heard = spoken("robinson")
+    heard[6, [0, ENGLISH.ids["i"]]] = np.log([1 - chance, chance])
+    assert text_of(heard, ENGLISH, hot_words=["Robinson"], **options) == expected
+
+
 @pytest.mark.parametrize(
     ("phrases", "expected"),
     [

@@ -124,7 +124,9 @@ def test_tuning_takes_no_account_of_them(w2v, oracle, clips, build_lm):  # noqa:
     assert re.search("--lm-weight.*", leaky)[0] == re.search("--lm-weight.*", clean)[0]
     assert re.search("left out of the tuning.*: 2 of 4\n", leaky)
     for name, new in (("known", 0), ("few", 1)):  # as with fixed prompts
-        status, out, _ = w2v(*command, name)
+        status, _, error = w2v(*command, name)
+        assert status == 1 and f"Only {new} of the 4 sentences of {name} are new" in error
+        status, out, _ = w2v(*command, name, "--split", "known")
         assert status == 0 and f"Tuned on {name}: " in out and "left out of the tuning" not in out
         assert re.search(f": {new} of 4. .*all were used.*not new ones", out)
 

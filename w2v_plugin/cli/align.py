@@ -69,6 +69,8 @@ def _read(argument: str, encoding: str | None) -> str:
             raise InputError(
                 f"{argument}: no such file. Give a text file, or two or more words in quotes."
             )
+        if encoding:
+            raise InputError("--encoding is for a text file, not for words in quotes. Drop it.")
         return argument
     path = Path(argument)
     if path.suffix.lower() in _TIMED:

@@ -87,7 +87,8 @@ def run(args: argparse.Namespace) -> int:
         refuse_to_replace([args.hypotheses], overwrite=True, sources=chain(texts, audio))
     overlaps = find_overlaps([*splits.values()], vocabulary, training, args.lm, recognizer.decoder)
     if args.tune is not None:
-        _tune(recognizer, splits[args.tune], overlaps[args.tune])
+        scores_prompts = 2 * len(overlaps[args.split].rows) > len(splits[args.split])
+        _tune(recognizer, splits[args.tune], overlaps[args.tune], scores_prompts)
         if args.tune == args.split:
             print("The score below is for the same clips, so it flatters the model.")
 
@@ -113,16 +114,24 @@ def _seconds(split: Split) -> float:
     return float(split.samples.sum()) / split.sample_rate
 
 
-def _tune(recognizer: Recognizer, split: Split, overlap: Overlap) -> None:
+def _tune(recognizer: Recognizer, split: Split, overlap: Overlap, scores_prompts: bool) -> None:
     """Gives the recogniser the weights that suit the split's new sentences, and prints them.
 
-    A corpus of fixed prompts has too few, so there all sentences count.
+    A corpus of fixed prompts has too few. All sentences count if most scored ones are known too.
     """
     from w2v_plugin.decode.evaluation import tune
 
     worded = {row for row in range(len(split)) if split.symbols(row)}
     new = len(worded - overlap.rows)
-    left_out = overlap.rows if new >= min(_ENOUGH_NEW, len(worded) / 2) else frozenset()
+    is_enough = new >= min(_ENOUGH_NEW, len(worded) / 2)
+    if not (is_enough or scores_prompts):
+        raise InputError(
+            f"Only {new:,} of the {len(worded):,} sentences of {split.name} are new to the "
+            "training text and the language model, so weights that suit it would not suit the "
+            f"scored ones. Build the language model without the text of {split.name}, or tune on "
+            "another split."
+        )
+    left_out = overlap.rows if is_enough else frozenset()
     seconds = _seconds(split) - split.samples[[*left_out]].sum() / split.sample_rate
     with logging_redirect_tqdm(), progress_bar("Tuning", seconds) as bar:
         decoder = recognizer.decoder = tune(recognizer, split, bar.update, left_out)

@@ -10,6 +10,7 @@ from typing import cast, overload
 from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
+from w2v_plugin.corpus.vocabulary import SPACED
 from w2v_plugin.decode.acoustic import AcousticModel, Progress
 from w2v_plugin.decode.alignment.align import align
 from w2v_plugin.decode.alignment.lattice import likeliest
@@ -25,6 +26,7 @@ from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
+from w2v_plugin.prepare.markup import without_html
 from w2v_plugin.prepare.text import has_turkish_i
 
 
@@ -142,6 +144,8 @@ class Recognizer:
                 f"the text is over the limit of {MAX_ALIGNED_CHARACTERS:,} characters. Give the "
                 "part that the recording has."
             )
+        if self.vocabulary.post_process not in SPACED:  # a phone's name may look like a tag
+            text = without_html(text)
         text = " ".join(text.replace("\ufeff", "").split())
         alphabet = Alphabet(self.vocabulary, has_turkish_i([text]))
         words = typed_words(text, alphabet)

@@ -59,11 +59,11 @@ def align(
     separators = [] if alphabet.separator is None else [alphabet.separator]
     silent = Silent(np.array(blanks, int), np.array(separators, int))
     if alphabet.has_pieces:
-        words = as_heard(words, _spellings(best[run_starts(best)].tolist(), alphabet), alphabet)
+        words = as_heard(words, _spellings(best[run_starts(best)].tolist(), alphabet))
     heard = _heard(best, silent, vocabulary)
 
     path = _search(frames, words, heard, silent)
-    _place_unspelled(path, words, heard, alphabet, max(_PAUSE / step, _FLUENT + 1))
+    _place_unspelled(path, words, heard, max(_PAUSE / step, _FLUENT + 1))
     extra = tuple((first * step, stop * step) for first, stop in _extra(path, heard))
     return Alignment(
         text, _with_marks(list(_timed(words, path, frames, step)), words), samples / rate, extra
@@ -109,9 +109,7 @@ def _boundary(words: Sequence[Typed], before: int, after: int) -> int:
     return MARK if _MARK.search(words[before].text[-1] + words[after].text[0]) else SPACE
 
 
-def _place_unspelled(
-    path: Path, words: Sequence[Typed], heard: _Heard, alphabet: Alphabet, pause: float
-) -> None:
+def _place_unspelled(path: Path, words: Sequence[Typed], heard: _Heard, pause: float) -> None:
     """Moves frames from the filler to the unspelled words beside a word that was found."""
     used = np.flatnonzero(path.words != NOBODY)
     owners, free = path.words[used], np.flatnonzero(path.filled[heard.starts])
@@ -142,10 +140,7 @@ def _place_unspelled(
         firsts = np.union1d(0, np.flatnonzero(heard.begins_word[own] | (silences[:-1] >= 1)))
         edges = np.append(firsts, len(own))
         shares = share_out(
-            [
-                Unspelled(alphabet.write(words[n].text), has_stop(n), has_stop(n + 1))
-                for n in numbers
-            ],
+            [Unspelled(words[n].written, has_stop(n), has_stop(n + 1)) for n in numbers],
             np.add.reduceat(heard.letters[own], firsts),
             silences[edges],
         )
@@ -177,7 +172,7 @@ def _timed(
     used = np.flatnonzero(path.words != NOBODY)
     bounds = np.searchsorted(path.words[used], np.arange(len(words) + 1)).tolist()
     end = 0.0
-    for number, (text, symbols) in enumerate(words):
+    for number, (text, _, symbols) in enumerate(words):
         own = used[bounds[number] : bounds[number + 1]]
         if not len(own):
             yield AlignedWord(text, end, end, 0.0, spoken=False)

@@ -13,6 +13,7 @@ from w2v_plugin.corpus.vocabulary import SPACED
 from w2v_plugin.decode.alignment.unspelled import is_letter
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
 from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.markup import MARK, unquoted
 
 # In a script without spaces each letter is a word, and keeps the marks around it.
 _LETTER = UNSPACED_SCRIPT.pattern
@@ -27,6 +28,7 @@ UNSPELLED = (FOREIGN,)  # the symbols of a word whose sound the model's letters 
 
 class Typed(NamedTuple):
     text: str
+    written: str  # in the model's letters
     symbols: tuple[int, ...]  # none for bare punctuation
 
 
@@ -38,7 +40,8 @@ def typed_words(text: str, alphabet: Alphabet) -> list[Typed]:
 
     @cache
     def write(word: str) -> str:
-        return alphabet.write(word if is_spaced else _UNSPOKEN.sub(" ", word))
+        spoken = word if is_spaced else _UNSPOKEN.sub(" ", MARK.sub(" ", unquoted(word)))
+        return alphabet.write(spoken)
 
     @cache
     def spell(word: str) -> tuple[int, ...]:
@@ -60,12 +63,9 @@ def typed_words(text: str, alphabet: Alphabet) -> list[Typed]:
             f"include {' '.join(list(own)[-8:])}. Use a model for the text's script, or write the "
             "text in these, with numbers as words."
         )
-    return [Typed(word, UNSPELLED if is_unspelled(word) else spell(word)) for word in words]
+    return [Typed(x, write(x), UNSPELLED if is_unspelled(x) else spell(x)) for x in words]
 
 
-def as_heard(
-    words: Sequence[Typed], heard: Mapping[str, tuple[int, ...]], alphabet: Alphabet
-) -> list[Typed]:
+def as_heard(words: Sequence[Typed], heard: Mapping[str, tuple[int, ...]]) -> list[Typed]:
     """Pieces can spell a word in several ways. Where the model wrote it, its own way is taken."""
-    write = cache(alphabet.write)
-    return [Typed(text, heard.get(write(text), symbols)) for text, symbols in words]
+    return [word._replace(symbols=heard.get(word.written, word.symbols)) for word in words]

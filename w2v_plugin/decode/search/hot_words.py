@@ -169,7 +169,7 @@ class HotWords:
 def _may_replace(phrase: list[Span], old: Sequence[_Unit], heard: list[Span]) -> bool:
     """Whether the old units can be a near miss of the phrase, and are not the phrase and more.
 
-    `heard` is the greedy reading of the same frames. If all its letters are clear, none may change.
+    `heard` is the greedy reading of the same frames.
     """
     if phrase[0].start >= old[0].span.stop or phrase[-1].stop <= old[-1].span.start:
         return False
@@ -177,19 +177,27 @@ def _may_replace(phrase: list[Span], old: Sequence[_Unit], heard: list[Span]) ->
     new, whole = _unspaced(new_text), _unspaced(old_text)
     if new_text == old_text or (new != whole and new in whole):
         return False
-    is_clear = min((word.confidence for word in heard), default=0) >= _CLEAR
-    if is_clear and new not in (whole, "".join(word.text for word in heard)):
-        return False
+    kept = {unit.span.text for unit in old}
     starts = [-math.inf, *(word.stop for word in phrase[:-1])]
     stops = [*(word.start for word in phrase[1:]), math.inf]
     for word, start, stop in zip(phrase, starts, stops, strict=True):
         ours, theirs = _letters([word]), [x for x in _letters(heard) if start <= x.start < stop]
+        if new != whole and word.text not in kept and _overrules(word, theirs):
+            return False
         clear = (x for x in theirs if x.confidence >= _CLEAR)
         if any(x.start >= word.stop or x.stop <= word.start for x in clear):
             return False
         if _goes_on(theirs, ours[-1]) or _goes_on(theirs[::-1], ours[0]):
             return False
     return True
+
+
+def _overrules(word: Span, heard: Sequence[Span]) -> bool:
+    """Whether every heard letter is clear, and `word` does more than add some that nearly won."""
+    if not heard or min(letter.confidence for letter in heard) < _CLEAR:
+        return False
+    letters = iter(word.text)
+    return word.confidence < 1 - _CLEAR or not all(x.text in letters for x in heard)
 
 
 def _goes_on(heard: Sequence[Span], edge: Span) -> bool:

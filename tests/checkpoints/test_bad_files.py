@@ -49,6 +49,13 @@ def test_a_pickled_action_is_refused(tmp_path, function, zipped):
     assert marker.exists()
 
 
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_whole_module_is_refused_by_name(tmp_path, zipped):
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(InputError, match=r"would call .*Linear"):
+        read_pickle(tmp_path / "a.pt")
+
+
 def test_actions_in_a_transformers_folder_are_refused(tmp_path):
     marker = tmp_path / "marker"
     write_transformers(tmp_path)

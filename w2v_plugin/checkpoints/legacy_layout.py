@@ -73,6 +73,8 @@ def _scan(file: IO[bytes]) -> tuple[list[Any], dict[str, int], list[int]]:
             values.append(None)
             last_none = position or 0
         elif opcode.name == "BINPERSID":
+            if "module" in values[-4:-3]:  # a whole module's class, which torch refuses by name
+                continue
             kind, key, _device, _count, view = values[-5:]
             if view is not None:
                 raise ValueError("it has views of storages, as before torch 1.0")

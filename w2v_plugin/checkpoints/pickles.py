@@ -145,7 +145,7 @@ def _not_a_pickle(start: bytes) -> str:
 def _explain(error: Exception) -> str:
     if isinstance(error, NotImplementedError):
         return "torch reads only pickle protocol 2 safely. Save it with torch.save's defaults."
-    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "there is no room to repack this old layout. Set TMPDIR to a larger folder."
     # torch's own message advises weights_only=False, so only the name is taken from it.
     if named := re.search(r"GLOBAL (\S+)", str(error)):

@@ -1,5 +1,6 @@
 """Which changes to its data a run resumes on, decided without training."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,12 +8,12 @@ import pytest
 import soundfile
 
 from tests.support import write_corpus, write_split
+from w2v_plugin.checkpoints.judge import Judge, judge_of
 from w2v_plugin.corpus.held_out import load_held_out
 from w2v_plugin.corpus.identity import Likeness, choose_sample, compare
 from w2v_plugin.corpus.joined import join
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.run_data import RunData
-from w2v_plugin.plugin.state import Judge, judge_of
 
 UPDATES = 5
 
@@ -100,6 +101,49 @@ def test_an_old_run_is_known_in_any_order_of_splits_or_by_its_size(data):
     assert resume(state, data, train="train,more") == (False, True)
     with pytest.raises(InputError, match="other training data"):
         resume(state, data, train="more")
+
+
+def test_an_old_run_takes_no_other_folder_for_its_own_by_its_size(data):
+    state = as_of_an_old_release(start(data)[2])
+    fold = shutil.copytree(data, data / "fold", ignore=shutil.ignore_patterns("fold"))
+    assert resume(state, fold) == (True, True)
+    for split, error in (("valid", "validated on other"), ("train", "other training data")):
+        (fold / f"{split}.ltr").write_text("a " + (data / f"{split}.ltr").read_text())
+        with pytest.raises(InputError, match=error):
+            resume(state, fold)
+
+
+def test_sound_that_differs_only_after_a_silent_start_is_other_data(data):
+    def rewrite(step):
+        for path in data.glob("train*.wav"):
+            sound = soundfile.read(path)[0][::step]
+            sound[:3200] = sound[-3200:] = 0
+            soundfile.write(path, sound, 16000)
+
+    rewrite(1)
+    state = start(data)[2]
+    rewrite(-1)
+    with pytest.raises(InputError, match="other training data"):
+        resume(state, data)
+
+
+def test_an_old_score_of_any_set_is_forgotten_if_it_left_out_long_clips(data):
+    state = as_of_an_old_release(start(data, valid="valid,more")[2])
+    soundfile.write(data / "more0.wav", np.ones(90_000) / 2, 16000)
+    state["cfg"]["dataset"]["max_tokens_valid"] = 80_000
+    history = state["extra_state"]["history"] = {
+        "validations": [{"split": "valid"}, {"split": "more"}]
+    }
+    assert resume(state, data, valid="valid,more", finished=True) == (True, True)
+    assert history["validations"] == [{"split": "valid"}]
+
+
+def test_a_score_of_a_few_batches_is_not_one_to_beat(data):
+    _, judge, state = start(data)
+    del state["extra_state"]["judge"]["steps"]
+    assert not judge.differs_from(judge_of(state))
+    state["cfg"]["dataset"]["max_valid_steps"] = 1
+    assert "max_valid_steps" in judge.differs_from(judge_of(state))
 
 
 @pytest.mark.parametrize(

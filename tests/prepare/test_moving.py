@@ -130,15 +130,6 @@ def test_a_folder_made_by_hand_moves_with_its_audio(tmp_path, out):
     assert_reads(moved, sounds)
 
 
-@pytest.mark.parametrize(("name", "line"), [("valid.tsv", "/audio"), ("dict.ltr.txt", "a 1")])
-def test_any_data_folder_at_the_former_place_shows_a_move(tmp_path, out, name, line):
-    sounds = write_by_hand(out, out, 8000)
-    moved = out.rename(tmp_path / "moved")
-    write_audio(out / "wav" / "a.wav", 9000)
-    write_text(out / name, [line])
-    assert_reads(moved, sounds)
-
-
 def test_it_asks_which_of_two_sounds_is_meant(tmp_path, out):
     own = write_by_hand(out, out, 8000)
     other = write_by_hand(out, tmp_path / "noisy", 9000)
@@ -156,7 +147,6 @@ def test_it_asks_which_of_two_sounds_is_meant(tmp_path, out):
 
 def test_a_second_data_folder_is_no_former_place(tmp_path, out):
     write_by_hand(out, out, 8000)
-    (out / "train.tsv").rename(out / "clean.tsv")
     other = write_by_hand(out, tmp_path / "noisy", 9000)
     write_text(tmp_path / "noisy" / "dict.ltr.txt", ["a 1"])
     with pytest.raises(InputError, match="which differs"):

@@ -15,7 +15,16 @@ ROLES = {
 
 def role_of(split: str) -> str:
     """Returns `train`, `valid`, `test`, or "" for a split of another kind."""
-    return ROLES.get(re.split(r"[\d_]", split, maxsplit=1)[0], "")
+    return ROLES.get(_parts(split)[0], "")
+
+
+def subset_of(split: str) -> str:
+    """Returns what follows the role: `clean` for `dev-clean`, `2` for `train2`."""
+    return _parts(split)[1]
+
+
+def _parts(split: str) -> list[str]:
+    return re.split(r"[_-]|(?=\d)|$", split.lower(), maxsplit=1)
 
 
 def split_names(key: str, value: str) -> list[str]:

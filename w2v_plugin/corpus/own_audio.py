@@ -10,8 +10,7 @@ from __future__ import annotations
 import filecmp
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +22,6 @@ from w2v_plugin.errors import InputError
 CONVERTED, SHARDS = "audio16k", "shards"
 
 _PATHS_TRIED = 20
-_LINE_BYTES = 4096
 _PREPARED = re.compile(
     rf"(?:^|/)({CONVERTED}/[^/]*-[0-9a-f]{{12}}\.flac|{SHARDS}/[0-9a-f]{{16}}\.zip)(?::\d+:\d+)?\Z"
 )
@@ -90,27 +88,11 @@ def find_move(manifest: Path, written: Iterable[str]) -> Move | None:
 
 def _was_home(old: str, name: str, manifest: Path) -> bool:
     """Tells a former place from a folder of other audio with the same names, such as with noise."""
-    if (
+    return (
         prepared_name(name) == file_of(name)
         or os.path.exists(f"{old}/{manifest.name}")
         or locate(f"{old}/", name)[1] is None
-    ):
-        return True
-    there, here = Path(f"{old}/"), manifest.parent.resolve()
-    is_data_folder = any(there.glob("dict.*.txt")) or any(_folder_lines(there))
-    # A manifest that names the present place suggests two data folders, neither of them moved.
-    return is_data_folder and not any(
-        root.resolve().is_relative_to(here) for root in _folder_lines(here) if root.is_absolute()
     )
-
-
-def _folder_lines(folder: Path) -> Iterator[Path]:
-    """Yields the first line of each manifest in the folder. A table's header has tabs."""
-    for path in folder.glob("*.tsv"):
-        with suppress(OSError), path.open("rb") as file:
-            line = file.readline(_LINE_BYTES).strip()
-            if b"\t" not in line and b"\0" not in line:
-                yield Path(os.fsdecode(line))
 
 
 def _differ(one: str, other: str) -> bool:

@@ -10,29 +10,19 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 from w2v_plugin.audio.decoders import AudioError, open_recording
+from w2v_plugin.audio.excerpt import hash_excerpt
 from w2v_plugin.audio.locate import locate
-from w2v_plugin.audio.sndfile import open_sound
-from w2v_plugin.audio.source import Source, open_source
-from w2v_plugin.audio.tags import after_tags
-from w2v_plugin.audio.wav import plain_header
 from w2v_plugin.corpus.header_cache import HeaderCache, file_key
 from w2v_plugin.corpus.headers import in_batches
 from w2v_plugin.corpus.report import EXAMPLES, counted, listed
 from w2v_plugin.corpus.split import Split
 
 _ENTRY = np.dtype([("key", "<u8"), ("excerpt", "<i8")])
-# WAV, RF64, Wave64, FLAC, AIFF, SPHERE, AU and CAF, in which libsndfile seeks to an exact sample.
-_LOSSLESS = (b"RIFF", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b".snd", b"caff")
-_EXCERPT_SAMPLES, _EXCERPT_BYTES = 256, 1024
-# At 16 kHz. A thinner MP3 than this (4 kbit/s) ends before its excerpt, and is decoded whole.
-_SAMPLES_PER_BYTE = 32
 
 
 def find_same_sound(
@@ -54,7 +44,7 @@ def find_same_sound(
         if cache:
             entries = cache.look_up([file_key(*locate("", place)) for place in locations])
         for n in np.flatnonzero(entries["excerpt"] == 0):
-            entries["excerpt"][n] = _hash_excerpt(locations[n], int(samples[batch[n]]))
+            entries["excerpt"][n] = hash_excerpt(locations[n], int(samples[batch[n]]))
         return entries
 
     def read_whole(batch: np.ndarray) -> list[bytes]:
@@ -117,38 +107,6 @@ def _on_several_sides(
         if value:
             groups[value].append(clip)
     return [group for group in groups.values() if len(group) > 1 and len(set(sides[group])) > 1]
-
-
-def _hash_excerpt(location: str, samples: int) -> int:
-    """Returns a positive hash of the length and of an excerpt, or 0 if the file is unreadable."""
-    try:
-        with ExitStack() as stack:
-            excerpt = _read_excerpt(open_source(location, None, stack), samples, stack)
-    except (AudioError, OSError):
-        return 0
-    digest = hashlib.blake2b(b"%d %b" % (samples, excerpt), digest_size=7).digest()
-    return 1 + int.from_bytes(digest, "little")
-
-
-def _read_excerpt(source: Source, samples: int, stack: ExitStack) -> bytes:
-    """Returns the middle samples of a lossless file, whatever its container.
-
-    Other files give bytes, since their decoders take far longer to start. An MP3 gives them from a
-    place that its tags do not shift.
-    """
-    if start := after_tags(source):
-        source = source.part(start, source.size)
-    if plain := plain_header(source):  # as below, at a fraction of libsndfile's cost
-        total, width = plain.samples or 0, 2 * plain.channels
-        middle = source.read(source.size - (total - total // 2) * width, _EXCERPT_SAMPLES * width)
-        return (np.frombuffer(middle, "<i2") / np.float32(32768)).tobytes()
-    if source.head.startswith(_LOSSLESS) and (sound := open_sound(source, stack)):
-        with suppress(soundfile.SoundFileError):
-            sound.seek(sound.frames // 2)
-            return sound.read(_EXCERPT_SAMPLES, "float32").tobytes()
-    is_mp3 = source.head.startswith(b"\xff")
-    place = samples // _SAMPLES_PER_BYTE if is_mp3 else 3 * source.size // 4
-    return source.read(place, _EXCERPT_BYTES)
 
 
 def _hash_samples(location: str) -> bytes:

@@ -6,14 +6,13 @@ import functools
 import hashlib
 import logging
 import zlib
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
 from w2v_plugin.audio.decoders import AudioError
+from w2v_plugin.audio.excerpt import hash_excerpt
 from w2v_plugin.audio.reading import decode_audio, fit, resampled_length
-from w2v_plugin.audio.source import open_source
 from w2v_plugin.corpus.agreement import check_pairing, check_symbols
 from w2v_plugin.corpus.headers import read_headers
 from w2v_plugin.corpus.identity import Identity, choose_sample
@@ -28,8 +27,6 @@ from w2v_plugin.limits import MAX_CLIP_SECONDS
 logger = logging.getLogger(__name__)
 
 _ROUNDING = 1  # samples by which two resamplers may disagree about a clip's length
-# Of a file's start, which outlasts a truncation. Checkpoints record the hash: this must not change.
-_PROBED_BYTES = 4096
 
 
 class Clips:
@@ -89,12 +86,9 @@ class Split:
         return self._digest(repr((self.identity, sorted(self.unreadable))).encode(), self.samples)
 
     def _probe(self, row: int) -> int:
-        """Returns a positive hash of the clip's first bytes, or 0 if it has no readable header."""
-        with ExitStack() as stack, suppress(AudioError, OSError):
-            if self.samples[row]:
-                source = open_source(self.location(row), None, stack)
-                return 1 + zlib.crc32(source.read(0, _PROBED_BYTES))
-        return 0
+        """Returns a positive hash of the clip's sound, or 0 if it cannot be read."""
+        samples = int(self.samples[row])
+        return hash_excerpt(self.location(row), samples) if samples else 0
 
     def _digest(self, start: bytes, lengths: np.ndarray) -> str:
         digest, labels = hashlib.sha256(start), self._labels

@@ -14,7 +14,7 @@ from w2v_plugin.corpus.dictionary import scan_dictionary
 from w2v_plugin.corpus.headers import in_batches
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.mistakes import describe_mistakes, training_mistakes
-from w2v_plugin.corpus.names import role_of
+from w2v_plugin.corpus.names import role_of, subset_of
 from w2v_plugin.corpus.report import Check, Report, counted, listed
 from w2v_plugin.corpus.same_sound import describe_shared_sound
 from w2v_plugin.corpus.selection import describe_excess, describe_left_out, describe_long, left_out
@@ -82,12 +82,9 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
                         report.errors.append(error)
             if decode:
                 _decode_all(clips, report)
-    # A split without a role, such as `all`, may never be scored.
-    held_out = [x for manifest, x in loaded.items() if _role(manifest) not in ("train", "")]
-    for copies in describe_shared_sound(data, training, held_out, examples=None):
-        report.mistake(Check.SAME_SOUND, copies)
-    others = [x for manifest, x in loaded.items() if not _role(manifest)]
-    report.warnings += describe_shared_sound(data, training, others, examples=None)
+    for split in loaded.values():
+        if split not in training:
+            _note_shared_sound(data, training, split, report)
     _note_repeated_clips(manifests, set(loaded), report)
     if vocabulary is not None:
         report.mistakes += training_mistakes(training, vocabulary)
@@ -119,6 +116,22 @@ def _decode_all(clips: Clips, report: Report) -> None:
     for found in in_batches(decode, np.flatnonzero(clips.samples > 0), title, largest=16):
         report.errors += found.errors
         report.warnings += found.warnings
+
+
+def _note_shared_sound(data: Path, training: list[Split], split: Split, report: Report) -> None:
+    """Reports training's sound in `split`: as a mistake if the names say that it is scored so.
+
+    `valid2` goes with `train2`, or else with `train`, or else with every training split.
+    """
+    named = (
+        [x for x in training if subset_of(x.name) == name] for name in (subset_of(split.name), "")
+    )
+    partners = next(filter(None, named), training) if role_of(split.name) else []
+    if copies := describe_shared_sound(data, partners, [split], examples=None):
+        report.mistake(Check.SAME_SOUND, *copies)
+    else:
+        others = [x for x in training if x not in partners]
+        report.warnings += describe_shared_sound(data, others, [split], examples=None)
 
 
 def _note_repeated_clips(
@@ -160,7 +173,7 @@ def _trains(manifest: Manifest) -> bool:
 
 
 def _role(manifest: Manifest) -> str:
-    return role_of(manifest.path.stem.lower().replace("-", "_"))
+    return role_of(manifest.path.stem)
 
 
 def _paths(manifest: Manifest) -> Iterator[tuple[int, str]]:

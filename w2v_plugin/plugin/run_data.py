@@ -7,11 +7,13 @@ unfinished run also goes on after a few clips were mended, corrected, added or d
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+import os
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from w2v_plugin.checkpoints.judge import Judge, judge_of
 from w2v_plugin.checkpoints.record import corpora_of, updates_of
 from w2v_plugin.corpus.identity import Likeness, compare
 from w2v_plugin.corpus.joined import join
@@ -19,7 +21,6 @@ from w2v_plugin.corpus.mistakes import way_past
 from w2v_plugin.corpus.report import Check
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.state import Judge, judge_of
 
 _NEW_RUN = "choose another checkpoint.save_dir (--out)"
 _ABOUT = 0.05  # by which sizes may differ, where a checkpoint records nothing better
@@ -50,7 +51,7 @@ class RunData:
             self._before = extra["data"]
             self._likeness = compare(self._before["train"], self._record["train"])
         else:
-            self._likeness = _compare_unrecorded(state, self._train)
+            self._likeness = _compare_unrecorded(state, self._train, self._cfg.task.data)
         self._corpora = corpora_of(state)
         self._resumed_at = 0 if restarts else updates_of(state)
         rescored = forget_other_scores(state, self._valid)
@@ -104,8 +105,12 @@ class RunData:
             candidates = [recorded[name]] if name in recorded else recorded.values()
             return max(compare([then], [now]) for then in candidates)
         # Older checkpoints know only the first split, by a fingerprint that any change alters.
-        followed = state["cfg"]["dataset"]["valid_subset"].split(",")[1:]
-        return Likeness.SAME if name in followed else Likeness.EDITED
+        first, *followed = state["cfg"]["dataset"]["valid_subset"].split(",")
+        if not _had_folder(state, self._cfg.task.data):
+            return Likeness.OTHER
+        if name in followed:
+            return Likeness.SAME
+        return Likeness.EDITED if name == first else Likeness.OTHER
 
     def _check_validation(self, state: dict[str, Any], rescored: Sequence[str], path: str) -> None:
         least = Likeness.SAME if self._reached_limit(state) else Likeness.EDITED
@@ -134,14 +139,20 @@ class RunData:
         }
 
 
-def _compare_unrecorded(state: dict[str, Any], splits: Sequence[Split]) -> Likeness:
+def _had_folder(state: dict[str, Any], folder: str) -> bool:
+    return os.path.realpath(state["cfg"]["task"]["data"]) == os.path.realpath(folder)
+
+
+def _compare_unrecorded(state: dict[str, Any], splits: Sequence[Split], folder: str) -> Likeness:
     """Compares the training data with what a checkpoint without identities knows of its own."""
     epoch, cfg = state["extra_state"]["train_iterator"], state["cfg"]
     places = {name: n for n, name in enumerate(cfg["dataset"]["train_subset"].split(","))}
     data = join(sorted(splits, key=lambda split: places.get(split.name, 0)))
     if epoch["corpus"] == data.fingerprint:
         return Likeness.SAME
-    # That has decoded lengths, which differ between releases. So the sizes decide.
+    if not _had_folder(state, folder) or places.keys() != {split.name for split in splits}:
+        return Likeness.OTHER
+    # The fingerprint has decoded lengths, which differ between releases. So the sizes decide.
     if corpus := state["extra_state"].get("corpus"):
         task = cfg["task"]
         limits = (
@@ -162,13 +173,20 @@ def _compare_unrecorded(state: dict[str, Any], splits: Sequence[Split]) -> Liken
     return Likeness.EDITED if alike else Likeness.OTHER
 
 
-def forget_other_scores(state: dict[str, Any], splits: Iterable[Split]) -> list[str]:
-    """Drops the scores that `state` has for other data under a split's name; returns the names."""
+def forget_other_scores(state: dict[str, Any], splits: Collection[Split]) -> list[str]:
+    """Drops the scores that `state` has for other data under a split's name; returns the names.
+
+    A checkpoint that records no data scored only the clips that it could batch. Such partial scores
+    are dropped too, but their splits are the same data, and are not returned.
+    """
     extra = state["extra_state"]
     recorded, history = extra.get("data", {}).get("valid", {}), extra.get("history", {})
     changed = {
         x.name for x in splits if x.name in recorded and recorded[x.name]["content"] != x.content
     }
+    longest = judge_of(state).tokens or math.inf
+    had_limits = () if "data" in extra else splits
+    partial = {x.name for x in had_limits if x.unreadable or x.samples.max() > longest}
     scores = history.get("validations", [])
-    history["validations"] = [entry for entry in scores if entry["split"] not in changed]
+    history["validations"] = [x for x in scores if x["split"] not in changed | partial]
     return sorted(changed & {entry["split"] for entry in scores})

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from fairseq import checkpoint_utils
 from fairseq_cli import train
 
+from w2v_plugin.checkpoints.judge import Judge, judge_of
 from w2v_plugin.plugin.resume import Start
-from w2v_plugin.plugin.state import Judge, judge_of
 from w2v_plugin.plugin.summary import summarise
 from w2v_plugin.train.metrics import Diverged
 from w2v_plugin.train.retention import Retention

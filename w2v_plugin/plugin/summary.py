@@ -8,11 +8,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from w2v_plugin.checkpoints.judge import judge_of
 from w2v_plugin.checkpoints.record import own_validations, updates_of
 from w2v_plugin.checkpoints.seen import describe_seen
 from w2v_plugin.corpus.report import counted
 from w2v_plugin.plugin.run_data import forget_other_scores
-from w2v_plugin.plugin.state import judge_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.train.history import describe
 from w2v_plugin.train.progress import Progress

@@ -23,6 +23,7 @@ from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
 from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.held_out import load_held_out
 from w2v_plugin.corpus.mistakes import describe_mistakes, training_mistakes, way_past
+from w2v_plugin.corpus.names import role_of
 from w2v_plugin.corpus.report import Check, Mistake, Report
 from w2v_plugin.corpus.same_sound import describe_shared_sound
 from w2v_plugin.corpus.split import Split, load_split
@@ -135,10 +136,13 @@ class StaticAudioFinetuningTask(FairseqTask):
         """Raises if a run's splits fail a check that `task.skip_checks` does not name."""
         found = [mistake for split in dict.fromkeys([*train, *valid]) for mistake in split.mistakes]
         found += training_mistakes(train, self.vocabulary)
-        copies = describe_shared_sound(Path(self.cfg.data), train, valid)
+        # A further set such as `train_small` is there to watch overfitting.
+        watched = [split for split in valid[1:] if role_of(split.name) == "train"]
+        data, held_out = Path(self.cfg.data), [split for split in valid if split not in watched]
+        copies = describe_shared_sound(data, train, held_out)
         found += [Mistake(Check.SAME_SOUND, text) for text in copies]
         Report(errors=describe_mistakes(found, self.skipped_checks)).raise_errors()
-        for text in copies:
+        for text in copies + describe_shared_sound(data, train, watched):
             logger.warning(text)
 
     def batching(self, max_tokens: int | None, max_clips: int | None, **rest: Any) -> Batching:

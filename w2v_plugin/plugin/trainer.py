@@ -16,6 +16,7 @@ from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.mixing import Mix
 from w2v_plugin.batching.scored import ScoredSplit
+from w2v_plugin.checkpoints.judge import judge_of
 from w2v_plugin.checkpoints.native import read_state, write_state
 from w2v_plugin.corpus.joined import AnySplit, join, parts_of
 from w2v_plugin.corpus.selection import Reason, describe_excess, within
@@ -440,7 +441,7 @@ class StaticTrainer:
         self._data.resume(saved, filename, self.saves.judge)
         extra = saved["extra_state"]
         self.task.origin = extra.get("origin")
-        same_judge = not self.saves.judge.differs_from(state.judge_of(saved))
+        same_judge = not self.saves.judge.differs_from(judge_of(saved))
         if not reset_optimizer:
             if not reset_lr_scheduler:
                 state.restore_schedule(saved, self.cfg, self.scheduler, same_judge)

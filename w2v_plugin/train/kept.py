@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from w2v_plugin.checkpoints.judge import Judge, judge_of
 from w2v_plugin.checkpoints.native import read_state
 from w2v_plugin.checkpoints.record import is_a_runs, updates_of
 from w2v_plugin.errors import InputError
@@ -17,7 +18,7 @@ class Kept(NamedTuple):
     updates: int | None
     score: float | None
     options: dict[str, Any]  # the run's `checkpoint` settings
-    judge: Any  # what the score was measured on
+    judge: Judge | None  # what the score was measured on
 
     def __str__(self) -> str:
         update = "" if self.updates is None else f", at update {self.updates}"
@@ -38,7 +39,8 @@ def list_checkpoints(sources: Sequence[Path]) -> list[Kept]:
                 state.get("cfg", {}).get("checkpoint", {}),
             )
             updates = updates_of(state) if is_a_runs(state) else None
-            found.append(Kept(path, updates, extra.get("val_loss"), options, extra.get("judge")))
+            judge = None if updates is None else judge_of(state)
+            found.append(Kept(path, updates, extra.get("val_loss"), options, judge))
     return found
 
 
@@ -50,15 +52,6 @@ def distinct(found: Iterable[Kept]) -> list[Kept]:
         own = one.updates is not None and one.path in SaveDir(str(one.path.parent), "").files()
         places[one.path.parent.resolve(), one.updates if own else one.path.name] = one
     return list(places.values())
-
-
-def _scored_alike(one: Kept, other: Kept) -> bool:
-    """Whether all that both record of their validation agrees. A split's content outranks names."""
-    if not (one.judge and other.judge):
-        return one.judge == other.judge
-    keys = one.judge.keys() & other.judge.keys()
-    keys -= {"split", "clips"} if "content" in keys else set()
-    return all(one.judge[key] == other.judge[key] for key in keys)
 
 
 def choose(found: Sequence[Kept], count: int, by_score: bool) -> list[Kept]:
@@ -77,11 +70,13 @@ def choose(found: Sequence[Kept], count: int, by_score: bool) -> list[Kept]:
             f"{' with a score' * by_score}. Ask for fewer, or train with {way_out}."
         )
     if by_score:
-        if other := next((x for x in ranked if not _scored_alike(x, ranked[0])), None):
-            raise InputError(
-                f"{other.path} and {ranked[0].path} were scored in different ways, so they cannot "
-                "be ranked. Name the files to average, or use --last."
-            )
-        sign = -1 if ranked[0].options.get("maximize_best_checkpoint_metric") else 1
+        latest = ranked[0]
+        for other in ranked:
+            if latest.judge and other.judge and latest.judge.differs_from(other.judge):
+                raise InputError(
+                    f"{other.path} and {latest.path} were scored in different ways, so they "
+                    "cannot be ranked. Name the files to average, or use --last."
+                )
+        sign = -1 if latest.options.get("maximize_best_checkpoint_metric") else 1
         ranked.sort(key=lambda x: sign * (x.score or 0))
     return ranked[:count]

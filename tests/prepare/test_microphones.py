@@ -227,6 +227,16 @@ def test_words_in_double_angle_brackets_are_spoken(folder, prepare, assert_cut):
     assert_cut({"say one": APART["one"]})
 
 
+def test_an_stm_file_far_from_its_recording(tmp_path, prepare, refusal, assert_cut):
+    (sounds := tmp_path / "sounds" / "may").mkdir(parents=True)
+    (texts := tmp_path / "texts" / "june").mkdir(parents=True)
+    record(sounds / "x.wav", ANA)
+    write_text(texts / "x.stm", ["x 1 ana 1 2 one"])
+    assert "no recording under" in refusal(texts / "x.stm", "--audio-root", sounds.parent, *ALL)
+    prepare(texts / "x.stm", "--audio-root", sounds, *ALL)
+    assert_cut({"one": APART["one"]})
+
+
 def test_speakers_get_the_mix_unless_the_user_names_channels(folder, prepare, refusal, assert_cut):
     record(folder / "talk.wav", ANA, BEN)
     write_grid(folder / "talk.TextGrid", {"A": TURNS["ana"], "B": TURNS["ben"]})

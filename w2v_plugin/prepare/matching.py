@@ -131,7 +131,9 @@ class AudioIndex:
         for item, place, (distance, group, _), kin in zip(
             wanted, places, nearest, kinship, strict=True
         ):
-            is_foreign = kin is not None and kin < max(closest, beside and len(item.name) < 5)
+            is_named = bool(group) and group[0].folders == _parts(self._top)  # by --audio-root
+            says_little = beside and len(item.name) < 5 and not is_named
+            is_foreign = kin is not None and kin < max(closest, says_little)
             if is_foreign or distance[:3] > bars.get((place, item.split), distance[:3]):
                 group = []
             group = [recording for recording in group if claims[recording.path][:3] >= distance[:3]]

@@ -20,7 +20,7 @@ from w2v_plugin.prepare.layouts.transcript_file import has_time_cells
 from w2v_plugin.prepare.locate import adopt
 from w2v_plugin.prepare.matching import Wanted
 from w2v_plugin.prepare.records import read_records
-from w2v_plugin.prepare.source import TABLE_SUFFIXES, Source
+from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, TABLE_SUFFIXES, Source
 from w2v_plugin.prepare.split_names import split_of_file
 from w2v_plugin.prepare.time_columns import find_time_columns
 from w2v_plugin.prepare.tree import Folder, choosing, suffix_of
@@ -48,7 +48,9 @@ class _Listing:
 
 
 def read_listings(source: Source, top: Folder) -> list[Clip] | None:
-    if not source.audio.recordings:
+    # An STM line starts with a recording's name too, but its times are no text.
+    is_annotation = source.is_file and suffix_of(source.path.name) in ANNOTATION_SUFFIXES
+    if is_annotation or not source.audio.recordings:
         return None
     listings = []
     undecoded: dict[Path, NotText] = {}

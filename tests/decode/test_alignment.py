@@ -63,9 +63,11 @@ def test_bare_marks_go_with_the_words_that_they_belong_to():
     ]
 
 
-def test_a_transcribers_mark_is_no_word():
-    result = aligned("good day", "good <noise> <<day>>")
-    assert times(result) == [("good", 0, 7), ("<noise>", 7, 7), ("<<day>>", 10, 15)]
+@pytest.mark.parametrize("mark", ["<noise>", '<break time="1s"/>', "[background noise]"])
+def test_a_transcribers_mark_is_no_word(mark):
+    result = aligned("good day", f"good {mark} <<day>>")
+    first, (text, start, end), last = times(result)
+    assert (first, text, end - start, last) == (("good", 0, 7), mark, 0, ("<<day>>", 10, 15))
 
 
 def test_a_number_takes_the_speech_that_stands_for_it():

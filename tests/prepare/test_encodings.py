@@ -139,7 +139,7 @@ def test_an_unrelated_table_stops_only_a_source_that_lacks_texts(
     layout, tmp_path, out, prepare, refusal
 ):
     write_source(folder := tmp_path / "in", layout, "ću", "utf-8")
-    (folder / "speakers.csv").write_text("name,age\nJosé,3\n", "cp1252")
+    (folder / "speakers.csv").write_text("name,mail\nJosé,j@example.edu.au\n", "cp1252")
     assert prepare(folder, *WHOLE).count(f"Not used: {folder}/speakers.csv:2: ") == 1
     assert read_clips(out, "train") == [(16000, "ću")]
     write_audio(folder / "b2.wav")
@@ -152,6 +152,13 @@ def test_a_table_that_names_audio_is_never_passed_over(tmp_path, refusal, audio)
     (folder / "old.csv").write_text("path,text\na.wav,coffee\n")
     (folder / "corrected.csv").write_text(f"path,text\n{audio},café\n", "cp1252")
     assert "corrected.csv:2: " in refusal(folder, *WHOLE)
+
+
+def test_nor_is_a_list_of_ids(tmp_path, refusal):
+    write_audio((folder := tmp_path / "in") / "rec.01.wav")
+    (folder / "old.txt").write_text("rec.01 some coffee\n")
+    (folder / "corrected.txt").write_text("rec.01 un café\n", "cp1252")
+    assert "corrected.txt:1: " in refusal(folder, *WHOLE)
 
 
 def test_the_advice_for_one_file_of_several_is_to_save_it_again(recordings, refusal):

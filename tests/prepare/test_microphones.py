@@ -164,6 +164,13 @@ def test_it_asks_about_a_file_that_is_not_linked(
     assert_cut({"one": ANA[part], "two": BEN[part]})
 
 
+def test_a_folder_named_for_both_speakers_decides_nothing(folder, refusal):
+    record((session := folder / "ana_ben") / "talk_ana.wav", ANA)
+    record(session / "talk_ben.wav", BEN)
+    write_eaf(session, ["../ana_ben/talk_ana.wav"])
+    assert "cannot tell which recording the tier" in refusal(folder)
+
+
 def test_another_sessions_recording_is_no_microphone(folder, prepare, assert_cut):
     record(folder / "ana.wav", ANA), record(folder / "ben.wav", BEN)
     write_eaf(folder, ["ana.wav"], turns={**TURNS, "ben": [(3, 4, "reply")]})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def typed_words(text: str, alphabet: Alphabet) -> list[Typed]:
     """Splits a text into words. Raises an error unless the model can write most of it."""
     vocabulary = alphabet.vocabulary
     is_spaced = vocabulary.post_process in SPACED
-    words = text.split() if is_spaced else _WORD.findall(text)
+    words = text.split() if is_spaced else list(_split(text))
 
     @cache
     def write(word: str) -> str:
@@ -64,6 +64,16 @@ def typed_words(text: str, alphabet: Alphabet) -> list[Typed]:
             "text in these, with numbers as words."
         )
     return [Typed(x, write(x), UNSPELLED if is_unspelled(x) else spell(x)) for x in words]
+
+
+def _split(text: str) -> Iterator[str]:
+    """Yields the words. A mark with spaces, such as `[background noise]`, stays whole."""
+    start = 0
+    for mark in MARK.finditer(text):
+        if " " in mark[0]:
+            yield from (*_WORD.findall(text[start : mark.start()]), mark[0])
+            start = mark.end()
+    yield from _WORD.findall(text[start:])
 
 
 def as_heard(words: Sequence[Typed], heard: Mapping[str, tuple[int, ...]]) -> list[Typed]:

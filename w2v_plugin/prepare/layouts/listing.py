@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from w2v_plugin.audio.reading import AUDIO_SUFFIXES
 from w2v_plugin.corpus.textfile import NotText
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip
@@ -81,15 +83,30 @@ def read_listings(source: Source, top: Folder) -> list[Clip] | None:
         source.findings.guarded.append(listing.path)
     clips = [clip for listing in chosen for clip in listing.clips]
     list_unused_audio(source, (clip.audio for clip in clips))
-    refuse_undecoded(undecoded, bool(source.findings.left_out.get("no transcript")))
+    refuse_undecoded(undecoded, bool(source.findings.left_out.get("no transcript")), clips)
     return clips
 
 
-def refuse_undecoded(errors: dict[Path, NotText], texts_are_missing: bool) -> None:
+def refuse_undecoded(
+    errors: dict[Path, NotText], texts_are_missing: bool, clips: Sequence[Clip] = ()
+) -> None:
     """Raises for a file that could not be decoded, unless nothing suggests that it is needed."""
     for path in sorted(errors, key=_rank_of_name, reverse=True):
-        if texts_are_missing or any(_rank_of_name(path)):
+        if texts_are_missing or any(_rank_of_name(path)) or _lists_audio(path, clips):
             raise errors[path]
+
+
+def _lists_audio(path: Path, clips: Sequence[Clip]) -> bool:
+    """Whether half of a file's lines have an audio file or a clip's name, as a cell or first."""
+    stems = {os.fsencode(Path(clip.audio).stem) for clip in clips}
+    suffixes = tuple(map(os.fsencode, AUDIO_SUFFIXES))
+
+    def names_audio(line: bytes) -> bool:
+        cells = (x.strip(b' "') for x in (line.split()[0], *re.split(rb"[\t,;|]", line)))
+        return any(x in stems or (x.lower().endswith(suffixes) and b"@" not in x) for x in cells)
+
+    lines = [line for line in path.read_bytes().splitlines() if line.strip()]
+    return 2 * sum(map(names_audio, lines)) >= len(lines)
 
 
 def _read(source: Source, path: Path) -> list[Clip]:

@@ -120,9 +120,11 @@ class Neighbours:
                     key = top, words[:start] + other + words[start + len(name) :]
                     found += [self._by_words[key]] if key in self._by_words else []
         added = [
-            Medium(one.path, one, sounds[0].origin, is_guess=True, paths=[one.path])
+            Medium(
+                file, one, sounds[0].origin, is_guess=True, words=_last_words(file), paths=[file]
+            )
             for one in dict.fromkeys(found)
-            if one.path not in taken and _key(one.path) != (top, words)
+            if (file := one.path) not in taken and _key(file) != (top, words)
         ]
         if not added:
             return media
@@ -190,7 +192,7 @@ def medium_of(
         named = _named_by(tier, sounds) or _named_by(tier, media)
     else:
         named = _named_by(tier, usable)
-    if len(named) == 1:
+    if len(named) == 1 and not named[0].is_guess:
         return named[0], len(media) > 1
     if source.options.audio_files or usable is not sounds:
         usable = [medium for medium in usable if medium.recording]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from w2v_plugin.audio.reading import AUDIO_SUFFIXES
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.channels import apply_answers
 from w2v_plugin.prepare.clips import Clip, count
@@ -41,7 +39,6 @@ ROUNDS = (
     (prepared.LAYOUT,),
 )
 _FOR_ALL = ("layout", "encoding", "speaker_pattern", "where", "channel")
-_AUDIO_NAME = re.compile(rf"(?i)\S(?:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b".encode())
 
 
 class _NothingFits(InputError):
@@ -65,19 +62,14 @@ def read_source(source: Source) -> tuple[Layout, list[Clip]]:
     source.findings.notes += [f"Not used: {error}" for error in dict.fromkeys(unused)]
     _finish(source, layout, clips)
     if source.undecoded:
-        listing.refuse_undecoded(source.undecoded, _may_lack_texts(source, layout, clips))
+        listing.refuse_undecoded(source.undecoded, _lacks_texts(source, layout, clips), clips)
     return layout, clips
 
 
-def _may_lack_texts(source: Source, layout: Layout, clips: list[Clip]) -> bool:
-    """Whether a recording has no text, or is named by a table that could not be decoded."""
+def _lacks_texts(source: Source, layout: Layout, clips: list[Clip]) -> bool:
+    """Whether a recording has no text. Not every layout reports those that it omits."""
     if source.findings.left_out.get("no transcript"):
         return True
-    stems = {os.fsencode(Path(clip.audio).stem) for clip in clips}
-    for content in map(Path.read_bytes, source.undecoded):
-        if _AUDIO_NAME.search(content) or not stems.isdisjoint(re.findall(rb"[\w-]+", content)):
-            return True
-    # Not every layout reports the recordings that it omits.
     if layout not in (table.LAYOUT, parquet.LAYOUT, kaldi.LAYOUT):
         return False
     used = {clip.audio for clip in clips}

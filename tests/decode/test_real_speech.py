@@ -146,12 +146,17 @@ def test_the_wrong_labels_head_the_suspects(w2v, tmp_path):
 
 @pytest.mark.parametrize(("centred", "chosen"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_the_check_passes_bf16_unless_it_rounds_the_keys_away(monkeypatch, centred, chosen):
+    """One close call can triple the disagreement of so short a batch, so five take a vote."""
     monkeypatch.setattr(Cpu, "native_types", lambda _: [torch.bfloat16])
     monkeypatch.setattr(replicas, "_HOST_CHECK_FRAMES", 0)
     monkeypatch.setattr(replicas, "_CHECK_RATIO", 1)
     if not centred:
         monkeypatch.setattr(attention._Keys, "forward", lambda k, x, _: Linear.forward(k, x))
-    recognizer = Recognizer.load(MODEL, device="cpu")
-    recognizer.transcribe(np.concatenate([say(text) for text in SENTENCES]), 16000)
-    precision = recognizer.acoustic.replicas.precision
-    assert (precision.candidate, precision.dtype) == (None, chosen)
+    speech, choices = np.concatenate([say(text) for text in SENTENCES]), []
+    for shift in range(0, 320, 64):  # within one frame
+        recognizer = Recognizer.load(MODEL, device="cpu")
+        recognizer.transcribe(np.pad(speech, (shift, 0)), 16000)
+        precision = recognizer.acoustic.replicas.precision
+        assert precision.candidate is None
+        choices.append(precision.dtype)
+    assert choices.count(chosen) > len(choices) / 2

@@ -12,7 +12,7 @@ from w2v_plugin.backends.base import type_name
 
 logger = logging.getLogger(__name__)
 
-# Of `disagreement`. On clear speech in bf16, wav2vec2-base-960h has 0.5%, and 1.8% or more if its
+# Of `disagreement`. On clear speech in bf16, wav2vec2-base-960h has about 0.6%, and about 2% if its
 # keys are not centred.
 TOLERANCE = 0.015
 _LEAST_SYMBOLS = 100  # that a batch must hold for the check to mean anything

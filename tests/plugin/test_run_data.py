@@ -1,6 +1,7 @@
 """Which changes to its data a run resumes on, decided without training."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -103,9 +104,11 @@ def test_an_old_run_is_known_in_any_order_of_splits_or_by_its_size(data):
         resume(state, data, train="more")
 
 
-def test_an_old_run_takes_no_other_folder_for_its_own_by_its_size(data):
-    state = as_of_an_old_release(start(data)[2])
-    fold = shutil.copytree(data, data / "fold", ignore=shutil.ignore_patterns("fold"))
+@pytest.mark.parametrize("relative", [False, True])
+def test_an_old_run_takes_no_other_folder_for_its_own_by_its_size(data, monkeypatch, relative):
+    monkeypatch.chdir(data.parent)
+    state = as_of_an_old_release(start(Path(data.name) if relative else data)[2])
+    fold = shutil.copytree(data, data / "fold" / data.name, ignore=shutil.ignore_patterns("fold"))
     assert resume(state, fold) == (True, True)
     for split, error in (("valid", "validated on other"), ("train", "other training data")):
         (fold / f"{split}.ltr").write_text("a " + (data / f"{split}.ltr").read_text())

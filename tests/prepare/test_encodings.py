@@ -154,6 +154,28 @@ def test_a_table_that_names_audio_is_never_passed_over(tmp_path, refusal, audio)
     assert "corrected.csv:2: " in refusal(folder, *WHOLE)
 
 
+@pytest.mark.parametrize(
+    ("name", "entry", "encoding"),
+    [
+        ("corrected.csv", "{}.wav,un café", "utf-16-le"),
+        ("corrected.csv", '{}.wav,"un café\net un\nthé"', "cp1252"),
+        ("corrected.csv", "/home/me@work/{}.wav,un café", "cp1252"),
+        ("corrected.csv", ".\\{},un café", "cp1252"),
+        ("corrected.json", '{{\n "audio": "{}.wav",\n "text": "un café"\n}}', "cp1252"),
+        ("corrected.data", '( {} "un café" )', "cp1252"),
+    ],
+)
+def test_nor_is_a_list_in_another_form(tmp_path, prepare, refusal, name, entry, encoding):
+    folder, ids = tmp_path / "in", ["x1", "x2", "x3"]
+    for one in ids:
+        write_audio(folder / f"{one}.wav")
+    (folder / "old.txt").write_text("".join(f"{one} some coffee\n" for one in ids))
+    (folder / "notes.txt").write_text("Recorded by José; converted to .wav\n", "cp1252")
+    assert f"Not used: {folder}/notes.txt:1: " in prepare(folder, *WHOLE)
+    (folder / name).write_text("\n".join(map(entry.format, ids)), encoding)
+    assert f"{name}:" in refusal(folder, "--overwrite", *WHOLE)
+
+
 def test_nor_is_a_list_of_ids(tmp_path, refusal):
     write_audio((folder := tmp_path / "in") / "rec.01.wav")
     (folder / "old.txt").write_text("rec.01 some coffee\n")

@@ -171,6 +171,17 @@ def test_a_folder_named_for_both_speakers_decides_nothing(folder, refusal):
     assert "cannot tell which recording the tier" in refusal(folder)
 
 
+@pytest.mark.parametrize("files", [("ana", "ana_clean"), ("ana_1", "ana_2")])
+def test_another_file_of_the_same_speaker_is_no_microphone(folder, prepare, assert_cut, files):
+    linked, other = (f"talk_{name}.wav" for name in files)
+    record(folder / linked, ANA), record(folder / other, BEN)
+    write_eaf(folder, [linked], [("tx@ana", "ana")])
+    prepare(folder, *ALL)
+    assert_cut({"one": APART["one"]})
+    prepare(folder, *ALL, "--overwrite", "--recording", f"ana={other}")
+    assert_cut({"one": APART["two"]})
+
+
 def test_another_sessions_recording_is_no_microphone(folder, prepare, assert_cut):
     record(folder / "ana.wav", ANA), record(folder / "ben.wav", BEN)
     write_eaf(folder, ["ana.wav"], turns={**TURNS, "ben": [(3, 4, "reply")]})

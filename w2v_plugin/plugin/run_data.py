@@ -140,10 +140,7 @@ class RunData:
 
 
 def _had_folder(state: dict[str, Any], folder: str) -> bool:
-    """Whether the run had this folder. A relative path's working directory is not recorded."""
-    then = os.path.normpath(state["cfg"]["task"]["data"])
-    ends_alike = os.path.abspath(folder).endswith(os.sep + then)
-    return ends_alike or os.path.realpath(then) == os.path.realpath(folder)
+    return os.path.realpath(state["cfg"]["task"]["data"]) == os.path.realpath(folder)
 
 
 def _compare_unrecorded(state: dict[str, Any], splits: Sequence[Split], folder: str) -> Likeness:

@@ -97,16 +97,22 @@ def refuse_undecoded(
 
 
 def _lists_audio(path: Path, clips: Sequence[Clip]) -> bool:
-    """Whether half of a file's lines have an audio file or a clip's name, as a cell or first."""
+    """Whether a file names a recording for every second line, or for every second one in use."""
     stems = {os.fsencode(Path(clip.audio).stem) for clip in clips}
-    suffixes = tuple(map(os.fsencode, AUDIO_SUFFIXES))
+    suffixes = set(map(os.fsencode, AUDIO_SUFFIXES))
+    content = path.read_bytes().replace(b"\0", b"")  # UTF-16 has one beside each ASCII letter
+    cells = {cell.strip() for cell in re.split(rb'[\r\n\t,;|"]', content)}
+    words = {word for cell in cells for word in re.split(rb"[\s()]", cell)}
 
-    def names_audio(line: bytes) -> bool:
-        cells = (x.strip(b' "') for x in (line.split()[0], *re.split(rb"[\t,;|]", line)))
-        return any(x in stems or (x.lower().endswith(suffixes) and b"@" not in x) for x in cells)
+    def names_audio(word: bytes) -> bool:
+        name = word.replace(b"\\", b"/").rpartition(b"/")[2]
+        stem, suffix = os.path.splitext(name)
+        is_prose_or_mail = re.search(rb"[ @]", name) and stem not in stems  # `j@example.edu.au`
+        return name in stems or (suffix.lower() in suffixes and not is_prose_or_mail)
 
-    lines = [line for line in path.read_bytes().splitlines() if line.strip()]
-    return 2 * sum(map(names_audio, lines)) >= len(lines)
+    lines = sum(bool(line.strip()) for line in content.splitlines())
+    named = sum(map(names_audio, cells | words))
+    return named > 0 and 2 * named >= min(lines, len(stems))
 
 
 def _read(source: Source, path: Path) -> list[Clip]:

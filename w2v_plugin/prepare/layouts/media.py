@@ -119,12 +119,17 @@ class Neighbours:
                 for other in sorted(names):
                     key = top, words[:start] + other + words[start + len(name) :]
                     found += [self._by_words[key]] if key in self._by_words else []
+
+        def is_same_speakers(file: str) -> bool:  # `talk_ana_clean.wav` beside `talk_ana.wav`
+            return set() < _speakers_in(file, names) <= _speakers_in(linked.path, names)
+
         added = [
             Medium(
                 file, one, sounds[0].origin, is_guess=True, words=_last_words(file), paths=[file]
             )
             for one in dict.fromkeys(found)
             if (file := one.path) not in taken and _key(file) != (top, words)
+            if not is_same_speakers(file)
         ]
         if not added:
             return media
@@ -216,6 +221,11 @@ def _names(tier: Tier) -> list[tuple[str, ...]]:
     """What a file's name may call the tier's speaker: the whole name, or a word of it."""
     speaker = tier.speaker()
     return [name for part in (speaker, *speaker.split()) if (name := _telling(_words(part)))]
+
+
+def _speakers_in(file: str, names: Iterable[tuple[str, ...]]) -> set[tuple[str, ...]]:
+    """The names that a file's own name holds. Its folder may be named for all the speakers."""
+    return {name for name in names if _holds(_words(Path(file).stem), name)}
 
 
 def _named_by(tier: Tier, media: Sequence[Medium]) -> list[Medium]:

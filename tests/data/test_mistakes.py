@@ -71,6 +71,11 @@ def test_a_mistake_is_an_error_that_names_the_setting(check, kind):
     assert status == 1 and cause in error and error.endswith(f"task.skip_checks={name}")
 
 
+def test_no_setting_is_offered_where_none_gets_past(check):
+    status, output = check(replacing("abcdefghijkl", "αβγδεζηθικλμ"))
+    assert status == 1 and "the dictionary lacks" in output and "skip_checks" not in output
+
+
 def test_a_few_unknown_symbols_are_only_listed(check):
     status, output = check(lambda texts: [texts[0] + "é7", texts[1] + "é", *texts[2:]])
     assert status == 0

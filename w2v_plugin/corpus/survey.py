@@ -88,8 +88,9 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
     _note_repeated_clips(manifests, set(loaded), report)
     if vocabulary is not None:
         report.mistakes += training_mistakes(training, vocabulary)
-    report.errors += describe_mistakes(report.mistakes)
-    raised = {mistake.text for mistake in report.mistakes}
+    raised = dict.fromkeys(mistake.text for mistake in report.mistakes)
+    # No setting gets past the other errors, so beside them none is offered.
+    report.errors += raised if report.errors else describe_mistakes(report.mistakes)
     report.warnings = [warning for warning in report.warnings if warning not in raised]
     return result
 

@@ -48,4 +48,5 @@ def test_an_old_run_whose_labels_were_mended_goes_on(corpus, tmp_path):
     shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
     data = shutil.copytree(corpus, tmp_path / "data")
     (data / "train.ltr").write_text((data / "train.ltr").read_text().replace("a", "b", 1))
-    assert column(train(data, "gone.pt", tmp_path), "num_updates") == [4]
+    run = train(data, "gone.pt", tmp_path, cwd=tmp_path)  # the checkpoint's folder is `data`
+    assert column(run, "num_updates") == [4]

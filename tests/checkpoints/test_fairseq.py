@@ -16,9 +16,9 @@ from tests.checkpoints.builders import (
     write_finetuned,
     write_pretrained,
 )
-from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints import from_fairseq, load_checkpoint
+from w2v_plugin.checkpoints.load import read_architecture
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.checkpoints.published import published_architecture
 from w2v_plugin.errors import InputError
 
 KINDS = ["base", "large"]
@@ -142,9 +142,14 @@ def test_published_sizes_are_known_by_their_weights(path, kind, caplog, monkeypa
     model.remove_pretraining_modules()
     saved = model.state_dict(prefix="w2v_model.")
     weights = {name: torch.zeros(()).expand(value.shape) for name, value in saved.items()}
-    found = published_architecture(weights, path, "/gone/a.pt")
+    saved = {f"w2v_encoder.{name}": value for name, value in weights.items()}
+    cfg = {"model": {"_name": "wav2vec_ctc", "w2v_path": "/gone/a.pt"}}
+    torch.save({"cfg": cfg, "model": saved}, path)
+    found = read_architecture(path)
     assert (found.heads, found.pre_norm) == ((16, True) if kind == "large" else (12, False))
-    assert "is assumed" in caplog.text
+    assert not caplog.text
+    monkeypatch.setattr(from_fairseq, "checked_weights", lambda weights, *_: weights)  # 1.2 GB
+    assert load_checkpoint(path).architecture == found and "is assumed" in caplog.text
 
 
 def test_alphabet_is_sought_in_the_file_then_beside_it_then_in_its_data(path, caplog):

@@ -11,6 +11,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from tests.checkpoints.builders import CLIP, assert_close, edit_json, our_output, write_transformers
 from tests.support import train
 from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints.load import read_architecture
 from w2v_plugin.errors import InputError
 
 NAME, COMMIT = "someone/model", "0123abcd" * 5
@@ -48,6 +49,12 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     with pytest.raises(InputError, match="whisper"):
         load_checkpoint(NAME)
     assert fetched(hub) == {"config.json"}
+
+
+def test_an_architecture_needs_only_the_configuration(hub):
+    architecture = read_architecture(NAME)
+    assert fetched(hub) == {"config.json"}
+    assert architecture == load_checkpoint(NAME).architecture
 
 
 def test_a_revision_is_asked_for_and_its_commit_kept(hub):

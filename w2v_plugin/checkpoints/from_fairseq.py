@@ -69,19 +69,27 @@ class _Config:
         return cls.parse(fields(state.get("args")) or state.get("cfg"), where)
 
 
-def from_fairseq(state: dict[str, Any], path: Path) -> Checkpoint:
+def fairseq_architecture(state: dict[str, Any], path: Path) -> tuple[Architecture, str | None]:
+    """Returns the encoder's architecture, and a warning if that had to be assumed."""
     config = _Config.of(state, path)
     if config.name not in _PRETRAINED + _FINETUNED:
         raise unsupported(
             path, f"the architecture {config.name or 'that this file leaves unnamed'}"
         )
-    finetuned = config.name in _FINETUNED
-    weights = _renamed(fields(state["model"]), finetuned)
+    if encoder := _encoder_config(config, path) if config.name in _FINETUNED else config:
+        return _architecture(encoder), None
+    weights = _renamed(fields(state["model"]), finetuned=True)
+    used = {name: x for name, x in weights.items() if not _PRETRAINING_ONLY.match(name)}
+    return published_architecture(used, path, config.model.get("w2v_path", ""))
+
+
+def from_fairseq(state: dict[str, Any], path: Path) -> Checkpoint:
+    architecture, warning = fairseq_architecture(state, path)
+    config = _Config.of(state, path)
+    weights = _renamed(fields(state["model"]), config.name in _FINETUNED)
     weights = without(weights, _PRETRAINING_ONLY.match, PRETRAINING, path)
-    encoder = _encoder_config(config, path) if finetuned else config
-    architecture = _architecture(encoder) if encoder else None
-    if architecture is None:
-        architecture = published_architecture(weights, path, config.model.get("w2v_path", ""))
+    if warning:
+        logger.warning("%s", warning)
     weights = checked_weights(weights, architecture, None, path)
 
     vocabulary = None
@@ -119,7 +127,7 @@ def _encoder_config(config: _Config, path: Path) -> _Config | None:
     pointer = Path(config.model.get("w2v_path", ""))
     for candidate in (path.parent / pointer.name, pointer):
         if os.path.isfile(candidate):
-            found = _Config.of(read_pickle(candidate), candidate)
+            found = _Config.of(read_pickle(candidate, weights=False), candidate)
             if found.name not in _FINETUNED:  # both runs may have saved a checkpoint_best.pt
                 return found
     return None

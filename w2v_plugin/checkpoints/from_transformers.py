@@ -37,13 +37,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 def from_transformers(
     folder: Folder, where: object, blank: str | int | None, language: str | None, shared: bool
 ) -> Checkpoint:
-    if (path := folder("config.json")) is None:
-        raise InputError(
-            f"{where}: it has no config.json, so it is no transformers model. "
-            "If it holds a fairseq .pt file, download that and give its path."
-        )
-    config = Settings(read_json(path), f"{where}/config.json")
-    renames = _renames(config, where)
+    config, renames = read_config(folder, where)
     # transformers 5 nests these settings in the processor's file, and reads that first.
     values = fields(read_json(folder("processor_config.json")).get("feature_extractor"))
     audio = Settings(values or read_json(folder("preprocessor_config.json")), where)
@@ -72,7 +66,14 @@ def from_transformers(
     return replace(model, vocabulary=read_alphabet(folder, config, model, blank, where))
 
 
-def _renames(config: Settings, where: object) -> Renames:
+def read_config(folder: Folder, where: object) -> tuple[Settings, Renames]:
+    """Returns config.json, and the family's renames, which hold the architecture."""
+    if (path := folder("config.json")) is None:
+        raise InputError(
+            f"{where}: it has no config.json, so it is no transformers model. "
+            "If it holds a fairseq .pt file, download that and give its path."
+        )
+    config = Settings(read_json(path), f"{where}/config.json")
     kind = next((x.renames for x in FAMILIES.values() if x.renames.recognises(config)), None)
     if kind is None:
         name = config.get("model_type", "") or "without a model_type"
@@ -82,7 +83,7 @@ def _renames(config: Settings, where: object) -> Renames:
     for name in config.get("architectures", [""]):
         if str(name).endswith(_OTHER_HEADS):
             raise unsupported(where, f"the architecture {name}")
-    return kind(kind.read(config))
+    return config, kind(kind.read(config))
 
 
 def _read_language(

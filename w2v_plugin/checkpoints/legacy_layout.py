@@ -26,7 +26,7 @@ _ELEMENT_BYTES = {
 _BLOCK = 1 << 24
 
 
-def repack(old: IO[bytes], new: IO[bytes]) -> None:
+def repack(old: IO[bytes], new: IO[bytes], weights: bool) -> None:
     """Writes `old`'s content to `new` in the zip layout. Raises if `old` is damaged."""
     for _ in range(3):
         _scan(old)
@@ -41,7 +41,7 @@ def repack(old: IO[bytes], new: IO[bytes]) -> None:
     with zipfile.ZipFile(new, "w") as archive:
         archive.writestr("archive/data.pkl", bytes(content))
         archive.writestr("archive/version", "3\n")
-        for key in keys:
+        for key in keys if weights else ():
             left = int.from_bytes(_read(old, 8), "little") * storages[key]
             with archive.open(f"archive/data/{key}", "w", force_zip64=True) as member:
                 while left:

@@ -14,10 +14,12 @@ import re
 import tempfile
 import warnings
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch.serialization import skip_data
 
 from w2v_plugin.checkpoints.legacy_layout import repack
 from w2v_plugin.errors import InputError
@@ -51,8 +53,11 @@ def _empty_dict(*_: Any) -> dict[Any, Any]:
     return {}
 
 
-def read_pickle(path: Path) -> Any:
-    """The file's content on the CPU, memory-mapped where its layout allows."""
+def read_pickle(path: Path, *, weights: bool = True) -> Any:
+    """Returns the file's content on the CPU, memory-mapped where its layout allows.
+
+    Without `weights`, only the tensors' shapes and types count, and an old layout is not copied.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -61,8 +66,8 @@ def read_pickle(path: Path) -> Any:
                 return _load(file, path)
             if not start.startswith(b"\x80"):
                 raise InputError(f"{path}: {_not_a_pickle(start)}")
-            with tempfile.TemporaryFile() as repacked:
-                repack(file, repacked)
+            with tempfile.TemporaryFile() as repacked, nullcontext() if weights else skip_data():
+                repack(file, repacked, weights)
                 return _load(repacked, None)
     except (InputError, MemoryError):
         raise

@@ -7,7 +7,6 @@ only an exact match with a published size is accepted.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +15,6 @@ from typing import Any
 from w2v_plugin.checkpoints.checkpoint import check_shapes
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 _LARGE = Architecture(dim=1024, ffn_dim=4096, layers=24, heads=16)
 _PRE_NORM = replace(_LARGE, extractor_norm="layer", pre_norm=True)
@@ -30,7 +27,9 @@ PUBLISHED = {
 }
 
 
-def published_architecture(weights: Mapping[str, Any], path: Path, pointer: str) -> Architecture:
+def published_architecture(
+    weights: Mapping[str, Any], path: Path, pointer: str
+) -> tuple[Architecture, str]:
     conv_bias = "w2v_model.feature_extractor.conv_layers.0.0.bias" in weights
     way_out = f"put that file beside this one, named {Path(pointer).name or 'as in w2v_path'}"
     for name, published in PUBLISHED.items():
@@ -39,12 +38,10 @@ def published_architecture(weights: Mapping[str, Any], path: Path, pointer: str)
             check_shapes(weights, architecture, None, path)
         except InputError:
             continue
-        logger.warning(
-            "%s: its pre-trained file %s is not here. The weights have the sizes of %s, so that "
-            "is assumed. If it was pre-trained with other settings, %s.",
-            *(path, pointer, name, way_out),
+        return architecture, (
+            f"{path}: its pre-trained file {pointer} is not here. The weights have the sizes of "
+            f"{name}, so that is assumed. If it was pre-trained with other settings, {way_out}."
         )
-        return architecture
     raise InputError(
         f"{path}: its encoder is described only in the pre-trained file {pointer}, which is not "
         f"here, and its weights match no published model that is supported. To load it, {way_out}."

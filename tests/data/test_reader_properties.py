@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from tests.data.folders import Folder, tone
 from w2v_plugin.audio.reading import read_audio, read_header
-from w2v_plugin.corpus import symbol_codes, textfile
+from w2v_plugin.text import files as textfile
+from w2v_plugin.text import labels as symbol_codes
 from w2v_plugin.corpus.labels import Labels
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.corpus.survey import survey

@@ -6,7 +6,7 @@ import pytest
 
 from tests.decode.models import write_audio
 from w2v_plugin import Recognizer
-from w2v_plugin.corpus import textfile
+from w2v_plugin.text import files as textfile
 from w2v_plugin.errors import InputError
 from w2v_plugin.ngram.files import open_lm
 

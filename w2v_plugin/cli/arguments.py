@@ -9,7 +9,7 @@ from typing import Any
 def add_encoding(
     parser: argparse._ActionsContainer, files: str = "text files", **settings: Any
 ) -> None:
-    """Adds --encoding, for `corpus.textfile.read_text`. `files` says in the help what it is for."""
+    """Adds --encoding, for `text.files.read_text`. `files` says in the help what it is for."""
     parser.add_argument(
         "--encoding",
         type=_encoding,

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from w2v_plugin.corpus.labels import Labels
 from w2v_plugin.corpus.manifest import BLANK, Manifest
-from w2v_plugin.corpus.report import Check, Report, counted, listed, quoted
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
-from w2v_plugin.corpus.textfile import tidy
-from w2v_plugin.corpus.vocabulary import UNKNOWN, WORD_BOUNDARIES, Vocabulary
+from w2v_plugin.corpus.report import Check, Report, counted, listed
+from w2v_plugin.text.files import quoted, tidy
+from w2v_plugin.text.labels import Labels
+from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, WORD_BOUNDARIES, Vocabulary
 
 # Shares of all labels above which unknown symbols are a mistake and not a few strays.
 _WITH_KNOWN_CAUSE = 0.05

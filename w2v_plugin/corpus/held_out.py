@@ -8,7 +8,7 @@ import numpy as np
 
 from w2v_plugin.corpus.report import Report
 from w2v_plugin.corpus.split import Split, inspect_split
-from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.text.vocabulary import Vocabulary
 
 
 def load_held_out(

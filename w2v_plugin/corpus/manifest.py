@@ -14,9 +14,9 @@ from w2v_plugin.audio.decoders import file_of
 from w2v_plugin.audio.locate import locate
 from w2v_plugin.audio.reading import AUDIO_SUFFIXES
 from w2v_plugin.corpus.own_audio import find_move
-from w2v_plugin.corpus.report import Report, quoted
-from w2v_plugin.corpus.textfile import LineFile, tidy
+from w2v_plugin.corpus.report import Report
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.files import LineFile, quoted, tidy
 
 # In `Manifest.counts`, for lines that give no count:
 UNCOUNTED, MALFORMED, BLANK = 0, -1, -2

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from w2v_plugin.corpus.report import Check, Mistake, counted, listed, quoted
+from w2v_plugin.corpus.report import Check, Mistake, counted, listed
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.corpus.textfile import tidy
-from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary
+from w2v_plugin.text.files import quoted, tidy
+from w2v_plugin.text.vocabulary import UNKNOWN, Vocabulary
 
 # Unknown symbols are more than strays above this share of the labels, which is about one word in
 # twenty. A small split must also have so many of them, or so many different ones.

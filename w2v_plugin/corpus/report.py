@@ -10,9 +10,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.files import raise_together
 
 EXAMPLES = 5
-_ERRORS_RAISED = 20
 
 
 class Check(Enum):
@@ -56,13 +56,7 @@ class Report:
             self.errors.append(str(error))
 
     def raise_errors(self) -> None:
-        if len(self.errors) == 1:
-            raise InputError(self.errors[0])
-        if self.errors:
-            lines = [f"{len(self.errors):,} errors:", *self.errors[:_ERRORS_RAISED]]
-            if len(self.errors) > _ERRORS_RAISED:
-                lines.append("`w2v check` lists the rest.")
-            raise InputError("\n  ".join(lines))
+        raise_together(self.errors)
 
 
 def counted(number: int, noun: str) -> str:
@@ -74,8 +68,3 @@ def listed(items: Iterable[str], total: int, most: int | None = EXAMPLES) -> str
     shown = list(islice(items, most))
     rest = total - len(shown)
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
-
-
-def quoted(text: str) -> str:
-    """User text for a message: short, with invisible characters spelt out."""
-    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v_plugin.corpus.labels import Labels
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.report import Check, Report, counted
+from w2v_plugin.text.labels import Labels
 
 _NEAR_SHIFTS = (1, -1, 2, -2, 3, -3)
 _FAR_SHIFTS = 3  # more are tried, at the peaks of the cross-correlation

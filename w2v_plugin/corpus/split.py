@@ -16,13 +16,13 @@ from w2v_plugin.audio.reading import decode_audio, fit, resampled_length
 from w2v_plugin.corpus.agreement import check_pairing, check_symbols
 from w2v_plugin.corpus.headers import read_headers
 from w2v_plugin.corpus.identity import Identity, choose_sample
-from w2v_plugin.corpus.labels import Labels
 from w2v_plugin.corpus.manifest import UNCOUNTED, Manifest
 from w2v_plugin.corpus.report import Report, counted, listed
 from w2v_plugin.corpus.speaking_rate import check_label_order
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_CLIP_SECONDS
+from w2v_plugin.text.labels import Labels
+from w2v_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

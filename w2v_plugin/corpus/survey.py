@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.corpus.dictionary import scan_dictionary
 from w2v_plugin.corpus.headers import in_batches
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.mistakes import describe_mistakes, training_mistakes
@@ -19,9 +18,10 @@ from w2v_plugin.corpus.report import Check, Report, counted, listed
 from w2v_plugin.corpus.same_sound import describe_shared_sound
 from w2v_plugin.corpus.selection import describe_excess, describe_left_out, describe_long, left_out
 from w2v_plugin.corpus.split import Clips, Split, find_splits, inspect_split
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.labels import scan_dictionary
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 SAMPLE_RATE = 16000  # of every published model, as are the frames of `Architecture()`
 _NAMES_AT_ONCE = 10_000
@@ -52,7 +52,7 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
     report = result.report
     vocabulary = None
     with report.collecting():
-        symbols = scan_dictionary(data / f"dict.{labels}.txt", report)
+        symbols = scan_dictionary(data / f"dict.{labels}.txt", report.errors)
         vocabulary = Vocabulary(symbols) if symbols != FAIRSEQ_SPECIALS else None
     manifests: list[Manifest] = []
     loaded: dict[Manifest, Split] = {}

@@ -12,7 +12,7 @@ import re
 import shlex
 import unicodedata
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, BinaryIO
 
@@ -25,6 +25,7 @@ from w2v_plugin.limits import MAX_LINE_BYTES
 CHUNK_BYTES = 1 << 18
 # A larger file is read again line by line when needed, and so takes 8 bytes a line.
 RESIDENT_BYTES = 32 << 20
+_ERRORS_RAISED = 20
 
 _MARKS = {
     codecs.BOM_UTF8: "UTF-8",
@@ -104,6 +105,20 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
 
+def quoted(text: str) -> str:
+    """Returns a file's text for a message: short, with invisible characters spelt out."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def raise_together(errors: Sequence[str]) -> None:
+    """Raises one `InputError` for all that was found wrong in some files, if anything was."""
+    if len(errors) == 1:
+        raise InputError(errors[0])
+    if errors:
+        rest = ["`w2v check` lists the rest."] if len(errors) > _ERRORS_RAISED else []
+        raise InputError("\n  ".join([f"{len(errors):,} errors:", *errors[:_ERRORS_RAISED], *rest]))
+
+
 class LineFile:
     """A data folder's file of any size: `scan` it once, then ask for lines from any thread."""
 
@@ -139,7 +154,7 @@ class LineFile:
         self._offsets = np.concatenate(ends)
 
     def lines(self, start: int, stop: int) -> list[str]:
-        """Lines `start` to `stop`, counted from 0. Accents stay as written, as paths need."""
+        """Returns lines `start` to `stop`, from 0. Accents stay as written, as paths need."""
         first, last = int(self._offsets[start]), int(self._offsets[stop])
         if self._content is not None:
             content = self._content[first:last]
@@ -169,7 +184,7 @@ class LineFile:
         return decode(content, self.path, way_out=way_out, first_line=first_line)
 
     def _verify_unchanged(self, file: BinaryIO) -> None:
-        """Old offsets into an edited file would give clips the wrong text."""
+        """Raises if the file was edited, as the old offsets would give clips the wrong text."""
         stamp = _stamp(file)
         if stamp == self._stamp:
             return

@@ -1,0 +1,1 @@
+"""Text: reading its files, a model's alphabet, and fairseq's label files and dictionaries."""

@@ -64,10 +64,10 @@ def write_corpus(folder: Path, rows: int, kind: str) -> None:
 def import_plugin() -> Callable[[Path, str], int]:
     from w2v_plugin.batching.packing import pack
     from w2v_plugin.batching.shapes import plan_shapes
-    from w2v_plugin.corpus.dictionary import read_dictionary
     from w2v_plugin.corpus.selection import left_out
     from w2v_plugin.corpus.split import load_split
     from w2v_plugin.encoders.wav2vec2.config import Architecture
+    from w2v_plugin.text.labels import read_dictionary
 
     def load(folder: Path, kind: str) -> int:
         architecture = Architecture()

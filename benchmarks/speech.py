@@ -13,7 +13,7 @@ import soundfile
 
 from examples.prompts import Language, fetch_prompts
 from w2v_plugin.audio.reading import read_audio
-from w2v_plugin.corpus.dictionary import write_dictionary
+from w2v_plugin.text.labels import write_dictionary
 
 RATE = 16000
 _LONGEST_PROMPT = 15 * RATE  # as in the demo

@@ -15,8 +15,8 @@ from w2v_plugin.batching.collate import collate_audio
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.nn.layout import Layout
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 

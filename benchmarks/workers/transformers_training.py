@@ -19,8 +19,8 @@ from transformers import AutoFeatureExtractor, AutoModelForCTC
 
 from benchmarks.speech import RATE, sorted_batches
 from w2v_plugin.backends import Backend, open_backend
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
+from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.threads import map_ahead
 
 _NAMES = {

@@ -16,11 +16,11 @@ from w2v_plugin.batching.augmentation import Augmentation, Take
 from w2v_plugin.batching.batches import Batching, PackedSplit
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.batching.noise import Noise, read_noise
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.augmentation import augmentation_of
+from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.train.features import Features
 from w2v_plugin.train.plan import describe_augmentation
 from w2v_plugin.train.settings import Settings

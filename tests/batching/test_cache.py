@@ -12,10 +12,10 @@ from tests.support import tiny_architecture, write_corpus
 from w2v_plugin.backends import backend_of
 from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.batching.batches import Batching, PackedSplit
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.train.features import Features
 from w2v_plugin.train.settings import Settings
 

@@ -10,8 +10,8 @@ import torch
 from tests.support import tiny_architecture
 from w2v_plugin.batching.batches import Batching, PackedSplit
 from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
+from w2v_plugin.text.labels import read_dictionary
 
 
 @pytest.fixture

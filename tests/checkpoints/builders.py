@@ -8,8 +8,8 @@ import torch
 
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 LETTERS = ("|", "A", "B", "C", "È")
 ALPHABET = Vocabulary((*FAIRSEQ_SPECIALS, *LETTERS))

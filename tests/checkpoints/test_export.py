@@ -16,7 +16,7 @@ from tests.checkpoints.builders import (
 from w2v_plugin.checkpoints import load_checkpoint, to_fairseq, to_transformers
 from w2v_plugin.checkpoints.model import load_model
 from w2v_plugin.cli.main import main
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 
 def export(model, out, target, *options):

@@ -10,9 +10,9 @@ from tests.checkpoints.builders import CLIP, assert_close, write_pretrained, wri
 from w2v_plugin import Regularisation, load_model
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network, shared_rows
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.ctc import ctc_loss
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 
 def test_shared_symbols_keep_their_outputs(tmp_path, caplog):

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.labels import read_dictionary
 
 NAMES = ["a.wav", "b.wav", "c.wav"]
 SAMPLES = [16000, 12000, 20000]

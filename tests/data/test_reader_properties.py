@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 
 from tests.data.folders import Folder, tone
 from w2v_plugin.audio.reading import read_audio, read_header
-from w2v_plugin.text import files as textfile
-from w2v_plugin.text import labels as symbol_codes
-from w2v_plugin.corpus.labels import Labels
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.corpus.survey import survey
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
+from w2v_plugin.text import files as textfile
+from w2v_plugin.text import labels as symbol_codes
+from w2v_plugin.text.labels import Labels
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 

@@ -8,11 +8,11 @@ import unicodedata
 import pytest
 
 from tests.data.folders import LINES, NAMES, SAMPLES, assert_clean, assert_mentions
-from w2v_plugin.text import files as textfile
-from w2v_plugin.corpus.dictionary import read_dictionary, write_dictionary
 from w2v_plugin.corpus.split import find_splits, load_split
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_LINE_BYTES, MAX_SYMBOLS
+from w2v_plugin.text import files as textfile
+from w2v_plugin.text.labels import read_dictionary, write_dictionary
 
 FILES = ["train.tsv", "train.ltr", "dict.ltr.txt"]
 SAVED = {

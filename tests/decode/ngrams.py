@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.text.vocabulary import Vocabulary
 
 LETTERS = Vocabulary(("<s>", "|", "a", "b", "c"))
 

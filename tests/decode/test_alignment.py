@@ -8,13 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.alignment import lattice, stretches
 from w2v_plugin.decode.alignment.align import align
 from w2v_plugin.decode.alignment.words import typed_words
 from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 
 LATIN = Vocabulary(("<s>", "|", *"abcdefghijklmnopqrstuvwxyz'"))
 

@@ -16,10 +16,9 @@ from tests.decode.ngrams import write_arpa
 from tests.support import train, write_corpus
 from w2v_plugin import Recognizer, load_model
 from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.corpus.dictionary import read_dictionary
-from w2v_plugin.corpus.spacing import choose_post_process
-from w2v_plugin.corpus.spelling import Speller
 from w2v_plugin.decode.greedy import collapse
+from w2v_plugin.text.labels import read_dictionary
+from w2v_plugin.text.vocabulary import Speller, choose_post_process
 
 YYA = "\u09df"  # NFC takes it apart
 # What stands for | A B C, the kind of labels, and how they become text.

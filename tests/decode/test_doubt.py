@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.decode.ngrams import LETTERS, hear
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode import doubt as doubting
 from w2v_plugin.decode.doubt import doubt
 from w2v_plugin.decode.typed import Alphabet
+from w2v_plugin.text.vocabulary import Vocabulary
 
 PIECES = Vocabulary(("<s>", "▁un", "do", "▁und", "o"), post_process="sentencepiece")
 PHONES = Vocabulary(("<s>", "|", "sh", "ih", "p"), post_process="none")

@@ -6,9 +6,9 @@ import pytest
 
 from tests.decode.models import write_audio
 from w2v_plugin import Recognizer
-from w2v_plugin.text import files as textfile
 from w2v_plugin.errors import InputError
 from w2v_plugin.ngram.files import open_lm
+from w2v_plugin.text import files as textfile
 
 # A no-break space parts words as a plain one does, but is not ASCII.
 TEXTS = {"--hot-words": "cab\nabba\xa0\n", "--lexicon": "a A |\nab\xa0A B |\n", "": "ab\nca\xa0a"}

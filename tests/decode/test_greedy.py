@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.decode.greedy import collapse, path_words
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 UNITS = {
     "letter": ("|", "a", "b", "ch"),

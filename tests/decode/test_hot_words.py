@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from tests.decode.ngrams import LETTERS, hear, write_arpa
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.greedy import path_words
 from w2v_plugin.decode.search.choice import SearchOptions
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 
 ENGLISH = Vocabulary(("<s>", *"|'abcdefghijklmnopqrstuvwxyz"))
 HAN = Vocabulary(("<s>", *"天河山光"))

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.decode.ngrams import LETTERS, hear, write_arpa
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.search.lexicon_search import LexiconSearch
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 
 kenlm = pytest.importorskip("kenlm")
 pytest.importorskip("flashlight.lib.text.decoder")

@@ -8,12 +8,12 @@ import pytest
 
 from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.cli.main import main
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.search import open_search
 from w2v_plugin.decode.search.choice import SearchOptions
 from w2v_plugin.decode.search.open_search import OpenSearch
 from w2v_plugin.decode.search.spelling_model import SpellingModel
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 
 
 @pytest.fixture

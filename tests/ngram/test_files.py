@@ -12,11 +12,11 @@ import pytest
 
 from tests.decode.ngrams import LETTERS, hear, write_arpa
 from tests.decode.test_lm import BINARIES
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.search.lexicon_search import LexiconSearch
 from w2v_plugin.decode.search.open_search import OpenSearch
 from w2v_plugin.errors import InputError
 from w2v_plugin.ngram.files import open_lm
+from w2v_plugin.text.vocabulary import Vocabulary
 
 kenlm = pytest.importorskip("kenlm")
 pytest.importorskip("flashlight.lib.text.decoder")

@@ -80,7 +80,7 @@ def test_logits_equal_stock_fairseq(device, pretrained, kind, monkeypatch):
 def test_logits_equal_transformers(kind, tmp_path):
     from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
-    from w2v_plugin.corpus.vocabulary import Vocabulary
+    from w2v_plugin.text.vocabulary import Vocabulary
 
     sizes, rows = tiny_architecture(kind), clip_rows()
     config = Wav2Vec2Config(

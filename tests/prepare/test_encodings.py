@@ -9,8 +9,8 @@ from tests.data.folders import Folder, assert_clean
 from tests.prepare.sources import read_clips, write_audio, write_text
 from tests.prepare.test_parquet import write_parquet
 from w2v_plugin.cli.main import main
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.split import load_split
+from w2v_plugin.text.labels import read_dictionary
 
 WHOLE = ("--valid-share", 0)
 # Layout -> the file that holds the text, its content, and the text's line.

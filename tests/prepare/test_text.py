@@ -47,8 +47,8 @@ def cleaned(tmp_path, out, prepare):
 
 
 def test_every_script_survives_into_the_labels(cleaned, out):
-    from w2v_plugin.corpus.dictionary import read_dictionary
     from w2v_plugin.corpus.split import load_split
+    from w2v_plugin.text.labels import read_dictionary
 
     assert cleaned(SCRIPTS) == list(SCRIPTS.values())
     assert main(["check", str(out)]) == 0

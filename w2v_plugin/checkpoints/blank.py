@@ -15,8 +15,8 @@ import torch
 
 from w2v_plugin.checkpoints.checkpoint import Checkpoint
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.settings import unsupported
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from w2v_plugin.checkpoints.checkpoint import Checkpoint, normalizes, require_vo
 from w2v_plugin.checkpoints.languages import VOCABULARIES, check_code
 from w2v_plugin.checkpoints.load import load_checkpoint, model_files
 from w2v_plugin.checkpoints.model import CtcModel
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.encoders.mms.config import MmsArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import refuse_to_replace, scratch
+from w2v_plugin.text.vocabulary import Vocabulary
 
 # Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
 _TOLERANCE = 5e-4

@@ -21,13 +21,12 @@ from w2v_plugin.checkpoints.checkpoint import (
 )
 from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
 from w2v_plugin.checkpoints.published import published_architecture
-from w2v_plugin.corpus.dictionary import read_dictionary
-from w2v_plugin.corpus.spacing import choose_post_process
-from w2v_plugin.corpus.vocabulary import POST_PROCESSES, Vocabulary
 from w2v_plugin.encoders.renames import plain_weight_norm
 from w2v_plugin.encoders.settings import Settings, unsupported
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.labels import read_dictionary
+from w2v_plugin.text.vocabulary import POST_PROCESSES, Vocabulary, choose_post_process
 
 logger = logging.getLogger(__name__)
 

@@ -19,11 +19,10 @@ from w2v_plugin.checkpoints.languages import with_base
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_state
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.corpus.spacing import choose_post_process
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.nn.transforms import checkpoint_layers
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary, choose_post_process
 
 
 class CtcModel(nn.Module):

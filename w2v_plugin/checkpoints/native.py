@@ -11,12 +11,11 @@ import torch
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights
 from w2v_plugin.checkpoints.languages import check_code
 from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
-from w2v_plugin.corpus.spacing import choose_post_process
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import replacing
+from w2v_plugin.text.vocabulary import Vocabulary, choose_post_process
 
 FORMAT = 2  # format 1 lacks the family, which is wav2vec2, and `language` and `base`
 HEADER = "w2v_plugin"

@@ -13,9 +13,9 @@ from w2v_plugin.checkpoints.checkpoint import (
     SkipInitialisation,
     require_vocabulary,
 )
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 from w2v_plugin.checkpoints.native import HEADER
 from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
 from w2v_plugin.checkpoints.record import error_rates
-from w2v_plugin.corpus.textfile import LineFile
+from w2v_plugin.text.files import LineFile
 
 # In a validation's record: the sentences that were seen, the others, and the rates of those.
 SEEN_SCORES = ("seen_sentences", "unseen_sentences", "unseen_wer", "unseen_cer")

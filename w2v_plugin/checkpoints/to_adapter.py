@@ -21,9 +21,9 @@ from w2v_plugin.checkpoints.languages import (
 )
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.tokenizer import special_tokens
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.encoders.mms.config import MmsArchitecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 
 
 def path_in(folder: Path, checkpoint: Checkpoint, where: object, overwrite: bool) -> Path:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from w2v_plugin.checkpoints.checkpoint import MASK_EMBEDDING, Checkpoint
 from w2v_plugin.checkpoints.native import PREFIX, write_state
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_accurate", "relu": "relu"}
 _LABELS = {"letter": "ltr", "none": "phn", "silence": "phn"}

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 
 from w2v_plugin.checkpoints import to_transformers
 from w2v_plugin.checkpoints.checkpoint import Checkpoint
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError, how_to_install
+from w2v_plugin.text.vocabulary import Vocabulary
 
 # ONNX Runtime reports to Microsoft unless it finds this as it starts. Its own function to switch
 # that off comes after the first event, and the tracer's libraries may load it before we do.

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from w2v_plugin.checkpoints.checkpoint import MASK_EMBEDDING, Checkpoint, without
 from w2v_plugin.checkpoints.languages import VOCABULARIES, adapter_file, is_a_languages_own
-from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary, written
 from w2v_plugin.encoders.families import renames_of
 from w2v_plugin.errors import InputError, how_to_install
+from w2v_plugin.text.vocabulary import UNKNOWN, Vocabulary, written
 
 # The library reads these if they are there, in place of ours or on top of them.
 _ALSO_READ = (

@@ -11,11 +11,10 @@ from w2v_plugin.checkpoints.blank import find_blank, named_blank
 from w2v_plugin.checkpoints.checkpoint import Checkpoint, output_size
 from w2v_plugin.checkpoints.folders import Folder, read_json
 from w2v_plugin.checkpoints.pickles import fields
-from w2v_plugin.corpus.spacing import choose_post_process
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary
 from w2v_plugin.encoders.families import renames_of
 from w2v_plugin.encoders.settings import Settings
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary, choose_post_process
 
 logger = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from w2v_plugin.cli.recognition import (
     progress_bar,
     set_output_encoding,
 )
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.decode import formats
 from w2v_plugin.decode.alignment.formats import ctm, textgrid, word_table
 from w2v_plugin.decode.transcript import Alignment
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
+from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(argument: str, encoding: str | None) -> str:
     from w2v_plugin.audio.locate import is_audio
-    from w2v_plugin.corpus.textfile import read_text
+    from w2v_plugin.text.files import read_text
 
     if not os.path.exists(argument):
         is_one_word = len(argument.split()) < 2 and not UNSPACED_SCRIPT.search(argument)

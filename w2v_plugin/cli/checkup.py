@@ -22,7 +22,6 @@ from w2v_plugin import __version__
 from w2v_plugin.backends import Backend, backend_of, best_present, open_backend
 from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_state
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.ctc import ctc_loss
 from w2v_plugin.ctc.choice import choose_ctc
 from w2v_plugin.device_names import recipe_name
@@ -30,6 +29,7 @@ from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.attention import SelfAttention
+from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.train.kernels import choose_attention
 
 _PACKAGES = (

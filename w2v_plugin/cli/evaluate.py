@@ -19,12 +19,11 @@ from w2v_plugin.cli.recognition import (
     progress_bar,
 )
 from w2v_plugin.corpus.report import EXAMPLES, counted
-from w2v_plugin.corpus.spacing import PHONE_KINDS, WORDS, are_phones
-from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary
 from w2v_plugin.decode.formats import table_row
 from w2v_plugin.decode.scoring import Errors, interval, total
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.outputs import refuse_to_replace, replacing
+from w2v_plugin.text.vocabulary import PHONE_KINDS, SPACED, WORDS, Vocabulary, are_phones
 
 if TYPE_CHECKING:
     from w2v_plugin.corpus.split import Split

@@ -114,7 +114,7 @@ def load_recognizer(args: argparse.Namespace) -> Recognizer:
 
 
 def _read_hot_words(path: Path, encoding: str | None) -> list[str]:
-    from w2v_plugin.corpus.textfile import read_text
+    from w2v_plugin.text.files import read_text
 
     phrases = [line.strip() for line in read_text(path, encoding).split("\n")]
     for number, phrase in enumerate(phrases, 1):

@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
 from w2v_plugin.decode.transcript import AlignedWord, Transcript, Word
+from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 _LINE_WIDTH = 42  # columns, of which a Chinese, Japanese or Korean character takes two
 _LONGEST_CUE = 7.0  # seconds, as are the next two

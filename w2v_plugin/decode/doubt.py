@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from rapidfuzz.distance import Levenshtein
 
-from w2v_plugin.corpus.vocabulary import SPACED
 from w2v_plugin.decode.greedy import collapse, run_starts
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
+from w2v_plugin.text.vocabulary import SPACED
 
 _FLOOR = -12.0  # a network is far surer of absent symbols than its errors warrant
 _LARGEST = 25_000_000  # frames times states, of which torch's CTC holds a table

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from w2v_plugin.corpus.spacing import are_phones, post_process_of_labels
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, join_symbols
 from w2v_plugin.decode.doubt import doubt
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
@@ -22,6 +20,13 @@ from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.text import has_turkish_i
+from w2v_plugin.text.vocabulary import (
+    SPACED,
+    Vocabulary,
+    are_phones,
+    join_symbols,
+    post_process_of_labels,
+)
 
 if TYPE_CHECKING:
     from w2v_plugin.decode.acoustic import Progress

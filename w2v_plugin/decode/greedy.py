@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from w2v_plugin.corpus.vocabulary import Vocabulary, written
 from w2v_plugin.decode.transcript import Span
+from w2v_plugin.text.vocabulary import Vocabulary, written
 
 
 def collapse(best: np.ndarray, blank: int) -> list[int]:

@@ -22,13 +22,18 @@ from typing import Any
 
 import regex
 
-from w2v_plugin.corpus.labels import Labels
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT, are_phones, post_process_of_labels
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.corpus.vocabulary import Vocabulary, written
 from w2v_plugin.decode.search.base import Search
 from w2v_plugin.decode.search.lexicon import units_of
 from w2v_plugin.ngram.files import Ngrams, load_ngrams
+from w2v_plugin.text.labels import Labels
+from w2v_plugin.text.vocabulary import (
+    UNSPACED_SCRIPT,
+    Vocabulary,
+    are_phones,
+    post_process_of_labels,
+    written,
+)
 
 _NOT_OF_A_WORD = regex.compile(r"[^\p{L}\p{M}\p{N} ]+")
 # With fewer possible n-grams of letters or phones than this, a model lists nearly all that occur.

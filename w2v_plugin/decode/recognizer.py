@@ -10,7 +10,6 @@ from typing import cast, overload
 from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
-from w2v_plugin.corpus.vocabulary import SPACED
 from w2v_plugin.decode.acoustic import AcousticModel, Progress
 from w2v_plugin.decode.alignment.align import align
 from w2v_plugin.decode.alignment.lattice import likeliest
@@ -28,6 +27,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
 from w2v_plugin.prepare.markup import without_html
 from w2v_plugin.prepare.text import has_turkish_i
+from w2v_plugin.text.vocabulary import SPACED
 
 
 class Recognizer:

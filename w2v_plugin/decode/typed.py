@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import unicodedata
 
-from w2v_plugin.corpus.spacing import TAG
-from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, written
 from w2v_plugin.prepare.options import TextOptions
 from w2v_plugin.prepare.text import Cleaner
+from w2v_plugin.text.vocabulary import SPACED, TAG, Vocabulary, written
 
 FOREIGN = -1  # in place of a symbol, for a character that the model lacks
 

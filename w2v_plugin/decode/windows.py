@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.silences import first_edge
 from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.text.vocabulary import Vocabulary
 
 # In the layers' frames, of which published models have 50 a second.
 LONGEST_WHOLE = 3000

@@ -18,11 +18,11 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from w2v_plugin.checkpoints.folders import LANGUAGE_MODEL, hub_folder
 from w2v_plugin.checkpoints.load import is_hub_name
-from w2v_plugin.corpus.textfile import read_text, stream_lines
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS
 from w2v_plugin.errors import InputError, how_to_install
 from w2v_plugin.ngram.arpa import plain_words, rewrite
 from w2v_plugin.outputs import scratch
+from w2v_plugin.text.files import read_text, stream_lines
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS
 
 logger = logging.getLogger(__name__)
 

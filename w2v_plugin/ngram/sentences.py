@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from w2v_plugin.corpus.spacing import PHONE_KINDS, UNSPACED_SCRIPT
-from w2v_plugin.corpus.textfile import NAME_THE_ENCODING, read_text
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_TEXT_BYTES
 from w2v_plugin.prepare.clips import Findings
 from w2v_plugin.prepare.options import TextOptions
 from w2v_plugin.prepare.source import ONE_OF_SEVERAL
 from w2v_plugin.prepare.text import cleaner_for
+from w2v_plugin.text.files import NAME_THE_ENCODING, read_text
+from w2v_plugin.text.vocabulary import PHONE_KINDS, UNSPACED_SCRIPT
 
 MARKS = ("<unk>", "<s>", "</s>")
 UNKNOWN, START, END = range(len(MARKS))

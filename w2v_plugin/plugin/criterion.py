@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.corpus.spacing import are_phones, choose_post_process
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.meters import log_losses
 from w2v_plugin.plugin.options import (
@@ -22,6 +21,7 @@ from w2v_plugin.plugin.options import (
     search_of,
 )
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
+from w2v_plugin.text.vocabulary import are_phones, choose_post_process
 from w2v_plugin.train.step import clip_losses
 from w2v_plugin.train.validation import Scorer
 

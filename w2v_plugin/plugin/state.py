@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 
 from w2v_plugin.checkpoints.judge import Judge
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, parse_header
-from w2v_plugin.corpus.textfile import tidy
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import CRITERION, search_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
+from w2v_plugin.text.files import tidy
+from w2v_plugin.text.vocabulary import Vocabulary
 from w2v_plugin.train.step import Step
 
 

@@ -20,17 +20,17 @@ from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes
 from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
-from w2v_plugin.corpus.dictionary import read_dictionary
 from w2v_plugin.corpus.held_out import load_held_out
 from w2v_plugin.corpus.mistakes import describe_mistakes, training_mistakes, way_past
 from w2v_plugin.corpus.names import role_of
 from w2v_plugin.corpus.report import Check, Mistake, Report
 from w2v_plugin.corpus.same_sound import describe_shared_sound
 from w2v_plugin.corpus.split import Split, load_split
-from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.iterator import EpochIterator
 from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported, skipped_checks
+from w2v_plugin.text.labels import read_dictionary
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.train.validation import for_scoring
 
 logger = logging.getLogger(__name__)

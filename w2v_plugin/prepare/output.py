@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from w2v_plugin.audio.decoders import file_of
-from w2v_plugin.corpus.dictionary import write_dictionary
 from w2v_plugin.corpus.own_audio import CONVERTED, prepared_name
 from w2v_plugin.errors import UNPRINTABLE
 from w2v_plugin.prepare.clips import Clip
+from w2v_plugin.text.labels import write_dictionary
 
 DICTIONARY = "dict.ltr.txt"
 LOG = "prepare.log"

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from w2v_plugin.corpus.textfile import ENCODING_FLAG, NAME_THE_ENCODING, NotText, read_text
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Findings
 from w2v_plugin.prepare.matching import AudioIndex
 from w2v_plugin.prepare.options import SourceOptions
 from w2v_plugin.prepare.tree import Folder, Tree, fits, suffix_of
+from w2v_plugin.text.files import ENCODING_FLAG, NAME_THE_ENCODING, NotText, read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson", ".json")
 TRANSCRIPT_SUFFIXES = (".txt", ".lab", ".trn")

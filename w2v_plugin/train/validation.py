@@ -20,7 +20,6 @@ from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.scored import Part, ScoredSplit
 from w2v_plugin.corpus.headers import in_batches
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.corpus.vocabulary import Vocabulary, join_symbols
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.overlap import Overlap
@@ -30,6 +29,7 @@ from w2v_plugin.decode.windows import Emissions, correct, cut, is_muted, join
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import printable
 from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.text.vocabulary import Vocabulary, join_symbols
 from w2v_plugin.train.step import Step
 
 logger = logging.getLogger("w2v_plugin")

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, written
 from w2v_plugin.decode.alignment.lattice import (
     MARK,
     NOBODY,
@@ -28,6 +27,7 @@ from w2v_plugin.decode.greedy import run_starts
 from w2v_plugin.decode.transcript import AlignedWord, Alignment
 from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
+from w2v_plugin.text.vocabulary import SPACED, Vocabulary, written
 
 _FEWEST_EXTRA = 4  # letters that count as speech, and not as a slip of the model
 _PAUSE = 0.6  # seconds without a letter

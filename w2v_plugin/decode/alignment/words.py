@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import regex
 
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
-from w2v_plugin.corpus.vocabulary import SPACED
 from w2v_plugin.decode.alignment.unspelled import is_letter
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.markup import MARK, unquoted
+from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
 
 # In a script without spaces each letter is a word, and keeps the marks around it.
 _LETTER = UNSPACED_SCRIPT.pattern

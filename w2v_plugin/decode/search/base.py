@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from w2v_plugin.corpus.vocabulary import Vocabulary, written
 from w2v_plugin.decode.greedy import path_words
 from w2v_plugin.decode.transcript import Span
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary, written
 
 if TYPE_CHECKING:
     from w2v_plugin.decode.search.hot_words import HotWords

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary
 from w2v_plugin.decode.search.base import HOT_WORD_SCORE, OPEN, GreedySearch, Search
 from w2v_plugin.decode.search.hot_words import HotWords
 from w2v_plugin.decode.search.lexicon_search import LexiconSearch
 from w2v_plugin.decode.search.open_search import OpenSearch
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import SPACED, Vocabulary
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.greedy import joined, path_words
 from w2v_plugin.decode.search.base import SYMBOLS_TRIED, Sentence, margin_for, symbol_texts
 from w2v_plugin.decode.transcript import Span
 from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
 
 _CLEAR = 0.9  # the probability of a letter that was clearly spoken
 _CONTEXT = 6  # units on each side, which is as far as a language model looks

@@ -10,11 +10,17 @@ from typing import NamedTuple, TypeVar
 
 import regex
 
-from w2v_plugin.corpus.spacing import TAG, UNSPACED_SCRIPT
-from w2v_plugin.corpus.textfile import ENCODING_FLAG, read_text
-from w2v_plugin.corpus.vocabulary import SPACED, Vocabulary, join_symbols, written
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.files import ENCODING_FLAG, read_text
+from w2v_plugin.text.vocabulary import (
+    SPACED,
+    TAG,
+    UNSPACED_SCRIPT,
+    Vocabulary,
+    join_symbols,
+    written,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary
 from w2v_plugin.decode.greedy import joined, run_starts, spoken_runs
 from w2v_plugin.decode.search import lexicon as lexicons
 from w2v_plugin.decode.search.base import LEXICON, Search, Sentence
 from w2v_plugin.decode.transcript import Span
 from w2v_plugin.ngram.files import lm_extra, open_lm
+from w2v_plugin.text.vocabulary import UNKNOWN, Vocabulary
 
 _SYMBOLS_TRIED = 100  # in each frame, the likeliest first
 _SCORE_MARGIN = 50.0  # a hypothesis so far behind the best is dropped

@@ -18,12 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from w2v_plugin.corpus.spacing import UNSPACED_SCRIPT
-from w2v_plugin.corpus.vocabulary import UNKNOWN, Vocabulary
 from w2v_plugin.decode.search.lexicon import spellable, units_of
 from w2v_plugin.decode.search.spelling_model import EDGE, SpellingModel, context_of
 from w2v_plugin.decode.transcript import Span
 from w2v_plugin.ngram.files import load_ngrams
+from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, Vocabulary
 
 _NEW_WORDS = (1e-4, 0.5)  # bounds on their share of a text
 _REMEMBERED = 1 << 16  # beginnings of words

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.decode.search.base import (
     OPEN,
     SYMBOLS_TRIED,
@@ -20,6 +19,7 @@ from w2v_plugin.decode.search.base import (
 )
 from w2v_plugin.decode.search.open_lm import OpenLm, Prefix
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
+from w2v_plugin.text.vocabulary import Vocabulary
 
 _REMEMBERED = 50_000  # states, which later sentences meet again
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.text.vocabulary import Vocabulary
 
 _CONTEXT = 3  # letters
 _WORDS = 30_000  # the commonest; more take longer and teach little

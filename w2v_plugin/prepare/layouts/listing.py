@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from w2v_plugin.audio.reading import AUDIO_SUFFIXES
-from w2v_plugin.corpus.textfile import NotText
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip
 from w2v_plugin.prepare.columns import NotATable, NoTextColumn, find_columns, is_prose, parse_table
@@ -26,6 +25,7 @@ from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, TABLE_SUFFIXES, Sourc
 from w2v_plugin.prepare.split_names import split_of_file
 from w2v_plugin.prepare.time_columns import find_time_columns
 from w2v_plugin.prepare.tree import Folder, choosing, suffix_of
+from w2v_plugin.text.files import NotText
 
 _SUFFIXES = (*TABLE_SUFFIXES, "", ".txt", ".text", ".trn", ".trans", ".transcription", ".data")
 _ABOUT_TEXT = re.compile(r"trans(cript(ion)?s?)?|text|prompts?|sentences?|labels?", re.IGNORECASE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 
 from w2v_plugin.corpus.own_audio import find_move
-from w2v_plugin.corpus.textfile import decode
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip
 from w2v_plugin.prepare.layouts.layout import Layout
@@ -13,6 +12,7 @@ from w2v_plugin.prepare.output import DICTIONARY
 from w2v_plugin.prepare.source import Source
 from w2v_plugin.prepare.split_names import role_of, split_name
 from w2v_plugin.prepare.tree import Folder
+from w2v_plugin.text.files import decode
 
 
 def read_prepared(source: Source, top: Folder) -> list[Clip] | None:

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from w2v_plugin.audio.locate import is_audio
-from w2v_plugin.corpus.textfile import NotText
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.clips import Clip, first_few
 from w2v_plugin.prepare.columns import NotATable, find_columns, parse_table
@@ -16,6 +15,7 @@ from w2v_plugin.prepare.records import read_records
 from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, TABLE_SUFFIXES, Source
 from w2v_plugin.prepare.split_names import split_of_file, splits_of_folders
 from w2v_plugin.prepare.tree import Folder, suffix_of
+from w2v_plugin.text.files import NotText
 
 
 def read_tables(source: Source, folder: Folder) -> list[Clip] | None:

@@ -3,7 +3,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.decode.scoring import Errors, character_errors, interval, total, word_errors
+from w2v_plugin.decode.scoring import (
+    Errors,
+    character_errors,
+    describe_error_rate,
+    interval,
+    total,
+    word_errors,
+)
 
 texts = st.lists(st.sampled_from(["a", "b", "ab", "è", "猫"]), max_size=8).map(" ".join)
 
@@ -40,3 +47,19 @@ def test_the_interval_is_that_of_theory_for_independent_clips():
 def test_a_change_is_paired_clip_by_clip():
     before = [Errors(10, n % 9 + 1) for n in range(50)]
     assert interval([Errors(10, n % 9) for n in range(50)], before) == (-10, -10)
+
+
+@pytest.mark.parametrize(
+    ("cer", "verdict"),
+    [
+        (0, "under 5% is good"),
+        (4.99, "under 5% is good"),
+        (5, "of 5% to 15% is fair"),
+        (20, "of 15% to 30% is poor"),
+        (41.2, "of 30% to 60% is bad"),
+        (60, "of 60% or more is of no use"),
+        (250, "of 60% or more is of no use"),
+    ],
+)
+def test_an_error_rate_gets_a_verdict(cer, verdict):
+    assert describe_error_rate(cer).startswith(f"As a rule of thumb, text with a CER {verdict}")

@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 _RESAMPLES = 1000
+# By the character error rate, in per cent, that each band stays under.
+_BANDS = {
+    5: "is good, and fit to read or to use as subtitles after a light check",
+    15: "is fair, and fit for searching or as a draft to correct",
+    30: "is poor, and fit only for getting the gist",
+    60: "is bad, and correcting it takes longer than typing anew",
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,15 @@ def character_errors(reference: str, hypothesis: str) -> Errors:
 
 def total(errors: Iterable[Errors]) -> Errors:
     return sum(errors, Errors())
+
+
+def describe_error_rate(cer: float) -> str:
+    """Returns a sentence on what transcripts with this CER, in per cent, are fit for."""
+    for low, high in pairwise([0, *_BANDS]):
+        if cer < high:
+            band = f"of {low}% to {high}%" if low else f"under {high}%"
+            return f"As a rule of thumb, text with a CER {band} {_BANDS[high]}."
+    return f"As a rule of thumb, text with a CER of {max(_BANDS)}% or more is of no use."
 
 
 def edit_errors(reference: Sequence[Hashable], hypothesis: Sequence[Hashable]) -> Errors:

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from tests.decode.models import Oracle, write_audio
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.aligned import Part, cut_long
-from w2v_plugin.prepare.clips import Clip, Findings
-from w2v_plugin.prepare.options import FilterOptions, Options, SourceOptions, SplitOptions
+from w2v_plugin.prepare import Clip, FilterOptions, Options, SourceOptions, SplitOptions
+from w2v_plugin.prepare.long_recordings import TimedWord, cut_long
 from w2v_plugin.prepare.pipeline import prepare as prepare_folder
+from w2v_plugin.prepare.report import Findings
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_each_spoken_word_is_in_one_clip_with_no_other_speech(minute, plan, long
             (time, time) if kind in ("unspoken", "dash") else (time + pause, time + pause + length)
         )
         text = {"extra": "", "dash": "- "}.get(kind, f"w{number} ")
-        parts.append(Part(text, start, time, kind in ("word", "dash")))
+        parts.append(TimedWord(text, start, time, kind in ("word", "dash")))
     clips, findings = cut(minute, parts, longest)
     for clip in clips:
         start, end = clip.span
@@ -62,7 +62,7 @@ def test_each_spoken_word_is_in_one_clip_with_no_other_speech(minute, plan, long
 def test_a_number_alone_between_pauses_is_left_out_with_its_speech(minute):
     timed = [("In ", 1, 2), ("1910. ", 2.1, 3), ("(12) ", 4, 5), ("§ ", 5.1, 6), ("Yes. ", 7, 8)]
     timed += [("3 ", 9, 10), ("came", 10.5, 11)]
-    clips, findings = cut(minute, [Part(*x, True) for x in timed], 15)
+    clips, findings = cut(minute, [TimedWord(*x, True) for x in timed], 15)
     assert [(x.text, x.span) for x in clips] == [
         ("In 1910.", (0.75, 3.5)),
         ("Yes. 3 came", (6.75, 11.5)),
@@ -72,7 +72,11 @@ def test_a_number_alone_between_pauses_is_left_out_with_its_speech(minute):
 
 
 def test_a_word_over_the_limit_is_left_out(minute):
-    parts = [Part("one ", 1, 2, True), Part("two ", 3, 50, True), Part("three", 51, 52, True)]
+    parts = [
+        TimedWord("one ", 1, 2, True),
+        TimedWord("two ", 3, 50, True),
+        TimedWord("three", 51, 52, True),
+    ]
     clips, findings = cut(minute, parts, 15)
     assert [(x.text, x.span) for x in clips] == [("one", (0.75, 2.5)), ("three", (50.75, 52.5))]
     assert findings.left_out == {"a word of over 14.95 s": ["a.txt from 3.00 to 50.00 s: 'two'"]}
@@ -98,7 +102,7 @@ def test_the_clips_keep_the_limits_and_the_report_has_the_rest(
         pause, length = (0, 0) if kind in ("unspoken", "dash") else (pause, length)
         text = {"extra": "", "dash": "- "}.get(kind, f"qq{letter} ")
         start, frame = frame + pause, frame + pause + length
-        parts.append(Part(text, start / 50, frame / 50, kind in ("word", "dash")))
+        parts.append(TimedWord(text, start / 50, frame / 50, kind in ("word", "dash")))
     folder = tmp_path_factory.mktemp("book")
     (folder / "in").mkdir()
     soundfile.write(folder / "in/a.wav", np.arange(frame + 200, dtype="i2").repeat(320), 16000)
@@ -134,7 +138,7 @@ def test_the_clips_keep_the_limits_and_the_report_has_the_rest(
 
 def test_a_cut_prefers_the_end_of_a_sentence(minute):
     texts = ["One ", "two ", "three. ", "Four ", "five ", "six"]
-    clips, _ = cut(minute, [Part(x, n, n + 0.8, True) for n, x in enumerate(texts)], 5.5)
+    clips, _ = cut(minute, [TimedWord(x, n, n + 0.8, True) for n, x in enumerate(texts)], 5.5)
     assert [(x.text, x.speaker) for x in clips] == [
         ("One two three.", "ann"),
         ("Four five six", "ann"),
@@ -170,7 +174,7 @@ def test_the_aligner_gets_no_marks_and_the_report_lists_them(tmp_path):
 
     def align(_, text):
         given.append(text)
-        return [Part(text, 1, 2, True)]
+        return [TimedWord(text, 1, 2, True)]
 
     options = Options(split=SplitOptions(valid_share=0))
     report = prepare_folder([(tmp_path / "in", SourceOptions())], tmp_path / "out", options, align)

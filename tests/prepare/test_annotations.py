@@ -13,8 +13,7 @@ from praatio import textgrid
 
 from tests.prepare.sources import read_clips, read_rows, write_audio, write_text
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.annotations.subtitles import read_subtitles
-from w2v_plugin.prepare.annotations.textgrid import read_textgrid
+from w2v_plugin.prepare.annotation_formats import read_subtitles, read_textgrid
 
 TURNS = {
     "Ana": [(0.5, 1.5, 'Où est la "petite" école française'), (4.0, 5.25, "Three")],

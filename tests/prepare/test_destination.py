@@ -119,13 +119,13 @@ def test_a_stop_while_files_move_never_mixes_two_results(moment, tmp_path, out, 
 _WAITING = """
 import sys, time
 from w2v_plugin.cli.main import main
-from w2v_plugin.prepare import cutting
-convert = cutting.convert
+from w2v_plugin.prepare import output
+convert = output.convert_files
 def wait(*arguments):
     convert(*arguments)
     print("cut", flush=True)
     time.sleep(600)
-cutting.convert = wait
+output.convert_files = wait
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -12,9 +12,8 @@ from pyarrow import parquet
 
 from tests.prepare.sources import read_clips, write_audio, write_csv, write_text
 from tests.prepare.test_annotations import write_grid
-from w2v_plugin.prepare.markup import without_html
-from w2v_plugin.prepare.options import TextOptions
-from w2v_plugin.prepare.text import Cleaner
+from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare.cleaning import Cleaner, without_html
 
 WRITTEN = "<p class='x'>It&#39;s <b>un</b>told<br/>caf&eacute;&nbsp;&amp; rock&reggae</p><p>a < b"
 CLEAN = "it's untold café & rock&reggae a < b"

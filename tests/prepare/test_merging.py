@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tests.prepare import sources
 from tests.prepare.sources import CORPUS, PARTS, expected, read_clips, write_clips, write_csv
 from w2v_plugin.cli.main import main
-from w2v_plugin.prepare.clips import Clip, Findings
-from w2v_plugin.prepare.merging import merge_splits
-from w2v_plugin.prepare.options import SplitOptions
+from w2v_plugin.prepare import Clip, SplitOptions
+from w2v_plugin.prepare.report import Findings
+from w2v_plugin.prepare.splits import merge_splits
 
 
 @pytest.fixture

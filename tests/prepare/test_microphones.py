@@ -11,8 +11,7 @@ import soundfile
 from tests.prepare.sources import read_rows, write_csv, write_text
 from tests.prepare.test_annotations import write_grid
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import pipeline
-from w2v_plugin.prepare.options import FilterOptions, Options, SourceOptions
+from w2v_plugin.prepare import FilterOptions, Options, SourceOptions, pipeline
 
 RATE = 16000
 ANA, BEN, ROOM = np.random.default_rng(0).integers(-9000, 9000, (3, 6 * RATE)).astype("i2") & ~1

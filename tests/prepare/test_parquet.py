@@ -13,7 +13,7 @@ from pyarrow import parquet
 from tests.prepare.sources import CORPUS, PARTS, expected, read_rows, write_audio, write_clips
 from tests.prepare.test_layouts import read_with_stock_fairseq
 from w2v_plugin.cli.main import main
-from w2v_plugin.prepare import shards
+from w2v_plugin.prepare import output
 
 
 def sound(samples, rate=16000, kind="FLAC"):
@@ -65,7 +65,7 @@ def test_stock_fairseq_reads_the_result(cell, tmp_path, out, prepare):
 
 
 def test_shards_are_stored_zips_of_the_same_bytes(tmp_path, out, prepare, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 3 * len(sound(16000)))
+    monkeypatch.setattr(output, "SHARD_BYTES", 3 * len(sound(16000)))
     prepare(write_parquet(tmp_path / "a.parquet"), "--valid-share", 0)
     files = list((out / "shards").iterdir())
     assert 1 < len(files) < len(CORPUS) / 2

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tests.prepare import sources
 from tests.prepare.sources import CORPUS, expected, read_clips, write_clips, write_csv
-from w2v_plugin.prepare.clips import Clip, Findings
-from w2v_plugin.prepare.options import SplitOptions
+from w2v_plugin.prepare import Clip, SplitOptions
+from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.splits import make_splits
 
 

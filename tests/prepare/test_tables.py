@@ -17,8 +17,8 @@ from tests.prepare.sources import (
     write_text,
 )
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.columns import find_columns, parse_table
-from w2v_plugin.prepare.options import SourceOptions
+from w2v_plugin.prepare import SourceOptions
+from w2v_plugin.prepare.tables import find_columns, parse_table
 
 ROWS = [(f"{u.name}.wav", u.written) for u in CORPUS]
 

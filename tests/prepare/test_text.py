@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tests.prepare.sources import read_rows, write_audio, write_csv
 from w2v_plugin.cli.main import main
-from w2v_plugin.prepare.options import TextOptions
-from w2v_plugin.prepare.text import Cleaner
+from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare.cleaning import Cleaner
 
 SCRIPTS = {
     "Hello,   WORLD!": "hello world",

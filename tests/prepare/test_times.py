@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.prepare.sources import read_clips, read_rows, write_audio, write_text
-from w2v_plugin.prepare.clips import Clip
-from w2v_plugin.prepare.cutting import cut
+from w2v_plugin.prepare import Clip
+from w2v_plugin.prepare.output import cut
 
 FIRST, SECOND = "the first part", "and the second"
 TABLES = {

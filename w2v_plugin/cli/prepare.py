@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
+import unicodedata
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from w2v_plugin.cli import prepare_values as values
+from w2v_plugin import prepare
 from w2v_plugin.cli.arguments import add_encoding
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.options import (
-    LAYOUTS,
-    TIME_UNITS,
-    FilterOptions,
-    Options,
-    SourceOptions,
-    SplitOptions,
-    TextOptions,
-)
 
 if TYPE_CHECKING:
-    from w2v_plugin.prepare.aligned import Aligner
+    from w2v_plugin.prepare.long_recordings import Aligner
 
 _Add = Callable[..., argparse.Action]
+_REPEATABLE = ("tier", "where", "recording", "channel")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,39 +43,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cut recordings of over --max-seconds (or 15) and their texts, with this recogniser",
     )
     _add_reading((reading := parser.add_argument_group("reading the sources")).add_argument)
-    add_encoding(reading, action=values.ForSource)
+    add_encoding(reading, action=_ForSource)
     add_cleaning(parser.add_argument_group("cleaning the text").add_argument)
     _add_filters(parser.add_argument_group("leaving clips out; each is listed").add_argument)
     _add_splitting(parser.add_argument_group("dividing into splits").add_argument)
 
 
 def _add_reading(add_any: _Add) -> None:
-    def add(flag: str, **settings: Any) -> None:
-        add_any(flag, action=values.ForSource, **settings)
+    from w2v_plugin.prepare.layouts import LAYOUTS
 
+    add = partial(add_any, action=_ForSource)
     add_any(
         "--for",
         dest="scope",
-        action=values.Scope,
+        action=_ChooseSource,
         type=Path,
         metavar="SOURCE",
         help="the options of this group that follow are for this source only",
     )
-    add("--layout", choices=LAYOUTS, help="default: recognised from the files")
+    add(
+        "--layout", choices=[one.name for one in LAYOUTS], help="default: recognised from the files"
+    )
     for role in ("audio", "text", "speaker", "split", "start", "end", "duration"):
         other = "" if role in ("audio", "text") else ", or `none`"
         add(f"--{role}-column", metavar="COLUMN", help=f"its name, or its number from 1{other}")
-    add("--time-unit", choices=TIME_UNITS, help="default: as the names and the values show")
+    add("--time-unit", choices=prepare.TIME_UNITS, help="default: as the names and the values show")
     add("--tier", metavar="NAME", help="of TextGrid and ELAN files; * is a wildcard; repeatable")
     add(
         "--recording",
-        type=values.recording,
+        type=_recording,
         metavar="TIER=FILE",
         help="which of several linked recordings a tier or speaker is cut from; repeatable",
     )
     add(
         "--channel",
-        type=values.channel,
+        type=_channel,
         metavar="NAME=SIDE",
         help="cut a speaker, tier or named channel from left, right, a number from 1, or all; "
         "repeatable",
@@ -90,29 +87,30 @@ def _add_reading(add_any: _Add) -> None:
     add("--text-files", metavar="PATTERN", help="use only such texts, as in '*.original.txt'")
     add(
         "--speaker-pattern",
-        type=values.pattern,
+        type=_pattern,
         metavar="REGEX",
         help="its group finds the speaker in the audio's path",
     )
     add(
         "--where",
-        type=values.condition,
+        type=_condition,
         metavar="COLUMN=VALUE",
         help="keep only such rows; also != < <= > >=; repeatable",
     )
 
 
 def add_cleaning(add: _Add) -> None:
+    """Adds the options of `TextOptions`, which `w2v lm` shares."""
     add("--case", choices=("lower", "upper", "keep"), default="lower", help="default: lower")
     add(
         "--turkish-i",
         action=argparse.BooleanOptionalAction,
         help="pair I with dotless i when changing case (default: as the text suggests)",
     )
-    add("--keep", type=values.marks, default="", metavar="MARKS", help="punctuation to keep")
+    add("--keep", type=_marks, default="", metavar="MARKS", help="punctuation to keep")
     add(
         "--replace",
-        type=values.replacement,
+        type=_replacement,
         action="append",
         default=[],
         metavar="OLD=NEW",
@@ -121,7 +119,7 @@ def add_cleaning(add: _Add) -> None:
     add(
         "--replace-regex",
         dest="replace",
-        action=values.RegexReplacement,
+        action=_RegexReplacement,
         nargs=2,
         metavar=("REGEX", "NEW"),
         help=r"the same by regular expression; \1 in NEW is the first group",
@@ -130,13 +128,13 @@ def add_cleaning(add: _Add) -> None:
 
 def _add_filters(add: _Add) -> None:
     for bound in ("min", "max"):
-        add(f"--{bound}-seconds", type=values.positive, metavar="S", help="of a clip")
+        add(f"--{bound}-seconds", type=_positive, metavar="S", help="of a clip")
     for bound in ("min", "max"):
-        add(f"--{bound}-letters-per-second", type=values.positive, metavar="N", help="of a clip")
+        add(f"--{bound}-letters-per-second", type=_positive, metavar="N", help="of a clip")
     for flag, which in (("--drop-matching", "leave out"), ("--only-matching", "keep only")):
         add(
             flag,
-            type=values.pattern,
+            type=_pattern,
             action="append",
             default=[],
             metavar="REGEX",
@@ -148,7 +146,7 @@ def _add_filters(add: _Add) -> None:
 def _add_splitting(add: _Add) -> None:
     add(
         "--valid-share",
-        type=values.share,
+        type=_share,
         metavar="SHARE",
         help="to hold out of a source with no validation split (default: 0.1, up to 3000 clips)",
     )
@@ -162,17 +160,17 @@ def _add_splitting(add: _Add) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.prepare.pipeline import prepare
+    from w2v_plugin.prepare import pipeline
 
     given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(args).items()}
 
     def build(kind: Any) -> Any:
         return kind(**{field.name: given[field.name] for field in fields(kind)})
 
-    given |= {"text": build(TextOptions), "split": build(SplitOptions)}
-    given |= {"filters": build(FilterOptions)}
+    given |= {"text": build(prepare.TextOptions), "split": build(prepare.SplitOptions)}
+    given |= {"filters": build(prepare.FilterOptions)}
     align = None if args.align is None else _aligner(args.align)
-    report = prepare(_sources(args), args.out, build(Options), align)
+    report = pipeline.prepare(_sources(args), args.out, build(prepare.Options), align)
     # The alphabet may hold letters that the terminal's encoding lacks.
     encoding = sys.stdout.encoding or "utf-8"
     print(report.encode(encoding, "backslashreplace").decode(encoding))
@@ -181,24 +179,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _aligner(model: str) -> Aligner:
     from w2v_plugin.decode.recognizer import Recognizer
-    from w2v_plugin.prepare.aligned import Part
+    from w2v_plugin.prepare.long_recordings import timed_words
 
     recognizer = Recognizer.load(model)
-
-    def align(audio: str, text: str) -> list[Part]:
-        alignment = recognizer.align(audio, text)
-        spaces = [*(before for before, _ in alignment.spaced()), ""][1:]
-        words = zip(alignment.words, spaces, strict=True)
-        parts = [
-            Part(word.text + space, word.start, word.end, word.spoken) for word, space in words
-        ]
-        parts += [Part("", start, end, False) for start, end in alignment.extra]
-        return sorted(parts, key=lambda part: (part.start, part.end))
-
-    return align
+    return lambda audio, text: timed_words(recognizer.align(audio, text))
 
 
-def _sources(args: argparse.Namespace) -> list[tuple[Path, SourceOptions]]:
+def _sources(args: argparse.Namespace) -> list[tuple[Path, prepare.SourceOptions]]:
+    """Returns each source with its reading options: the common ones, and those after its --for."""
     places = [path.resolve() for path in args.sources]
     if len(set(places)) < len(places):
         raise InputError("a source is given twice. Give each once.")
@@ -209,6 +197,104 @@ def _sources(args: argparse.Namespace) -> list[tuple[Path, SourceOptions]]:
         if scope is not None and scope not in places:
             raise InputError(f"--for {scope} is none of the sources. Write it as the source is.")
     return [
-        (path, SourceOptions(**scoped.get(None, {}) | scoped.get(place, {})))
+        (path, prepare.SourceOptions(**scoped.get(None, {}) | scoped.get(place, {})))
         for path, place in zip(args.sources, places, strict=True)
     ]
+
+
+class _ChooseSource(argparse.Action):
+    """Makes the reading options after `--for SOURCE` apply to that source only."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        namespace.scope = value.resolve()
+        vars(namespace).setdefault("scoped", {}).setdefault(namespace.scope, {})
+
+
+class _ForSource(argparse.Action):
+    """Stores an option under the source of the last `--for`, or under None before any."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        scoped = vars(namespace).setdefault("scoped", {})
+        own = scoped.setdefault(namespace.scope, {})
+        if self.dest in _REPEATABLE:
+            value = (*own.get(self.dest, scoped.get(None, {}).get(self.dest, ())), value)
+        own[self.dest] = value
+
+
+class _RegexReplacement(argparse.Action):
+    """Checks a --replace-regex, and adds it to the list that it shares with --replace."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        try:
+            old = _pattern(value[0])
+            old.sub(value[1], "")
+        except (argparse.ArgumentTypeError, re.error, IndexError) as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        namespace.replace = [*namespace.replace, (old, value[1])]
+
+
+def _pattern(word: str) -> re.Pattern[str]:
+    try:
+        return re.compile(unicodedata.normalize("NFC", word))
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a regular expression: {error}") from None
+
+
+def _condition(word: str) -> prepare.Condition:
+    if not (match := re.fullmatch(r"\s*(.+?)\s*(!=|<=|>=|==?|<|>)\s*(.*?)\s*", word)):
+        raise argparse.ArgumentTypeError("write COLUMN=VALUE, or such as 'up_votes>=2' in quotes")
+    if match[2][0] in "<>":
+        _number(match[3])
+    return prepare.Condition(
+        match[1], match[2].replace("==", "="), unicodedata.normalize("NFC", match[3])
+    )
+
+
+def _recording(word: str) -> tuple[str, str]:
+    name, _, file = word.rpartition("=")
+    if not (name and file):
+        raise argparse.ArgumentTypeError("write TIER=FILE, such as ana=mic1.wav")
+    return name, file
+
+
+def _channel(word: str) -> tuple[str, int | None]:
+    name, _, side = word.rpartition("=")
+    sides = {"left": 0, "right": 1, "all": None} | {str(n + 1): n for n in range(256)}
+    if not name or side.lower() not in sides:
+        raise argparse.ArgumentTypeError(
+            "write NAME=SIDE, such as ana=left, with left, right, a number from 1, or all"
+        )
+    return name, sides[side.lower()]
+
+
+def _positive(word: str) -> float:
+    if not _number(word) > 0:
+        raise argparse.ArgumentTypeError("give a number above 0")
+    return float(word)
+
+
+def _share(word: str) -> float:
+    if not 0 <= _number(word) < 1:
+        raise argparse.ArgumentTypeError("give a share from 0 to below 1, such as 0.1 for 10%")
+    return float(word)
+
+
+def _marks(word: str) -> str:
+    if "|" in word:
+        raise argparse.ArgumentTypeError("| cannot be kept: it ends words in the labels")
+    return word
+
+
+def _replacement(word: str) -> tuple[str, str]:
+    # The search starts at the second character, so that `==equals` replaces the sign itself.
+    cut = word.find("=", 1)
+    if cut < 0:
+        raise argparse.ArgumentTypeError("write OLD=NEW, such as '&= and '")
+    return word[:cut], word[cut + 1 :]
+
+
+def _number(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a number") from None

@@ -1,28 +1,411 @@
-"""Writes a data folder's files: fairseq's manifests, labels and dictionary, and its own audio."""
+"""Decides whether a folder may be written, and puts a finished result in it.
+
+Only what an earlier `w2v prepare` wrote is ever replaced or deleted. Its log names its splits, and
+its audio has names of a form that nothing else has."""
 
 from __future__ import annotations
 
 import hashlib
+import io
 import os
+import re
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import zipfile
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import BinaryIO
+
+import numpy as np
+import soundfile
 
 from w2v_plugin.audio.decoders import file_of
-from w2v_plugin.corpus.own_audio import CONVERTED, prepared_name
-from w2v_plugin.errors import UNPRINTABLE
-from w2v_plugin.prepare.clips import Clip
+from w2v_plugin.audio.locate import is_audio
+from w2v_plugin.audio.reading import stream_audio
+from w2v_plugin.corpus.manifest import Manifest
+from w2v_plugin.corpus.own_audio import CONVERTED, SHARDS, prepared_name
+from w2v_plugin.corpus.report import Report
+from w2v_plugin.errors import UNPRINTABLE, InputError, printable
+from w2v_plugin.outputs import scratch
+from w2v_plugin.prepare import RATE, Clip
+from w2v_plugin.prepare.audio_index import suffix_of
+from w2v_plugin.prepare.report import Findings, first_few, in_parallel
+from w2v_plugin.prepare.tables import stream_cells
 from w2v_plugin.text.labels import write_dictionary
+
+# The top of the log, as every release writes it: a heading, then a line for each split.
+_SPLIT_LINE = re.compile(r"  (\w+) +[\d.]+ (?:min|h), \d+ clip.*\n")
+_LOG_TOP = re.compile(rf"Read [\s\S]*?, and wrote .*:\n((?:{_SPLIT_LINE.pattern})+)")
+_LOG_TOP_BYTES = 1 << 20
+
+SHARD_BYTES = 1 << 30
+# A clip, its file's content and that file's ending.
+_Entry = tuple[Clip, bytes, str]
+
+_RESIDENT_BYTES = 8 << 20  # two minutes
 
 DICTIONARY = "dict.ltr.txt"
 LOG = "prepare.log"
+
+
+class Destination:
+    """The folder `OUT`."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self._overwrite = Path(os.path.realpath(path)), overwrite
+        self._name = printable(str(path))
+
+    def check_sources(self, paths: Iterable[str | Path]) -> None:
+        """Raises if the folder is or holds something that the command reads, also through links."""
+        if not self._entries():
+            return
+        for path in paths:
+            real = os.path.realpath(path)
+            if f"{real}/".startswith(os.path.join(self.path, "")):
+                relation = "is" if real == str(self.path) else "holds"
+                raise InputError(
+                    f"{self._name} {relation} {printable(str(path))}, which this command reads, "
+                    "so nothing is written there. Name a new folder last."
+                )
+
+    def check(self, splits: Iterable[str] = ()) -> None:
+        """Raises unless the folder is new or empty, or is an earlier result and may be replaced."""
+        way_out = "The last path is the folder to write. Add a new one, or name another."
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self._name} is a file. {way_out}")
+        if UNPRINTABLE.search(str(self.path)):
+            raise InputError(
+                f"a manifest cannot name the folder {printable(str(self.path))}. "
+                "Choose a path in UTF-8 without control characters."
+            )
+        others = self.others()
+        if others and not self._earlier_files():
+            raise InputError(
+                f"{self._name} holds {printable(first_few(others))}, which `w2v prepare` did not "
+                f"write, so nothing is written there. {way_out}"
+            )
+        if self._entries() and not self._overwrite:
+            raise InputError(
+                f"{self._name} already holds prepared data. "
+                "Write into another folder, or add --overwrite to replace it."
+            )
+        if taken := [name for name in file_names(splits) if name in others]:
+            raise InputError(
+                f"{self._name} holds {first_few(taken)}, which {LOG} does not show to be from "
+                "`w2v prepare`. Move them away, or write into another folder."
+            )
+
+    def others(self) -> list[str]:
+        """Returns the names in the folder that are not from an earlier run."""
+        own = set(self._earlier_files())
+        if own:
+            own |= {CONVERTED, SHARDS}
+        else:  # a first run that was killed as it moved its audio in
+            folders = [self.path / name for name in (CONVERTED, SHARDS)]
+            own = {
+                folder.name
+                for folder in folders
+                if folder.is_dir() and all(prepared_name(str(file)) for file in folder.iterdir())
+            }
+        return [name for name in self._entries() if name not in own]
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """Yields a hidden folder whose files replace the earlier result if the block succeeds."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        try:
+            with scratch(self.path) as folder:
+                yield folder
+                # Another command may have written here in the meantime.
+                self.check(path.stem for path in folder.glob("*.tsv"))
+                self._publish(folder)
+        except BaseException:
+            with suppress(OSError):
+                for folder in made:
+                    folder.rmdir()
+            raise
+
+    def _publish(self, staging: Path) -> None:
+        """Moves the files in, in an order in which a kill never pairs old labels with new clips.
+
+        Audio is named by its content, so new files do not disturb the old manifests. A split's
+        `.ltr` comes first and goes last, so that the next run knows all the files for its own.
+        """
+        needed = set(self._audio_of_other_manifests())
+        for file in sorted(staging.glob("*/*")):
+            needed.add(name := f"{file.parent.name}/{file.name}")
+            (self.path / file.parent.name).mkdir(exist_ok=True)
+            shutil.move(file, self.path / name)
+        for name in reversed(self._earlier_files()):
+            if name != LOG:
+                (self.path / name).unlink(missing_ok=True)
+        for name in file_names(sorted(path.stem for path in staging.glob("*.tsv"))):
+            (staging / name).replace(self.path / name)
+        for folder in (self.path / CONVERTED, self.path / SHARDS):
+            # A link may lead to audio that another data folder uses.
+            if folder.is_dir() and not folder.is_symlink():
+                for file in folder.iterdir():
+                    if (own := prepared_name(str(file))) and own not in needed:
+                        file.unlink()
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def _entries(self) -> list[str]:
+        """Returns the folder's names, but for those that file managers and mounts put anywhere."""
+        names = sorted(os.listdir(self.path)) if self.path.is_dir() else []
+        return [name for name in names if not name.startswith(".") and name != "lost+found"]
+
+    def _earlier_files(self) -> list[str]:
+        """Returns the names of the text files that the earlier run wrote, if there was one."""
+        if not (self.path / LOG).is_file():
+            return []
+        with (self.path / LOG).open(encoding="utf-8", errors="replace") as file:
+            top = _LOG_TOP.match(file.read(_LOG_TOP_BYTES))
+        if not top:
+            return []
+        # A report that was saved into a corpus must not pass off the corpus's train.tsv as ours.
+        splits = [x for x in _SPLIT_LINE.findall(top[1]) if (self.path / f"{x}.ltr").exists()]
+        is_alone = set(self._entries()) <= {LOG, DICTIONARY, CONVERTED, SHARDS}
+        return file_names(splits) if splits or is_alone else []
+
+    def _audio_of_other_manifests(self) -> Iterator[str]:
+        """Yields the prepared audio that the user's own manifests list, such as a subset's."""
+        for name in self.others():
+            if name.endswith(".tsv"):
+                with suppress(InputError):  # a table of another kind
+                    manifest = Manifest(self.path / name, Report())
+                    rows = manifest.names(0, len(manifest))
+                    paths = (os.path.join(manifest.written_root, row) for row in rows)
+                    yield from filter(None, map(prepared_name, paths))
 
 
 def file_names(splits: Iterable[str]) -> list[str]:
     """Returns the text files of a data folder, in the order in which they are put in place."""
     names = [f"{split}.{suffix}" for split in splits for suffix in ("ltr", "wrd", "tsv")]
     return [LOG, *names, DICTIONARY]
+
+
+def write_splits(folder: Path, splits: Mapping[str, Sequence[Clip]], final: Path) -> None:
+    """Writes each split's manifest and labels into `folder`, whose files will move to `final`."""
+    for name, clips in splits.items():
+        folders = {os.path.dirname(clip.audio) for clip in clips}
+        # Only the first line then names the data folder, and audio outside it has whole paths.
+        own = [path for path in folders if Path(path).parent == final]
+        root = os.path.commonpath(own or folders)
+        rows = (f"{_relative(clip.audio, root)}\t{clip.samples}" for clip in clips)
+        write_lines(folder / f"{name}.tsv", [root, *rows])
+        write_lines(folder / f"{name}.ltr", (" ".join(_letters(clip.text)) for clip in clips))
+        write_lines(folder / f"{name}.wrd", (clip.text for clip in clips))
+
+
+def write_alphabet(folder: Path, letters: Counter[str], clips: int) -> None:
+    """Writes the dictionary. Each space in `letters` is a bar in the labels, as is a clip's end."""
+    counts = Counter({**letters, "|": letters[" "] + clips})
+    del counts[" "]
+    write_dictionary(folder / DICTIONARY, counts)
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def _letters(text: str) -> str:
+    # fairseq ends every word with a bar, the last one too.
+    return text.replace(" ", "|") + "|"
+
+
+def _relative(path: str, root: str) -> str:
+    relative = path.removeprefix(os.path.join(root, ""))
+    # fairseq strips each line, which would take a leading space off the name.
+    return os.path.join(".", relative) if relative[0].isspace() else relative
+
+
+def write_audio(
+    clips: Sequence[Clip], staging: Path, convert: bool, findings: Findings
+) -> list[Clip]:
+    """Writes the audio that cannot stay where it is. Returns the clips that failed to decode."""
+    embedded = [clip for clip in clips if clip.embedded]
+    files = [clip for clip in clips if not clip.embedded]
+    to_convert = [clip for clip in files if convert or clip.span or UNPRINTABLE.search(clip.audio)]
+    if renamed := [clip.audio for clip in to_convert if not (convert or clip.span)]:
+        findings.lists[f"Copied to {CONVERTED}, as the path has control characters"] += renamed
+    failed: set[str] = set()
+    if to_convert:
+        failed |= convert_files(to_convert, staging / CONVERTED, staging / CONVERTED, findings)
+    if embedded:
+        failed |= write_shards(embedded, staging / SHARDS, staging / SHARDS, convert, findings)
+    return [clip for clip in clips if clip.audio in failed]
+
+
+def convert_files(
+    clips: Sequence[Clip], staging: Path, final: Path, findings: Findings
+) -> set[str]:
+    """Writes each clip into `staging`, and points it to its place in `final`.
+
+    Returns the recordings that could not be decoded.
+    """
+    groups: dict[str, list[Clip]] = {}
+    for clip in clips:
+        groups.setdefault(clip.audio, []).append(clip)
+    staging.mkdir()
+
+    def parts(path: str) -> Iterator[ClipBuffer]:
+        for channel in dict.fromkeys(clip.channel for clip in groups[path]):
+            own = [clip for clip in groups[path] if clip.channel == channel]
+            yield from cut(stream_audio(path, RATE, channel=channel), own, staging)
+
+    def write(path: str) -> None:
+        written = []
+        try:
+            for part in parts(path):
+                # The hash keeps namesakes from different folders apart.
+                place = f"{part.clip.track}{part.clip.span}"
+                digest = hashlib.sha256(place.encode()).hexdigest()[:12]
+                name = f"{Path(path).stem[:50]}-{digest}.flac"
+                part.write(staging / name)
+                written.append((part.clip, name, part.samples))
+        except InputError:
+            for _, name, _ in written:
+                (staging / name).unlink()
+            raise
+        for clip, name, samples in written:
+            clip.audio, clip.samples, clip.rate = str(final / name), samples, RATE
+
+    failed = set()
+    threads = min(8, os.cpu_count() or 1)
+    # Far ahead, so that one long recording does not idle the other threads.
+    results = in_parallel(write, list(groups), len(groups), "Converting", threads, ahead=512)
+    for path, result in zip(groups, results, strict=True):
+        if isinstance(result, InputError):
+            findings.errors += [f"{clip.where}: {result}" for clip in groups[path]]
+            failed.add(path)
+    return failed
+
+
+def write_shards(
+    clips: Sequence[Clip], staging: Path, final: Path, convert: bool, findings: Findings
+) -> set[str]:
+    """Like `cutting.convert`. A recording keeps its bytes unless it is cut or converted."""
+    staging.mkdir()
+    failed = set()
+
+    def encode(entry: _Entry) -> _Entry:
+        clip, content, _ = entry
+        if not convert and clip.span is None:
+            return entry
+        try:
+            [part] = cut(stream_audio(clip.where, RATE, content, clip.channel), [clip], staging)
+            part.write(flac := io.BytesIO())
+        except InputError:
+            failed.add(clip.audio)
+            raise
+        clip.samples, clip.rate = part.samples, RATE
+        return clip, flac.getvalue(), ".flac"
+
+    def entries() -> Iterator[_Entry]:
+        threads = min(8, os.cpu_count() or 1) if convert else 0
+        for result in in_parallel(
+            encode, _embedded_files(clips), len(clips), "Writing shards", threads
+        ):
+            if isinstance(result, InputError):
+                findings.errors.append(str(result))
+            else:
+                yield result
+
+    rest = entries()
+    while _write_shard(rest, staging, final):
+        pass
+    return failed
+
+
+def _embedded_files(clips: Sequence[Clip]) -> Iterator[_Entry]:
+    files: dict[tuple[Path, str], dict[int, Clip]] = {}
+    for clip in clips:
+        if place := clip.embedded:
+            files.setdefault((place.file, place.column), {})[place.row] = clip
+    for (path, column), rows in files.items():
+        for number, content in enumerate(stream_cells(path, column), 1):
+            if own := rows.get(number):
+                yield own, content or b"", suffix_of(own.audio) if is_audio(own.audio) else ""
+
+
+def _write_shard(entries: Iterator[_Entry], staging: Path, final: Path) -> bool:
+    """Fills one shard. Returns whether there was anything to put in."""
+    temporary, digest = staging / "shard", hashlib.sha256()
+    places: list[tuple[Clip, int, int]] = []
+    with temporary.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for clip, content, suffix in entries:
+            info = zipfile.ZipInfo(f"{len(places):07}{suffix}")
+            archive.writestr(info, content)
+            places.append((clip, file.tell() - len(content), len(content)))
+            digest.update(f"{info.filename} {info.CRC} {len(content)}\n".encode())
+            if file.tell() >= SHARD_BYTES:
+                break
+    if not places:
+        temporary.unlink()
+        return False
+    # Named by content, so that a later run never changes a shard that a manifest points into.
+    name = f"{digest.hexdigest()[:16]}.zip"
+    temporary.replace(staging / name)
+    for clip, offset, length in places:
+        clip.audio = f"{final / name}:{offset}:{length}"
+    return True
+
+
+class ClipBuffer:
+    """A clip's samples. They are held back until their peak is known, on disk if they are many."""
+
+    def __init__(self, clip: Clip, folder: Path) -> None:
+        self.clip = clip
+        self.start = round(clip.span[0] * RATE) if clip.span else 0
+        self.stop = self.start + clip.samples if clip.span else None
+        self.samples = 0
+        # Resampling overshoots, and float files may be louder than integers can be.
+        self._peak = 1.0
+        self._held = SpooledTemporaryFile(_RESIDENT_BYTES, dir=str(folder))  # noqa: SIM115
+
+    def add(self, block: np.ndarray, position: int) -> None:
+        stop = None if self.stop is None else self.stop - position
+        if len(own := block[max(self.start - position, 0) : stop]):
+            self._peak = max(self._peak, float(np.abs(own).max()))
+            self.samples += len(own)
+            self._held.write(own.astype(np.float32).tobytes())
+
+    def write(self, target: Path | BinaryIO) -> None:
+        with self._held:
+            if not self.samples:
+                raise InputError(
+                    f"{self.clip.audio} is shorter than its header says. Replace the file."
+                )
+            self._held.seek(0)
+            try:
+                with soundfile.SoundFile(target, "w", RATE, 1, "PCM_16", format="FLAC") as file:
+                    while chunk := self._held.read(_RESIDENT_BYTES):
+                        file.write(np.frombuffer(chunk, np.float32) / self._peak)
+            except soundfile.LibsndfileError as error:
+                raise OSError(f"cannot write {target}. Is the disk full?") from error
+
+
+def cut(blocks: Iterable[np.ndarray], clips: Sequence[Clip], folder: Path) -> Iterator[ClipBuffer]:
+    """The parts of one recording, each as soon as the stream has passed its end."""
+    waiting = deque(
+        sorted((ClipBuffer(clip, folder) for clip in clips), key=lambda part: part.start)
+    )
+    under_way: list[ClipBuffer] = []
+    position = 0
+    for block in blocks:
+        end = position + len(block)
+        while waiting and waiting[0].start < end:
+            under_way.append(waiting.popleft())
+        for part in under_way:
+            part.add(block, position)
+        yield from (part for part in under_way if part.stop is not None and part.stop <= end)
+        under_way = [part for part in under_way if part.stop is None or part.stop > end]
+        position = end
+    yield from (*under_way, *waiting)
 
 
 def gather_audio(clips: Sequence[Clip], staging: Path, final: Path) -> None:
@@ -51,31 +434,6 @@ def gather_audio(clips: Sequence[Clip], staging: Path, final: Path) -> None:
             path.unlink()
 
 
-def write_splits(folder: Path, splits: Mapping[str, Sequence[Clip]], final: Path) -> None:
-    """Writes each split's manifest and labels into `folder`, whose files will move to `final`."""
-    for name, clips in splits.items():
-        folders = {os.path.dirname(clip.audio) for clip in clips}
-        # Only the first line then names the data folder, and audio outside it has whole paths.
-        own = [path for path in folders if Path(path).parent == final]
-        root = os.path.commonpath(own or folders)
-        rows = (f"{_relative(clip.audio, root)}\t{clip.samples}" for clip in clips)
-        write_lines(folder / f"{name}.tsv", [root, *rows])
-        write_lines(folder / f"{name}.ltr", (" ".join(_letters(clip.text)) for clip in clips))
-        write_lines(folder / f"{name}.wrd", (clip.text for clip in clips))
-
-
-def write_alphabet(folder: Path, letters: Counter[str], clips: int) -> None:
-    """Writes the dictionary. Each space in `letters` is a bar in the labels, as is a clip's end."""
-    counts = Counter({**letters, "|": letters[" "] + clips})
-    del counts[" "]
-    write_dictionary(folder / DICTIONARY, counts)
-
-
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.writelines(f"{line}\n" for line in lines)
-
-
 def _name_by_content(file: Path) -> str:
     digest = hashlib.sha256()
     with file.open("rb") as stream:
@@ -94,14 +452,3 @@ def _place(file: str, target: Path, is_new: bool) -> None:
         (os.rename if is_new else os.link)(os.path.realpath(file), target)
     except OSError:
         shutil.copyfile(file, target)
-
-
-def _letters(text: str) -> str:
-    # fairseq ends every word with a bar, the last one too.
-    return text.replace(" ", "|") + "|"
-
-
-def _relative(path: str, root: str) -> str:
-    relative = path.removeprefix(os.path.join(root, ""))
-    # fairseq strips each line, which would take a leading space off the name.
-    return os.path.join(".", relative) if relative[0].isspace() else relative

@@ -7,25 +7,47 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from w2v_plugin.corpus.own_audio import CONVERTED, SHARDS
-from w2v_plugin.errors import UNPRINTABLE, InputError
-from w2v_plugin.prepare import cutting, filters, output, recordings, report
-from w2v_plugin.prepare.aligned import USUAL_SECONDS, Aligner, cut_long
-from w2v_plugin.prepare.clips import Clip, Findings
-from w2v_plugin.prepare.copies import find_copies
-from w2v_plugin.prepare.destination import Destination
-from w2v_plugin.prepare.layouts.recognise import read_source
-from w2v_plugin.prepare.markup import MARK
-from w2v_plugin.prepare.merging import merge_splits, name_sources
-from w2v_plugin.prepare.options import Options, SourceOptions, SplitOptions, TextOptions
-from w2v_plugin.prepare.shards import write_shards
-from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.split_names import role_of
-from w2v_plugin.prepare.splits import make_splits
-from w2v_plugin.prepare.text import Cleaner, cleaner_for
+from w2v_plugin.corpus.names import role_of
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare import (
+    Clip,
+    FilterOptions,
+    Options,
+    SourceOptions,
+    SplitOptions,
+    TextOptions,
+)
+from w2v_plugin.prepare.cleaning import MARK, Cleaner, cleaner_for
+from w2v_plugin.prepare.layouts import read_source
+from w2v_plugin.prepare.long_recordings import USUAL_SECONDS, Aligner, cut_long
+from w2v_plugin.prepare.output import (
+    LOG,
+    Destination,
+    gather_audio,
+    write_alphabet,
+    write_audio,
+    write_lines,
+    write_splits,
+)
+from w2v_plugin.prepare.report import (
+    Findings,
+    Letters,
+    as_text,
+    describe_errors,
+    describe_findings,
+    describe_splits,
+    note_oddities,
+    note_other_rates,
+)
+from w2v_plugin.prepare.segments import measure
+from w2v_plugin.prepare.source import CorpusSource
+from w2v_plugin.prepare.splits import find_copies, make_splits, merge_splits, name_sources
 
 _EXAMPLES_SHOWN = 5
 _ERRORS_SHOWN = 20
+
+# Annotators' boundaries are not exact, so neighbours may share this much.
+_TOUCH_SECONDS = 0.1
 
 
 def prepare(
@@ -44,10 +66,10 @@ def prepare(
         titles, clips = _read(sources, options, align, destination, findings)
     except InputError as error:
         # Our own line breaks end a sentence or start a list's item. Others are from a file's name.
-        raise InputError(report.as_text(re.split(r"(?<=\.)\n|\n(?=  )", str(error)))) from None
-    clips = _drop_repeats(recordings.measure(clips, findings), findings)
-    filters.find_overlaps(clips, options.filters.drop_overlaps, findings)
-    clips = filters.filter_measured(clips, options.filters, findings)
+        raise InputError(as_text(re.split(r"(?<=\.)\n|\n(?=  )", str(error)))) from None
+    clips = _drop_repeats(measure(clips, findings), findings)
+    find_overlaps(clips, options.filters.drop_overlaps, findings)
+    clips = filter_measured(clips, options.filters, findings)
     _stop_if_unusable(paths, clips, findings, options.skip_bad)
 
     is_merger = len({clip.corpus for clip in clips}) > 1
@@ -60,7 +82,7 @@ def prepare(
 
     with destination.staging() as staging:
         planned = list(splits)
-        broken = _write_audio(clips, staging, options.convert, findings)
+        broken = write_audio(clips, staging, options.convert, findings)
         clips, splits = _without(broken, clips, splits)
         _stop_if_unusable(paths, clips, findings, options.skip_bad)
         clips, splits = _without(find_copies(splits, findings), clips, splits)
@@ -69,19 +91,19 @@ def prepare(
         if "valid" in map(role_of, emptied) and len(splits.get("train", ())) > 1:
             splits = _divide_again(divide, clips, options.split, findings)
             clips, splits = _without(find_copies(splits, findings), clips, splits)
-        output.gather_audio(clips, staging, destination.path)
-        report.note_other_rates(clips, findings)
-        top = [f"Read {' and '.join(titles)}, and wrote {out}:", *report.describe_splits(splits)]
-        letters = report.Letters(clips)
+        gather_audio(clips, staging, destination.path)
+        note_other_rates(clips, findings)
+        top = [f"Read {' and '.join(titles)}, and wrote {out}:", *describe_splits(splits)]
+        letters = Letters(clips)
 
         def describe(limit: int) -> list[str]:
-            return [*top, *letters.describe(limit), *report.describe_findings(findings, limit)]
+            return [*top, *letters.describe(limit), *describe_findings(findings, limit)]
 
-        output.write_splits(staging, splits, destination.path)
-        output.write_alphabet(staging, letters.counts, len(clips))
-        output.write_lines(staging / output.LOG, [report.as_text(describe(sys.maxsize))])
-    ending = f"The full report is in {out / output.LOG}."
-    return report.as_text([*describe(_EXAMPLES_SHOWN), ending])
+        write_splits(staging, splits, destination.path)
+        write_alphabet(staging, letters.counts, len(clips))
+        write_lines(staging / LOG, [as_text(describe(sys.maxsize))])
+    ending = f"The full report is in {out / LOG}."
+    return as_text([*describe(_EXAMPLES_SHOWN), ending])
 
 
 def _read(
@@ -92,7 +114,7 @@ def _read(
     findings: Findings,
 ) -> tuple[list[str], list[Clip]]:
     """How each source was read, and the clips with their texts cleaned."""
-    opened = [Source(*source) for source in sources]
+    opened = [CorpusSource(*source) for source in sources]
     names = name_sources([source.path for source in opened]) if len(opened) > 1 else [("", "")]
     titles, clips = [], []
     for source, (corpus, split) in zip(opened, names, strict=True):
@@ -107,7 +129,7 @@ def _read(
                 clip.speaker = f"{corpus}/{clip.speaker}"
         if align is not None:
             own = _cut_long(own, align, options, findings)
-        own = filters.filter_written(own, options.filters, findings)
+        own = filter_written(own, options.filters, findings)
         clips += _clean_texts(own, options.text, findings)
     return titles, clips
 
@@ -132,7 +154,7 @@ def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings
     kept = []
     for clip in clips:
         replaced = (clean.remove_marks if clip.replaced else clean.replace)(clip.text, clip.where)
-        report.note_oddities(replaced, clip.where, findings)
+        note_oddities(replaced, clip.where, findings)
         clip.text = clean.finish(replaced)
         if clip.text:
             kept.append(clip)
@@ -140,6 +162,73 @@ def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings
             # An empty cell nearly always means speech that nobody has typed yet, not silence.
             findings.left_out["no transcript"].append(clip.where)
     return kept
+
+
+def filter_written(clips: Sequence[Clip], options: FilterOptions, findings: Findings) -> list[Clip]:
+    """Applies the filters that need no audio. Patterns see the text as it is written."""
+
+    def cause(clip: Clip) -> str:
+        for pattern in options.drop_matching:
+            if pattern.search(clip.text):
+                return f"matches {pattern.pattern}"
+        if options.only_matching and not any(p.search(clip.text) for p in options.only_matching):
+            return "does not match " + " or ".join(p.pattern for p in options.only_matching)
+        return clip.excluded
+
+    return _leave_out(clips, cause, findings)
+
+
+def filter_measured(
+    clips: Sequence[Clip], options: FilterOptions, findings: Findings
+) -> list[Clip]:
+    def cause(clip: Clip) -> str:
+        seconds = clip.seconds
+        pace = (len(clip.text) - clip.text.count(" ")) / seconds
+        if options.max_seconds and seconds > options.max_seconds:
+            return f"longer than {options.max_seconds:g} s"
+        if options.min_seconds and seconds < options.min_seconds:
+            return f"shorter than {options.min_seconds:g} s"
+        if options.max_letters_per_second and pace > options.max_letters_per_second:
+            return f"over {options.max_letters_per_second:g} letters a second"
+        if options.min_letters_per_second and pace < options.min_letters_per_second:
+            return f"under {options.min_letters_per_second:g} letters a second"
+        return clip.excluded
+
+    return _leave_out(clips, cause, findings)
+
+
+def _leave_out(
+    clips: Sequence[Clip], cause: Callable[[Clip], str], findings: Findings
+) -> list[Clip]:
+    kept = []
+    for clip in clips:
+        if why := cause(clip):
+            findings.left_out[why].append(clip.where)
+        else:
+            kept.append(clip)
+    return kept
+
+
+def find_overlaps(clips: Sequence[Clip], drop: bool, findings: Findings) -> None:
+    """Marks or reports the parts of a recording in which another part's words are heard too."""
+    parts = sorted(
+        ((c.track, c.span[0], c.span[0] + c.seconds, c) for c in clips if c.span is not None),
+        key=lambda part: part[:3],
+    )
+    overlapping: dict[int, Clip] = {}
+    recording, latest, latest_clip = ("", 0), 0.0, None
+    for audio, start, end, clip in parts:
+        if latest_clip and audio == recording and start < latest - _TOUCH_SECONDS:
+            overlapping |= {id(latest_clip): latest_clip, id(clip): clip}
+        if audio != recording or end > latest:
+            recording, latest, latest_clip = audio, end, clip
+    for clip in overlapping.values():
+        if drop:
+            clip.excluded = "overlaps another"
+        else:
+            findings.lists["Overlapping in time (--drop-overlaps leaves them out)"].append(
+                clip.where
+            )
 
 
 def _drop_repeats(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
@@ -173,33 +262,16 @@ def _stop_if_unusable(
     if findings.errors and not (skip_bad and clips):
         skipping = ", or add --skip-bad to leave them out" if clips else ""
         way_out = " ".join([*dict.fromkeys(findings.advice), f"Mend them{skipping}."])
-        listed = report.describe_errors(findings.errors, _ERRORS_SHOWN)
-        raise InputError(report.as_text([*listed, way_out]))
+        listed = describe_errors(findings.errors, _ERRORS_SHOWN)
+        raise InputError(as_text([*listed, way_out]))
     if not clips:
-        causes = report.describe_findings(findings, _EXAMPLES_SHOWN)
+        causes = describe_findings(findings, _EXAMPLES_SHOWN)
         names = " and ".join(map(str, sources))
         heading = f"no clip with audio and text is left of {names}."
-        raise InputError(report.as_text([heading, *causes]))
+        raise InputError(as_text([heading, *causes]))
     if findings.errors:
         findings.left_out["broken"] += findings.errors
         findings.errors = []
-
-
-def _write_audio(
-    clips: Sequence[Clip], staging: Path, convert: bool, findings: Findings
-) -> list[Clip]:
-    """Writes the audio that cannot stay where it is. Returns the clips that failed to decode."""
-    embedded = [clip for clip in clips if clip.embedded]
-    files = [clip for clip in clips if not clip.embedded]
-    to_convert = [clip for clip in files if convert or clip.span or UNPRINTABLE.search(clip.audio)]
-    if renamed := [clip.audio for clip in to_convert if not (convert or clip.span)]:
-        findings.lists[f"Copied to {CONVERTED}, as the path has control characters"] += renamed
-    failed: set[str] = set()
-    if to_convert:
-        failed |= cutting.convert(to_convert, staging / CONVERTED, staging / CONVERTED, findings)
-    if embedded:
-        failed |= write_shards(embedded, staging / SHARDS, staging / SHARDS, convert, findings)
-    return [clip for clip in clips if clip.audio in failed]
 
 
 def _divide_again(

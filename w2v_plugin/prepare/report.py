@@ -1,21 +1,103 @@
-"""Describes the prepared data, and what in it deserves a second look."""
+"""What every source layout is read into."""
 
 from __future__ import annotations
 
 import re
+import shlex
 import unicodedata
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
 
-from w2v_plugin.errors import printable
-from w2v_plugin.prepare.clips import Clip, Findings, count, first_few
-from w2v_plugin.prepare.recordings import RATE
-from w2v_plugin.prepare.tree import option
+from w2v_plugin.errors import InputError, printable
+from w2v_plugin.prepare import RATE, Clip
+from w2v_plugin.progress import counting
+from w2v_plugin.threads import map_ahead
 
 # A letter is rare below both limits: too few to learn, and far rarer than the alphabet's others.
 _RARE_COUNT = 10
 _RARE_SHARE = 0.02
 _BRACKETED = re.compile(r"\[[^\[\]]*\]|<[^<>]*>|\{[^{}]*\}")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Findings:
+    """All that the user has to hear about, so that nothing is dropped or guessed in silence."""
+
+    # Broken clips. They stop the command unless it is told to skip them.
+    errors: list[str] = field(default_factory=list)
+    # What may mend the broken clips all at once.
+    advice: list[str] = field(default_factory=list)
+    # Cause -> places, for clips that are whole but of no use.
+    left_out: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    notes: list[str] = field(default_factory=list)
+    # Heading -> items, for notes that the terminal shows in part and the log in full.
+    lists: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # Words in brackets -> their first place.
+    tags: dict[str, str] = field(default_factory=dict)
+    # What was removed from annotations -> its first place.
+    markup: dict[str, str] = field(default_factory=dict)
+    # Files of the source, which the output must not replace.
+    guarded: list[Path] = field(default_factory=list)
+    # Whether the clips are rows of tables, on which --where has been tested.
+    has_columns: bool = False
+
+    def add(self, other: Findings) -> None:
+        self.errors += other.errors
+        self.advice += other.advice
+        self.notes += other.notes
+        self.markup = other.markup | self.markup
+        self.guarded += other.guarded
+        self.has_columns |= other.has_columns
+        for mine, theirs in ((self.left_out, other.left_out), (self.lists, other.lists)):
+            for heading, items in theirs.items():
+                mine[heading] += items
+
+
+def describe_findings(findings: Findings, limit: int) -> list[str]:
+    """Returns the report's lines, which may still hold control characters from names."""
+    # A note about one file can recur for thousands. They share the words before the colon.
+    kinds: dict[str, list[str]] = {}
+    for note in findings.notes:
+        kinds.setdefault(note.partition(": ")[0], []).append(note)
+    lines = [line for notes in kinds.values() for line in _cut_short(notes, limit)]
+    lines += [f"{heading}: {first_few(items, limit)}" for heading, items in findings.lists.items()]
+    if findings.markup:
+        shown = first_few([f"{text} at {where}" for text, where in findings.markup.items()], limit)
+        lines.append(f"Taken for markup, and removed wherever it stands: {shown}")
+    if findings.tags:
+        shown = first_few([f"{tag} at {where}" for tag, where in findings.tags.items()], limit)
+        rule = option("--replace", f"{next(iter(findings.tags))}=")
+        lines.append(
+            f"Words in brackets are kept as speech: {shown}. "
+            f"If they are not spoken, remove them: {rule}"
+        )
+    for cause, places in findings.left_out.items():
+        lines.append(f"Left out {len(places)} ({cause}):")
+        lines += _indented(places, limit)
+    return lines
+
+
+def note_oddities(text: str, where: str, findings: Findings) -> None:
+    """Warns of lost letters, and of words in brackets, which may not be spoken."""
+    if "\ufffd" in text:
+        findings.lists["An earlier conversion lost a letter (\ufffd)"].append(where)
+    for tag in _BRACKETED.findall(text):
+        findings.tags.setdefault(tag, where)
+
+
+def note_other_rates(clips: Sequence[Clip], findings: Findings) -> None:
+    if others := sum(clip.rate != RATE for clip in clips):
+        findings.notes.append(
+            f"Not at 16 kHz: {count(others, 'clip')}. This plugin resamples as it reads; "
+            "stock fairseq needs the copies that --convert writes."
+        )
 
 
 def describe_splits(splits: Mapping[str, Sequence[Clip]]) -> list[str]:
@@ -67,46 +149,6 @@ class Letters:
         return lines
 
 
-def note_oddities(text: str, where: str, findings: Findings) -> None:
-    """Warns of lost letters, and of words in brackets, which may not be spoken."""
-    if "\ufffd" in text:
-        findings.lists["An earlier conversion lost a letter (\ufffd)"].append(where)
-    for tag in _BRACKETED.findall(text):
-        findings.tags.setdefault(tag, where)
-
-
-def note_other_rates(clips: Sequence[Clip], findings: Findings) -> None:
-    if others := sum(clip.rate != RATE for clip in clips):
-        findings.notes.append(
-            f"Not at 16 kHz: {count(others, 'clip')}. This plugin resamples as it reads; "
-            "stock fairseq needs the copies that --convert writes."
-        )
-
-
-def describe_findings(findings: Findings, limit: int) -> list[str]:
-    """Returns the report's lines, which may still hold control characters from names."""
-    # A note about one file can recur for thousands. They share the words before the colon.
-    kinds: dict[str, list[str]] = {}
-    for note in findings.notes:
-        kinds.setdefault(note.partition(": ")[0], []).append(note)
-    lines = [line for notes in kinds.values() for line in _cut_short(notes, limit)]
-    lines += [f"{heading}: {first_few(items, limit)}" for heading, items in findings.lists.items()]
-    if findings.markup:
-        shown = first_few([f"{text} at {where}" for text, where in findings.markup.items()], limit)
-        lines.append(f"Taken for markup, and removed wherever it stands: {shown}")
-    if findings.tags:
-        shown = first_few([f"{tag} at {where}" for tag, where in findings.tags.items()], limit)
-        rule = option("--replace", f"{next(iter(findings.tags))}=")
-        lines.append(
-            f"Words in brackets are kept as speech: {shown}. "
-            f"If they are not spoken, remove them: {rule}"
-        )
-    for cause, places in findings.left_out.items():
-        lines.append(f"Left out {len(places)} ({cause}):")
-        lines += _indented(places, limit)
-    return lines
-
-
 def as_text(lines: Sequence[str]) -> str:
     """Joins lines. Control characters within them, as from a file's name, become escapes."""
     return "\n".join(map(printable, lines))
@@ -127,3 +169,46 @@ def _indented(items: Sequence[str], limit: int) -> list[str]:
 
 def _is_letter(symbol: str) -> bool:
     return symbol in "'\u200c\u200d" or unicodedata.category(symbol)[0] in "LM"
+
+
+def first_few(items: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
+    more = [f"and {len(items) - limit} more"] if len(items) > limit else []
+    return separator.join([*items[:limit], *more])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option(flag: str, value: str) -> str:
+    """As the user would type it into a shell."""
+    return f"{flag}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
+
+
+def in_parallel(
+    job: Callable[[Item], Result],
+    items: Iterable[Item],
+    total: int,
+    title: str,
+    threads: int,
+    ahead: int = 0,
+    batch: int = 1,
+) -> Iterator[Result | InputError]:
+    """The results in order. A thread takes `batch` items at once, for jobs that are very short."""
+
+    def attempt(item: Item) -> Result | InputError:
+        try:
+            return job(item)
+        except InputError as error:
+            return error.with_traceback(None)
+
+    rest = iter(items)
+    batches = iter(lambda: list(islice(rest, batch)), [])
+    with counting(title, total, " files", logged=True) as progress:
+        for results in map_ahead(lambda some: list(map(attempt, some)), batches, threads, ahead):
+            progress.update(len(results))
+            yield from results

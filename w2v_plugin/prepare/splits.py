@@ -3,17 +3,40 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
+import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
 
-from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip, Findings
-from w2v_plugin.prepare.options import SplitOptions
-from w2v_plugin.prepare.split_names import role_of
+import numpy as np
+
+from w2v_plugin.audio.resampling import resampled_length
+from w2v_plugin.corpus.names import ROLES, role_of
+from w2v_plugin.corpus.same_sound import find_same_sound
+from w2v_plugin.errors import InputError, printable
+from w2v_plugin.prepare import RATE, Clip, SplitOptions
+from w2v_plugin.prepare.report import Findings, count
 
 VALID_SHARE = 0.1
 # Validation runs many times in a training, and more clips than this add nothing to its score.
 MAX_VALID_CLIPS = 3000
+
+# A speaker with several roles gets the last: the scores stay those of the sources' own clips.
+_ROLES_BY_PRIORITY = ("train", "valid", "test")
+
+# The first of these that has a sound keeps it, so that a corpus's own test set stays whole.
+_KEEPING_ORDER = ("test", "valid", "train", "")
+
+_FILLER = ("manifest", "metadata", "data", "set", "split")
+# What follows the role in the name of a subset, and hardly in any other name.
+_SUBSET = re.compile(
+    r"[a-z]+\d*(_(clean|other|noisy|hard|easy|seen|unseen|small|medium|large|full|all|part"
+    r"|[a-z]{1,2}|[a-z]*\d+[a-z]*))*"
+)
+
+_COMMON_NAMES = ("data", "metadata", "manifest", "corpus", "list", "text", "transcripts", "wav")
 
 
 def make_splits(
@@ -113,3 +136,162 @@ def _choose_groups(sizes: Counter[str], wanted: float, seed: int) -> set[str]:
     if total < wanted / 2 and len(held) < len(order) - 1:
         held.add(min((key for key in order if key not in held), key=sizes.__getitem__))
     return held
+
+
+def merge_splits(
+    clips: Sequence[Clip], options: SplitOptions, findings: Findings
+) -> dict[str, list[Clip]]:
+    """`train_NAME` and `valid_NAME` for each corpus, and `train`, `valid` and `test` for all."""
+    corpora: dict[str, list[Clip]] = defaultdict(list)
+    for clip in clips:
+        role = role_of(clip.split or "train")
+        clip.split = role if role in ("train", "valid") else clip.split
+        corpora[clip.corpus].append(clip)
+    without_valid = {
+        name: own for name, own in corpora.items() if all(clip.split != "valid" for clip in own)
+    }
+    if not without_valid and (options.valid_share is not None or options.seed is not None):
+        raise InputError(
+            "every source has its own validation split, so --valid-share and --seed have nothing "
+            "to do. Drop them."
+        )
+    shared = set() if options.ignore_speakers else _unite_speakers(clips, findings)
+
+    for name, own in without_valid.items():
+        train = [clip for clip in own if clip.split == "train" and clip.speaker not in shared]
+        speakers = {clip.speaker for clip in train} - {""}
+        # One speaker's clips would have to be divided, or all be held out.
+        if len(train) > 1 and (len(speakers) != 1 or options.ignore_speakers):
+            _move_to_valid(train, options, findings, f" of {name}")
+    if all(clip.split != "valid" for clip in clips):
+        _move_to_valid([clip for clip in clips if clip.split == "train"], options, findings, "")
+
+    splits: dict[str, list[Clip]] = defaultdict(list)
+    for clip in clips:
+        splits[f"{clip.split}_{clip.corpus}"].append(clip)
+        if role := role_of(clip.split):
+            splits[role].append(clip)
+    if not options.ignore_speakers:
+        note_shared_speakers(splits, findings)
+    return in_order(splits)
+
+
+def _unite_speakers(clips: Sequence[Clip], findings: Findings) -> set[str]:
+    """Gives each speaker of several corpora one role. Returns these speakers."""
+    by_speaker: dict[str, list[Clip]] = defaultdict(list)
+    for clip in clips:
+        if clip.speaker and role_of(clip.split):
+            by_speaker[clip.speaker].append(clip)
+    shared = {name for name, own in by_speaker.items() if len({c.corpus for c in own}) > 1}
+    heading = (
+        "Moved, as the speaker is held out in another source "
+        "(if these are different people, add --separate-speakers)"
+    )
+    for name in sorted(shared):
+        role = max((role_of(clip.split) for clip in by_speaker[name]), key=_ROLES_BY_PRIORITY.index)
+        if moved := [clip for clip in by_speaker[name] if role_of(clip.split) != role]:
+            findings.lists[heading].append(f"{count(len(moved), 'clip')} of {name} to {role}")
+        for clip in moved:
+            clip.split = role
+    return shared
+
+
+def _move_to_valid(train: list[Clip], options: SplitOptions, findings: Findings, of: str) -> None:
+    for clip in hold_out(train, options, findings, of)[1] if train else []:
+        clip.split = "valid"
+
+
+def find_copies(splits: Mapping[str, Sequence[Clip]], findings: Findings) -> list[Clip]:
+    """Returns the clips to leave out because another split has their sound, and lists each.
+
+    Subsets of one role, such as `train_clean` and `train_other`, may share clips. The audio must
+    have been cut and written: parts and embedded recordings are then compared as any file is.
+    """
+    places = {id(clip): (clip, name) for name, members in splits.items() for clip in members}
+    clips, names = zip(*places.values(), strict=True)
+    rank = {name: _KEEPING_ORDER.index(role_of(name)) for name in splits}
+    ranks = np.array([rank[name] for name in names])
+    samples = np.array([resampled_length(clip.samples, clip.rate, RATE) for clip in clips])
+    originals: dict[int, int] = {}
+    for group in find_same_sound(lambda n: clips[n].audio, samples, ranks):
+        first = min(group, key=ranks.__getitem__)
+        originals |= {n: first for n in group if ranks[n] > ranks[first]}
+
+    def describe(n: int) -> str:
+        copy, original = clips[n], clips[originals[n]]
+        remark = ", with another text" * (copy.text != original.text)
+        return f"{copy.where} ({names[n]}) is {original.where} ({names[originals[n]]}){remark}"
+
+    training = np.flatnonzero(ranks == _KEEPING_ORDER.index("train")).tolist()
+    if training and all(n in originals for n in training):
+        raise InputError(
+            "nothing was written, because every training clip has the sound of a held-out one: "
+            f"{printable(describe(training[0]))}. Check the audio's paths, or add other recordings."
+        )
+    for n in sorted(originals):
+        findings.left_out["the same sound is in another split"].append(describe(n))
+    return [clips[n] for n in originals]
+
+
+@lru_cache(maxsize=1024)
+def split_name(written: str) -> str:
+    """A name fit for a file and for Hydra: `Dev` is `valid`, `dev-other` is `dev_other`."""
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", written).lower())
+    name = "_".join([word for word in words if word not in _FILLER] or words)
+    return ROLES.get(name, name)
+
+
+def splits_of_folders(names: Sequence[str]) -> dict[str, str]:
+    """The splits among folders that lie side by side.
+
+    `Dev Team` and `test-tones` only start like one. A name with more words counts if the words are
+    those of subsets, or if a folder for training lies beside it.
+    """
+    found = {name: split for name in names if role_of(split := split_name(name))}
+    # Training data ends up in `train` either way, so those names need no proof.
+    has_train = any(
+        role_of(split) == "train" and (" " not in name or _SUBSET.fullmatch(split))
+        for name, split in found.items()
+    )
+    return {name: split for name, split in found.items() if has_train or _SUBSET.fullmatch(split)}
+
+
+def split_of_folder(name: str) -> str:
+    return splits_of_folders([name]).get(name, "")
+
+
+def without_shard_number(stem: str) -> str:
+    """The hub names its files like `train-00000-of-00002`."""
+    return re.sub(r"[-_.]\d+-of-\d+.*|[-_.]\d{4,}$", "", stem)
+
+
+def split_of_file(stem: str) -> str:
+    """The split that a file is named after. The corpus's name may come first: `an4_train`."""
+    name = split_name(stem)
+    return name if role_of(name) else ROLES.get(name.rpartition("_")[2], "")
+
+
+def name_sources(paths: Sequence[Path]) -> list[tuple[str, str]]:
+    """Each source's corpus and split. `a/train.csv` and `a/dev.csv` are two splits of `a`."""
+    homes, splits = [], []
+    for path in map(Path.absolute, paths):
+        stem = without_shard_number(path.stem) if path.suffix == ".parquet" else path.stem
+        split = split_of_folder(path.name) if path.is_dir() else split_of_file(stem)
+        own = path if path.is_dir() else path.parent / stem
+        if part := next((name for name in path.parts if name.startswith("split=")), None):
+            # Partitioned Parquet has the split's folder above others: split=dev/language=deu_Latn.
+            folder = path if path.is_dir() else path.parent
+            split, own = split_name(part), Path(*(name for name in folder.parts if name != part))
+        elif split:
+            prefix = split_name(own.name).rpartition("_")[0]
+            own = path.parent / prefix if not role_of(split_name(own.name)) else path.parent
+        homes.append(own.resolve())
+        splits.append(split)
+    names: dict[Path, str] = {}
+    for home in dict.fromkeys(homes):
+        words = [split_name(part) for part in home.parts[::-1]]
+        first, *others = [w for w in words if w and w not in _COMMON_NAMES] or ["corpus"]
+        longer = [f"{other}_{first}" for other in others[:1] if not other.isdecimal()]
+        options = (first, *longer, *(f"{first}_{n}" for n in range(2, len(paths) + 2)))
+        names[home] = next(name for name in options if name not in names.values())
+    return [(names[home], split) for home, split in zip(homes, splits, strict=True)]

@@ -1,23 +1,54 @@
-"""Reads a Kaldi data folder: wav.scp and text, and the optional files that go with them."""
+"""Reads the file and the channel out of a command in wav.scp. The command is never run.
+
+Only commands that decode one whole file, and perhaps pick a channel or change the rate, are known.
+Any other option might cut or alter the sound, so that the file would no longer fit its text."""
 
 from __future__ import annotations
 
+import os
+import re
+import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip, NamedChannel, Span, Timing
-from w2v_plugin.prepare.layouts.kaldi_commands import Command, read_command
-from w2v_plugin.prepare.layouts.layout import Layout
-from w2v_plugin.prepare.locate import follow_paths
-from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.times import parse_span
-from w2v_plugin.prepare.tree import Folder
+from w2v_plugin.prepare import Clip, NamedChannel, Span, TimeFormat
+from w2v_plugin.prepare.audio_index import Folder
+from w2v_plugin.prepare.segments import parse_span
+from w2v_plugin.prepare.source import CorpusSource, follow_paths
 
 # Id -> (file and line, the rest of the line).
 Entries = dict[str, tuple[str, str]]
 
+# Each word of the command ends in a line break, which no word can hold.
+_FILE = r"(?P<path>[^-\n][^\n]*) "
+_SOX_OPTION = r"(?:-[tbe] [\w-]+ |-r [\d.k]+ |-[RDGLBqs2] |-V\d? |--no-dither )"
+_FFMPEG_QUIET = r"(?:-(?:v|loglevel|threads) \w+ |-(?:y|nostdin|hide_banner|nostats|vn) )"
+_PROGRAMS = {
+    "sph2pipe": rf"(?:-f (?:wav|rif) |-p |-c (?P<from1>[12]) )*{_FILE}",
+    "flac": rf"(?:-[cds]+ |--(?:decode|stdout|silent) )+{_FILE}",
+    "cat": _FILE,
+    "sox": rf"(?:-t (?:wav|flac|mp3|ogg|sph) |-[RDGq] |-V\d? )*{_FILE}"
+    rf"(?:{_SOX_OPTION}|(?P<mix>-c 1 ))*- "
+    r"(?:rate (?:-[qlmhv] )?[\d.k]+ |dither |remix (?P<from1>[1-9]\d*) "
+    r"|(?P<mix2>channels 1 |remix (?:-|1,2|1-2) ))*",
+    "ffmpeg": rf"{_FFMPEG_QUIET}*-i {_FILE}"
+    rf"(?:{_FFMPEG_QUIET}|-(?:ar|ab|f) \w+ |-(?:acodec|c:a) pcm_\w+ |(?P<mix>-ac 1 )"
+    r"|-map_channel 0\.0\.(?P<from0>\d+) "
+    r"|-(?:af|filter:a) pan=(?:mono|1c)\|(?:c0|FC)=(?:c(?P<pan>\d+)|F(?P<side>[LR])) )*"
+    r"(?:-|pipe:1?|/dev/stdout) ",
+}
+_PATTERNS = {name: re.compile(form.replace(" ", r"\n")) for name, form in _PROGRAMS.items()}
+_PICKS = re.compile(r"^(?:remix|-map_channel|-af|-filter:a)$", re.MULTILINE)
 
-def read_kaldi(source: Source, folder: Folder) -> list[Clip] | None:
+
+class WavEntry(NamedTuple):
+    path: str
+    channel: int | None = None  # from 0
+    mixes: bool = False
+
+
+def read_kaldi(source: CorpusSource, folder: Folder) -> list[Clip] | None:
     def read(name: str) -> Entries:
         return read_entries(source, folder.path / name) if name in folder.files else {}
 
@@ -32,11 +63,11 @@ def read_kaldi(source: Source, folder: Folder) -> list[Clip] | None:
     files = {
         key: read_command(rest, where)
         if "|" in (rest[:1], rest[-1:])
-        else Command(rest.strip("\"'"))
+        else WavEntry(rest.strip("\"'"))
         for key, (where, rest) in recordings.items()
     }
     sides = {key: _side(*entry) for key, entry in read("reco2file_and_channel").items()}
-    timing = Timing(str(folder.path / "segments"))
+    timing = TimeFormat(str(folder.path / "segments"))
 
     for key, (where, _) in (segments or recordings).items():
         if key not in texts:
@@ -45,7 +76,7 @@ def read_kaldi(source: Source, folder: Folder) -> list[Clip] | None:
     for key, (where, text) in texts.items():
         try:
             recording, span, channel = _segment(key, segments) if segments else (key, None, None)
-            if not (file := files.get(recording, Command(""))).path:
+            if not (file := files.get(recording, WavEntry(""))).path:
                 raise InputError(f"wav.scp has no path for {recording!r}. Add its line.")
         except InputError as error:
             findings.errors.append(f"{where}: {error}")
@@ -63,7 +94,7 @@ def read_kaldi(source: Source, folder: Folder) -> list[Clip] | None:
     return clips
 
 
-def read_entries(source: Source, path: Path) -> Entries:
+def read_entries(source: CorpusSource, path: Path) -> Entries:
     """The lines of a file in Kaldi's form, `ID rest`, which LibriSpeech's transcripts share."""
     entries: Entries = {}
     for number, line in enumerate(source.text(path).split("\n"), 1):
@@ -100,4 +131,25 @@ def _segment(key: str, segments: Entries) -> tuple[str, Span | None, str | None]
     )
 
 
-LAYOUT = Layout("kaldi", "a Kaldi folder", read_kaldi, "branch", ("audio_root", "audio_files"))
+def read_command(line: str, where: str) -> WavEntry:
+    try:
+        program, *words = shlex.split(line.removesuffix("|"))
+    except ValueError:
+        program, words = "", []
+    pattern, arguments = _PATTERNS.get(os.path.basename(program)), "\n".join([*words, ""])
+    match = pattern.fullmatch(arguments) if pattern else None
+    if not match or len(_PICKS.findall(arguments)) > 1:
+        raise InputError(
+            f"{where}: this is a piped command that does more than decode one file or one of its "
+            "channels, and commands are never run. Write its output to a file, and put that "
+            "file's path in wav.scp."
+        )
+    found = {name: value for name, value in match.groupdict().items() if value}
+    channel = None
+    if "from1" in found:
+        channel = int(found["from1"]) - 1
+    elif "side" in found:
+        channel = "LR".index(found["side"])
+    elif number := found.get("from0") or found.get("pan"):
+        channel = int(number)
+    return WavEntry(found["path"], channel, "mix" in found or "mix2" in found)

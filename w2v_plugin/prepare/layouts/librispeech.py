@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 
-from w2v_plugin.prepare.clips import Clip
+from w2v_plugin.prepare import Clip
+from w2v_plugin.prepare.audio_index import Folder
 from w2v_plugin.prepare.layouts.kaldi import read_entries
-from w2v_plugin.prepare.layouts.layout import Layout
 from w2v_plugin.prepare.layouts.pairs import audio_by_stem
-from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.tree import Folder
+from w2v_plugin.prepare.source import CorpusSource
 
 
-def read_chapter(source: Source, folder: Folder) -> list[Clip] | None:
+def read_chapter(source: CorpusSource, folder: Folder) -> list[Clip] | None:
     listings = [name for name in folder.files if name.endswith(".trans.txt")]
     if source.is_file or not listings:
         return None
@@ -27,6 +26,3 @@ def read_chapter(source: Source, folder: Folder) -> list[Clip] | None:
     for name in audio.values():
         source.findings.left_out["no transcript"].append(str(folder.path / name))
     return clips
-
-
-LAYOUT = Layout("librispeech", "a LibriSpeech tree", read_chapter, "folder", ("audio_files",))

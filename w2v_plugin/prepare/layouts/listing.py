@@ -10,21 +10,22 @@ from pathlib import Path
 
 from w2v_plugin.audio.reading import AUDIO_SUFFIXES
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip
-from w2v_plugin.prepare.columns import NotATable, NoTextColumn, find_columns, is_prose, parse_table
-from w2v_plugin.prepare.layouts import id_lines
-from w2v_plugin.prepare.layouts.by_name import NORMALISED, list_unused_audio
+from w2v_plugin.prepare import Clip
+from w2v_plugin.prepare.audio_index import Folder, Wanted, choosing, suffix_of
 from w2v_plugin.prepare.layouts.kaldi import read_entries
-from w2v_plugin.prepare.layouts.layout import COLUMN_OPTIONS, SEARCH_OPTIONS, Layout
-from w2v_plugin.prepare.layouts.table import table_text
-from w2v_plugin.prepare.layouts.transcript_file import has_time_cells
-from w2v_plugin.prepare.locate import adopt
-from w2v_plugin.prepare.matching import Wanted
-from w2v_plugin.prepare.records import read_records
-from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, TABLE_SUFFIXES, Source
-from w2v_plugin.prepare.split_names import split_of_file
-from w2v_plugin.prepare.time_columns import find_time_columns
-from w2v_plugin.prepare.tree import Folder, choosing, suffix_of
+from w2v_plugin.prepare.layouts.pairs import has_time_cells
+from w2v_plugin.prepare.layouts.table import find_time_columns, read_records, table_text
+from w2v_plugin.prepare.source import (
+    ANNOTATION_SUFFIXES,
+    COLUMN_OPTIONS,
+    NORMALISED,
+    TABLE_SUFFIXES,
+    CorpusSource,
+    adopt,
+    list_unused_audio,
+)
+from w2v_plugin.prepare.splits import split_of_file
+from w2v_plugin.prepare.tables import NotATable, NoTextColumn, find_columns, is_prose, parse_table
 from w2v_plugin.text.files import NotText
 
 _SUFFIXES = (*TABLE_SUFFIXES, "", ".txt", ".text", ".trn", ".trans", ".transcription", ".data")
@@ -34,6 +35,23 @@ _ABOUT_OTHERS = re.compile(
     r"segments|^(utt|spk|reco)2|phone|^(utt_?spk|handles|readme|licen[cs]e|copying)$", re.IGNORECASE
 )
 
+_Form = re.Pattern[str]
+# The first of those that fit most lines is taken.
+_FORMS = [
+    re.compile(form)
+    for form in (
+        r'\(\s*(?P<id>\S+)\s+"(?P<text>.*)"\s*\)',  # Festival
+        r"(?P<id>[^\t]+?) *(?:\t(?P<text>.*))?",
+        r"(?P<id>[^|]+?)\s*\|(?P<text>.*)",
+        r"(?P<id>[^\s:,;]+)\s*(?:::?|[,;])(?P<text>.*)",
+        r"(?P<id>\S+)(?:\s+(?P<text>.*))?",  # Kaldi
+        r"(?:<s>)?(?P<text>.*?)(?:</s>)?\s*\((?P<id>[^()\s]+)\)",  # Sphinx and sclite
+    )
+]
+_LINES_TRIED = 1000
+_LONGEST_LINE = 10_000
+_WORD = re.compile(r'[^\s,;|"()]+')
+
 
 @dataclass
 class _Listing:
@@ -41,7 +59,7 @@ class _Listing:
     split: str
     clips: list[Clip]
     # The view of the source that read it, so that the faults of an unused file do not count.
-    source: Source
+    source: CorpusSource
 
     def rank(self) -> tuple[bool, ...]:
         sample = self.clips[:100]
@@ -49,7 +67,7 @@ class _Listing:
         return has_prose, *_rank_of_name(self.path)
 
 
-def read_listings(source: Source, top: Folder) -> list[Clip] | None:
+def read_listings(source: CorpusSource, top: Folder) -> list[Clip] | None:
     # An STM line starts with a recording's name too, but its times are no text.
     is_annotation = source.is_file and suffix_of(source.path.name) in ANNOTATION_SUFFIXES
     if is_annotation or not source.audio.recordings:
@@ -115,16 +133,16 @@ def _lists_audio(path: Path, clips: Sequence[Clip]) -> bool:
     return named > 0 and 2 * named >= min(lines, len(stems))
 
 
-def _read(source: Source, path: Path) -> list[Clip]:
+def _read(source: CorpusSource, path: Path) -> list[Clip]:
     text = table_text(source, path)
-    sample = id_lines.sample(text)
+    sample = _sample_lines(text)
     wants_columns = any(getattr(source.options, name) for name in COLUMN_OPTIONS)
-    form = id_lines.recognise(source, sample)
-    if form and not wants_columns and not id_lines.is_table(source, sample, path):
-        return id_lines.read(source, path, text, form)
+    form = _line_form(source, sample)
+    if form and not wants_columns and not _has_cells(source, sample, path):
+        return _read_id_lines(source, path, text, form)
     is_table = suffix_of(path.name) in TABLE_SUFFIXES or has_time_cells(sample)
     has_recording = is_table and source.audio.knows(path.stem)
-    if not (form or has_recording or id_lines.mention_audio(source, sample)):
+    if not (form or has_recording or _mentions_audio(source, sample)):
         return []
     table = parse_table(text, path, source.options)
     audio = None
@@ -144,7 +162,7 @@ def _read(source: Source, path: Path) -> list[Clip]:
     return list(read_records(source, table, columns).values())
 
 
-def _find_audio(source: Source, listings: list[_Listing]) -> None:
+def _find_audio(source: CorpusSource, listings: list[_Listing]) -> None:
     # All at once, so that a recording goes to the listing that is nearest to it. Versions of one
     # listing lie in one folder, and are equally near.
     wanted = [
@@ -171,7 +189,7 @@ def _find_audio(source: Source, listings: list[_Listing]) -> None:
         listing.clips = kept
 
 
-def _choose(source: Source, listings: list[_Listing]) -> list[_Listing]:
+def _choose(source: CorpusSource, listings: list[_Listing]) -> list[_Listing]:
     """The best listing of each recording. Two that are as good are the user's to choose from."""
     ranks = {listing.path: listing.rank() for listing in listings}
     has_prose = any(rank[0] for rank in ranks.values())
@@ -198,7 +216,7 @@ def _choose(source: Source, listings: list[_Listing]) -> list[_Listing]:
     return [listing for listing in listings if listing.path not in skipped]
 
 
-def _add_speakers(source: Source, path: Path, clips: list[Clip]) -> None:
+def _add_speakers(source: CorpusSource, path: Path, clips: list[Clip]) -> None:
     speakers = read_entries(source, path)
     for clip in clips:
         clip.speaker = speakers.get(clip.audio, ("", clip.speaker))[1]
@@ -214,10 +232,58 @@ def _split_of(path: Path) -> str:
     return split_of_file(_ABOUT_TEXT.sub("", path.stem))
 
 
-LAYOUT = Layout(
-    "listing",
-    "a list of ids and texts",
-    read_listings,
-    "source",
-    (*COLUMN_OPTIONS, *SEARCH_OPTIONS),
-)
+def _sample_lines(text: str) -> list[str]:
+    """Lines from all over the text, in which to look for ids."""
+    lines = [line for line in map(str.strip, text.splitlines()) if line]
+    return [line[:_LONGEST_LINE] for line in lines[:: len(lines) // _LINES_TRIED + 1]]
+
+
+def _line_form(source: CorpusSource, lines: list[str]) -> _Form | None:
+    def hits(form: _Form) -> int:
+        matches = filter(None, map(form.fullmatch, lines))
+        return sum(bool(m["text"]) and source.audio.knows(m["id"]) for m in matches)
+
+    counts = {form: hits(form) for form in _FORMS}
+    best = max(counts, key=counts.__getitem__)
+    return best if _is_enough(source, counts[best], lines) else None
+
+
+def _mentions_audio(source: CorpusSource, lines: list[str]) -> bool:
+    """Whether the file has ids in some other column than the first."""
+    hits = sum(any(map(source.audio.knows, _WORD.findall(line))) for line in lines)
+    return _is_enough(source, hits, lines)
+
+
+def _is_enough(source: CorpusSource, hits: int, lines: list[str]) -> bool:
+    # People often download the audio of one part, and the texts of all.
+    is_sampled = 2 * len(lines) > _LINES_TRIED
+    return hits > 0 and (is_sampled or 2 * hits >= min(len(lines), len(source.audio.recordings)))
+
+
+def _has_cells(source: CorpusSource, lines: list[str], path: Path) -> bool:
+    """Whether the lines that start with an id go on with cells, and not with a text alone."""
+    rows = [line for line in lines if (word := _WORD.search(line)) and source.audio.knows(word[0])]
+    rows = rows or lines
+    marks, fewest = ("\t,;|", 1) if suffix_of(path.name) in TABLE_SUFFIXES else ("\t|", 2)
+    return any(2 * sum(row.count(mark) >= fewest for row in rows) > len(rows) for mark in marks)
+
+
+def _read_id_lines(source: CorpusSource, path: Path, text: str, form: _Form) -> list[Clip]:
+    clips = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        where = f"{path}:{number}"
+        match = form.fullmatch(line)
+        if not line or (match and source.audio.knows(match["id"])):
+            pass
+        elif (other := _FORMS[4].fullmatch(line)) and source.audio.knows(other["id"]):
+            match = other  # a space where the others have a tab
+        elif line.startswith(("#", ";;")) or (number == 1 and not re.search(r"\d", line)):
+            source.findings.lists["Taken for a heading or comment, and skipped"].append(where)
+            continue
+        elif not match:
+            source.findings.errors.append(
+                f"{where}: the line does not give an id and a text as the others do. Correct it."
+            )
+        if match:
+            clips.append(Clip(match["id"], (match["text"] or "").strip(), where))
+    return clips

@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
+from pathlib import Path
 
 from w2v_plugin.audio.locate import is_audio
-from w2v_plugin.prepare.clips import Clip
-from w2v_plugin.prepare.layouts.layout import Layout
-from w2v_plugin.prepare.layouts.transcript_file import read_transcript
-from w2v_plugin.prepare.matching import LOSSLESS
-from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.tree import Folder, fits, suffix_of
+from w2v_plugin.audio.reading import read_header
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare import Clip, TimeFormat
+from w2v_plugin.prepare.audio_index import LOSSLESS, Folder, fits, suffix_of
+from w2v_plugin.prepare.segments import is_time, parse_span
+from w2v_plugin.prepare.source import CorpusSource, OtherLayout
+
+# Audacity's labels, TIMIT's sample numbers, and `[0:01.0 --> 0:02.5] words`.
+_TIMED = re.compile(
+    r"\s*\[?(\d[\d:.,]*)(?:\s*(?:-->|-)\s*|,?\s+|,(?=\d+\.\d+\]))(\d[\d:.,]*)\]?(?:\s+(.*))?"
+)
+# Audacity puts a label's frequencies on a line of their own.
+_FREQUENCIES = "\\\t"
+# Over a minute of speech. Subtitles cut such a recording, and a plain transcript cannot.
+_LONG_TEXT = 1000
+# THCHS-30 follows the words with a line of pinyin and one of phones.
+_PINYIN = re.compile(r".+\n([a-z]+\d )+[a-z]+\d *\n")
+_SHORTEST_SAMPLES = 2000
+_TIMIT_SPEAKER = re.compile(r"[FM][A-Z]{2,3}\d", re.IGNORECASE)
 
 
-def read_pairs(source: Source, folder: Folder) -> list[Clip] | None:
+def read_pairs(source: CorpusSource, folder: Folder) -> list[Clip] | None:
     if source.is_file:
         return None
     texts = {_stem(path.name): path for path in source.files(folder, (".txt",))}
@@ -32,7 +47,7 @@ def read_pairs(source: Source, folder: Folder) -> list[Clip] | None:
     return clips or None
 
 
-def audio_by_stem(source: Source, folder: Folder) -> dict[str, str]:
+def audio_by_stem(source: CorpusSource, folder: Folder) -> dict[str, str]:
     """Of a recording's copies in several formats, takes a lossless one if possible."""
     groups: dict[str, list[str]] = {}
     pattern = source.options.audio_files
@@ -50,10 +65,74 @@ def _stem(name: str) -> str:
     return unicodedata.normalize("NFC", name.rpartition(".")[0])
 
 
-LAYOUT = Layout(
-    "pairs",
-    "audio files with .txt files",
-    read_pairs,
-    "folder",
-    ("audio_files", "text_files", "time_unit"),
-)
+def read_transcript(source: CorpusSource, path: Path, audio: str) -> list[Clip]:
+    text = source.text(path)
+    if len(text) > _LONG_TEXT and not source.options.layout and source.is_annotated:
+        raise OtherLayout
+    if _TIMED.match(text) and (timed := _read_timed(source, path, audio, text)) is not None:
+        return timed
+    if "\t" in text and not source.options.layout and has_time_cells(text.splitlines()):
+        raise OtherLayout
+    if path.suffix == ".trn" and _PINYIN.match(text):
+        text = text.partition("\n")[0]
+    return [Clip(audio, text, str(path))]
+
+
+def has_time_cells(lines: list[str]) -> bool:
+    """Whether this is a table of times, as ELAN exports with the ending `.txt`."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    return 0 < len(rows) <= 2 * sum(sum(map(is_time, cells)) > 1 for cells in rows)
+
+
+def _read_timed(source: CorpusSource, path: Path, audio: str, text: str) -> list[Clip] | None:
+    lines = {
+        number: _TIMED.fullmatch(line.rstrip())
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip() and not line.startswith(_FREQUENCIES)
+    }
+    timed = {n: m for n, m in lines.items() if m and is_time(m[1]) and is_time(m[2])}
+    if len(timed) <= len(lines) / 2:
+        return None
+    unit = source.options.time_unit
+    cells = [cell for match in timed.values() for cell in match.group(1, 2)]
+    is_whole = all(map(str.isdecimal, cells))
+    if unit is None:
+        if is_whole and len(lines) == 1:
+            return _read_sample_numbers(path, audio, *timed.values())
+        # Spoken numbers can start a line too, but not with tabs, arrows or microseconds.
+        has_form = re.search(r"\t|-->|\d[.,]\d{6}|\]", text) or (len(lines) > 1 and not is_whole)
+        if not has_form and not (is_whole and max(map(int, cells)) > _SHORTEST_SAMPLES):
+            return None
+    timing = TimeFormat(str(path), unit or ("" if is_whole else "s"))
+    clips = []
+    for number in lines:
+        where = f"{path}:{number}"
+        try:
+            if number not in timed:
+                raise InputError("the line lacks the start and end that the others have. Add them.")
+            start, end, words = timed[number].groups("")
+            # Cells between the times and the words start with the speaker.
+            *cells, words = words.split("\t")
+            span = parse_span(start, end) if words.strip() else None
+            clips.append(Clip(audio, words, where, "".join(cells[:1]), span=span, timing=timing))
+        except InputError as error:
+            source.findings.errors.append(f"{where}: {error}")
+    return clips
+
+
+def _read_sample_numbers(path: Path, audio: str, line: re.Match[str]) -> list[Clip] | None:
+    """`0 46797 She had your dark suit`. The recording's length tells it from spoken numbers."""
+    start, end = int(line[1]), int(line[2])
+    if end - start < _SHORTEST_SAMPLES:
+        return None
+    try:
+        samples = read_header(audio).samples
+    except InputError:
+        return None  # named with the other broken clips
+    if not 0.5 * samples < end < 1.1 * samples:
+        return None
+    folder = os.path.basename(os.path.dirname(audio))
+    clip = Clip(audio, line[3] or "", str(path), folder if _TIMIT_SPEAKER.fullmatch(folder) else "")
+    if end - start < 0.9 * samples:
+        clip.span, clip.timing = (start, min(end, samples)), TimeFormat(str(path), "samples")
+    return [clip]

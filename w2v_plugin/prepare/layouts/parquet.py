@@ -4,28 +4,44 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from w2v_plugin.audio.reading import read_header
+from w2v_plugin.corpus.names import role_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip, Embedded, first_few
-from w2v_plugin.prepare.columns import Table, chosen_column, find_columns
-from w2v_plugin.prepare.embedded import open_parquet, stream_cells
-from w2v_plugin.prepare.layouts.layout import COLUMN_OPTIONS, SEARCH_OPTIONS, Layout
-from w2v_plugin.prepare.locate import follow_paths
-from w2v_plugin.prepare.partitions import above_partitions, choose_folders, partition_columns
-from w2v_plugin.prepare.progress import in_parallel
-from w2v_plugin.prepare.records import read_records
-from w2v_plugin.prepare.rows import cell_text
-from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.split_names import role_of, split_name, split_of_file, without_shard_number
-from w2v_plugin.prepare.tree import Folder
+from w2v_plugin.prepare import Clip, Embedded
+from w2v_plugin.prepare.audio_index import Folder
+from w2v_plugin.prepare.layouts.table import read_records
+from w2v_plugin.prepare.report import first_few, in_parallel, option
+from w2v_plugin.prepare.source import CorpusSource, follow_paths
+from w2v_plugin.prepare.splits import split_name, split_of_file, without_shard_number
+from w2v_plugin.prepare.tables import (
+    NAMES,
+    Table,
+    Where,
+    cell_text,
+    chosen_column,
+    find_columns,
+    name_key,
+    open_parquet,
+    stream_cells,
+)
 
 _BYTE_LIST = re.compile(r"(large_)?list<\w+: u?int8( not null)?>")
 
+_PARTITION = re.compile(r"\w+=.*")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_SPLITS = {name_key(name) for name in NAMES["split"].split()}
+# The folders of these columns are parts of one whole. Others, such as those of `language` and
+# `version`, hold different things or the same clips again.
+_PARTS = {"corpus", *_SPLITS, *map(name_key, NAMES["speaker"].split())}
 
-def read_parquet(source: Source, top: Folder) -> list[Clip] | None:
+
+def read_parquet(source: CorpusSource, top: Folder) -> list[Clip] | None:
     files = {
         path: split_of_file(without_shard_number(path.stem)) or folder.split
         for folder in source.folders()
@@ -50,7 +66,7 @@ def read_parquet(source: Source, top: Folder) -> list[Clip] | None:
     return clips
 
 
-def _refuse_several_subsets(source: Source, folders: list[Path]) -> None:
+def _refuse_several_subsets(source: CorpusSource, folders: list[Path]) -> None:
     """A repository's subsets are other languages, or the same clips again."""
     subsets: dict[Path, None] = {}
     for folder in dict.fromkeys(above_partitions(source, folder) for folder in folders):
@@ -67,7 +83,7 @@ def _refuse_several_subsets(source: Source, folders: list[Path]) -> None:
         )
 
 
-def _read_file(source: Source, path: Path, split: str) -> list[Clip]:
+def _read_file(source: CorpusSource, path: Path, split: str) -> list[Clip]:
     table, kinds = _read_table(path, partition_columns(source, path.parent))
     if source.options.audio_column is not None:
         columns = chosen_column(table, "--audio-column", source.options.audio_column)
@@ -99,7 +115,7 @@ def _read_file(source: Source, path: Path, split: str) -> list[Clip]:
 
 
 def _measure(
-    source: Source, place: Embedded, rows: dict[int, Clip], names: list[str], split: str
+    source: CorpusSource, place: Embedded, rows: dict[int, Clip], names: list[str], split: str
 ) -> list[Clip]:
     """Reads the headers now, while the file is at hand."""
 
@@ -166,6 +182,53 @@ def _members(kind: Any) -> set[str]:
     return {field.name for field in kind} if str(kind).startswith("struct") else set()
 
 
-LAYOUT = Layout(
-    "parquet", "Parquet files", read_parquet, "source", (*COLUMN_OPTIONS, *SEARCH_OPTIONS)
-)
+def partition_columns(source: CorpusSource, folder: Path) -> dict[str, str]:
+    """The columns that `folder` and those above it give its files.
+
+    A source that is one split is divided anew, as in every layout, so its own split is left out.
+    """
+    below = len(folder.relative_to(source.top).parts)
+    names = takewhile(_PARTITION.fullmatch, reversed(Path(os.path.abspath(folder)).parts))
+    columns = {}
+    for level, name in enumerate(names):
+        column, _, value = name.partition("=")
+        if level < below or name_key(column) not in _SPLITS:
+            columns[column] = "" if value == _NO_VALUE else unquote(value)
+    return dict(reversed(columns.items()))
+
+
+def above_partitions(source: CorpusSource, folder: Path) -> Path:
+    """The folder of the whole that `folder` is a part of, within the source."""
+    while folder != source.top and _PARTITION.fullmatch(folder.name):
+        folder = folder.parent
+    return folder
+
+
+def choose_folders(source: CorpusSource, folders: Sequence[Path]) -> set[Path]:
+    """The folders that --where lets in. Refuses several languages that the user did not choose."""
+    conditions = source.options.where
+    chosen: set[Path] = set()
+    values: dict[str, dict[str, None]] = {}
+    for folder in folders:
+        columns = partition_columns(source, folder)
+        cells = {name_key(column): value for column, value in columns.items()}
+        where = Where([one for one in conditions if name_key(one.column) in cells])
+        if cause := where.fails({column: cells[name_key(column)] for column in where.columns}):
+            source.findings.lists[f"Not read ({cause})"].append(str(folder))
+            continue
+        chosen.add(folder)
+        for column, value in columns.items():
+            values.setdefault(column, {})[value] = None
+    if not chosen:
+        raise InputError(
+            f"--where fits none of the folders {first_few(list(map(str, folders)))}. Correct it."
+        )
+    may_differ = _PARTS | {name_key(condition.column) for condition in conditions}
+    for column, found in values.items():
+        if len(found) > 1 and name_key(column) not in may_differ:
+            choices = [option("--where", f"{column}={value}") for value in found]
+            raise InputError(
+                f"{source.path} holds Parquet files of more than one {column}. Name each that "
+                f"you mean: {first_few(choices, 8, ' ')}"
+            )
+    return chosen

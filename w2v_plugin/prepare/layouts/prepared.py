@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 
+from w2v_plugin.corpus.names import role_of
 from w2v_plugin.corpus.own_audio import find_move
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip
-from w2v_plugin.prepare.layouts.layout import Layout
+from w2v_plugin.prepare import Clip
+from w2v_plugin.prepare.audio_index import Folder
 from w2v_plugin.prepare.output import DICTIONARY
-from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.split_names import role_of, split_name
-from w2v_plugin.prepare.tree import Folder
+from w2v_plugin.prepare.source import CorpusSource
+from w2v_plugin.prepare.splits import split_name
 from w2v_plugin.text.files import decode
 
 
-def read_prepared(source: Source, top: Folder) -> list[Clip] | None:
+def read_prepared(source: CorpusSource, top: Folder) -> list[Clip] | None:
     names = [name[:-4] for name in top.files if name.endswith(".ltr")]
     if DICTIONARY not in top.files or not names:
         return None
@@ -42,6 +42,3 @@ def read_prepared(source: Source, top: Folder) -> list[Clip] | None:
             clips.setdefault((audio, text, role_of(name) or name), clip)
         source.findings.guarded.append(manifest)
     return list(clips.values())
-
-
-LAYOUT = Layout("prepared", "a prepared data folder", read_prepared, "source", ())

@@ -3,22 +3,77 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from w2v_plugin.audio.locate import is_audio
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip, first_few
-from w2v_plugin.prepare.columns import NotATable, find_columns, parse_table
-from w2v_plugin.prepare.layouts.layout import COLUMN_OPTIONS, SEARCH_OPTIONS, Layout
-from w2v_plugin.prepare.locate import follow_paths
-from w2v_plugin.prepare.records import read_records
-from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, TABLE_SUFFIXES, Source
-from w2v_plugin.prepare.split_names import split_of_file, splits_of_folders
-from w2v_plugin.prepare.tree import Folder, suffix_of
+from w2v_plugin.prepare import Clip, NamedChannel, SourceOptions, Span, TimeFormat
+from w2v_plugin.prepare.audio_index import Folder, suffix_of
+from w2v_plugin.prepare.report import first_few
+from w2v_plugin.prepare.segments import is_time, parse_span, parse_time, unit_of
+from w2v_plugin.prepare.source import (
+    ANNOTATION_SUFFIXES,
+    TABLE_SUFFIXES,
+    CorpusSource,
+    follow_paths,
+)
+from w2v_plugin.prepare.splits import split_name, split_of_file, splits_of_folders
+from w2v_plugin.prepare.tables import (
+    NotATable,
+    Table,
+    Where,
+    chosen_column,
+    find_columns,
+    name_key,
+    parse_table,
+)
 from w2v_plugin.text.files import NotText
 
+# What a spreadsheet puts in place of a cell that it took for a formula.
+_FORMULA_ERROR = re.compile(r"#(NAME\?|REF!|VALUE!|N/A|DIV/0!)")
 
-def read_tables(source: Source, folder: Folder) -> list[Clip] | None:
+_CHANNEL_COLUMNS = (
+    "channel",
+    "chan",
+    "channelid",
+    "channelindex",
+    "channelidx",
+    "channelnumber",
+    "channelselector",
+    "audiochannel",
+)
+# Tables with one of these columns count from 0, as lhotse and NeMo do.
+_FROM_ZERO = ("channelindex", "channelidx", "channelselector", "recordingid")
+
+_TIME_ROLES = {
+    "start": "start|begin|beginning|offset|onset|from|tmin|xmin|in",
+    "end": "end|stop|to|tmax|xmax|out|finish",
+    "duration": "duration|dur|length|len",
+}
+_UNITS = {
+    "s": "s|sec|secs|second|seconds|ssmsec|hhmmssms|hhmmss",
+    "ms": "ms|msec|msecs|millis|millisecond|milliseconds",
+    "samples": "sample|samples|sampleindex|samp",
+}
+_TIME_COLUMN = re.compile(
+    "(?:seg|segment|utt|utterance|clip|audio|time|timestamp|t)?"
+    f"(?:{'|'.join(f'(?P<{role}>{words})' for role, words in _TIME_ROLES.items())})"
+    "(?:time|timestamp|point|frame|index|idx)?(?:in)?"
+    f"(?:{'|'.join(f'(?P<{unit}>{words})' for unit, words in _UNITS.items())})?"
+)
+# These are times whatever their cells hold, so that a slip in one is named.
+_SURE_TIME_COLUMN = re.compile(
+    r"(offset|start|starttime|begin|end|endtime|stop|duration)(s|sec|seconds)?"
+)
+_THOUSANDS = re.compile(r"[1-9]\d\d,\d{3}|[1-9]\d?[.,]\d{3}")
+_RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
+
+
+def read_tables(source: CorpusSource, folder: Folder) -> list[Clip] | None:
     if source.is_file:
         is_other = suffix_of(source.path.name) in (*ANNOTATION_SUFFIXES, ".parquet")
         return None if is_other else _try(source, [source.path], "").get(source.path)
@@ -50,7 +105,7 @@ def read_tables(source: Source, folder: Folder) -> list[Clip] | None:
     return None
 
 
-def table_text(source: Source, path: Path) -> str:
+def table_text(source: CorpusSource, path: Path) -> str:
     """The text of a file that may list clips. Raises NotATable for well-known binary files."""
     with path.open("rb") as file:
         start = file.read(4)
@@ -65,7 +120,7 @@ def table_text(source: Source, path: Path) -> str:
 
 
 def _try(
-    source: Source, paths: list[Path], split: str, may_be_unrelated: bool = False
+    source: CorpusSource, paths: list[Path], split: str, may_be_unrelated: bool = False
 ) -> dict[Path, list[Clip]]:
     read = {}
     for path in paths:
@@ -103,4 +158,195 @@ def _take_splits_from_paths(clips: list[Clip]) -> None:
         clip.split = next((splits[name] for name in names if name in splits), "")
 
 
-LAYOUT = Layout("table", "a table", read_tables, "branch", (*COLUMN_OPTIONS, *SEARCH_OPTIONS))
+def read_records(source: CorpusSource, table: Table, columns: dict[str, int]) -> dict[int, Clip]:
+    """The clips by their line, with the audio as it is written."""
+    times = find_time_columns(table, source.options)
+    channels = channel_column(table)
+    where = Where(source.options.where)
+    tested = {name: chosen_column(table, "--where", name)[0] for name in where.columns}
+    findings = source.findings
+    findings.guarded.append(table.path)
+    findings.has_columns = True
+    if table.title:
+        lines = ", ".join(map(str, table.title))
+        findings.notes.append(f"Taken for a title and skipped: {table.path}, line {lines}")
+
+    audio, text = columns["audio"], columns["text"]
+    speaker, split = columns.get("speaker"), columns.get("split")
+    clips = {}
+    for line, place, cells in _full_rows(source, table, audio, text):
+        clip = Clip(cells[audio], cells[text], place, "" if speaker is None else cells[speaker])
+        if channels and (cell := cells[channels[0]]):
+            clip.named_channel = channels[1]._replace(name=cell, label=cell)
+        if split is not None:
+            clip.split = split_name(cells[split])
+        try:
+            if tested:
+                clip.excluded = where.fails({name: cells[i] for name, i in tested.items()})
+            if times and not clip.excluded:
+                clip.span, clip.timing = times.span(cells), times.timing
+            clips[line] = clip
+        except InputError as error:
+            findings.errors.append(f"{place}: {error}")
+    if not times or (times.end is None and times.duration is None):
+        _refuse_shared_recordings(table, list(clips.values()))
+    return clips
+
+
+def _full_rows(
+    source: CorpusSource, table: Table, audio: int, text: int
+) -> Iterator[tuple[int, str, list[str]]]:
+    findings, width, name = source.findings, len(table.header), f"{table.path}{table.counts}"
+    for line, cells in table.rows:
+        place = f"{name}{line}"
+        if table.has_header and cells == table.header:  # tables joined with `cat`
+            continue
+        if len(cells) < width:
+            cells = cells + [""] * (width - len(cells))
+        if not cells[text] and not is_audio(cells[audio]):
+            cause = "no transcript" if cells[audio] else "no audio file and no transcript"
+            findings.left_out[cause].append(place)
+        elif any(cells[width:]):
+            findings.errors.append(
+                f"{place}: the row has {len(cells)} cells and the table has {width} columns. "
+                "Put a text that holds the separator between double quotes."
+            )
+        elif not cells[audio]:
+            findings.errors.append(f"{place}: the row has a text and no audio path. Fill it in.")
+        elif _FORMULA_ERROR.fullmatch(cells[text]):
+            findings.errors.append(
+                f"{place}: the text is {cells[text]}, a spreadsheet's error. Type the text again."
+            )
+        else:
+            if "\n" in cells[text]:
+                findings.notes.append(f"A text of several lines, read as one clip's: {place}")
+            yield line, place, cells
+
+
+def _refuse_shared_recordings(table: Table, clips: list[Clip]) -> None:
+    """Such rows are parts of long recordings, and --skip-bad must not make whole clips of them."""
+    clips = [clip for clip in clips if not clip.excluded]
+    if len({clip.audio for clip in clips}) == len(clips):
+        return
+    texts = Counter(key[:2] for key in {(c.audio, c.named_channel, c.text) for c in clips})
+    shared = [clip for clip in clips if texts[clip.audio, clip.named_channel] > 1]
+    if len(shared) > len(clips) / 2:
+        first, second, *_ = (clip for clip in shared if clip.audio == shared[0].audio)
+        raise InputError(
+            f"{second.where}: {first.audio} is also at {first.where}, with another text, and no "
+            "column is known to say where each ends. Remove one of the two, or name the columns "
+            f"with --start-column and --end-column: {table.describe()}."
+        )
+
+
+def channel_column(table: Table) -> tuple[int, NamedChannel] | None:
+    """The column of channels, and how its cells are to be read."""
+    keys = [name_key(name) for name in table.header]
+    if (column := next((n for n, key in enumerate(keys) if key in _CHANNEL_COLUMNS), None)) is None:
+        return None
+    first = 0 if any(key in _FROM_ZERO for key in keys) else None
+    return column, NamedChannel("", "", first, str(table.path.parent))
+
+
+@dataclass(frozen=True)
+class TimeColumns:
+    start: int
+    end: int | None
+    duration: int | None
+    timing: TimeFormat
+    # Turns the duration into the unit of the start.
+    duration_scale: float
+
+    def span(self, cells: list[str]) -> Span | None:
+        start, end, duration = (
+            None if column is None else cells[column]
+            for column in (self.start, self.end, self.duration)
+        )
+        unit = self.timing.unit
+        for cell in (start or "", end or ""):
+            if is_time(cell) and unit_of(cell) not in ("", unit or "s"):
+                raise InputError(f"{cell!r} is not in the unit of the others. Write all alike.")
+            if unit in ("ms", "samples") and _THOUSANDS.fullmatch(cell):
+                raise InputError(f"{cell!r} may count thousands. Write it with no separator.")
+        if duration and not end and self.duration_scale != 1:
+            duration = f"{parse_time(duration) * self.duration_scale:f}"
+        return parse_span(start, end, duration)
+
+
+def find_time_columns(table: Table, options: SourceOptions) -> TimeColumns | None:
+    named = {role: _time_candidates(table, role) for role in _TIME_ROLES}
+    # Beside an onset or a start, an offset is where the sound stops.
+    offsets = [i for i in named["start"] if name_key(table.header[i]).startswith("offset")]
+    onsets = [i for i in named["start"] if name_key(table.header[i]).startswith("onset")]
+    if offsets and onsets and not named["end"]:
+        named["start"], named["end"] = onsets, offsets
+    columns: dict[str, int | None] = {}
+    for role, found in named.items():
+        if (choice := getattr(options, f"{role}_column")) is not None:
+            found = chosen_column(table, f"--{role}-column", choice, may_be_none=True)
+        columns[role] = found[0] if found else None
+    start, end, duration = columns.values()
+    if start is None:
+        given = {options.end_column, options.duration_column, options.time_unit} - {None, "none"}
+        if given:
+            raise InputError(
+                f"{table.path}: no column holds the start times. The columns are "
+                f"{table.describe()}. Give its name or number with --start-column."
+            )
+        return None
+
+    unit = options.time_unit or _unit_in_name(table, start) or _unit_in_cells(table, columns)
+    scale = 1.0
+    if duration is not None and end is None:
+        own = _unit_in_name(table, duration) or unit
+        scale = {("s", "ms"): 1000, ("ms", "s"): 0.001}.get((own, unit), 1.0)
+        if unit == "" and own:
+            unit = own
+        elif own != unit and scale == 1:
+            raise InputError(
+                f"{table.path}: the starts are in {unit} and the durations in {own}. "
+                "Write both in one unit, or add a column of ends."
+            )
+    elif end is not None and not options.time_unit:
+        own = _unit_in_name(table, end)
+        if own and unit and own != unit:
+            raise InputError(
+                f"{table.path}: the starts are in {unit} and the ends in {own}. Choose two columns "
+                f"of one unit with --start-column and --end-column: {table.describe()}."
+            )
+    return TimeColumns(start, end, duration, TimeFormat(str(table.path), unit), scale)
+
+
+def _time_candidates(table: Table, role: str) -> list[int]:
+    sure, likely = [], []
+    for index, name in enumerate(table.header if table.has_header else []):
+        if (match := _TIME_COLUMN.fullmatch(name_key(name))) and match[role]:
+            cells = [cell for cell in table.sample(index) if cell]
+            if _SURE_TIME_COLUMN.fullmatch(name_key(name)):
+                sure.append(index)
+            elif _unit_in_name(table, index) or sum(map(is_time, cells)) > len(cells) / 2:
+                likely.append(index)
+    return sure + likely
+
+
+def _unit_in_name(table: Table, column: int) -> str:
+    match = _TIME_COLUMN.fullmatch(name_key(table.header[column]))
+    return next((unit for unit in _UNITS if match and match[unit]), "")
+
+
+def _unit_in_cells(table: Table, columns: dict[str, int | None]) -> str:
+    times = [table.sample(column) for column in columns.values() if column is not None]
+    if stated := next(filter(None, map(unit_of, filter(is_time, times[0]))), ""):
+        return stated
+    if len(times) == 3:
+        # SpeechBrain gives start and stop in samples, and the duration in seconds.
+        rows = [map(parse_time, row) for row in zip(*times, strict=True) if all(map(is_time, row))]
+        ratios = [(end - start) / duration for start, end, duration in rows if duration]
+        ratio = median(ratios) if ratios else 1
+        if abs(ratio / 1000 - 1) < 0.02:
+            return "ms"
+        if any(abs(ratio / rate - 1) < 0.02 for rate in _RATES):
+            return "samples"
+    cells = [cell for cells in times[:2] for cell in cells if is_time(cell)]
+    is_whole = all(parse_time(cell).is_integer() and not unit_of(cell) for cell in cells)
+    return "" if is_whole else "s"

@@ -7,19 +7,22 @@ import re
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip
-from w2v_plugin.prepare.layouts.by_name import list_unused_audio, match_files, one_version
-from w2v_plugin.prepare.layouts.layout import SEARCH_OPTIONS, Layout
-from w2v_plugin.prepare.layouts.transcript_file import read_transcript
-from w2v_plugin.prepare.locate import adopt
-from w2v_plugin.prepare.matching import Recording
-from w2v_plugin.prepare.source import TRANSCRIPT_SUFFIXES, Source
-from w2v_plugin.prepare.tree import Folder
+from w2v_plugin.prepare import Clip
+from w2v_plugin.prepare.audio_index import Folder, IndexedAudio
+from w2v_plugin.prepare.layouts.pairs import read_transcript
+from w2v_plugin.prepare.source import (
+    TRANSCRIPT_SUFFIXES,
+    CorpusSource,
+    adopt,
+    list_unused_audio,
+    match_files,
+    one_version,
+)
 
 _PHONE = re.compile(r"[\d.]+\s+[\d.]+\s+\S+")
 
 
-def read_transcripts(source: Source, top: Folder) -> list[Clip] | None:
+def read_transcripts(source: CorpusSource, top: Folder) -> list[Clip] | None:
     files = match_files(source, TRANSCRIPT_SUFFIXES)
     if not (source.options.text_files or source.options.layout):
         files = [file for file in files if not _is_alignment(source, file[0])]
@@ -28,7 +31,7 @@ def read_transcripts(source: Source, top: Folder) -> list[Clip] | None:
     pointed_to = {target.resolve() for target in targets.values()}
     if pointed_to:
         files = [file for file in files if file[0].resolve() not in pointed_to]
-    versions: dict[Recording, list[Path]] = {}
+    versions: dict[IndexedAudio, list[Path]] = {}
     for path, _, recording in files:
         if recording:
             versions.setdefault(recording, []).append(path)
@@ -62,7 +65,7 @@ def read_transcripts(source: Source, top: Folder) -> list[Clip] | None:
     return clips
 
 
-def _is_alignment(source: Source, path: Path) -> bool:
+def _is_alignment(source: CorpusSource, path: Path) -> bool:
     """Corpora for synthesis keep each phone's times in a `.lab` file, and the words elsewhere."""
     if path.suffix.lower() != ".lab":
         return False
@@ -70,17 +73,8 @@ def _is_alignment(source: Source, path: Path) -> bool:
     return 2 * sum(bool(_PHONE.fullmatch(line.strip())) for line in lines) > max(len(lines), 2)
 
 
-def _target(source: Source, path: Path) -> Path | None:
+def _target(source: CorpusSource, path: Path) -> Path | None:
     if path.suffix != ".trn" or not (text := source.text(path).strip()).endswith(".trn"):
         return None
     target = path.parent / text
     return target if os.path.isfile(target) else None
-
-
-LAYOUT = Layout(
-    "transcripts",
-    "a transcript for each recording",
-    read_transcripts,
-    "source",
-    (*SEARCH_OPTIONS, "time_unit"),
-)

@@ -6,15 +6,19 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from w2v_plugin.audio.locate import is_audio
+from w2v_plugin.corpus.names import role_of
+from w2v_plugin.corpus.own_audio import CONVERTED
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.split_names import role_of
-from w2v_plugin.prepare.tree import Tree, choosing, fits
+from w2v_plugin.prepare.report import option
+from w2v_plugin.prepare.splits import splits_of_folders
 
 Parts = tuple[str, ...]
 # Lower is better: another split, then fewer folders in common, then another file ending.
@@ -24,8 +28,10 @@ _CHANNEL = re.compile(r"[._-](mic|ch|channel)\d+$")
 _FEW = 8
 LOSSLESS = (".flac", ".wav")
 
+_SKIPPED_FOLDERS = ("__MACOSX", CONVERTED)
 
-class Recording(NamedTuple):
+
+class IndexedAudio(NamedTuple):
     path: str
     folders: Parts
     split: str
@@ -47,24 +53,24 @@ class AudioIndex:
         self.root = root
         self._top = os.path.abspath(root)
         self._tree, self._pattern = tree, pattern
-        self._by_folder: dict[str, dict[str, list[Recording]]] = {}
+        self._by_folder: dict[str, dict[str, list[IndexedAudio]]] = {}
 
     @cached_property
-    def recordings(self) -> list[Recording]:
+    def recordings(self) -> list[IndexedAudio]:
         found = []
         for folder in self._tree.walk(self.root):
             home = os.path.abspath(folder.path)
             parts = _parts(home)
             paths = (os.path.join(home, name) for name in folder.files if is_audio(name))
-            found += [Recording(p, parts, folder.split) for p in paths if fits(p, self._pattern)]
+            found += [IndexedAudio(p, parts, folder.split) for p in paths if fits(p, self._pattern)]
         return found
 
     @cached_property
-    def _by_key(self) -> dict[str, list[Recording]]:
-        groups: dict[str, list[Recording]] = {}
+    def _by_key(self) -> dict[str, list[IndexedAudio]]:
+        groups: dict[str, list[IndexedAudio]] = {}
         for recording in self.recordings:
             groups.setdefault(_key(recording.path), []).append(recording)
-        channels: dict[str, list[Recording]] = {}
+        channels: dict[str, list[IndexedAudio]] = {}
         for key, group in groups.items():
             if match := _CHANNEL.search(key):
                 channels.setdefault(key[: match.start()], []).extend(group)
@@ -77,20 +83,20 @@ class AudioIndex:
         """Whether a recording has this very name, with no microphone's number after it."""
         return any(_key(one.path) == _key(name) for one in self._by_key.get(_key(name), ())[:1])
 
-    def named_after(self, path: Path) -> list[Recording]:
+    def named_after(self, path: Path) -> list[IndexedAudio]:
         """The recordings beside `path` whose names go on from its own, one format of each."""
         return list(self._by_start.get(_fold(os.path.abspath(path.with_suffix(""))), {}).values())
 
     @cached_property
-    def _by_start(self) -> dict[str, dict[str, Recording]]:
-        groups: dict[str, dict[str, Recording]] = {}
+    def _by_start(self) -> dict[str, dict[str, IndexedAudio]]:
+        groups: dict[str, dict[str, IndexedAudio]] = {}
         for one in sorted(self.recordings, key=lambda r: not r.path.lower().endswith(LOSSLESS)):
             folder, key = _fold(os.path.dirname(one.path)), _key(one.path)
             for joint in re.finditer(r"[ ._-]", key):
                 groups.setdefault(f"{folder}/{key[: joint.start()]}", {}).setdefault(key, one)
         return groups
 
-    def speaker_of(self, recording: Recording) -> str:
+    def speaker_of(self, recording: IndexedAudio) -> str:
         """Corpora file `70_8_0.flac` under `70/8/`, and `BAC009S0002W0122.wav` under `S0002/`."""
         *folders, name = recording.path[len(self._top) :].split(os.sep)
         stem = name.rpartition(".")[0]
@@ -101,7 +107,7 @@ class AudioIndex:
                     return folder
         return ""
 
-    def find(self, wanted: Sequence[Wanted], beside: bool = False) -> list[Recording | None]:
+    def find(self, wanted: Sequence[Wanted], beside: bool = False) -> list[IndexedAudio | None]:
         """The recording that each name means. With `beside`, one in the same folder comes first.
 
         Where names recur, as with a `1.wav` for each speaker, the folders decide. A missing
@@ -127,7 +133,7 @@ class AudioIndex:
         ]
         closest = max(filter(None, kinship), default=0)
 
-        found: list[Recording | None] = []
+        found: list[IndexedAudio | None] = []
         for item, place, (distance, group, _), kin in zip(
             wanted, places, nearest, kinship, strict=True
         ):
@@ -144,7 +150,7 @@ class AudioIndex:
 
     def _nearest(
         self, item: Wanted, place: tuple[str, str], beside: bool
-    ) -> tuple[_Distance, list[Recording], bool]:
+    ) -> tuple[_Distance, list[IndexedAudio], bool]:
         """The best fits, their distance, and whether they had rivals in other folders."""
         key, folders = _key(item.name), _parts("/".join(place))
         rivals = self._by_key.get(key, [])
@@ -155,7 +161,7 @@ class AudioIndex:
             lossless = [rival for rival in near if rival.path.lower().endswith(LOSSLESS)]
             rivals = (lossless or near)[:1] if len({_key(r.path) for r in near}) == 1 else near
         name = item.name.replace("\\", "/").rpartition("/")[2]
-        groups: dict[_Distance, list[Recording]] = {}
+        groups: dict[_Distance, list[IndexedAudio]] = {}
         for rival in rivals:
             other_split = bool(item.split and rival.split) and (
                 role_of(item.split) != role_of(rival.split)
@@ -169,7 +175,7 @@ class AudioIndex:
         best = min(groups, default=(True, 0, 0, True))
         return best, groups.get(best, []), contested
 
-    def _narrow(self, key: str, folders: Parts) -> list[Recording]:
+    def _narrow(self, key: str, folders: Parts) -> list[IndexedAudio]:
         """The namesakes that share the rarest folder names, so that not all have to be compared."""
         if key not in self._by_folder:
             self._by_folder[key] = defaultdict(list)
@@ -232,3 +238,75 @@ def _kinship(one: Parts, other: Parts) -> int | None:
 def _same_start(one: Parts, other: Parts) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+@dataclass
+class Folder:
+    path: Path
+    files: list[str]
+    # Emptying this list keeps the walk out of the folders below.
+    folders: list[str]
+    # Named by this folder or one above it.
+    split: str
+
+
+class Tree:
+    def __init__(self) -> None:
+        self._listings: dict[str, tuple[list[str], list[str]]] = {}
+
+    def walk(self, top: Path) -> Iterator[Folder]:
+        """The folders from `top` down, in order of name and without hidden files."""
+        seen = set()
+        waiting = [(top, "")]
+        while waiting:
+            path, split = waiting.pop()
+            # Corpora are often put together from links, which may form a loop.
+            if (real := os.path.realpath(path)) in seen:
+                continue
+            seen.add(real)
+            files, folders = self._list(real)
+            folder = Folder(path, files, list(folders), split)
+            yield folder
+            splits = splits_of_folders(folder.folders)
+            waiting += [
+                (path / name, split or splits.get(name, "")) for name in folder.folders[::-1]
+            ]
+
+    def _list(self, path: str) -> tuple[list[str], list[str]]:
+        if path not in self._listings:
+            with os.scandir(path) as scan:
+                entries = sorted((e.name, e.is_dir()) for e in scan if not e.name.startswith("."))
+            self._listings[path] = (
+                [name for name, is_dir in entries if not is_dir],
+                [name for name, is_dir in entries if is_dir and name not in _SKIPPED_FOLDERS],
+            )
+        return self._listings[path]
+
+
+def suffix_of(name: str) -> str:
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > 0 else ""
+
+
+def fits(path: str | Path, pattern: str | None) -> bool:
+    """Whether the path ends as the pattern says. A star also stands for slashes."""
+    return pattern is None or fnmatchcase(f"/{path}", f"*/{pattern}")
+
+
+def is_named(name: str, pattern: str) -> bool:
+    """Whether the name is the pattern itself, or fits it in any case."""
+    return name == pattern or fnmatchcase(name.casefold(), pattern.casefold())
+
+
+def choosing(flag: str, wanted: str | Path, others: Sequence[str | Path]) -> str:
+    """The option that takes files like `wanted` and none of the others; "" if none does."""
+    *folders, name = (part.replace("[", "[[]") for part in PurePath(wanted).parts)
+    patterns = [
+        *("*" + name[cut:] for cut in range(len(name) - 1, 0, -1) if name[cut] in "._-"),
+        *(f"{folder}/*" for folder in folders if folder != "/"),
+        name,
+    ]
+    for pattern in patterns:
+        if not any(fits(other, pattern) for other in others):
+            return option(flag, pattern)
+    return ""

@@ -10,28 +10,39 @@ from pathlib import Path
 from typing import NamedTuple
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.annotations.elan import read_elan
-from w2v_plugin.prepare.annotations.stm import are_versions, read_stm
-from w2v_plugin.prepare.annotations.subtitles import read_subtitles
-from w2v_plugin.prepare.annotations.textgrid import read_textgrid
-from w2v_plugin.prepare.annotations.tiers import Cue, Tier, choose_tiers, name_speakers, offer
-from w2v_plugin.prepare.channels import answer_for, channels_of_tiers
-from w2v_plugin.prepare.clips import Clip, NamedChannel, Timing, first_few
-from w2v_plugin.prepare.layouts.by_name import list_unused_audio, match_files, one_version
-from w2v_plugin.prepare.layouts.layout import SEARCH_OPTIONS, Layout
-from w2v_plugin.prepare.layouts.media import (
+from w2v_plugin.prepare import Clip, NamedChannel, TimeFormat
+from w2v_plugin.prepare.annotation_formats import (
+    Cue,
+    Tier,
+    are_versions,
+    read_elan,
+    read_stm,
+    read_subtitles,
+    read_textgrid,
+)
+from w2v_plugin.prepare.audio_index import Folder, IndexedAudio, fits, suffix_of
+from w2v_plugin.prepare.cleaning import unquoted, without_html
+from w2v_plugin.prepare.report import first_few, option
+from w2v_plugin.prepare.segments import answer_for, channels_of_tiers
+from w2v_plugin.prepare.source import (
+    ANNOTATION_SUFFIXES,
+    CorpusSource,
+    adopt,
+    list_unused_audio,
+    match_files,
+    one_version,
+)
+from w2v_plugin.prepare.tiers import (
     Medium,
     Neighbours,
     answers_for,
+    choose_tiers,
     linked_media,
     medium_of,
+    name_speakers,
+    offer,
     stm_media,
 )
-from w2v_plugin.prepare.locate import adopt
-from w2v_plugin.prepare.markup import unquoted, without_html
-from w2v_plugin.prepare.matching import Recording
-from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, Source
-from w2v_plugin.prepare.tree import Folder, fits, option, suffix_of
 
 _SUBTITLES = (".srt", ".vtt")
 # A subtitle stays on the screen after its last word, and so past the recording's end.
@@ -55,13 +66,13 @@ class _Turn(NamedTuple):
     """A cue on its recording's clock."""
 
     cue: Cue
-    recording: Recording
+    recording: IndexedAudio
     channel: NamedChannel
 
 
-def read_annotated(source: Source, top: Folder) -> list[Clip] | None:
+def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
     files = _find_files(source)
-    versions: dict[Recording, list[Path]] = {}
+    versions: dict[IndexedAudio, list[Path]] = {}
     lost = []
     for file in files.values():
         found = [medium.recording for medium in file.media if medium.recording]
@@ -92,30 +103,24 @@ def read_annotated(source: Source, top: Folder) -> list[Clip] | None:
     return clips
 
 
-def note_unused(source: Source) -> None:
-    paths = [path for top in source.folders() for path in source.files(top, ANNOTATION_SUFFIXES)]
-    if paths:
-        source.findings.lists["Not used (--layout annotations reads these)"] += map(str, paths)
-
-
 def _files_to_read(
-    source: Source, files: dict[Path, _File], versions: dict[Recording, list[Path]]
-) -> dict[Path, tuple[Path, set[Recording]]]:
+    source: CorpusSource, files: dict[Path, _File], versions: dict[IndexedAudio, list[Path]]
+) -> dict[Path, tuple[Path, set[IndexedAudio]]]:
     """Chooses one version of each recording's text.
 
     Each file comes with the first that it shares a recording with, and with those that it has won.
     """
 
     @cache
-    def covered(path: Path) -> dict[Recording | None, list[Tier]]:
+    def covered(path: Path) -> dict[IndexedAudio | None, list[Tier]]:
         tiers = _tiers(source, path)
-        found: dict[Recording | None, list[Tier]] = {}
+        found: dict[IndexedAudio | None, list[Tier]] = {}
         for tier, medium in zip(tiers, _for_each(tiers, files[path].media), strict=True):
             found.setdefault(medium.recording, []).append(tier)
         return found
 
     groups: dict[Path, Path] = {}
-    won: dict[Path, set[Recording]] = {}
+    won: dict[Path, set[IndexedAudio]] = {}
     for recording, paths in versions.items():
         first = next((groups[path] for path in paths if path in groups), paths[0])
         groups |= dict.fromkeys(paths, first)
@@ -146,7 +151,7 @@ def _for_each(tiers: list[Tier], media: list[Medium]) -> list[Medium]:
     return media if media[1:] else media * len(tiers)
 
 
-def _one_for_each_speaker(source: Source, paths: list[Path]) -> list[Path]:
+def _one_for_each_speaker(source: CorpusSource, paths: list[Path]) -> list[Path]:
     """The files, if they divide a recording's speakers among them and are not versions."""
     if len(paths) < 2 or {suffix_of(path.name) for path in paths} not in ({".eaf"}, {".textgrid"}):
         return []
@@ -157,7 +162,7 @@ def _one_for_each_speaker(source: Source, paths: list[Path]) -> list[Path]:
     return paths if all(speakers) and len(set(speakers)) == len(speakers) else []
 
 
-def _lost(source: Source, file: _File) -> str:
+def _lost(source: CorpusSource, file: _File) -> str:
     if len(names := list(dict.fromkeys(medium.name for medium in file.media))) > 1:
         cause = f"is one of those that it names: {first_few(names)}. Add them"
     else:
@@ -168,7 +173,7 @@ def _lost(source: Source, file: _File) -> str:
     )
 
 
-def _refuse_unused_options(source: Source, tiers: list[Tier]) -> None:
+def _refuse_unused_options(source: CorpusSource, tiers: list[Tier]) -> None:
     way_out = offer(tiers) if tiers else "Subtitles and STM files have none."
     for pattern in source.options.tier:
         if not any(tier.is_named(pattern) for tier in tiers):
@@ -183,7 +188,7 @@ def _refuse_unused_options(source: Source, tiers: list[Tier]) -> None:
             )
 
 
-def _find_files(source: Source) -> dict[Path, _File]:
+def _find_files(source: CorpusSource) -> dict[Path, _File]:
     splits = {
         path: folder.split
         for folder in source.folders()
@@ -214,7 +219,9 @@ def _find_files(source: Source) -> dict[Path, _File]:
     return files
 
 
-def _named_media(source: Source, path: Path, split: str, neighbours: Neighbours) -> list[Medium]:
+def _named_media(
+    source: CorpusSource, path: Path, split: str, neighbours: Neighbours
+) -> list[Medium]:
     suffix = suffix_of(path.name)
     if suffix == ".stm":
         return stm_media(source, path, split, _tiers(source, path))
@@ -226,7 +233,7 @@ def _named_media(source: Source, path: Path, split: str, neighbours: Neighbours)
     return neighbours.in_place_of_namesake(path, _tiers(source, path))
 
 
-def _tiers(source: Source, path: Path) -> list[Tier]:
+def _tiers(source: CorpusSource, path: Path) -> list[Tier]:
     suffix = suffix_of(path.name)
     if suffix in _SUBTITLES:
         return [Tier("", read_subtitles(source.text(path), path))]
@@ -239,14 +246,16 @@ def _tiers(source: Source, path: Path) -> list[Tier]:
     return read_textgrid(source.text(path), path)
 
 
-def _chosen(source: Source, path: Path, tiers: list[Tier]) -> list[Tier]:
+def _chosen(source: CorpusSource, path: Path, tiers: list[Tier]) -> list[Tier]:
     chosen = choose_tiers(path, tiers, source.options.tier)
     for tier in chosen:
         name_speakers(tier, tiers)
     return chosen
 
 
-def _turns(source: Source, file: _File, group: Path, tiers_seen: dict[str, Tier]) -> list[_Turn]:
+def _turns(
+    source: CorpusSource, file: _File, group: Path, tiers_seen: dict[str, Tier]
+) -> list[_Turn]:
     path, media = file.path, file.media
     tiers = _tiers(source, path)
     placed: list[tuple[Tier, Medium, NamedChannel]] = []
@@ -282,10 +291,10 @@ def _turns(source: Source, file: _File, group: Path, tiers_seen: dict[str, Tier]
     return turns if len(placed) == 1 else sorted(turns, key=lambda turn: turn.cue.start)
 
 
-def _clips(source: Source, file: _File, turns: list[_Turn]) -> list[Clip]:
+def _clips(source: CorpusSource, file: _File, turns: list[_Turn]) -> list[Clip]:
     findings, path = source.findings, file.path
     is_subtitle = suffix_of(path.name) in _SUBTITLES
-    timing = Timing(str(path), slack=_LINGER_SECONDS) if is_subtitle else Timing(str(path))
+    timing = TimeFormat(str(path), slack=_LINGER_SECONDS) if is_subtitle else TimeFormat(str(path))
     spans: dict[object, list[Clip]] = {}
     for cue, recording, channel in turns:
         where, text = f"{path}:{cue.line}", unquoted(without_html(cue.text)).strip()
@@ -313,12 +322,3 @@ def _clips(source: Source, file: _File, turns: list[_Turn]) -> list[Clip]:
             for clip in group:
                 clip.excluded = "another text has the same times"
     return [clip for group in spans.values() for clip in group]
-
-
-LAYOUT = Layout(
-    "annotations",
-    "recordings with annotations",
-    read_annotated,
-    "source",
-    (*SEARCH_OPTIONS, "tier", "recording"),
-)

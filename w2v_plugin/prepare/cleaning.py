@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import html
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from html.entities import html5
 
 import regex
 
-from w2v_plugin.prepare.apostrophes import quotation_pattern
-from w2v_plugin.prepare.clips import Findings
-from w2v_plugin.prepare.markup import MARK, unquoted, without_html
-from w2v_plugin.prepare.options import TextOptions
+from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare.report import Findings
 
 # Unicode counts these as punctuation, but they are read aloud, so they stay and are reported.
 _SPOKEN_MARKS = "%‰٪％&＆@#§"
@@ -25,13 +26,75 @@ _FINAL_JOINER = r"(?<=[\p{ccc=Virama}\p{Arabic}])\u200d"
 _OVER_VOWELS = "՛՜՞"
 _HEBREW_GERESH = "׳"
 _COLOUR_CODE = r"\x1b\[[\d;]*m"  # in text that was copied from a terminal
-
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
 _LETTER = r"[\p{L}\p{M}]"
 _APOSTROPHES = str.maketrans(dict.fromkeys("’‘`´＇", "'"))
-
 # One --replace or --replace-regex.
 _Rule = tuple[str | re.Pattern[str], str]
+
+_INLINE = (
+    "a|abbr|acronym|b|bdi|bdo|big|blink|cite|code|data|del|dfn|em|font|i|ins|kbd|label|mark|nobr|q"
+    "|rb|rp|rt|ruby|s|samp|small|span|strike|strong|sub|sup|time|tt|u|var|wbr"
+)
+# These stand between words.
+_BLOCK = (
+    "address|article|aside|audio|blockquote|body|br|button|caption|center|col|colgroup|dd|details"
+    "|div|dl|dt|embed|fieldset|figcaption|figure|footer|form|h[1-6]|head|header|hr|html|iframe|img"
+    "|input|legend|li|link|main|meta|nav|noscript|o:p|object|ol|option|p|picture|pre|section|select"
+    "|source|summary|table|tbody|td|textarea|tfoot|th|thead|title|tr|ul|video"
+)
+_FLAGS = "async|autoplay|checked|compact|controls|defer|disabled|hidden|noshade|nowrap|selected"
+# Other bare words, as in `a <b and c> d`, are attributes only beside one with a value.
+_ATTRIBUTES = rf"""(?:\s[\s\w:-]*=(?:[^<>"']|"[^"]*"|'[^']*')*|(?:\s+(?:{_FLAGS}))*\s*/?)"""
+# Guillemets, as a keyboard without them has it.
+_QUOTED = re.compile(r"<<([^<>]+)>>")
+_TAG = re.compile(
+    r"<!--.*?-->|<!doctype[^<>]*>"
+    # What these hold is not spoken: code, and the reading that is printed above a word.
+    rf"|<(?P<code>script|style){_ATTRIBUTES}>.*?</(?P=code)\s*>"
+    rf"|<r[pt]{_ATTRIBUTES}>.*?(?:</r[pt]>|(?=</ruby>))"
+    rf"|<(?!(?<=<<)[^<>]+>>)/?(?:{_INLINE}|(?P<block>{_BLOCK})){_ATTRIBUTES}>",
+    re.IGNORECASE | re.DOTALL,
+)
+# Only numbers and the commonest names may lack their semicolon.
+_ENTITY = re.compile(
+    r"&(?:#\d{1,7}(?!\d);?|#x[\da-f]{1,6};|(?P<name>[a-z\d]+;)|(?:amp|gt|lt|nbsp|quot)\b)",
+    re.IGNORECASE,
+)
+_NOISES = (
+    "noise|laugh|laughs|laughter|laughing|cough|coughs|breath|sigh|sighs|music|applause|silence|sil"
+    "|pause|spn|nsn"
+)
+# A word in angle brackets is never spoken. One in other brackets may be, as where a Bible or an
+# edition supplies a word, so only the names of noises count there.
+MARK = re.compile(
+    rf"<[^\W\d_][\w:-]+\s*/>|<[^\W\d_][\w:-]+>|[\[{{](?:[a-z]+[ _-])?(?:{_NOISES})[\]}}]"
+    # A tag of any name, if it closes or has an attribute with a value.
+    r"|</[^\W\d_][\w:-]*>"
+    r"""|<[^\W\d_][\w:-]*\s(?:\s*[\w:-]+=|[\s\w:-]+=\s*(?=["']))(?:[^<>"']|"[^"]*"|'[^']*')*>""",
+    re.IGNORECASE,
+)
+
+_MARK = "['’‘`´＇]"
+# Common in Italian, English, Dutch, Afrikaans and German. A corpus shows its others itself.
+_STARTS = "sto sta sti ste na nu tis twas Tis Twas em cause cos til bout n s t k ne nen"
+_ENDS = "po be mo fa va di da sta de ca ol nothin somethin goin doin comin talkin lookin gettin"
+_PAIR = regex.compile(rf"(?<!{_LETTER}){_MARK}{_LETTER}.*?{_MARK}(?!{_LETTER})")
+_EDGE = regex.compile(
+    rf"(?<!{_LETTER}){_MARK}(?P<start>\p{{Ll}}{_LETTER}*)|(?<=(?P<end>{_LETTER}+)){_MARK}(?!{_LETTER})"
+)
+_OPEN = regex.compile(rf"{_MARK}(?:(?<!{_LETTER}.)|(?!{_LETTER}))")
+
+
+def cleaner_for(texts: Sequence[str], options: TextOptions, findings: Findings) -> Cleaner:
+    """The texts as a whole show how their i and their apostrophes are meant."""
+    texts = list(map(without_html, texts))
+    turkish_i = options.turkish_i
+    if turkish_i is None:
+        turkish_i = options.case != "keep" and has_turkish_i(texts)
+        if turkish_i:
+            findings.notes.append("I pairs with ı and İ with i, as in Turkish (--no-turkish-i).")
+    return Cleaner(options, turkish_i, texts, findings)
 
 
 class Cleaner:
@@ -114,17 +177,6 @@ class Cleaner:
         return text
 
 
-def cleaner_for(texts: Sequence[str], options: TextOptions, findings: Findings) -> Cleaner:
-    """The texts as a whole show how their i and their apostrophes are meant."""
-    texts = list(map(without_html, texts))
-    turkish_i = options.turkish_i
-    if turkish_i is None:
-        turkish_i = options.case != "keep" and has_turkish_i(texts)
-        if turkish_i:
-            findings.notes.append("I pairs with ı and İ with i, as in Turkish (--no-turkish-i).")
-    return Cleaner(options, turkish_i, texts, findings)
-
-
 def has_turkish_i(texts: Iterable[str]) -> bool:
     """Whether ı and İ are ordinary letters here, as in Turkish and Azerbaijani.
 
@@ -151,3 +203,45 @@ def _apply(rules: Sequence[_Rule], text: str) -> str:
 
 def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
+
+
+def without_html(text: str) -> str:
+    """Removes tags, with a line break for `<br>` and blocks, and turns entities into characters.
+
+    Text from the web is often escaped twice, as in `&amp;amp;`, so this repeats until none is left.
+    """
+    while "<" in text or "&" in text:
+        plain = _ENTITY.sub(_character, _TAG.sub(lambda tag: "\n" if tag["block"] else "", text))
+        if plain == text:
+            break
+        text = plain
+    return text
+
+
+def unquoted(text: str) -> str:
+    """Frees the words of `<<hello>>`, which would otherwise be taken for a mark."""
+    return _QUOTED.sub(r" \1 ", text)
+
+
+def _character(entity: re.Match[str]) -> str:
+    if name := entity["name"]:  # a corpus in capitals has &NBSP;
+        return html5.get(name) or html5.get(name.lower(), entity[0])
+    return html.unescape(entity[0])
+
+
+def quotation_pattern(texts: Iterable[str]) -> regex.Pattern[str]:
+    """Matches `'words'`, unless a mark belongs to a word that mostly has one without a partner."""
+    alone: Counter[tuple[str | None, str | None]] = Counter()
+    for text in filter(_OPEN.search, texts):
+        pairs = [pair.span() for pair in _PAIR.finditer(text)]
+        for edge in _EDGE.finditer(text):
+            is_paired = any(start <= edge.start() < end for start, end in pairs)
+            alone[edge["start"], edge["end"]] += -1 if is_paired else 1
+    elided = [words for words, lead in alone.items() if lead > 1]
+    return regex.compile(
+        # A letter between two marks is quoted, except in rock 'n' roll.
+        rf"(?<!{_LETTER})'(?!n'|\L<starts>(?!{_LETTER}|'))"
+        rf"({_LETTER}.*?)(?<!(?<!{_LETTER}|')\L<ends>)'(?!{_LETTER})",
+        starts=[*_STARTS.split(), *(start for start, _ in elided if start)],
+        ends=[*_ENDS.split(), *(end for _, end in elided if end)],
+    )

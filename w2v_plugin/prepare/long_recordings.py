@@ -1,8 +1,7 @@
 """Cuts a long recording and its untimed text into clips, with a recogniser's alignment.
 
 Each word, and each stretch of speech that the text lacks, ends up either in one clip or in the
-report. No clip is over the limit, and none reaches into what the report calls left out.
-"""
+report. No clip is over the limit, and none reaches into what the report calls left out."""
 
 from __future__ import annotations
 
@@ -12,12 +11,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from w2v_plugin.audio.reading import read_header
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Clip, Findings, Timing
-from w2v_plugin.prepare.progress import in_parallel
+from w2v_plugin.prepare import Clip, TimeFormat
+from w2v_plugin.prepare.report import Findings, in_parallel
 
 USUAL_SECONDS = 15.0  # the longest clip
 # Of the pause on each side, at most. A last sound goes on well after a model has written it.
@@ -29,7 +28,7 @@ _PAUSE = 0.6  # seconds
 _NUMBER = re.compile(r"[\W_]*(\d|$)")  # or a sign: what starts with no letter
 
 
-class Part(NamedTuple):
+class TimedWord(NamedTuple):
     """A word of the text, or speech that it lacks. A word that was not spoken has no length."""
 
     text: str  # as typed, with the space after it; none for such speech
@@ -38,7 +37,20 @@ class Part(NamedTuple):
     usable: bool
 
 
-Aligner = Callable[[str, str], Sequence[Part]]  # from a recording and its text, in order of time
+Aligner = Callable[
+    [str, str], Sequence[TimedWord]
+]  # from a recording and its text, in order of time
+
+
+def timed_words(alignment: Any) -> list[TimedWord]:
+    """Returns what an `Aligner` does, from the result of `Recognizer.align`."""
+    spaces = [*(before for before, _ in alignment.spaced()), ""][1:]
+    pairs = zip(alignment.words, spaces, strict=True)
+    words = [
+        TimedWord(word.text + space, word.start, word.end, word.spoken) for word, space in pairs
+    ]
+    words += [TimedWord("", start, end, False) for start, end in alignment.extra]
+    return sorted(words, key=lambda word: (word.start, word.end))
 
 
 def cut_long(
@@ -78,7 +90,7 @@ def cut_long(
 
 
 def _clips(
-    whole: Clip, parts: Sequence[Part], seconds: float, longest: float, findings: Findings
+    whole: Clip, parts: Sequence[TimedWord], seconds: float, longest: float, findings: Findings
 ) -> list[Clip]:
     if 2 * sum(len(x.text) for x in parts if x.usable) < sum(len(x.text) for x in parts):
         findings.lists["Under half of the text was found; check that it and the model fit"].append(
@@ -87,7 +99,7 @@ def _clips(
     sounds = [part for part in parts if part.end > part.start]
     starts, ends = [x.start for x in sounds], [x.end for x in sounds]
 
-    def span(words: Sequence[Part]) -> tuple[float, float]:
+    def span(words: Sequence[TimedWord]) -> tuple[float, float]:
         """The words' time, with as much of their share of the pauses as the limit allows."""
         own = [word for word in words if word.end > word.start]
         start, end = own[0].start, own[-1].end
@@ -99,7 +111,7 @@ def _clips(
 
     lone = set(_lone_numbers(sounds))
 
-    def fault(part: Part) -> str:
+    def fault(part: TimedWord) -> str:
         if not part.usable:
             return "text that was not spoken" if part.text else "speech that the text lacks"
         if part in lone:
@@ -114,7 +126,7 @@ def _clips(
         elif any(word.end > word.start for word in own):
             for words in _divide(own, room - _BEFORE - _AFTER):
                 (start, end), text = span(words), "".join(word.text for word in words).strip()
-                where, timing = f"{whole.where} {_when(start, end)}", Timing(whole.where)
+                where, timing = f"{whole.where} {_when(start, end)}", TimeFormat(whole.where)
                 clips.append(
                     replace(
                         whole,
@@ -128,7 +140,7 @@ def _clips(
     return clips
 
 
-def _lone_numbers(sounds: Sequence[Part]) -> Iterator[Part]:
+def _lone_numbers(sounds: Sequence[TimedWord]) -> Iterator[TimedWord]:
     """Yields the parts between two pauses wherever none of them is a word in letters."""
     cuts = [n for n, (a, b) in enumerate(pairwise(sounds), 1) if b.start - a.end >= _PAUSE - 1e-6]
     for first, stop in pairwise([0, *cuts, len(sounds)]):
@@ -136,7 +148,7 @@ def _lone_numbers(sounds: Sequence[Part]) -> Iterator[Part]:
             yield from sounds[first:stop]
 
 
-def _divide(words: Sequence[Part], longest: float) -> Iterator[Sequence[Part]]:
+def _divide(words: Sequence[TimedWord], longest: float) -> Iterator[Sequence[TimedWord]]:
     """Each piece ends at the best pause that leaves it over a third of `longest`, if one does."""
     sounding = [n for n, word in enumerate(words) if word.end > word.start]
     first = begin = 0  # among the sounding words, and among all
@@ -157,7 +169,7 @@ def _divide(words: Sequence[Part], longest: float) -> Iterator[Sequence[Part]]:
     yield words[begin:]
 
 
-def _places(whole: Clip, parts: Sequence[Part]) -> list[str]:
+def _places(whole: Clip, parts: Sequence[TimedWord]) -> list[str]:
     """Names a run of words, or each stretch of speech without text, for the report."""
     if text := "".join(part.text for part in parts).strip():
         return [f"{whole.where} {_when(parts[0].start, parts[-1].end)}: {text!r}"]

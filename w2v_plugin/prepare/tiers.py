@@ -1,7 +1,8 @@
-"""Finds the recordings that an annotation file names, and which of them each tier belongs to."""
+"""What annotation files hold, and which of it is the transcript."""
 
 from __future__ import annotations
 
+import bisect
 import os
 import re
 import unicodedata
@@ -12,11 +13,49 @@ from itertools import product
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.annotations.elan import Link
-from w2v_plugin.prepare.annotations.tiers import Tier
-from w2v_plugin.prepare.matching import LOSSLESS, Recording, Wanted
-from w2v_plugin.prepare.source import Source
-from w2v_plugin.prepare.tree import fits, is_named, option
+from w2v_plugin.prepare.annotation_formats import Link, Tier
+from w2v_plugin.prepare.audio_index import LOSSLESS, IndexedAudio, Wanted, fits, is_named
+from w2v_plugin.prepare.report import option
+from w2v_plugin.prepare.source import CorpusSource
+
+_SPEAKER_TIER = re.compile(r"(speakers?|spk)([ _]?ids?)?", re.IGNORECASE)
+
+
+def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
+    """The tiers that --tier names, or else those that can only be transcripts."""
+    if patterns:
+        chosen = [tier for tier in tiers if any(map(tier.is_named, patterns))]
+        if not chosen:
+            raise InputError(f"{path} has none of the tiers that --tier names. {offer(tiers)}")
+        return chosen
+    filled = [tier for tier in tiers if any(cue.text.strip() for cue in tier.cues)]
+    filled = [tier for tier in filled if not _SPEAKER_TIER.fullmatch(tier.name)]
+    participants = {tier.participant for tier in filled} - {""}
+    is_one_each = len(participants) == len(filled) and len({tier.kind for tier in filled}) == 1
+    if len(filled) > 1 and not is_one_each:
+        raise InputError(f"{path} has several tiers with text. {offer(filled)}")
+    return filled
+
+
+def name_speakers(chosen: Tier, tiers: Sequence[Tier]) -> None:
+    """Gives each cue the speaker that a tier of speakers names, or else that of its own tier."""
+    turns = [c for t in tiers if _SPEAKER_TIER.fullmatch(t.name) for c in t.cues if c.text.strip()]
+    turns.sort(key=lambda turn: turn.start)
+    starts, own = [turn.start for turn in turns], chosen.speaker()
+    for cue in chosen.cues:
+        middle = (cue.start + cue.end) / 2
+        index = bisect.bisect(starts, middle) - 1
+        is_inside = index >= 0 and middle < turns[index].end
+        cue.speaker = turns[index].text.strip() if is_inside else own
+
+
+def offer(tiers: Sequence[Tier]) -> str:
+    lines = []
+    for tier in tiers:
+        texts = [" ".join(cue.text.split()) for cue in tier.cues if cue.text.strip()]
+        example = f", such as {texts[0][:40]!r}" if texts else ""
+        lines.append(f"\n  {option('--tier', tier.name)}  ({len(texts)} with text{example})")
+    return "Name each tier that holds a transcript:" + "".join(lines)
 
 
 @dataclass
@@ -26,7 +65,7 @@ class Medium:
     # As the annotation file writes it.
     name: str
     # None if it is missing, or if --audio-files leaves it out.
-    recording: Recording | None
+    recording: IndexedAudio | None
     # The annotations' clock starts this many seconds into the recording.
     origin: float = 0.0
     is_video: bool = False
@@ -40,7 +79,90 @@ class Medium:
     paths: list[str] = field(default_factory=list)
 
 
-def linked_media(source: Source, path: Path, split: str, links: Sequence[Link]) -> list[Medium]:
+def medium_of(
+    source: CorpusSource,
+    path: Path,
+    tier: Tier,
+    tiers: Sequence[Tier],
+    media: Sequence[Medium],
+    spare: Sequence[Medium],
+) -> tuple[Medium, bool]:
+    """The tier's recording, and whether the tier's own name chose it. Asks if nothing tells.
+
+    Only --recording chooses one of the `spare` ones.
+    """
+    if answers := answers_for(tier, source.options.recording):
+        name, pattern = answers[-1]
+        choices = [medium for medium in media if not medium.is_guess], media, spare
+        fitting = next(filter(None, (_fitting(some, pattern) for some in choices)), [])
+        if len(fitting) != 1:
+            raise _question(
+                f"{option('--recording', f'{name}={pattern}')} fits {len(fitting)} of the "
+                f"recordings of {path}", path, tier, [*media, *spare],
+            )  # fmt: skip
+        return fitting[0], False
+    # A camera beside a recorder is no second microphone, unless the recorder is one speaker's.
+    sounds = [medium for medium in media if not medium.is_video]
+    usable = sounds if any(medium.recording for medium in sounds) else media
+    if len(usable) < len(media) and any(_named_by(other, sounds) for other in tiers):
+        named = _named_by(tier, sounds) or _named_by(tier, media)
+    else:
+        named = _named_by(tier, usable)
+    if len(named) == 1 and not named[0].is_guess:
+        return named[0], len(media) > 1
+    if source.options.audio_files or usable is not sounds:
+        usable = [medium for medium in usable if medium.recording]
+    if len(usable) == 1 and not usable[0].is_personal:
+        return usable[0], False
+    raise _question(
+        f"{path}: cannot tell which recording the tier {tier.name!r} belongs to", path, tier, media
+    )
+
+
+def answers_for(tier: Tier, answers: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Each --recording that names the tier or its speaker."""
+    return [one for one in answers if tier.is_named(one[0]) or is_named(tier.speaker(), one[0])]
+
+
+def _named_by(tier: Tier, media: Sequence[Medium]) -> list[Medium]:
+    """Those that hold the name of the tier's speaker, or whose own name the tier's holds."""
+    if not media:
+        return []
+    common = set.intersection(*(set(m.words) for m in media)) if len(media) > 1 else set()
+    own = [tuple(word for word in medium.words if word not in common) for medium in media]
+    for name in filter(None, map(_words, (tier.participant, tier.speaker(), tier.name))):
+        pairs = list(zip(media, own, strict=True))
+        found = (
+            [m for m, words in pairs if words == name]
+            or [m for m, words in pairs if _holds(m.words, name) and not common.issuperset(name)]
+            or [m for m, words in pairs if _holds(name, _telling(words) or _telling(m.words[-2:]))]
+        )
+        if found:
+            return found
+    return []
+
+
+def _question(cause: str, path: Path, tier: Tier, media: Sequence[Medium]) -> InputError:
+    lines = []
+    names = [medium.name.rpartition("/")[2] for medium in media]
+    for medium, name in zip(media, names, strict=True):
+        file = name if names.count(name) == 1 else "/".join(medium.name.split("/")[-2:])
+        pattern = file.replace("[", "[[]")
+        if medium.is_personal:  # `*_mic1.wav` answers for the other annotation files too
+            general = "*" + name[len(path.stem) :].replace("[", "[[]")
+            pattern = general if len(_fitting(media, general)) == 1 else pattern
+        answer = option("--recording", f"{tier.name}={pattern}")
+        lines.append(f"\n  {answer}{'' if medium.recording else '  (not found)'}")
+    return InputError(f"{cause}. Choose one; * stands for any tier:{''.join(lines)}")
+
+
+def _fitting(media: Sequence[Medium], pattern: str) -> list[Medium]:
+    return [m for m in media if any(fits(file, pattern) for file in (m.name, *m.paths))]
+
+
+def linked_media(
+    source: CorpusSource, path: Path, split: str, links: Sequence[Link]
+) -> list[Medium]:
     """The recordings that an ELAN file links, sound files first."""
     groups: list[list[Link]] = []
     for link in sorted(links, key=lambda link: link.is_video):
@@ -72,13 +194,24 @@ def linked_media(source: Source, path: Path, split: str, links: Sequence[Link]) 
     return media
 
 
+def stm_media(source: CorpusSource, path: Path, split: str, tiers: Sequence[Tier]) -> list[Medium]:
+    """For each recording and channel of an STM file, the file of that name."""
+    media = []
+    for tier in tiers:
+        sides = (tier.name + joint + tier.channel for joint in ("_", "-", ".", "", "_ch", "-ch"))
+        name = next(filter(source.audio.has, (tier.name, *sides)), tier.name)
+        found = _find(source, path, split, name, beside=True)
+        media.append(Medium(tier.name, found, paths=[found.path] if found else []))
+    return media
+
+
 class Neighbours:
     """Finds the recordings that may be an annotation file's, although it does not name them."""
 
-    def __init__(self, source: Source, annotations: Iterable[Path]) -> None:
+    def __init__(self, source: CorpusSource, annotations: Iterable[Path]) -> None:
         self._source, self._annotations = source, list(annotations)
 
-    def named_after(self, path: Path, linked: Recording | None = None) -> list[Medium]:
+    def named_after(self, path: Path, linked: IndexedAudio | None = None) -> list[Medium]:
         """`talk_ana.wav` for `talk.TextGrid`, beside that or beside the recording that it has."""
         audio = self._source.audio
         places = [path, Path(linked.path).with_name(path.name)] if linked else [path]
@@ -137,7 +270,7 @@ class Neighbours:
         return [replace(sounds[0], words=words), *added, *videos]
 
     @cached_property
-    def _owners(self) -> dict[Recording, int]:
+    def _owners(self) -> dict[IndexedAudio, int]:
         """The length of the longest annotation file's name that a recording's name begins with."""
         audio = self._source.audio
         namesakes = {_key(os.path.abspath(path)): len(path.stem) for path in self._annotations}
@@ -151,70 +284,10 @@ class Neighbours:
         }
 
     @cached_property
-    def _by_words(self) -> dict[tuple[str, tuple[str, ...]], Recording]:
+    def _by_words(self) -> dict[tuple[str, tuple[str, ...]], IndexedAudio]:
         recordings = self._source.audio.recordings
         best_last = sorted(recordings, key=lambda one: one.path.lower().endswith(LOSSLESS))
         return {_key(one.path): one for one in best_last}
-
-
-def stm_media(source: Source, path: Path, split: str, tiers: Sequence[Tier]) -> list[Medium]:
-    """For each recording and channel of an STM file, the file of that name."""
-    media = []
-    for tier in tiers:
-        sides = (tier.name + joint + tier.channel for joint in ("_", "-", ".", "", "_ch", "-ch"))
-        name = next(filter(source.audio.has, (tier.name, *sides)), tier.name)
-        found = _find(source, path, split, name, beside=True)
-        media.append(Medium(tier.name, found, paths=[found.path] if found else []))
-    return media
-
-
-def medium_of(
-    source: Source,
-    path: Path,
-    tier: Tier,
-    tiers: Sequence[Tier],
-    media: Sequence[Medium],
-    spare: Sequence[Medium],
-) -> tuple[Medium, bool]:
-    """The tier's recording, and whether the tier's own name chose it. Asks if nothing tells.
-
-    Only --recording chooses one of the `spare` ones.
-    """
-    if answers := answers_for(tier, source.options.recording):
-        name, pattern = answers[-1]
-        choices = [medium for medium in media if not medium.is_guess], media, spare
-        fitting = next(filter(None, (_fitting(some, pattern) for some in choices)), [])
-        if len(fitting) != 1:
-            raise _question(
-                f"{option('--recording', f'{name}={pattern}')} fits {len(fitting)} of the "
-                f"recordings of {path}", path, tier, [*media, *spare],
-            )  # fmt: skip
-        return fitting[0], False
-    # A camera beside a recorder is no second microphone, unless the recorder is one speaker's.
-    sounds = [medium for medium in media if not medium.is_video]
-    usable = sounds if any(medium.recording for medium in sounds) else media
-    if len(usable) < len(media) and any(_named_by(other, sounds) for other in tiers):
-        named = _named_by(tier, sounds) or _named_by(tier, media)
-    else:
-        named = _named_by(tier, usable)
-    if len(named) == 1 and not named[0].is_guess:
-        return named[0], len(media) > 1
-    if source.options.audio_files or usable is not sounds:
-        usable = [medium for medium in usable if medium.recording]
-    if len(usable) == 1 and not usable[0].is_personal:
-        return usable[0], False
-    raise _question(
-        f"{path}: cannot tell which recording the tier {tier.name!r} belongs to", path, tier, media
-    )
-
-
-def answers_for(tier: Tier, answers: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Each --recording that names the tier or its speaker."""
-    return [one for one in answers if tier.is_named(one[0]) or is_named(tier.speaker(), one[0])]
-
-
-def _fitting(media: Sequence[Medium], pattern: str) -> list[Medium]:
-    return [m for m in media if any(fits(file, pattern) for file in (m.name, *m.paths))]
 
 
 def _names(tier: Tier) -> list[tuple[str, ...]]:
@@ -228,41 +301,9 @@ def _speakers_in(file: str, names: Iterable[tuple[str, ...]]) -> set[tuple[str, 
     return {name for name in names if _holds(_words(Path(file).stem), name)}
 
 
-def _named_by(tier: Tier, media: Sequence[Medium]) -> list[Medium]:
-    """Those that hold the name of the tier's speaker, or whose own name the tier's holds."""
-    if not media:
-        return []
-    common = set.intersection(*(set(m.words) for m in media)) if len(media) > 1 else set()
-    own = [tuple(word for word in medium.words if word not in common) for medium in media]
-    for name in filter(None, map(_words, (tier.participant, tier.speaker(), tier.name))):
-        pairs = list(zip(media, own, strict=True))
-        found = (
-            [m for m, words in pairs if words == name]
-            or [m for m, words in pairs if _holds(m.words, name) and not common.issuperset(name)]
-            or [m for m, words in pairs if _holds(name, _telling(words) or _telling(m.words[-2:]))]
-        )
-        if found:
-            return found
-    return []
-
-
-def _question(cause: str, path: Path, tier: Tier, media: Sequence[Medium]) -> InputError:
-    lines = []
-    names = [medium.name.rpartition("/")[2] for medium in media]
-    for medium, name in zip(media, names, strict=True):
-        file = name if names.count(name) == 1 else "/".join(medium.name.split("/")[-2:])
-        pattern = file.replace("[", "[[]")
-        if medium.is_personal:  # `*_mic1.wav` answers for the other annotation files too
-            general = "*" + name[len(path.stem) :].replace("[", "[[]")
-            pattern = general if len(_fitting(media, general)) == 1 else pattern
-        answer = option("--recording", f"{tier.name}={pattern}")
-        lines.append(f"\n  {answer}{'' if medium.recording else '  (not found)'}")
-    return InputError(f"{cause}. Choose one; * stands for any tier:{''.join(lines)}")
-
-
 def _find(
-    source: Source, path: Path, split: str, name: str, beside: bool = False
-) -> Recording | None:
+    source: CorpusSource, path: Path, split: str, name: str, beside: bool = False
+) -> IndexedAudio | None:
     home = os.path.dirname(os.path.abspath(path))
     return source.audio.find([Wanted(name, home, split, str(path))], beside)[0]
 

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import csv
+import io
+import json
+import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import soundfile
 
 from w2v_plugin.audio.locate import is_audio
-from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.options import SourceOptions
-from w2v_plugin.prepare.rows import SEPARATORS, Row, is_json, json_rows, split_rows
+from w2v_plugin.audio.reading import AUDIO_SUFFIXES
+from w2v_plugin.errors import InputError, how_to_install
+from w2v_plugin.prepare import Condition, SourceOptions
+
+Row = tuple[int, list[str]]
+SEPARATORS = "\t,;|"
+_AUDIO_NAME = re.compile(
+    rf"\w({'|'.join(map(re.escape, sorted(AUDIO_SUFFIXES)))})(?!\w)", re.IGNORECASE
+)
+# Past this many lines, an open quotation mark is a stray one and not a cell with line breaks.
+_MAX_LINES_IN_CELL = 200
 
 # Names are compared without case, spaces or punctuation.
 NAMES = {
@@ -31,6 +48,11 @@ _OTHER_NAMES = {
 _IDS = "id utt_id utterance_id audio_id file_id wav_id clip_id recording_id key name"
 _ROWS_SEARCHED = 100
 _PROSE = re.compile(r"[^\W\d_]\S* +\S*[^\W\d_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{3}")
+
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+_BUFFER_BYTES = 1 << 20
+_BATCH_BYTES = 8 << 20
 
 
 class NotATable(InputError):
@@ -116,6 +138,88 @@ def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
         f"{path} is not a table of clips. It needs a column of audio paths and a column of texts, "
         "with tabs, commas, semicolons or bars between them."
     )
+
+
+def split_rows(lines: list[str], separator: str) -> Iterator[Row]:
+    """The rows that hold anything, with the line on which each starts.
+
+    Spreadsheets quote cells, which may then span lines. Common Voice quotes nothing, and has
+    sentences that open a quotation and never close it; a plain CSV reader swallows the rows that
+    follow. So quoting is honoured only where it is well formed and takes in no other clip.
+    """
+    index = 0
+    while index < len(lines):
+        quoted = _read_quoted(lines, index, separator) if '"' in lines[index] else None
+        cells, used = quoted or (lines[index].split(separator), 1)
+        cells = [cell.strip() for cell in cells]
+        if any(cells):
+            yield index + 1, cells
+        index += used
+
+
+def _read_quoted(lines: list[str], start: int, separator: str) -> tuple[list[str], int] | None:
+    window = lines[start : start + _MAX_LINES_IN_CELL]
+    # The second try allows spaces after a closing mark, as people type them.
+    padding = re.compile(rf'(?<=") +(?={re.escape(separator)}|$)')
+    for trim in (False, True):
+        feed = ((padding.sub("", line) if trim else line) + "\n" for line in window)
+        reader = csv.reader(feed, delimiter=separator, strict=True, skipinitialspace=True)
+        with contextlib.suppress(csv.Error):
+            cells = next(reader)
+            break
+    else:
+        return None
+    if any("\n" in cell and separator in cell and _AUDIO_NAME.search(cell) for cell in cells):
+        return None
+    # Prose holds commas, but lines with the same number of tabs or bars are rows.
+    counts = {line.count(separator) for line in window[: reader.line_num] if line}
+    if reader.line_num > 1 and separator in "\t|" and len(counts) == 1:
+        return None
+    return cells, reader.line_num
+
+
+def is_json(text: str) -> bool:
+    return re.match(r'\s*(\[\s*)?\{\s*["\']', text) is not None
+
+
+def json_rows(text: str, path: Path) -> tuple[list[str], list[Row]]:
+    """The keys and the rows of JSON Lines, or of one JSON array of objects."""
+    names: dict[str, None] = {}
+    records = []
+    for line, record in _json_values(text, path):
+        if not isinstance(record, dict):
+            raise InputError(f'{path}:{line}: expected an object such as {{"audio": ..., ...}}.')
+        names.update(dict.fromkeys(record))
+        records.append((line, record))
+    return list(names), [
+        (n, [cell_text(record.get(name)) for name in names]) for n, record in records
+    ]
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    # Value by value, to know each one's line, and to take indented objects too.
+    decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[^\s,\[\]]")
+    line, start, end = 1, 0, 0
+    while found := gap.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise InputError(
+                f"{path}:{line}: not valid JSON ({cause}). Write one object a line."
+            ) from None
+        yield line, value
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, dict) and "path" in value:  # a Hugging Face audio feature
+        value = value["path"]
+    elif isinstance(value, list):  # a transcript as a list of words
+        value = " ".join(map(cell_text, value))
+    is_missing = value is None or value != value  # pandas writes NaN
+    return "" if is_missing else str(value).strip()
 
 
 def find_columns(
@@ -217,3 +321,92 @@ def name_key(name: str) -> str:
 
 def _numbered(options: SourceOptions) -> bool:
     return (options.audio_column or "").isdecimal() and (options.text_column or "").isdecimal()
+
+
+class Where:
+    """All conditions must hold, but several `=` on one column are alternatives."""
+
+    def __init__(self, conditions: Sequence[Condition]) -> None:
+        self.columns = list(dict.fromkeys(condition.column for condition in conditions))
+        self._groups: dict[object, list[Condition]] = {}
+        for condition in conditions:
+            key = condition.column if condition.operator == "=" else condition
+            self._groups.setdefault(key, []).append(condition)
+
+    def fails(self, cells: Mapping[str, str]) -> str:
+        """The cause for leaving this row out, or ""."""
+        for group in self._groups.values():
+            if not any(_holds(condition, cells[condition.column]) for condition in group):
+                return "not " + " or ".join(map(str, group))
+        return ""
+
+
+def _holds(condition: Condition, cell: str) -> bool:
+    number, wanted = _number(cell), _number(condition.value)
+    if condition.operator not in _ORDERS:
+        # Speaker 007 is not speaker 7, but a spreadsheet's 2.0 is 2.
+        as_numbers = number is not None and "." in cell + condition.value and number == wanted
+        is_equal = as_numbers or cell.casefold() == condition.value.casefold()
+        return is_equal == (condition.operator == "=")
+    if cell and number is None:
+        raise InputError(f"{cell!r} is not a number, as --where {condition} needs. Correct it.")
+    return number is not None and _ORDERS[condition.operator](number, wanted or 0)
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return None
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(
+            f"{path}: reading Parquet needs pyarrow. {how_to_install('parquet')}"
+        ) from None
+    try:
+        # With a buffer and no reading ahead, a page is in memory at a time, and not a row group.
+        with pyarrow.parquet.ParquetFile(
+            path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        ) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        with path.open("rb") as raw:
+            is_pointer = raw.read(20).startswith(b"version https://git")
+        cause = "only points to its content" if is_pointer else f"is damaged ({error})".strip()
+        way_out = "Run `git lfs pull`." if is_pointer else "Download it again."
+        raise InputError(f"{path} {cause}. {way_out}") from None
+
+
+def stream_cells(path: Path, column: str) -> Iterator[bytes | None]:
+    """Each row's recording as the bytes of a file, or None where it has none."""
+    with open_parquet(path) as file:
+        size = sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
+        rows = min(256, max(1, _BATCH_BYTES * file.metadata.num_rows // max(size, 1)))
+        for group in range(file.num_row_groups):
+            for batch in file.iter_batches(rows, [group], [column], use_threads=False):
+                for cell in batch.column(0):
+                    yield _content(cell) if cell.is_valid else None
+
+
+def _content(cell: Any) -> bytes | None:
+    if hasattr(cell.type, "value_type"):  # Omnilingual ASR keeps a file as a list of int8
+        return cell.values.to_numpy(zero_copy_only=False).tobytes() or None
+    names = [field.name for field in cell.type] if cell.type.num_fields else []
+    if "array" not in names:
+        return (cell["bytes"] if names else cell).as_py() or None
+    # What `datasets` decodes a recording into, saved as it is.
+    if not cell["array"].is_valid or not cell["sampling_rate"].as_py():
+        return None
+    samples, content = cell["array"].values.to_numpy(zero_copy_only=False), io.BytesIO()
+    if samples.dtype.kind == "i":
+        samples = samples / 32768
+    soundfile.write(content, samples, cell["sampling_rate"].as_py(), "FLOAT", format="WAV")
+    return content.getvalue()

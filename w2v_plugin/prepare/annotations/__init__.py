@@ -1,1 +1,0 @@
-"""Readers of the files that give the times of what is said in one long recording."""

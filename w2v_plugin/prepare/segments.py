@@ -1,0 +1,284 @@
+"""Measures the audio, and checks each clip's times against it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+from w2v_plugin.audio.reading import read_header
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare import RATE, Clip, NamedChannel, SourceOptions, Span, TimeFormat
+from w2v_plugin.prepare.audio_index import is_named
+from w2v_plugin.prepare.report import Findings, count, in_parallel, option
+
+# A part that leaves no more than this of its recording is the recording.
+_WHOLE_SECONDS = 0.05
+_NOT_IN_MANIFEST = re.compile(r"[\t\n\r\ud800-\udfff]")
+
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d\d?)?|[.,]\d+)(?: ?m?s)?")
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "samples": "samples"}
+# Speech has about 4 Chinese characters or 14 Latin letters a second.
+_LETTERS_PER_SECOND = (2, 40)
+_SAME_LENGTH_SECONDS = 0.1
+_PADDING_SECONDS = 1.0
+
+_SIDES = {"left": 0, "l": 0, "a": 0, "right": 1, "r": 1, "b": 1}
+_LABEL = re.compile(r"(?:ch(?:an(?:nel)?)?[ ._-]?)?(\d{1,4}|[ablr]|left|right)(?:\.0)?")
+# In a tier's name, a bare number or letter is more likely a speaker.
+_IN_NAME = re.compile(
+    r"(?<![^\W_])(?:(left|right)|ch(?:an(?:nel)?)?[ ._-]?(\d{1,2})"
+    r"|ch(?:annel[ ._-]?|[ ._-])([ablr]))(?![^\W_])"
+)
+
+
+def measure(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
+    """The clips whose audio opens, with their lengths filled in and their spans in seconds."""
+    paths = list(dict.fromkeys(clip.audio for clip in clips if not clip.embedded))
+    # More threads than cores, because the time goes in waiting for the disk or the network.
+    batch = 1 + min(len(paths) // 256, 63)
+    results = in_parallel(read_header, paths, len(paths), "Reading headers", 16, 64, batch)
+    headers = dict(zip(paths, results, strict=True)) if paths else {}
+    opened = []
+    for clip in clips:
+        header = headers.get(clip.audio)
+        if isinstance(header, InputError):
+            findings.errors.append(f"{clip.where}: {header}")
+            continue
+        if header is not None:
+            clip.samples, clip.rate, clip.channels = header
+        opened.append(clip)
+    settle_units(opened, findings)
+    settle_channels(opened)
+    measured = []
+    for clip in opened:
+        if problem := missing_channel(clip) or _set_length(clip):
+            findings.errors.append(f"{clip.where}: {problem}")
+        else:
+            measured.append(clip)
+    is_one_each = len({clip.audio for clip in opened}) == len(opened)
+    if findings.has_columns and is_one_each and 2 * len(measured) < len(opened):
+        findings.advice.append("Add --start-column none if the clips are cut already.")
+    return measured
+
+
+def _set_length(clip: Clip) -> str | None:
+    if not clip.embedded and _NOT_IN_MANIFEST.search(clip.audio):
+        return f"a manifest cannot hold the name {clip.audio!r}. Rename the file."
+    if clip.channels == 1:
+        clip.channel = None
+    elif clip.channel is not None:  # a manifest cannot name a channel, so it has to be cut out
+        clip.span = clip.span or (0.0, None)
+    if clip.span is not None:
+        whole = clip.seconds
+        start, end = clip.span[0], clip.span[1] or whole
+        if start >= whole or end > whole + (clip.timing.slack if clip.timing else 0):
+            return (
+                f"the clip runs from {start:g} s to {end:g} s, but {clip.audio} lasts "
+                f"{whole:.2f} s. Count the times from the start of that file."
+            )
+        if start == 0 and end >= whole - _WHOLE_SECONDS and clip.channel is None:
+            clip.span = None
+        else:
+            clip.samples, clip.rate = round((min(end, whole) - start) * RATE), RATE
+    return None if clip.samples else f"the clip in {clip.audio} has no samples. Remove it."
+
+
+def is_time(cell: str) -> bool:
+    return _TIME.fullmatch(cell) is not None
+
+
+def unit_of(cell: str) -> str:
+    """The unit that a time states itself, if any."""
+    return "ms" if cell.endswith("ms") else "s" if cell.endswith("s") or ":" in cell else ""
+
+
+def parse_time(cell: str) -> float:
+    if not (match := _TIME.fullmatch(cell)):
+        raise InputError(f"{cell!r} is not a time. Write a number (12.5) or h:mm:ss (0:00:12.5).")
+    hours, minutes, seconds = (float(part.replace(",", ".")) for part in match.groups("0"))
+    return 3600 * hours + 60 * minutes + seconds
+
+
+def parse_span(start: str | None, end: str | None, duration: str | None = None) -> Span | None:
+    """The part of a recording that the cells name. A duration alone describes the whole file."""
+    if start == "" and end:
+        raise InputError("the clip has an end and no start. Fill it in.")
+    if not start:
+        return None
+    first = parse_time(start)
+    last = parse_time(end) if end else first + parse_time(duration) if duration else None
+    if last is not None and last <= first:
+        raise InputError(f"the clip runs from {first:g} to {last:g}. Correct the times.")
+    return first, last
+
+
+def settle_units(clips: Sequence[Clip], findings: Findings) -> None:
+    """Turns the spans into seconds. The clips still have their whole recordings' lengths."""
+    files: dict[TimeFormat, list[Clip]] = {}
+    for clip in clips:
+        if clip.span is not None and clip.timing is not None:
+            files.setdefault(clip.timing, []).append(clip)
+    for timing, timed in files.items():
+        units = [timing.unit] if timing.unit else list(_UNIT_NAMES)
+        if any(_are_cut_already(timed, unit) for unit in units):
+            findings.lists["Used whole, as the recordings are as long as their times say"].append(
+                timing.file
+            )
+            for clip in timed:
+                clip.span = None
+            continue
+        unit = timing.unit or _infer_unit(timing, timed, findings)
+        for clip in timed:
+            start, end = _in_seconds(clip, unit)
+            clip.span = start, (end if clip.span and clip.span[1] else None)
+
+
+def _infer_unit(timing: TimeFormat, clips: list[Clip], findings: Findings) -> str:
+    if _most_fit(clips, "s"):
+        return "s"
+    fitting = [unit for unit in ("ms", "samples") if _most_fit(clips, unit)]
+    slowest, fastest = _LETTERS_PER_SECOND
+    likely = [unit for unit in fitting if slowest <= _speaking_rate(clips, unit) <= fastest]
+    # Milliseconds fit as samples too, but samples would fill a recording only by chance.
+    if "ms" in fitting and max(_in_seconds(c, "ms")[1] / c.seconds for c in clips) > 0.5:
+        likely = ["ms"]
+    if len(likely) == 1:
+        heading = f"Times read as {_UNIT_NAMES[likely[0]]} (if they are not, set --time-unit)"
+        findings.lists[heading].append(timing.file)
+        return likely[0]
+    if fitting:
+        choices = " or ".join(f"--time-unit {unit}" for unit in fitting)
+        raise InputError(
+            f"{clips[0].where}: the times do not fit the recordings as seconds. "
+            f"Correct them, or say what they count: {choices}"
+        )
+    return "s"
+
+
+def _in_seconds(clip: Clip, unit: str) -> tuple[float, float]:
+    start, end = clip.span or (0, None)
+    scale = {"s": 1, "ms": 1000, "samples": clip.rate}[unit]
+    return start / scale, end / scale if end else clip.seconds
+
+
+def _fits_recording(clip: Clip, unit: str) -> bool:
+    start, end = _in_seconds(clip, unit)
+    return start < clip.seconds and end <= clip.seconds + _SAME_LENGTH_SECONDS
+
+
+def _most_fit(clips: list[Clip], unit: str) -> bool:
+    # Seconds get the benefit of the doubt, so that a table's few wrong times are named.
+    fitting = sum(_fits_recording(clip, unit) for clip in clips)
+    return fitting > (0 if unit == "s" and len(clips) < 3 else len(clips) / 2)
+
+
+def _speaking_rate(clips: list[Clip], unit: str) -> float:
+    spans = (_in_seconds(clip, unit) for clip in clips)
+    return median(
+        len(clip.text) / max(end - start, 1e-6)
+        for clip, (start, end) in zip(clips, spans, strict=True)
+    )
+
+
+def _are_cut_already(clips: list[Clip], unit: str) -> bool:
+    """Some corpora keep the times that each clip had in the recording that it was cut from."""
+    if len({clip.audio for clip in clips}) < len(clips) or all(
+        _fits_recording(c, unit) for c in clips
+    ):
+        return False
+
+    def is_whole(clip: Clip) -> bool:
+        start, end = _in_seconds(clip, unit)
+        # A start past the end leaves no doubt, so the clip may have been padded.
+        slack = _PADDING_SECONDS if start >= clip.seconds else _SAME_LENGTH_SECONDS
+        return abs(end - start - clip.seconds) <= slack
+
+    late = sum(_in_seconds(clip, unit)[0] >= clip.seconds for clip in clips)
+    # Each recording's first clip starts early, and is padded like the others.
+    return sum(map(is_whole, clips)) > (0.5 if 2 * late > len(clips) else 0.9) * len(clips)
+
+
+def channels_of_tiers(names: Sequence[str]) -> dict[str, NamedChannel]:
+    """For the tiers of one file, the channel that each one's name gives, which may be none."""
+    labels = {}
+    is_pair = {"l", "r"} <= {name.casefold() for name in names}
+    for name in names:
+        match = _IN_NAME.search(name.casefold())
+        is_side = is_pair and name.casefold() in ("l", "r")
+        labels[name] = match[match.lastindex or 0] if match else name if is_side else ""
+    first = 0 if {"0", "00"} & set(labels.values()) else 1
+    return {name: NamedChannel(name, label, first) for name, label in labels.items()}
+
+
+def answer_for(clip: Clip, options: SourceOptions) -> tuple[str, int | None] | None:
+    """The last --channel that names the clip's speaker, tier or channel."""
+    names = clip.speaker, clip.named_channel.name if clip.named_channel else ""
+    fitting = [one for one in options.channel if any(is_named(name, one[0]) for name in names)]
+    return fitting[-1] if fitting else None
+
+
+def apply_answers(clips: Sequence[Clip], options: SourceOptions) -> None:
+    unused = dict(options.channel)
+    for clip in clips if unused else ():
+        if answer := answer_for(clip, options):
+            clip.channel, clip.named_channel = answer[1], None
+            unused.pop(answer[0], None)
+    if unused:
+        raise InputError(
+            f"--channel: no clip is left whose speaker, tier or channel is {next(iter(unused))!r}. "
+            "Correct the name, or drop the option."
+        )
+
+
+def settle_channels(clips: Iterable[Clip]) -> None:
+    """Turns names into numbers, now that each recording's number of channels is known.
+
+    A mono file is taken to be the channel already, as corpora are often split after the fact.
+    """
+    groups: dict[str, list[tuple[Clip, NamedChannel]]] = {}
+    for clip in clips:
+        if clip.channels > 1 and clip.named_channel and clip.named_channel.label:
+            groups.setdefault(clip.named_channel.group, []).append((clip, clip.named_channel))
+    for group in groups.values():
+        labels = {named.label: _label(named.label) for _, named in group}
+        numbers = {int(label) for label in labels.values() if label.isdecimal()}
+        labels_of: dict[str, str] = {}
+        for clip, named in group:
+            label = labels[named.label]
+            if label in _SIDES:
+                clip.channel = _SIDES[label]
+            elif label:
+                first = 0 if 0 in numbers else named.first
+                if first is None and not {1, clip.channels} <= numbers:
+                    raise _channel_question(clip, named, "may count from 0 or from 1")
+                clip.channel = int(label) - (1 if first is None else first)
+            elif re.fullmatch(r"\d+( \d+)+", named.label):  # lhotse's list of channels
+                if len(named.label.split()) < clip.channels:
+                    raise _channel_question(clip, named, "lists several")
+            # Words may be a broadcaster's name, but not if they differ within one recording.
+            elif labels_of.setdefault(clip.audio, named.label) != named.label:
+                raise _channel_question(clip, named, "is not a number or a side")
+
+
+def missing_channel(clip: Clip) -> str | None:
+    """What is wrong if the recording lacks the clip's channel."""
+    if clip.channel is None or clip.channel < clip.channels:
+        return None
+    return (
+        f"the clip is on channel {clip.channel + 1}, counted from 1, but {clip.audio} has "
+        f"{count(clip.channels, 'channel')}. Correct it, or mix them with --channel '*=all'."
+    )
+
+
+def _label(written: str) -> str:
+    match = _LABEL.fullmatch(written.casefold())
+    return match[1] if match else ""
+
+
+def _channel_question(clip: Clip, named: NamedChannel, doubt: str) -> InputError:
+    return InputError(
+        f"{clip.where}: {clip.audio} has {clip.channels} channels, and the channel {named.name!r} "
+        f"{doubt}. Say which it is, with left, right, a number from 1, or all for their mix: "
+        + option("--channel", f"{named.name}=left")
+    )

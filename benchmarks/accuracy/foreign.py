@@ -20,8 +20,9 @@ from benchmarks.summary import table
 from examples.prompts import unpack
 from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.cli.prepare import _aligner
-from w2v_plugin.prepare.aligned import USUAL_SECONDS, Aligner, cut_long
-from w2v_plugin.prepare.clips import Clip, Findings
+from w2v_plugin.prepare import Clip
+from w2v_plugin.prepare.long_recordings import USUAL_SECONDS, Aligner, cut_long
+from w2v_plugin.prepare.report import Findings
 
 _RATE = 16_000
 _LINE = re.compile(r'dialogId\("([^"]+)"[^\n]*\n\s*dialogStr\("([^"\n]+)"\)')

@@ -11,7 +11,7 @@ from w2v_plugin.cli.prepare import add_cleaning
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.limits import MAX_ORDER
 from w2v_plugin.outputs import refuse_to_replace, replacing
-from w2v_plugin.prepare.options import TextOptions
+from w2v_plugin.prepare import TextOptions
 
 _EXAMPLES = 5
 
@@ -30,8 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from w2v_plugin.ngram.arpa import write_arpa
     from w2v_plugin.ngram.kneser_ney import estimate
     from w2v_plugin.ngram.sentences import END, MARKS, read_sentences
-    from w2v_plugin.prepare.clips import Findings
-    from w2v_plugin.prepare.report import describe_findings
+    from w2v_plugin.prepare.report import Findings, describe_findings
 
     _check(args.out)
     refuse_to_replace([args.out], overwrite=args.overwrite, sources=args.texts)

@@ -19,7 +19,7 @@ from w2v_plugin.decode.search.base import Search
 from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.text import has_turkish_i
+from w2v_plugin.prepare.cleaning import has_turkish_i
 from w2v_plugin.text.vocabulary import (
     SPACED,
     Vocabulary,

@@ -25,8 +25,7 @@ from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
-from w2v_plugin.prepare.markup import without_html
-from w2v_plugin.prepare.text import has_turkish_i
+from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.text.vocabulary import SPACED
 
 

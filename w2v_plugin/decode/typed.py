@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import unicodedata
 
-from w2v_plugin.prepare.options import TextOptions
-from w2v_plugin.prepare.text import Cleaner
+from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare.cleaning import Cleaner
 from w2v_plugin.text.vocabulary import SPACED, TAG, Vocabulary, written
 
 FOREIGN = -1  # in place of a symbol, for a character that the model lacks

@@ -11,7 +11,7 @@ import regex
 from w2v_plugin.decode.alignment.unspelled import is_letter
 from w2v_plugin.decode.typed import FOREIGN, Alphabet
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.markup import MARK, unquoted
+from w2v_plugin.prepare.cleaning import MARK, unquoted
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
 
 # In a script without spaces each letter is a word, and keeps the marks around it.

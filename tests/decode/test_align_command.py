@@ -8,9 +8,8 @@ from praatio import textgrid
 
 from tests.decode.models import write_audio
 from w2v_plugin import InputError, Recognizer
-from w2v_plugin.decode.alignment import formats
-from w2v_plugin.decode.formats import subrip
-from w2v_plugin.decode.transcript import AlignedWord, Alignment
+from w2v_plugin.decode import transcript
+from w2v_plugin.decode.transcript import AlignedWord, Alignment, subrip
 
 
 @pytest.fixture
@@ -97,7 +96,7 @@ RESULT = Alignment('Well "Say — =<i> never said 天河。', WORDS, 5.0, ((2.0,
 
 
 def test_praatio_reads_the_textgrid(tmp_path):
-    (tmp_path / "a.TextGrid").write_text(formats.textgrid(RESULT), encoding="utf-8")
+    (tmp_path / "a.TextGrid").write_text(transcript.textgrid(RESULT), encoding="utf-8")
     grid = textgrid.openTextgrid(tmp_path / "a.TextGrid", includeEmptyIntervals=True)
     assert grid.validate() and {x.name: list(map(tuple, x.entries)) for x in grid.tiers} == {
         "words": [
@@ -115,11 +114,11 @@ def test_subtitles_have_what_was_spoken():
 
 
 def test_the_ctm_and_the_table():
-    assert formats.ctm("a/my talk.wav", RESULT).splitlines()[:2] == [
+    assert transcript.ctm("a/my talk.wav", RESULT).splitlines()[:2] == [
         'my_talk 1 0.50 0.30 "Say 0.900',
         "my_talk 1 0.80 0.40 =<i> 0.500",
     ]
-    assert formats.word_table(RESULT).splitlines()[3:5] == [
+    assert transcript.word_table(RESULT).splitlines()[3:5] == [
         "0.80\t1.20\t0.500\t'=<i>",
         "1.20\t1.20\t0.000\tnever\tnot spoken",
     ]

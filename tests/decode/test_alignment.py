@@ -8,12 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.decode.alignment import lattice, stretches
-from w2v_plugin.decode.alignment.align import align
-from w2v_plugin.decode.alignment.words import typed_words
-from w2v_plugin.decode.typed import Alphabet
+from w2v_plugin.decode import anchors, viterbi
+from w2v_plugin.decode.alignment import align, typed_words
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
+from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.vocabulary import Vocabulary
 
 LATIN = Vocabulary(("<s>", "|", *"abcdefghijklmnopqrstuvwxyz'"))
@@ -27,7 +26,7 @@ def aligned(spoken, text, vocabulary=LATIN):
     path = [0] * (2 * len(spoken))
     path[::2] = [vocabulary.symbols.index({" ": "|", "_": "<s>"}.get(x, x)) for x in spoken]
     log_probs = np.where(np.eye(len(vocabulary))[path], -0.01, -14).astype("f4")
-    emissions = Emissions(np.array(path, int), None, lattice.likeliest(log_probs), len(path))
+    emissions = Emissions(np.array(path, int), None, viterbi.likeliest(log_probs), len(path))
     alphabet = Alphabet(vocabulary)
     return align(emissions, text, typed_words(text, alphabet), alphabet, 1, 1)
 
@@ -227,9 +226,9 @@ def test_within_a_word_the_path_is_torchaudios(
     scores = torch.rand(14, 5, generator=torch.Generator().manual_seed(seed)) * 0.9
     scores[:, 0] += 0.5
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lattice, "_STRETCH", 0)
-        silent = lattice.Silent(np.array([0]), np.array([], int))
-        path = lattice.best_path(lattice.likeliest(scores.numpy()), [labels], silent)
+        patch.setattr(viterbi, "_STRETCH", 0)
+        silent = viterbi.Silent(np.array([0]), np.array([], int))
+        path = viterbi.best_path(viterbi.likeliest(scores.numpy()), [labels], silent)
     ours = np.where(path.words == 0, np.array(labels)[path.places], 0)
     assert ours.tolist() == forced_align(scores[None], torch.tensor([labels]))[0][0].tolist()
 
@@ -237,12 +236,12 @@ def test_within_a_word_the_path_is_torchaudios(
 @pytest.mark.parametrize("limits", [(20_000, 25_000_000), (20_000, 400_000)])
 def test_a_long_text_with_long_mismatches(monkeypatch, limits):
     """With the lower limit, the mismatches are searched in a band."""
-    monkeypatch.setattr(stretches, "_SMALL", limits[0])
-    monkeypatch.setattr(stretches, "_LARGEST", limits[1])
+    monkeypatch.setattr(anchors, "_SMALL", limits[0])
+    monkeypatch.setattr(anchors, "_LARGEST", limits[1])
     sizes = []
-    fill = lattice._Lattice._fill
+    fill = viterbi._Lattice._fill
     monkeypatch.setattr(
-        lattice._Lattice, "_fill", lambda *x: sizes.append(len(x[1]) * len(x[2])) or fill(*x)
+        viterbi._Lattice, "_fill", lambda *x: sizes.append(len(x[1]) * len(x[2])) or fill(*x)
     )
     intro, one, aside, two, lost, three = (made_up_words(150, seed) for seed in range(6))
     spoken = [*intro, *one, *aside, *two, *three]
@@ -261,7 +260,7 @@ def test_a_long_text_with_long_mismatches(monkeypatch, limits):
 
 
 def test_a_sentence_that_is_repeated_keeps_its_order(monkeypatch):
-    monkeypatch.setattr(stretches, "_SMALL", 20_000)
+    monkeypatch.setattr(anchors, "_SMALL", 20_000)
     words = ["the", "green", "kettle", "sings", "at", "dawn"] * 60
     assert times(aligned(" ".join(words), " ".join(words))) == true_times(words)
 
@@ -276,7 +275,7 @@ def garbled(words, every):
 
 
 def test_a_long_text_is_found_without_anchors(monkeypatch):
-    monkeypatch.setattr(stretches, "_LARGEST", 1_000_000)
+    monkeypatch.setattr(anchors, "_LARGEST", 1_000_000)
     intro, one, lost, two = (made_up_words(120, seed) for seed in range(4))
     truth = true_times([*intro, *one, *two])
     result = aligned(garbled([*intro, *one, *two], 3), " ".join([*one, *lost, *two]))
@@ -290,15 +289,15 @@ def test_a_long_text_is_found_without_anchors(monkeypatch):
 def test_blocks_that_hold_the_best_path_give_it(seed, cuts):
     draw = np.random.default_rng(seed)
     words = [draw.integers(1, 5, draw.integers(1, 4)).tolist() for _ in range(12)]
-    frames = lattice.likeliest(-draw.uniform(0, 6, (40, 5)).astype("f4"))
-    silent = lattice.Silent(np.array([0]), np.array([], int))
-    whole = lattice.best_path(frames, words, silent)
+    frames = viterbi.likeliest(-draw.uniform(0, 6, (40, 5)).astype("f4"))
+    silent = viterbi.Silent(np.array([0]), np.array([], int))
+    whole = viterbi.best_path(frames, words, silent)
     done = np.maximum.accumulate([0, *whole.words])
     band = [
-        lattice.Block(slice(begin, end), slice(done[begin], 12))
+        viterbi.Block(slice(begin, end), slice(done[begin], 12))
         for begin, end in pairwise([0, *sorted(cuts), 40])
     ]
-    assert np.array_equal(lattice.best_path(frames, words, silent, band), whole)
+    assert np.array_equal(viterbi.best_path(frames, words, silent, band), whole)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

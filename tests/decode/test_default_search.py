@@ -7,9 +7,9 @@ import pytest
 
 from tests.decode.models import write_audio
 from tests.decode.ngrams import hear, write_arpa
-from tests.decode.test_hot_words import ENGLISH, HAN, spoken
+from tests.search.test_hot_words import ENGLISH, HAN, spoken
 from w2v_plugin import Recognizer
-from w2v_plugin.decode.search.choice import SearchOptions
+from w2v_plugin.search import SearchOptions
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from tests.decode.models import write_audio
 from w2v_plugin import Recognizer
 from w2v_plugin.errors import InputError
-from w2v_plugin.ngram.files import open_lm
+from w2v_plugin.search.ngram_files import open_lm
 from w2v_plugin.text import files as textfile
 
 # A no-break space parts words as a plain one does, but is not ASCII.

@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 from tests.decode.models import Oracle, noise, write_audio
 from tests.decode.test_alphabets import relabelled
 from w2v_plugin import InputError, Recognizer
-from w2v_plugin.decode.cues import cues
-from w2v_plugin.decode.transcript import Transcript, Word
+from w2v_plugin.decode.transcript import Transcript, Word, cues
 
 
 @pytest.fixture(scope="module")

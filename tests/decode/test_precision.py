@@ -7,7 +7,7 @@ import torch
 from tests.decode.devices import pretend_gpus
 from tests.decode.models import noise, write_audio
 from w2v_plugin import Recognizer
-from w2v_plugin.decode import acoustic, batches, precision, replicas
+from w2v_plugin.decode import acoustic, replicas
 
 FP32, FP16 = torch.float32, torch.float16
 CLIPS = [noise(2.4, seed) for seed in range(6)]  # a batch each
@@ -17,10 +17,10 @@ CLIPS = [noise(2.4, seed) for seed in range(6)]  # a batch each
 def types(monkeypatch):
     """Gives the type of each batch so far. Four of `CLIPS` repay the check."""
     launches = pretend_gpus(monkeypatch, 1, half=FP16)
-    monkeypatch.setattr(batches, "_WIDTHS", (128,))
+    monkeypatch.setattr(acoustic, "_WIDTHS", (128,))
     monkeypatch.setattr(acoustic, "_DEVICE_BATCH", 128)
     monkeypatch.setattr(replicas, "_DEVICE_CHECK_FRAMES", 300)
-    monkeypatch.setattr(precision, "_LEAST_SYMBOLS", 30)
+    monkeypatch.setattr(replicas, "_LEAST_SYMBOLS", 30)
     return lambda: [dtype for _, dtype, _ in launches]
 
 
@@ -34,7 +34,7 @@ def spoil(recognizer, change):
 def test_the_disagreement_is_the_probability_moved_for_each_symbol():
     exact = np.log([[0.2, 0.7, 0.1], [0.8, 0.1, 0.1]])
     found = np.log([[0.2, 0.4, 0.4], [0.7, 0.2, 0.1]])
-    assert precision.disagreement(found, exact, blank=0) == pytest.approx((0.3 + 0.1) / 1.0)
+    assert replicas.disagreement(found, exact, blank=0) == pytest.approx((0.3 + 0.1) / 1.0)
 
 
 def test_a_sound_model_goes_on_in_half_precision(oracle, types):

@@ -11,10 +11,10 @@ from tests.decode.models import Oracle, noise, write_audio
 from w2v_plugin.backends import backend_of
 from w2v_plugin.backends.cuda.backend import Cuda
 from w2v_plugin.decode import acoustic
-from w2v_plugin.decode.batches import fitted_batches
+from w2v_plugin.decode.acoustic import fitted_batches
 from w2v_plugin.decode.recognizer import Recognizer
-from w2v_plugin.decode.search.lexicon_search import LexiconSearch
 from w2v_plugin.errors import InputError
+from w2v_plugin.search.closed_search import LexiconSearch
 
 
 @pytest.fixture(scope="module")

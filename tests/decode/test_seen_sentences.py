@@ -6,7 +6,6 @@ import random
 import re
 import shutil
 from itertools import pairwise
-from pathlib import Path
 
 import jiwer
 import pytest
@@ -15,8 +14,7 @@ from tests import support
 from tests.decode.models import write_audio
 from tests.decode.ngrams import write_arpa
 from tests.decode.test_evaluate import clips, write_split  # noqa: F401
-
-BINARIES = Path(__file__).with_name("binaries")
+from tests.search.test_closed_search import BINARIES
 
 
 def table_of(path):

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.decode.greedy import collapse
-from w2v_plugin.decode.silences import LONG
-from w2v_plugin.decode.windows import OVERLAP, WINDOW, Emissions, cut, join
+from w2v_plugin.decode.windows import LONG_SILENCE, OVERLAP, WINDOW, Emissions, cut, join
 from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.search.greedy import collapse
 
 SMALL_HOP = Architecture(conv_layers=((8, 5, 4),))
 SILENCES = st.lists(st.tuples(st.integers(0, 20_000), st.integers(500, 9000)), max_size=3)
@@ -35,7 +34,7 @@ def test_cutting_and_joining_gives_every_frame_once(samples, block, silences):
     assert sum(window.fresh for window in windows) == samples
     for window in windows:  # none has both sound and a long silence
         longest = max((len(list(run)) for x, run in groupby(window.audio) if not x), default=0)
-        assert longest <= 4 * (LONG + 10) or np.count_nonzero(window.audio) < 4 * 30
+        assert longest <= 4 * (LONG_SILENCE + 10) or np.count_nonzero(window.audio) < 4 * 30
 
 
 def test_clicks_do_not_end_a_silence():

@@ -11,15 +11,14 @@ from itertools import groupby
 from pathlib import Path
 
 from w2v_plugin.cli.arguments import add_encoding
-from w2v_plugin.cli.recognition import (
+from w2v_plugin.cli.transcribe import (
     add_model_arguments,
     load_model,
     progress_bar,
     set_output_encoding,
 )
-from w2v_plugin.decode import formats
-from w2v_plugin.decode.alignment.formats import ctm, textgrid, word_table
-from w2v_plugin.decode.transcript import Alignment
+from w2v_plugin.decode import transcript
+from w2v_plugin.decode.transcript import Alignment, ctm, textgrid, word_table
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
@@ -28,9 +27,9 @@ logger = logging.getLogger(__name__)
 
 _FORMATS = {
     "text": lambda _, alignment: word_table(alignment),
-    "jsonl": formats.json_line,
-    "srt": lambda _, alignment: formats.subrip(alignment),
-    "vtt": lambda _, alignment: formats.webvtt(alignment),
+    "jsonl": transcript.json_line,
+    "srt": lambda _, alignment: transcript.subrip(alignment),
+    "vtt": lambda _, alignment: transcript.webvtt(alignment),
     "textgrid": lambda _, alignment: textgrid(alignment),
     "ctm": ctm,
 }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from w2v_plugin.cli.recognition import (
+from w2v_plugin.cli.transcribe import (
     add_model_arguments,
     add_search_arguments,
     clock,
@@ -19,8 +19,8 @@ from w2v_plugin.cli.recognition import (
     progress_bar,
 )
 from w2v_plugin.corpus.report import EXAMPLES, counted
-from w2v_plugin.decode.formats import table_row
 from w2v_plugin.decode.scoring import Errors, interval, total
+from w2v_plugin.decode.transcript import table_row
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.outputs import refuse_to_replace, replacing
 from w2v_plugin.text.vocabulary import PHONE_KINDS, SPACED, WORDS, Vocabulary, are_phones
@@ -28,8 +28,8 @@ from w2v_plugin.text.vocabulary import PHONE_KINDS, SPACED, WORDS, Vocabulary, a
 if TYPE_CHECKING:
     from w2v_plugin.corpus.split import Split
     from w2v_plugin.decode.evaluation import Evaluation, Scored
-    from w2v_plugin.decode.overlap import Overlap
     from w2v_plugin.decode.recognizer import Recognizer
+    from w2v_plugin.decode.scoring import Overlap
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.seen import training_labels
     from w2v_plugin.corpus.held_out import load_held_out
     from w2v_plugin.decode.evaluation import evaluate
-    from w2v_plugin.decode.overlap import find_overlaps
+    from w2v_plugin.decode.scoring import find_overlaps
 
     names = [*dict.fromkeys(name for name in (args.split, args.tune) if name is not None)]
     _check(args, names)

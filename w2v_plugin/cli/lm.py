@@ -27,10 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.ngram.arpa import write_arpa
-    from w2v_plugin.ngram.kneser_ney import estimate
-    from w2v_plugin.ngram.sentences import END, MARKS, read_sentences
-    from w2v_plugin.prepare.report import Findings, describe_findings
+    from w2v_plugin.prepare.clips import Findings
+    from w2v_plugin.prepare.report import describe_findings
+    from w2v_plugin.search.kneser_ney import END, MARKS, estimate, read_sentences, write_arpa
 
     _check(args.out)
     refuse_to_replace([args.out], overwrite=args.overwrite, sources=args.texts)

@@ -1,30 +1,51 @@
-"""Runs a fine-tuned network over a stream of recordings."""
+"""Runs a fine-tuned network over a stream of recordings, in bounded memory.
+
+Threads read the recordings ahead and cut them into windows. The windows gather in pools, and each
+pool is arranged into the batches that suit the device. Then each recording's outputs are joined.
+"""
 
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, count, islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.backends.tuning import first_line
 from w2v_plugin.batching.collate import collate_audio
+from w2v_plugin.batching.packing import Shape, pack
+from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.decode.batches import Batch, fitted_batches, fixed_batches, static_batches
-from w2v_plugin.decode.loading import End, Piece, Source, prefetched, read_pools
 from w2v_plugin.decode.replicas import BATCHES_A_DEVICE, Replicas
-from w2v_plugin.decode.windows import Emissions, Window, correct, is_muted, join
+from w2v_plugin.decode.windows import (
+    LONGEST_WHOLE,
+    WINDOW,
+    Emissions,
+    Window,
+    correct,
+    cut,
+    is_muted,
+    join,
+)
+from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at the model's rate
+
 Progress = Callable[[float], object]  # is told the seconds of audio in each finished batch
+Thinning = Callable[[np.ndarray], np.ndarray]  # keeps less of each frame's log-probabilities
+
+_Plan = tuple[Shape, list[list[int]]]  # the clips of each row
 
 # Frames in a batch, and in the pool of clips that batches are chosen from. A CPU gains nothing
 # from batches beyond its caches.
@@ -34,8 +55,30 @@ _SMALL_MEMORY = 8e9  # bytes, below which a device gets half a batch
 _SPARE_POOL, _SPARE_FRAMES = 300_000, 90_000  # the second repays starting the spare device
 _WILD = 2.0**16  # a sample beyond this may overflow, and a NaN would spread along its row
 
+_READERS = 4  # threads, for each device
 
-class _Batch(NamedTuple):
+# A batch ends before a clip that would be more than this share of padding, and these few frames.
+_PADDING_SHARE = 0.05
+_PADDING_FRAMES = 2
+
+# An accelerator's rows, in the layers' frames. A window and the longest whole
+# recording nearly fill a row.
+_WIDTHS = (128, 256, 512, 640, 768, 1024, 1536, 2048, 3072)
+_ATTENTION_WIDTH = 5000  # of a row whose attention is reckoned to cost as much as all the rest
+_SHAPE_PRICE = 1000  # frames, for choosing kernels and allocating memory for one more shape
+
+
+class End(NamedTuple):
+    """Follows the last window of a recording."""
+
+    samples: int
+    error: InputError | None = None
+
+
+Piece = Window | End
+
+
+class _Collated(NamedTuple):
     audio: PackedAudio
     places: list[int]  # of its clips in the pool, row by row
     seconds: float
@@ -48,8 +91,7 @@ class _Mark(NamedTuple):
     muted: bool
 
 
-_Pool = tuple[list[End | _Mark], list[_Batch]]
-Thinning = Callable[[np.ndarray], np.ndarray]  # keeps less of each frame's log-probabilities
+_Pool = tuple[list[End | _Mark], list[_Collated]]
 
 
 class AcousticModel:
@@ -121,7 +163,7 @@ class AcousticModel:
         else:
             self.replicas = Replicas(self.replicas.network, backends, self._bf16, self._blank)
 
-    def _plan(self, frames: np.ndarray) -> Iterable[Batch]:
+    def _plan(self, frames: np.ndarray) -> Iterable[_Plan]:
         backend, gap, stride = (
             self.replicas.backend,
             self.architecture.gap,
@@ -145,12 +187,12 @@ class AcousticModel:
             for shape, rows in self._plan(self.architecture.frames(sizes)):
                 plan.append((shape, [[group[clip] for clip in row] for row in rows]))
 
-        def collate(batch: Batch) -> _Batch:
+        def collate(batch: _Plan) -> _Collated:
             shape, rows = batch
             arrays = [[clips[place].audio for place in row] for row in rows]
             audio = collate_audio(arrays, shape, self.architecture, self._normalize)
             places = [place for row in rows for place in row]
-            return _Batch(audio, places, sum(clips[x].fresh for x in places) / self.sample_rate)
+            return _Collated(audio, places, sum(clips[x].fresh for x in places) / self.sample_rate)
 
         devices = self.replicas.device_count
         batches = list(map_ahead(collate, plan, threads=devices if devices > 1 else 0))
@@ -172,7 +214,7 @@ class AcousticModel:
             yield ends, outputs
 
     def _run(
-        self, batches: list[_Batch], log_probs: bool, progress: Progress | None
+        self, batches: list[_Collated], log_probs: bool, progress: Progress | None
     ) -> Iterator[tuple[int, Emissions]]:
         outputs = self.replicas.run([batch.audio for batch in batches], log_probs)
         for batch, clips in zip(batches, outputs, strict=True):
@@ -196,3 +238,115 @@ class AcousticModel:
                 "if they do, use an earlier checkpoint."
             )
         return emissions._replace(samples=samples)
+
+
+def read_pools(
+    sources: Iterable[Source], architecture: EncoderSpec, frames: int, devices: int = 1
+) -> Iterator[list[Piece]]:
+    """The pieces of all recordings in order, in pools of about so many frames."""
+    pool: list[Piece] = []
+    held = 0
+    for piece in _read_ahead(sources, architecture, devices):
+        if isinstance(piece, Window) and held >= frames:
+            yield pool
+            pool, held = [], 0
+        pool.append(piece)
+        held += 1 if isinstance(piece, End) else len(piece.audio) // architecture.hop
+    if pool:
+        yield pool
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """Makes the next item in another thread while the caller works on this one."""
+    for ready in map_ahead(lambda _: list(islice(items, 1)), count(), threads=1):
+        if not ready:
+            return
+        yield ready.pop()
+
+
+def _read_ahead(
+    sources: Iterable[Source], architecture: EncoderSpec, devices: int
+) -> Iterator[Piece]:
+    """Decodes several recordings at once, but of a long one only its start."""
+
+    def begin(source: Source) -> Iterator[Piece]:
+        pieces = _pieces(source, architecture)
+        return chain([next(pieces)], pieces)
+
+    readers = max(_READERS, min(_READERS * devices, os.cpu_count() or 1))
+    return chain.from_iterable(map_ahead(begin, sources, readers, 2 * readers))
+
+
+def _pieces(source: Source, architecture: EncoderSpec) -> Iterator[Piece]:
+    samples = 0
+    try:
+        for window in cut(source(), architecture):
+            samples = window.start * architecture.hop + len(window.audio)
+            if architecture.frames(len(window.audio)):
+                yield window
+    except InputError as error:
+        yield End(samples, error)
+    else:
+        yield End(samples)
+
+
+def fitted_batches(frames: np.ndarray, gap: int, budget: int) -> Iterator[_Plan]:
+    """Clips of nearly equal length, one a row, each batch in a shape of its own.
+
+    Where a new shape costs nothing, this spends least on padding and on attention.
+    """
+    waiting = np.argsort(frames, kind="stable").tolist()
+    while waiting:
+        clips = [waiting.pop()]
+        longest = int(frames[clips[0]])
+        shortest = longest * (1 - _PADDING_SHARE) - _PADDING_FRAMES
+        while waiting and frames[waiting[-1]] >= shortest and (len(clips) + 1) * longest <= budget:
+            clips.append(waiting.pop())
+        yield Shape(len(clips), longest + gap, 1, 1), [[clip] for clip in clips]
+
+
+def fixed_batches(frames: np.ndarray, gap: int, budget: int, stride: int = 1) -> list[_Plan]:
+    """Clips packed end to end into a few of a fixed set of shapes, for an eager accelerator.
+
+    Narrow rows cost padding and wide ones attention, so each width is priced as the narrowest.
+    `budget` is the most of the layers' frames in a batch.
+    """
+    widths = [width // stride for width in _WIDTHS]
+    shapes = [Shape(budget // n, n // stride, max(4, n // 128), 0) for n in _WIDTHS]
+    narrowest = int(np.searchsorted(widths, frames.min() + gap)) if len(frames) else 0
+
+    def price(batches: list[_Plan]) -> float:
+        used = [shape for shape, _ in batches]
+        work = (
+            x.rows * x.frames * stride * (1 + x.frames * stride / _ATTENTION_WIDTH) for x in used
+        )
+        return sum(work) + _SHAPE_PRICE * len(set(used))
+
+    plans = (_packed(frames, shapes[first:], gap) for first in range(narrowest, len(shapes)))
+    return min((list(map(_trimmed, plan)) for plan in plans), key=price)
+
+
+def _trimmed(batch: _Plan) -> _Plan:
+    """The batch with one row, or a quarter of its rows, if that holds its clips."""
+    shape, rows = batch
+    count = min(n for n in (1, -(-shape.rows // 4), shape.rows) if n >= len(rows))
+    return shape._replace(rows=count), rows
+
+
+def _packed(frames: np.ndarray, shapes: list[Shape], gap: int) -> list[_Plan]:
+    packing = pack(frames, np.zeros_like(frames), shapes, gap, 0)
+    return [packing[index] for index in range(len(packing))]
+
+
+def static_batches(
+    frames: np.ndarray, gap: int, multiple: int, stride: int = 1, devices: int = 1
+) -> Iterator[_Plan]:
+    """Clips packed end to end into two shapes, as XLA compiles each. The devices share the rows."""
+    window, longest = WINDOW // stride, LONGEST_WHOLE // stride
+    short = frames <= window
+    for shape, chosen in (
+        (Shape(4 * devices, round_up(window + gap, multiple), 16, 128), np.flatnonzero(short)),
+        (Shape(devices, round_up(longest + gap, multiple), 2, 128), np.flatnonzero(~short)),
+    ):
+        for _, rows in _packed(frames[chosen], [shape], gap):
+            yield shape, [chosen[row].tolist() for row in rows]

@@ -1,4 +1,4 @@
-"""Scores a recogniser on a split, and tunes a language model's weights on one."""
+"""Scores a recognizer on a split, tunes its language model's weights, and finds suspect labels."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from rapidfuzz.distance import Levenshtein
 
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.decode.doubt import doubt
-from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
-from w2v_plugin.decode.search.base import Search
-from w2v_plugin.decode.typed import Alphabet
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.cleaning import has_turkish_i
+from w2v_plugin.prepare.text import has_turkish_i
+from w2v_plugin.search.greedy import Search, collapse, run_starts
+from w2v_plugin.search.spelling import FOREIGN, Alphabet
 from w2v_plugin.text.vocabulary import (
     SPACED,
     Vocabulary,
@@ -35,6 +36,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MARKS = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]|_EOW")  # symbols such as <unk>, which are not letters
+
+_FLOOR = -12.0  # a network is far surer of absent symbols than its errors warrant
+_LARGEST_TABLE = 25_000_000  # frames times states, of which torch's CTC holds a table
+_BAND_LABELS = 250  # labels on each side of a band
+_BAND_FRAMES = 128  # frames, after which the band moves on
 
 
 @dataclass(frozen=True)
@@ -103,7 +109,7 @@ def evaluate(
         errors = words, character_errors(reference, text), greedy
         doubted = None
         if doubts and log_probs is not None:
-            doubted = doubt(log_probs, reference, split.symbols(index), alphabet)
+            doubted = label_mismatch(log_probs, reference, split.symbols(index), alphabet)
         place = split.where(index), split.location(index)
         clips.append(Scored(*place, reference, text, *errors, doubted, split.unreadable.get(index)))
     phones = are_phones(vocabulary, split.label_kind)
@@ -231,3 +237,85 @@ def _require_same_units(split: Split, texts: Sequence[str], vocabulary: Vocabula
 def _case(texts: Iterable[str]) -> str | None:
     letters = _MARKS.sub("", " ".join(texts))
     return "upper" if letters.isupper() else "lower" if letters.islower() else None
+
+
+def label_mismatch(
+    log_probs: np.ndarray, text: str, symbols: Sequence[str], alphabet: Alphabet
+) -> float:
+    """ln P(what the model hears) - ln P(text), for each symbol of the longer of the two.
+
+    `symbols` is the label line, which spells the text if the model has them all.
+    A clip that is merely hard to hear scores low, as the model is unsure of its own reading too.
+    The result is infinite if the text cannot fit into the frames.
+    """
+    vocabulary, ids = alphabet.vocabulary, alphabet.vocabulary.ids
+    between = [] if alphabet.separator is None else [alphabet.separator]
+    if (
+        all(x in ids for x in symbols)
+        and vocabulary.scored(vocabulary.text(ids[x] for x in symbols)) == text
+    ):
+        labels = [ids[symbol] for symbol in symbols]
+    else:
+        words = alphabet.write(text).split()
+        labels = [x for word in words for x in (*alphabet.spell(word), *between) if x != FOREIGN]
+    if not len(log_probs):
+        return np.inf if labels else 0.0
+    if vocabulary.post_process in SPACED and (bar := vocabulary.bar) is not None:
+        # Between phones a bar is not scored, so it counts as a blank.
+        labels, log_probs = [x for x in labels if x != bar], log_probs.copy()
+        log_probs[:, vocabulary.blank] = np.logaddexp(*log_probs[:, [vocabulary.blank, bar]].T)
+        log_probs[:, bar] = _FLOOR
+    heard = collapse(log_probs.argmax(1), vocabulary.blank)
+    # Models differ in whether a separator follows the last word.
+    bare = labels[:-1] if labels[-1:] == between else labels
+    *ours, theirs = (
+        _ctc_loss(log_probs, x, vocabulary.blank) for x in (bare, bare + between, heard)
+    )
+    return max(min(ours) - theirs, 0.0) / max(len(labels), len(heard), 1)
+
+
+def _ctc_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
+    """CTC's loss: over all paths for a short clip, and over those in a band for a long one."""
+    if len(log_probs) * (2 * len(labels) + 1) > _LARGEST_TABLE:
+        return _banded_loss(log_probs, labels, blank)
+    scores = torch.from_numpy(np.maximum(log_probs, _FLOOR))[:, None]
+    frames, length = torch.tensor([[len(scores)], [len(labels)]])
+    target = torch.tensor([labels], dtype=torch.long)
+    return float(F.ctc_loss(scores, target, frames, length, blank, "sum"))
+
+
+def _banded_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
+    """CTC's forward pass with one row of states at a time, near those that `_guide` expects."""
+    states = np.full(2 * len(labels) + 1, blank)
+    states[1::2] = labels
+    leaps = np.full(len(states), -np.inf)  # over a blank, between two labels that differ
+    leaps[3::2][states[3::2] != states[1:-2:2]] = 0
+    guide = _guide(log_probs.argmax(1), labels, blank)
+    row = np.full(2 + len(states), -np.inf)  # after two states that nothing reaches
+    row[2] = 0
+    for begin in range(0, len(log_probs), _BAND_FRAMES):
+        block = log_probs[begin : begin + _BAND_FRAMES]
+        first = 2 * max(guide[begin] - _BAND_LABELS, 0)
+        stop = min(2 * (guide[begin + len(block)] + _BAND_LABELS) + 1, len(states))
+        own, allowed = row[first : stop + 2], leaps[first:stop]
+        own[:2] = -np.inf
+        for scores in np.maximum(block[:, states[first:stop]], _FLOOR):
+            own[2:] = np.logaddexp(np.logaddexp(own[2:], own[1:-1]), own[:-2] + allowed) + scores
+    return -float(np.logaddexp(*row[-2:]))
+
+
+def _guide(best: np.ndarray, labels: list[int], blank: int) -> np.ndarray:
+    """(T + 1,): the labels that are done after each frame, on a path that CTC allows if any is.
+
+    It follows the fewest edits between the labels and what the model hears.
+    """
+    times = run_starts(best)
+    times = times[best[times] != blank]
+    matches = Levenshtein.editops(labels, best[times].tolist()).as_matching_blocks()
+    pairs = [(times[x.b + n] + 0.5, x.a + n) for x in matches for n in range(x.size)]
+    at, done = np.array([(0, 0), *pairs, (len(best), len(labels))]).T
+    # The fewest frames for so many labels, as a repeated one needs a blank first.
+    needed = np.cumsum([0, *(1 + (np.diff(labels, prepend=-1) == 0))])
+    frames = np.arange(len(best) + 1)
+    used = np.maximum(np.interp(frames, at, needed[done.astype(int)]), needed[-1] - frames[::-1])
+    return np.searchsorted(needed, np.minimum.accumulate(used - frames) + frames)

@@ -1,4 +1,8 @@
-"""Runs batches through a network on one or more devices, and returns the outputs in order."""
+"""Runs batches through a network on one or more devices, in the precision that suits it.
+
+`Replicas` spreads the batches over the devices. `Precision` starts in fp32, and changes to half
+precision if one batch gives nearly the same output in both.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,8 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.backends import Backend
+from w2v_plugin.backends.base import type_name
 from w2v_plugin.backends.tuning import first_line
-from w2v_plugin.decode.precision import Precision
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.nn.layout import PackedAudio
@@ -27,42 +31,11 @@ BATCHES_A_DEVICE = 4  # waiting, for one more device to be used
 _CHECK_RATIO = 4
 _HOST_CHECK_FRAMES, _DEVICE_CHECK_FRAMES, _COMPILED_CHECK_FRAMES = 4000, 16_000, 1_800_000
 
-
-class _Replica(NamedTuple):
-    backend: Backend
-    network: CtcNetwork
-
-    @torch.no_grad()
-    def launch(
-        self, audio: PackedAudio, dtype: torch.dtype, log_probs: bool
-    ) -> Callable[[], list[Tensor]]:
-        """Starts one batch. The result waits for it, and gives only what the search reads."""
-        with self.backend.exact_fp32(), self.backend.autocast(dtype):
-            logits = self.network(self.backend.upload_rows(audio)).float()
-        everything = logits.log_softmax(-1)
-        outputs = [logits.argmax(-1).int(), everything.amax(-1), everything]
-        del logits  # XLA would make an output of every tensor that is still alive
-        self.backend.finish_step()  # with all three outputs, so that the check needs no other graph
-        return self.backend.start_download(outputs if log_probs else outputs[:2])
-
-
-def _clips(audio: PackedAudio, outputs: list[Tensor]) -> list[Emissions]:
-    """Each clip's part of a batch's outputs, row by row."""
-    best, scores, *rest = (output.numpy() for output in outputs)
-    starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
-    places = (
-        (row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot]))
-        for row, slot in audio.lengths.nonzero().tolist()
-    )
-    return [Emissions(best[at], scores[at], rest[0][at] if rest else None) for at in places]
-
-
-def _all_log_probs(clips: list[Emissions]) -> np.ndarray:
-    return np.concatenate([clip.log_probs for clip in clips if clip.log_probs is not None])
-
-
-def _is_finite(clips: list[Emissions]) -> bool:
-    return all(np.isfinite(clip.scores).all() for clip in clips)
+# Of `disagreement`. On clear speech in bf16, wav2vec2-base-960h has about 0.6%, and about 2% if its
+# keys are not centred.
+TOLERANCE = 0.015
+_LEAST_SYMBOLS = 100  # that a batch must hold for the check to mean anything
+_OVERFLOWS = 3  # batches, and a quarter of all, after which half precision no longer pays
 
 
 class Replicas:
@@ -162,6 +135,43 @@ class Replicas:
         return self._replicas[:wanted]
 
 
+class _Replica(NamedTuple):
+    backend: Backend
+    network: CtcNetwork
+
+    @torch.no_grad()
+    def launch(
+        self, audio: PackedAudio, dtype: torch.dtype, log_probs: bool
+    ) -> Callable[[], list[Tensor]]:
+        """Starts one batch. The result waits for it, and gives only what the search reads."""
+        with self.backend.exact_fp32(), self.backend.autocast(dtype):
+            logits = self.network(self.backend.upload_rows(audio)).float()
+        everything = logits.log_softmax(-1)
+        outputs = [logits.argmax(-1).int(), everything.amax(-1), everything]
+        del logits  # XLA would make an output of every tensor that is still alive
+        self.backend.finish_step()  # with all three outputs, so that the check needs no other graph
+        return self.backend.start_download(outputs if log_probs else outputs[:2])
+
+
+def _clips(audio: PackedAudio, outputs: list[Tensor]) -> list[Emissions]:
+    """Each clip's part of a batch's outputs, row by row."""
+    best, scores, *rest = (output.numpy() for output in outputs)
+    starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
+    places = (
+        (row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot]))
+        for row, slot in audio.lengths.nonzero().tolist()
+    )
+    return [Emissions(best[at], scores[at], rest[0][at] if rest else None) for at in places]
+
+
+def _all_log_probs(clips: list[Emissions]) -> np.ndarray:
+    return np.concatenate([clip.log_probs for clip in clips if clip.log_probs is not None])
+
+
+def _is_finite(clips: list[Emissions]) -> bool:
+    return all(np.isfinite(clip.scores).all() for clip in clips)
+
+
 def _copy_to(network: CtcNetwork, device: torch.device) -> CtcNetwork:
     """A copy on `device`, made without a second copy on the network's own."""
     moved = {
@@ -169,3 +179,58 @@ def _copy_to(network: CtcNetwork, device: torch.device) -> CtcNetwork:
         for weight in network.parameters()
     }
     return copy.deepcopy(network, moved).to(device)
+
+
+class Precision:
+    """The type for the next batch. `bf16` is as in `Recognizer.load`.
+
+    Left to choose, it starts in fp32, with the device's half type as a candidate for `check`.
+    """
+
+    def __init__(self, backend: Backend, bf16: bool | None, blank: int) -> None:
+        self.dtype, remark = backend.choose_precision(torch.bfloat16 if bf16 else torch.float32)
+        if remark:
+            logger.warning(remark)
+        self._chooses, self._blank = bf16 is None, blank
+        self.candidate = next(iter(backend.native_types()), None) if self._chooses else None
+        self._batches = self._overflows = 0
+
+    def can_check(self, exact: np.ndarray) -> bool:
+        """Whether a batch with these fp32 log-probabilities holds enough speech."""
+        return symbols_in(exact, self._blank) >= _LEAST_SYMBOLS
+
+    def check(self, found: np.ndarray, exact: np.ndarray) -> None:
+        """Adopts or drops the candidate, from one batch's log-probabilities in it and in fp32."""
+        assert self.candidate is not None
+        error, name = disagreement(found, exact, self._blank), type_name(self.candidate)
+        if error <= TOLERANCE:
+            self.dtype = self.candidate
+            logger.info(f"Computing in {name}, which is within {error:.1%} of fp32.")
+        else:
+            how = f"differs from it by {error:.1%}" if np.isfinite(error) else "overflows"
+            logger.info(f"Computing in fp32, as {name} {how} with this model.")
+        self.candidate = None
+
+    def count(self, overflowed: bool) -> None:
+        """Notes a batch in half precision, and returns to fp32 if too many had to run twice."""
+        self._batches += 1
+        self._overflows += overflowed
+        often = self._overflows >= max(_OVERFLOWS, self._batches / 4)
+        if often and self._chooses and self.dtype != torch.float32:
+            logger.info(f"Computing in fp32 from here on, as {type_name(self.dtype)} overflows.")
+            self.dtype = torch.float32
+
+
+def symbols_in(log_probs: np.ndarray, blank: int) -> float:
+    """The expected number of the (frames, symbols) frames that are not blank."""
+    return float((1 - np.exp(log_probs[:, blank])).sum())
+
+
+def disagreement(found: np.ndarray, exact: np.ndarray, blank: int) -> float:
+    """The probability that moved between two (frames, symbols) outputs, for each spoken symbol.
+
+    It is the total variation summed over the frames. Dividing by the frames instead would let
+    pauses hide a fault.
+    """
+    moved = float(np.abs(np.exp(found) - np.exp(exact)).sum()) / 2
+    return moved / symbols_in(exact, blank) if np.isfinite(moved) else np.inf

@@ -1,24 +1,37 @@
-"""What recognition returns."""
+"""Transcripts and alignments, and the formats that they are written in.
+
+Every format is written so that no terminal, spreadsheet or player takes its text for a command.
+Subtitles are not written with pysubs2, which reads a cue's braces and backslashes as SubStation's
+markup and has no escape for them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import html
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from itertools import groupby
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
+from w2v_plugin.errors import UNPRINTABLE, printable
+from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
-class Span(NamedTuple):
-    """A word as a search finds it, in frames; `stop` is one past its last frame."""
+JSON_FORMAT = 1
 
-    text: str
-    start: int
-    stop: int
-    confidence: float
-    parts: tuple[Span, ...] = ()  # its symbols
+_FORMULA_STARTS = ("=", "+", "-", "@", '"')
+# SubRip has no escapes, so markup characters become their full-width twins.
+_SUBRIP_MARKUP = re.compile(r"[<>{}\\]|&(?=#?\w+;)")
+_FULL_WIDTH = 0xFEE0
 
-    def shifted(self, frames: int) -> Span:
-        parts = tuple(part.shifted(frames) for part in self.parts)
-        return Span(self.text, self.start + frames, self.stop + frames, self.confidence, parts)
+_LINE_WIDTH = 42  # columns, of which a Chinese, Japanese or Korean character takes two
+_LONGEST_CUE = 7.0  # seconds, as are the next two
+_PAUSE = 0.8
+_LINGER = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,3 +80,208 @@ class Alignment(Transcript):
 
     words: tuple[AlignedWord, ...]
     extra: tuple[tuple[float, float], ...]
+
+
+def table_row(path: str, *cells: object) -> str:
+    """A line of tab-separated cells, none of which a spreadsheet reads as a formula."""
+    guarded = [_guarded(path, "./"), *(_guarded(str(cell), "'") for cell in cells)]
+    return "\t".join(guarded) + "\n"
+
+
+def _guarded(cell: str, prefix: str) -> str:
+    return printable(prefix + cell if cell.lstrip().startswith(_FORMULA_STARTS) else cell)
+
+
+def word_table(alignment: Alignment) -> str:
+    rows = (
+        table_row(f"{x.start:.2f}", f"{x.end:.2f}", f"{x.confidence:.3f}", x.text, *notes)
+        for x in alignment.words
+        for notes in [[] if x.spoken else ["not spoken"]]
+    )
+    return "".join(rows)
+
+
+def json_line(path: str, transcript: Transcript) -> str:
+    words: list[dict[str, Any]] = [
+        {
+            "word": word.text,
+            "start": round(word.start, 3),
+            "end": round(word.end, 3),
+            "confidence": round(word.confidence, 3),
+        }
+        for word in transcript.words
+    ]
+    record: dict[str, Any] = {
+        "format": JSON_FORMAT,
+        "audio": path,
+        "duration": round(transcript.duration, 3),
+        "text": transcript.text,
+        "words": words,
+    }
+    if isinstance(transcript, Alignment):
+        for entry, word in zip(words, transcript.words, strict=True):
+            entry["spoken"] = word.spoken
+        record["extra"] = [{"start": round(a, 3), "end": round(b, 3)} for a, b in transcript.extra]
+    line = json.dumps(record, ensure_ascii=False)
+    return UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
+
+
+def ctm(path: str, alignment: Alignment) -> str:
+    """NIST's format. Spaces part its fields, and it has no place for a word without a length."""
+    name = printable(re.sub(r"\s|^;", "_", Path(path).stem))
+    return "".join(
+        f"{name} 1 {x.start:.2f} {x.end - x.start:.2f} {printable(x.text)} {x.confidence:.3f}\n"
+        for x in alignment.words
+        if x.end > x.start
+    )
+
+
+def textgrid(alignment: Alignment) -> str:
+    """Praat's long text format. Punctuation that stands alone has no length, and no interval."""
+    end = round(alignment.duration, 6)
+    missing = groupby((x for x in alignment.words if not x.spoken), lambda word: word.start)
+    points = [
+        {"number": round(time, 6), "mark": " ".join(x.text for x in run)} for time, run in missing
+    ]
+    words = [(x.start, x.end, x.text) for x in alignment.words if x.end > x.start]
+    extra = [(*span, "speech") for span in alignment.extra]
+    tiers = [
+        ("IntervalTier", "words", "intervals", _intervals(words, end)),
+        ("IntervalTier", "not in the text", "intervals", _intervals(extra, end)),
+        ("TextTier", "not spoken", "points", points),
+    ]
+    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', ""]
+    lines += [*_fields(0, xmin=0, xmax=end), "tiers? <exists> ", "size = 3 ", "item []: "]
+    for number, (kind, name, items, entries) in enumerate(tiers, 1):
+        lines += [
+            f"    item [{number}]:",
+            *_fields(2, **{"class": kind}, name=name, xmin=0, xmax=end),
+        ]
+        lines.append(f"        {items}: size = {len(entries)} ")
+        for place, entry in enumerate(entries, 1):
+            lines += [f"        {items} [{place}]:", *_fields(3, **entry)]
+    return "\n".join(lines) + "\n"
+
+
+def _intervals(labelled: Sequence[tuple[float, float, str]], end: float) -> list[dict[str, Any]]:
+    """A tier has no holes, so empty intervals fill them."""
+    entries, time = [], 0.0
+    for start, stop, text in [*labelled, (end, end, "")]:
+        for limit, label in ((round(start, 6), ""), (round(stop, 6), text)):
+            if limit > time:
+                entries.append({"xmin": time, "xmax": limit, "text": label})
+                time = limit
+    return entries
+
+
+def _fields(depth: int, **values: Any) -> list[str]:
+    def shown(value: Any) -> str:
+        return '"' + printable(value).replace('"', '""') + '"' if isinstance(value, str) else value
+
+    return [f"{'    ' * depth}{name} = {shown(value)} " for name, value in values.items()]
+
+
+def subrip(transcript: Transcript) -> str:
+    blocks = []
+    for number, (start, end, lines) in enumerate(cues(transcript), 1):
+        text = _SUBRIP_MARKUP.sub(
+            lambda found: chr(ord(found[0]) + _FULL_WIDTH), "\n".join(map(printable, lines))
+        )
+        blocks.append(f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n{text}\n\n")
+    return "".join(blocks)
+
+
+def webvtt(transcript: Transcript) -> str:
+    blocks = ["WEBVTT\n\n"]
+    for start, end, lines in cues(transcript):
+        text = html.escape("\n".join(map(printable, lines)), quote=False)
+        blocks.append(f"{_clock(start, '.')} --> {_clock(end, '.')}\n{text}\n\n")
+    return "".join(blocks)
+
+
+def _clock(seconds: float, point: str) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    whole, fraction = divmod(milliseconds, 1000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{whole:02}{point}{fraction:03}"
+
+
+class _Piece(NamedTuple):
+    """What is never cut: a word, or a letter of one that has to be."""
+
+    text: str
+    start: float
+    end: float
+    before: str  # a space, or nothing
+
+
+def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
+    """Up to two lines at a time. A cue stays a moment after its last word if there is room."""
+    groups: list[list[_Piece]] = []
+    for place, (before, word) in enumerate(transcript.spaced()):
+        if isinstance(word, AlignedWord) and not word.spoken:
+            continue
+        first, *rest = _pieces(word, transcript._parts.get(place, ()))
+        for piece in (first._replace(before=before), *rest):
+            if groups and _fits(groups[-1], piece):
+                groups[-1].append(piece)
+            else:
+                groups.append([piece])
+    limits = [*(group[0].start for group in groups[1:]), transcript.duration]
+    for group, limit in zip(groups, limits, strict=False):
+        yield group[0].start, min(group[-1].end + _LINGER, limit), _lines(group)
+
+
+def may_be_cut(text: str) -> bool:
+    """Whether a word is really a run of words, in a script without spaces."""
+    return bool(UNSPACED_SCRIPT.search(text))
+
+
+def _pieces(word: Word, parts: Sequence[Word]) -> list[_Piece]:
+    whole = _width(word.text) <= _LINE_WIDTH and word.end - word.start <= _LONGEST_CUE
+    if not may_be_cut(word.text) or (
+        whole and all(b.start - a.end < _PAUSE for a, b in itertools.pairwise(parts))
+    ):
+        return [_Piece(word.text, word.start, word.end, " ")]
+    pieces: list[_Piece] = []
+    for part in parts or _spread(word):
+        if pieces and _belong_together(pieces[-1].text[-1], part.text[0]):
+            pieces[-1] = pieces[-1]._replace(text=pieces[-1].text + part.text, end=part.end)
+        else:
+            pieces.append(_Piece(part.text, part.start, part.end, "" if pieces else " "))
+    return pieces
+
+
+def _spread(word: Word) -> Iterator[Word]:
+    """The letters of a word whose symbols have no times, at an even pace."""
+    step = (word.end - word.start) / len(word.text)
+    for n, letter in enumerate(word.text):
+        yield Word(letter, word.start + n * step, word.start + (n + 1) * step, word.confidence)
+
+
+def _belong_together(last: str, first: str) -> bool:
+    """A mark stays with its letter, and a Latin name or a number stays whole."""
+    return unicodedata.category(first)[0] in "MP" or (last + first).isascii()
+
+
+def _fits(cue: Sequence[_Piece], piece: _Piece) -> bool:
+    return (
+        piece.start - cue[-1].end < _PAUSE
+        and piece.end - cue[0].start <= _LONGEST_CUE
+        and len(_lines([*cue, piece])) <= 2
+    )
+
+
+def _lines(pieces: Iterable[_Piece]) -> list[str]:
+    lines: list[str] = []
+    for piece in pieces:
+        if lines and _width(longer := lines[-1] + piece.before + piece.text) <= _LINE_WIDTH:
+            lines[-1] = longer
+        else:
+            lines.append(piece.text)
+    return lines
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)

@@ -1,4 +1,9 @@
-"""Cuts a recording into overlapping windows and at long silences, and joins their outputs."""
+"""Cuts a long recording into windows for the network, and joins their outputs.
+
+Windows overlap, except at a long silence, which must not go through the network with speech.
+Networks standardise their input, or their first layer's output, over all that they are given. A
+long silence shrinks the variance, and the speech beside it is then far louder than any in training.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +12,8 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from w2v_plugin.decode.silences import first_edge
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.text.vocabulary import Vocabulary
 
@@ -18,6 +23,12 @@ WINDOW = 1000
 OVERLAP = 200
 _AGREEMENT = 9
 _NEVER = -100.0  # a log-probability
+
+# In the layers' frames, of which published models have 50 a second.
+LONG_SILENCE = 250
+_SILENCE_MARGIN = 25  # of a silence, which stays with the speech
+_SPAN = 11  # whose median is a frame's loudness, so that a click does not count as speech
+_QUIET = 10 ** (-25 / 10)  # of the loudest frame's power
 
 
 class Emissions(NamedTuple):
@@ -62,6 +73,23 @@ def cut(blocks: Iterable[np.ndarray], architecture: EncoderSpec) -> Iterator[Win
                 return
             step, shared = (edge // stride, 0) if edge else (window - overlap, overlap)
             held, start = held[step * hop :], start + step
+
+
+def first_edge(audio: np.ndarray, hop: int, earliest: int) -> int | None:
+    """The first frame, from `earliest` on, at which to part a long silence from its neighbour."""
+    count = len(audio) // hop
+    if count < LONG_SILENCE:
+        return None
+    power = audio[: count * hop].reshape(count, hop).var(1)
+    power = np.median(sliding_window_view(np.pad(power, _SPAN // 2), _SPAN), axis=1)
+    quiet = power < _QUIET * power.max()
+    starts, stops = np.flatnonzero(np.diff(quiet, prepend=False, append=False)).reshape(-1, 2).T
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        if stop - start >= LONG_SILENCE:
+            if start:
+                return max(start + _SILENCE_MARGIN, earliest)
+            return stop - _SILENCE_MARGIN if stop < count else None
+    return None
 
 
 def is_muted(audio: np.ndarray) -> bool:

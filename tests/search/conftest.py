@@ -1,0 +1,1 @@
+from tests.decode.conftest import lm  # noqa: F401

@@ -1,1 +1,0 @@
-"""Finds where the words of a known text are spoken."""

@@ -1,1 +1,0 @@
-"""The beam searches, with language models and hot words."""

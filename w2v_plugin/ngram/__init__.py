@@ -1,1 +1,0 @@
-"""N-gram language models: building them from text, and opening those of other tools."""

@@ -1,0 +1,199 @@
+"""Greedy decoding, and the `Search` interface that the beam searches share with it.
+
+A path has one symbol for each frame. Greedy decoding reads the path of each frame's best symbol,
+and a beam search looks for a path that a language model likes better.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary, written
+
+SYMBOLS_TRIED = 8  # in each frame, the likeliest first
+_MARGIN = 8.0  # at the usual beam
+_WIDENING = 2.0  # of the margin, for each doubling of the usual beam
+_LONGEST_SEARCH = 3000  # frames; a search keeps what every frame's beam held
+
+
+class Defaults(NamedTuple):
+    beam: int
+    weight: float
+    word_score: float
+
+
+LEXICON = Defaults(100, 2.0, 0.0)
+OPEN = Defaults(16, 1.0, -1.0)
+HOT_WORD_SCORE = 1.0
+
+Self = TypeVar("Self", bound="Search")
+
+
+class Span(NamedTuple):
+    """A word as a search finds it, in frames; `stop` is one past its last frame."""
+
+    text: str
+    start: int
+    stop: int
+    confidence: float
+    parts: tuple[Span, ...] = ()  # its symbols
+
+    def shifted(self, frames: int) -> Span:
+        parts = tuple(part.shifted(frames) for part in self.parts)
+        return Span(self.text, self.start + frames, self.stop + frames, self.confidence, parts)
+
+
+def collapse(best: np.ndarray, blank: int) -> list[int]:
+    """The labels that a path stands for: repeats merged, then blanks dropped."""
+    labels = best[run_starts(best)]
+    return labels[labels != blank].tolist()
+
+
+def run_starts(path: np.ndarray) -> np.ndarray:
+    """The first frame of each run of equal values."""
+    changed = np.ones(len(path), dtype=bool)
+    changed[1:] = path[1:] != path[:-1]
+    return np.flatnonzero(changed)
+
+
+def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> list[Span]:
+    """The words that a path spells. `scores` holds the log-probability of each of its frames."""
+    words: list[list[Span]] = [[]]
+    for index, start, stop, confidence in spoken_runs(path, scores, vocabulary):
+        share = written(vocabulary.symbols[index], vocabulary.post_process)
+        for part in re.findall(r"\s+|\S+", share):
+            if part.isspace():
+                words.append([])
+            else:
+                words[-1].append(Span(part, start, stop, confidence))
+    return [joined(parts) for parts in words if parts]
+
+
+def joined(parts: list[Span]) -> Span:
+    """One word of these parts."""
+    text, least = "".join(x.text for x in parts), min(x.confidence for x in parts)
+    return Span(text, parts[0].start, parts[-1].stop, least, tuple(parts))
+
+
+def spoken_runs(
+    path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary
+) -> Iterator[tuple[int, int, int, float]]:
+    """Each spoken symbol of a path, its first frame, its end, and its highest probability."""
+    if not len(path):
+        return
+    starts = run_starts(path)
+    stops = [*starts[1:].tolist(), len(path)]
+    peaks = np.maximum.reduceat(scores, starts).tolist()
+    for index, start, stop, peak in zip(
+        path[starts].tolist(), starts.tolist(), stops, peaks, strict=True
+    ):
+        if vocabulary.is_spoken(index):
+            yield index, start, stop, math.exp(peak)
+
+
+class Sentence(NamedTuple):
+    """A search's result, and what another reading of the same frames has to beat."""
+
+    words: list[Span]
+    path: np.ndarray  # a symbol for each frame
+    prior: Callable[[str], float] | None = None  # the language model's part in a text's score
+
+
+def margin_for(beam: int) -> float:
+    """How far a symbol may lie behind its frame's best, or a hypothesis behind the best one."""
+    return _MARGIN + _WIDENING * max(math.log2(beam / OPEN.beam), 0)
+
+
+def symbol_texts(vocabulary: Vocabulary) -> list[str]:
+    """What each symbol adds to a text."""
+    return [
+        written(symbol, vocabulary.post_process) if vocabulary.is_spoken(index) else ""
+        for index, symbol in enumerate(vocabulary.symbols)
+    ]
+
+
+class Search(ABC):
+    """From one recording's log-probabilities, of shape (frames, symbols), to its words."""
+
+    tuning_steps: Sequence[tuple[float, float]]  # of the weight and the word score, ever smaller
+
+    def __init__(self, vocabulary: Vocabulary, beam: int, weight: float, word_score: float) -> None:
+        if beam < 1:
+            raise InputError(f"The beam is {beam}. It must be 1 or more.")
+        if not (0 <= weight < math.inf and math.isfinite(word_score)):
+            raise InputError(
+                f"The LM weight is {weight} and the word score {word_score}. "
+                "Both must be finite, and the weight 0 or more."
+            )
+        self.vocabulary = vocabulary
+        self.beam, self.weight, self.word_score = beam, weight, word_score
+        self.known_words: frozenset[str] = frozenset()  # the language model's, as they are written
+        self.joins_words = False  # whether those may follow each other without a space
+        self.second_pass: Callable[[Sentence, np.ndarray], list[Span]] | None = None
+        self.ngrams: Any = None  # `ngram.files.Ngrams`, if it has loaded them so
+
+    def reweighted(self: Self, weight: float, word_score: float) -> Self:
+        """A search with other weights that shares this one's language model."""
+        other = copy.copy(self)
+        other.weight, other.word_score = weight, word_score
+        return other
+
+    def text(self, log_probs: np.ndarray) -> str:
+        return " ".join(word.text for word in self.words(log_probs))
+
+    def words(self, log_probs: np.ndarray) -> list[Span]:
+        if log_probs.ndim != 2 or log_probs.shape[1] != len(self.vocabulary):
+            raise ValueError(f"expected (frames, {len(self.vocabulary)}), not {log_probs.shape}")
+        words: list[Span] = []
+        start = 0
+        while start < len(log_probs):
+            stop = start + self._next_pause(log_probs[start:])
+            found = (sentence := self._search(log_probs[start:stop])).words
+            if self.second_pass is not None:
+                found = self.second_pass(sentence, log_probs[start:stop])
+            words += (word.shifted(start) for word in found)
+            start = stop
+        return words
+
+    def _next_pause(self, log_probs: np.ndarray) -> int:
+        """Where to end one search: in the longest pause of the last half that it can hold."""
+        if len(log_probs) <= _LONGEST_SEARCH:
+            return len(log_probs)
+        # Looking further shows whether a silence at the limit lies inside a word.
+        ahead = log_probs[: 2 * _LONGEST_SEARCH]
+        words = path_words(ahead.argmax(1), ahead.max(1), self.vocabulary)
+        limits = (_LONGEST_SEARCH // 2, _LONGEST_SEARCH)
+        starts = np.clip([0, *(word.stop for word in words)], *limits)
+        stops = np.clip([*(word.start for word in words), len(ahead)], *limits)
+        longest = np.argmax(stops - starts)
+        return int(starts[longest] + stops[longest]) // 2
+
+    def _read(self, path: np.ndarray, log_probs: np.ndarray) -> Sentence:
+        """The sentence that a path spells."""
+        scores = log_probs[np.arange(len(path)), path]
+        return Sentence(path_words(path, scores, self.vocabulary), path)
+
+    @abstractmethod
+    def _search(self, log_probs: np.ndarray) -> Sentence:
+        """Finds the words of one sentence."""
+
+
+class GreedySearch(Search):
+    """Takes each frame's best symbol. Hot words start from it when there is no language model."""
+
+    def __init__(self, vocabulary: Vocabulary, beam: int = OPEN.beam) -> None:
+        super().__init__(vocabulary, beam, 0.0, 0.0)
+
+    def _next_pause(self, log_probs: np.ndarray) -> int:
+        return len(log_probs)
+
+    def _search(self, log_probs: np.ndarray) -> Sentence:
+        return self._read(log_probs.argmax(1), log_probs)

@@ -1,0 +1,335 @@
+"""Opens a language model as people have it: ARPA from any tool, a KenLM binary, or a folder.
+
+KenLM takes one layout of ARPA only, and does not notice a word that is listed twice: its numbers
+for the words then no longer match their scores. So other tools' files are rewritten for it.
+"""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import logging
+import lzma
+import math
+import mmap
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from w2v_plugin.errors import InputError, how_to_install
+from w2v_plugin.limits import MAX_ORDER
+from w2v_plugin.outputs import scratch
+from w2v_plugin.text.files import read_text, stream_lines
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MARKS = ("<unk>", "<s>", "</s>")
+
+NEVER = -99.0  # the format's log10 of 0
+_SECTION = re.compile(rb"\\(\d+)-grams:")
+_COUNT = re.compile(rb"ngram\s+(\d+)\s*=\s*(\d+)")
+_MARKS = {mark.encode() for mark in MARKS}
+_MISSING_MARKS = {b"<s>": NEVER, b"</s>": -1.0}  # KenLM makes up <unk> itself
+
+_MODEL_NAME = re.compile(r"[^.].*\.(arpa|lm|bin|binary|kenlm|klm|trie)(\.(gz|bz2|xz))?", re.I)
+_KENLM = b"mmap lm "
+_CONVERT = "A language model is UTF-8. Convert it, for example with `iconv -f cp1252 -t utf-8`."
+_SPHINX = (b"Trie Language Model", b"Darpa Trigram LM")
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+
+
+class Ngrams(NamedTuple):
+    model: Any  # a `kenlm.Model`
+    words: list[str]
+
+
+def load_ngrams(source: Path) -> Ngrams:
+    """Loads a language model with KenLM's own bindings."""
+    with lm_extra():
+        import kenlm
+    config = kenlm.Config()
+    config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
+    return Ngrams(*open_lm(source, lambda file, _: kenlm.Model(str(file), config)))
+
+
+def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list[str]]:
+    """What `load` makes of a file that KenLM reads and of its words, and those words.
+
+    KenLM's bindings do not list the words. A file that it takes as it is, is not copied.
+    """
+    path = _find(source)
+    with path.open("rb") as file:
+        head = file.read(32)
+        if any(magic in head for magic in _SPHINX):
+            raise InputError(
+                f"{path} is in CMU Sphinx's binary format. Make ARPA of it first, with "
+                "`sphinx_lm_convert -ofmt arpa`."
+            )
+        file.seek(0)
+        binary = head.startswith(_KENLM)
+        found = _binary_words(path, file) if binary else plain_words(file)
+    try:
+        if found is not None:
+            try:
+                return load(path, words := _decoded(found, path)), words
+            except (RuntimeError, ValueError, OSError) as error:
+                if binary or isinstance(error, InputError):
+                    raise
+        with scratch(Path(tempfile.gettempdir())) as folder:
+            copy = folder / "lm.arpa"
+            return load(copy, words := _decoded(rewrite(_lines(path), path, copy), path)), words
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, OSError) as error:
+        # KenLM's own words follow the C++ function and the condition that failed.
+        cause = re.sub(r"^.* threw \w+( because `.*?')?\.? ?", "", " ".join(str(error).split()))
+        raise InputError(f"{path}: KenLM cannot load it. Build it again. ({cause})") from None
+
+
+@contextmanager
+def lm_extra() -> Iterator[None]:
+    """Goes around the imports of the `lm` extra."""
+    try:
+        yield
+    except ImportError as error:
+        where = " on Python 3.10 to 3.12: kenlm does not build on 3.13"
+        raise InputError(
+            f"A language model needs flashlight-text and kenlm ({error}). {how_to_install('lm')}"
+            + (where if sys.version_info >= (3, 13) else "")
+        ) from None
+
+
+def _find(source: Path) -> Path:
+    if source.is_file():
+        return source
+    names, fetch = _bundle(str(source))
+    models = list(filter(_MODEL_NAME.fullmatch, names))
+    # A binary loads faster than the ARPA file that it was made from.
+    if len({name.partition(".")[0] for name in models}) == 1:
+        models = sorted(models, key=lambda name: ".arpa" in name)[:1]
+    if len(models) > 1:
+        raise InputError(f"{source} holds {' and '.join(models)}. Name one of them.")
+    if not models or (path := fetch(models[0])) is None:
+        cause = "holds no language model" if source.is_dir() else "no such file"
+        raise InputError(
+            f"{source}: {cause}. Give an ARPA file or a KenLM binary, which `w2v lm` builds."
+        )
+    if "unigrams.txt" in names:
+        fetch("unigrams.txt")
+    if "attrs.json" in names:
+        logger.info(
+            "Using %s. The weights in attrs.json are for pyctcdecode's search, and are not used: "
+            "`w2v evaluate --tune` finds ours.",
+            path,
+        )
+    return path
+
+
+def _bundle(source: str) -> tuple[list[str], Callable[[str], Path | None]]:
+    """The names of the files in a folder, here or on the hub, and a way to get each."""
+    # These import torch, which `w2v lm` and the commands' help do not wait for.
+    from w2v_plugin.checkpoints.folders import LANGUAGE_MODEL, hub_folder
+    from w2v_plugin.checkpoints.load import is_hub_name
+
+    name = source.removesuffix(f"/{LANGUAGE_MODEL}")
+    if is_hub_name(name) and not _MODEL_NAME.fullmatch(name):
+        hub = hub_folder(name)[0]
+        hub("config.json")  # by which the cached copy is found when the hub is not available
+        return hub.language_model, lambda file: hub(f"{LANGUAGE_MODEL}/{file}")
+    folder = Path(source) / LANGUAGE_MODEL
+    folder = folder if folder.is_dir() else folder.parent
+    return sorted(x.name for x in folder.glob("*")), folder.joinpath
+
+
+def _binary_words(path: Path, file: IO[bytes]) -> list[bytes]:
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        # The words close the file, each ended by a zero byte, and <unk> is the first.
+        if (start := data.rfind(b"<unk>\0")) >= 0:
+            return data[start:].split(b"\0")[:-1]
+    listed = path.with_name("unigrams.txt")
+    return read_text(listed, way_out=_CONVERT).encode().split() if listed.is_file() else []
+
+
+def _decoded(words: list[bytes], path: Path) -> list[str]:
+    if not words:
+        raise InputError(
+            f"{path} lists no words. Give an ARPA file, or a KenLM binary built without -v. "
+            "`w2v lm` builds one from plain text."
+        )
+    try:
+        return [text for word in words if (text := word.decode()) not in FAIRSEQ_SPECIALS]
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path}: the word {error.object!r} is not UTF-8. Build it again from UTF-8 text."
+        ) from None
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """Yields an ARPA file's lines in UTF-8, with blank ones for the comments before its data."""
+    with path.open("rb") as file:
+        head = file.read(8)
+    unpack = next((x for magic, x in _UNPACKERS.items() if head.startswith(magic)), open)
+    try:
+        with unpack(path, "rb") as file:
+            head = file.read(1 << 16)
+            file.seek(start := head.find(b"\n\\data\\") + 1)
+            yield from [b"\n"] * (comments := head.count(b"\n", 0, start))
+            yield from stream_lines(file, path, _CONVERT, comments + 1)
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
+
+
+def plain_words(lines: Iterable[bytes]) -> list[bytes] | None:
+    """The words of a file whose start is as KenLM wants it, or else None."""
+    words, inside = [], False
+    for line in lines:
+        if b"\r" in line or b"\0" in line:
+            return None
+        if line.startswith(b"\\") and inside:
+            break
+        if inside and line.strip():
+            fields = line.rstrip(b"\n").split(b"\t")
+            if len(fields) < 2 or fields[1].split() != fields[1:2]:
+                return None
+            words.append(_mark(fields[1]))
+        inside |= line == b"\\1-grams:\n"
+    try:
+        b" ".join(words).decode()
+    except UnicodeDecodeError:
+        return None  # rewriting the file names the line
+    return words if words and len(set(words)) == len(words) else None
+
+
+def _mark(word: bytes) -> bytes:
+    """CMU's tools write the marks in capitals."""
+    return word.lower() if word[:1] == b"<" and word.lower() in _MARKS else word
+
+
+class _Entry(NamedTuple):
+    line: int
+    score: float
+    words: list[bytes]
+    backoff: float
+
+
+def rewrite(lines: Iterable[bytes], where: Path, target: Path) -> list[bytes]:
+    """Writes the same model in KenLM's layout, and returns its words."""
+    counts, words = [], []
+    with tempfile.TemporaryFile(dir=target.parent) as body:
+        for size, entries in groupby(_entries(lines, where), lambda entry: len(entry.words)):
+            kept: Iterable[_Entry] = entries
+            if size == 1:
+                kept = _unigrams(kept, where)
+                words = [entry.words[0] for entry in kept]
+            known, count = {*words, b"<unk>"}, 0
+            body.write(b"\n\\%d-grams:\n" % size)
+            for line, score, gram, backoff in kept:
+                if not known.issuperset(gram):
+                    word = next(x for x in gram if x not in known).decode()
+                    raise InputError(
+                        f"{where}:{line}: {word!r} is not among the 1-grams. Build the model again."
+                    )
+                body.write(b"%r\t%b" % (score, b" ".join(gram)))
+                body.write(b"\t%r\n" % backoff if backoff else b"\n")
+                count += 1
+            counts.append(count)
+        if len(counts) == 1:  # KenLM needs two orders
+            body.write(b"\n\\2-grams:\n%r\t</s> <s>\n" % NEVER)
+            counts.append(1)
+        body.seek(0)
+        with target.open("wb") as file:
+            file.write(arpa_header(counts).encode())
+            shutil.copyfileobj(body, file)
+            file.write(b"\n\\end\\\n")
+    return words
+
+
+def arpa_header(counts: Iterable[int]) -> str:
+    return "\\data\\\n" + "".join(f"ngram {n}={count}\n" for n, count in enumerate(counts, 1))
+
+
+def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_Entry]:
+    """Comments may come before the data. Orders above KenLM's highest are left out."""
+    stated: dict[int, int] = {}
+    found: dict[int, int] = {}
+    size, top, started = 0, MAX_ORDER, False
+    for number, line in enumerate(lines, 1):
+        text = line.strip()
+        if not started:
+            started = text == b"\\data\\"
+        elif text == b"\\end\\":
+            break
+        elif section := _SECTION.fullmatch(text):
+            size = int(section[1])
+            top = min(MAX_ORDER, max((n for n in stated if stated[n]), default=MAX_ORDER))
+        elif not size and (count := _COUNT.fullmatch(text)):
+            stated[int(count[1])] = int(count[2])
+        elif text:
+            found[size] = found.get(size, 0) + 1
+            if size <= MAX_ORDER:
+                yield _entry(text, size, size < top, where, number)
+    else:
+        if started and found != {n: count for n, count in stated.items() if count}:
+            raise InputError(f"{where} is cut off: it has no \\end\\ line. Copy or build it again.")
+    for n in sorted(stated):
+        if stated[n] != found.get(n, 0):
+            logger.warning(
+                "%s states %d %d-grams, and has %d", where, stated[n], n, found.get(n, 0)
+            )
+    if size > MAX_ORDER:
+        logger.warning("%s has %d-grams. KenLM uses those up to %d.", where, size, MAX_ORDER)
+
+
+def _entry(text: bytes, size: int, backs_off: bool, where: Path, number: int) -> _Entry:
+    fields = text.split()
+    try:
+        if not size or len(fields) - size not in (1, 2):
+            raise ValueError
+        score, backoff = float(fields[0]), float(fields[-1]) if len(fields) > size + 1 else 0.0
+        if math.isnan(score) or not backoff < math.inf:
+            raise ValueError
+    except ValueError:
+        form = f"a score, {size} word(s) and perhaps a back-off" if size else "ngram N=COUNT"
+        raise InputError(
+            f"{where}:{number}: expected {form}, not {text.decode()[:80]!r}. Mend the line, or "
+            "build the model again."
+        ) from None
+    # IRSTLM rounds some scores to just above 0.
+    score, backoff = min(max(score, NEVER), 0.0), max(backoff, NEVER) * backs_off
+    return _Entry(number, score, list(map(_mark, fields[1 : size + 1])), backoff)
+
+
+def _unigrams(entries: Iterable[_Entry], where: Path) -> list[_Entry]:
+    """Of a word's entries the first counts, unless it is a copy of <s>'s placeholder.
+
+    A popular recipe adds a second </s> in that way.
+    """
+    kept: dict[bytes, _Entry] = {}
+    repeats = []
+    for entry in entries:
+        first = kept.setdefault(entry.words[0], entry)
+        if first is not entry:
+            repeats.append((first, entry))
+            if not NEVER < first.score < 0:
+                kept[entry.words[0]] = entry
+    if repeats:
+        first, again = repeats[0]
+        word, more = first.words[0], len(repeats) - 1
+        logger.warning(
+            "%s:%d: %s is also on line %d. The entry on line %d is used.%s",
+            *(where, again.line, word.decode(), first.line, kept[word].line),
+            f" {more} more entries repeat a word." * bool(more),
+        )
+    for mark, score in _MISSING_MARKS.items():
+        kept.setdefault(mark, _Entry(0, score, [mark], 0.0))
+    return list(kept.values())

@@ -1,0 +1,375 @@
+"""Open-vocabulary beam search: a word that the language model lacks is spelled out.
+
+`OpenLm` extends an n-gram model to every word, and scores a text letter by letter. A word that the
+model lacks gets the chance of meeting a new word there, times that which `SpellingModel` gives it.
+
+Scores are log10 of a text's probability over that of its letters drawn one by one by their
+frequencies. A probability alone falls with every letter, fastest for a model of another domain,
+and so would pay the search to drop letters. The ratio is near 0 where the model knows nothing.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from w2v_plugin.search.greedy import (
+    OPEN,
+    SYMBOLS_TRIED,
+    Search,
+    Sentence,
+    Span,
+    margin_for,
+    symbol_texts,
+)
+from w2v_plugin.search.ngram_files import load_ngrams
+from w2v_plugin.search.spelling import FOREIGN, Alphabet, spellable, units_of
+from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, Vocabulary
+
+_CACHED_STATES = 50_000  # states, which later sentences meet again
+_CACHED_PREFIXES = 1 << 16  # beginnings of words
+
+_NEW_WORDS = (1e-4, 0.5)  # bounds on their share of a text
+_LEAST_END = -6.0  # some files rule the end of a sentence out
+_MOSTLY = 0.9  # a model suits a sentence if it knows this share of the words,
+_LEAST_FIT = 0.2  # or gives each letter this score
+_TINY = 1e-99
+_LAST_LETTER = chr(0x10FFFF)
+
+_CONTEXT = 3  # letters
+_SPELLING_WORDS = 30_000  # the commonest; more take longer and teach little
+EDGE = "\n"  # before and after a word
+_FEW_WORDS = 100  # with so many, a letter's own frequency counts half, and the usual one half
+_SMOOTHING = 4.0  # times Witten and Bell's weight for a shorter context, as the words may be few
+
+
+class Prefix(NamedTuple):
+    history: Any  # KenLM's state after the finished words
+    letters: str  # of the word under way
+    is_new: bool = False  # if no known word starts so; then only the last letters are kept
+
+
+Way = tuple[Prefix, float, int]  # where some text leads, its score, and the words that it finishes
+
+
+class _State:
+    """All of a text that bears on the score of what follows. Texts that share it compete."""
+
+    __slots__ = ("moves", "prefix")
+
+    def __init__(self, prefix: Prefix) -> None:
+        self.prefix = prefix
+        self.moves: dict[int, list[tuple[_State, float]]] = {}  # by symbol, with the score it adds
+
+
+_Trail = tuple[int, Any] | None  # a frame's symbol, and the trail before it
+_Beam = dict[tuple[_State, int], tuple[float, _Trail]]  # by state and last symbol
+
+
+class OpenSearch(Search):
+    """Finds the path with the highest
+
+        ln P(path) + weight * log10 (P_lm(words) / P_letters(words)) + word_score * len(words).
+
+    `OpenLm` explains the ratio. A sentence that the language model does not suit is read greedily.
+    """
+
+    tuning_steps = ((0.5, 1.0), (0.25, 0.5))
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        lm: Path,
+        beam: int = OPEN.beam,
+        weight: float = OPEN.weight,
+        word_score: float = OPEN.word_score,
+    ) -> None:
+        super().__init__(vocabulary, beam, weight, word_score)
+        self._margin = margin_for(beam)
+        self._lm = OpenLm(Path(lm), vocabulary)
+        self.known_words, self.joins_words = self._lm.known_words, self._lm.joins_words
+        self.ngrams = self._lm.ngrams
+        self._texts, self._alphabet = symbol_texts(vocabulary), Alphabet(vocabulary)
+        self._states: dict[Prefix, _State] = {}
+
+    def reweighted(self, weight: float, word_score: float) -> OpenSearch:
+        other = super().reweighted(weight, word_score)
+        other._states = {}  # their moves have the old weights
+        return other
+
+    def _search(self, log_probs: np.ndarray) -> Sentence:
+        sentence = self._read(self._best_path(log_probs), log_probs)
+        if self._lm.suits(sentence.words):
+            return sentence._replace(prior=self._prior)
+        return self._read(log_probs.argmax(1), log_probs)
+
+    def _prior(self, text: str) -> float:
+        """All of a text's score but that of its path."""
+        alphabet, symbols = self._alphabet, []
+        for word in text.split():
+            symbols += alphabet.spell(word)
+            if alphabet.separator is not None and not alphabet.has_pieces:
+                symbols.append(alphabet.separator)
+        scores = {_State(self._lm.start): 0.0}
+        for symbol in (x for x in symbols if x != FOREIGN):
+            moves = [
+                (following, score + gain)
+                for state, score in scores.items()
+                for following, gain in self._moves(state, symbol)
+            ]
+            scores = dict(sorted(moves, key=lambda move: move[1]))  # each state's best comes last
+        return max(score + self._finish(state) for state, score in scores.items())
+
+    def _best_path(self, log_probs: np.ndarray) -> np.ndarray:
+        if len(self._states) > _CACHED_STATES:
+            self._states = {}
+        blank = self.vocabulary.blank
+        beam: _Beam = {(_State(self._lm.start), blank): (0.0, None)}
+        path, searched, idle = log_probs.argmax(1), [], False
+        for frame, symbols in enumerate(self._candidates(log_probs)):
+            only_blank = len(symbols) == 1 and symbols[0][0] == blank
+            if not (only_blank and idle):  # which would change nothing, and is most frames
+                beam = self._advance(beam, symbols)
+                searched.append(frame)
+            idle = only_blank
+        last = max(beam, key=lambda key: beam[key][0] + self._finish(key[0]))
+        trail = beam[last][1]
+        for frame in reversed(searched):
+            assert trail is not None
+            path[frame], trail = trail
+        return path
+
+    def _candidates(self, log_probs: np.ndarray) -> list[list[tuple[int, float]]]:
+        """Each frame's symbols that are worth trying, with their scores, the best first."""
+        count = min(SYMBOLS_TRIED, log_probs.shape[1])
+        symbols = np.argpartition(-log_probs, count - 1, axis=1)[:, :count]
+        order = np.argsort(-np.take_along_axis(log_probs, symbols, 1), axis=1, kind="stable")
+        symbols = np.take_along_axis(symbols, order, 1)
+        scores = np.take_along_axis(log_probs, symbols, 1)
+        sizes = (scores >= scores[:, :1] - self._margin).sum(1).tolist()
+        rows = zip(symbols.tolist(), scores.tolist(), sizes, strict=True)
+        return [list(zip(own[:size], values, strict=False)) for own, values, size in rows]
+
+    def _advance(self, beam: _Beam, symbols: list[tuple[int, float]]) -> _Beam:
+        """The beam one frame on, the best first."""
+        blank, floor, margin = self.vocabulary.blank, -math.inf, self._margin
+        found: _Beam = {}
+        for (state, last), (before, trail) in beam.items():
+            for symbol, heard in symbols:
+                heard += before
+                if symbol in (blank, last):
+                    moves = [(state, 0.0)]
+                elif heard < floor:  # not worth asking the language model about
+                    break
+                elif (moves := state.moves.get(symbol, [])) == []:
+                    moves = state.moves[symbol] = self._moves(state, symbol)
+                for following, gain in moves:
+                    if (score := heard + gain) < floor:
+                        continue
+                    rival = found.get(key := (following, symbol))
+                    if rival is None or score > rival[0]:
+                        found[key] = score, (symbol, trail)
+                        if score - margin > floor:
+                            floor = score - margin
+        best = heapq.nlargest(self.beam, found.items(), key=lambda item: item[1][0])
+        return {key: value for key, value in best if value[0] >= floor}
+
+    def _moves(self, state: _State, symbol: int) -> list[tuple[_State, float]]:
+        """More than one in a script without spaces, where a word may end at any letter."""
+        moves = []
+        for prefix, ratio, words in self._lm.after(state.prefix, self._texts[symbol]):
+            if (following := self._states.get(prefix)) is None:
+                following = self._states[prefix] = _State(prefix)
+            moves.append((following, self.weight * ratio + self.word_score * words))
+        return moves
+
+    def _finish(self, state: _State) -> float:
+        ratio, words = self._lm.at_end(state.prefix)
+        return self.weight * ratio + self.word_score * words
+
+
+class OpenLm:
+    def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
+        self.ngrams = self._model, words = load_ngrams(path)
+        import kenlm  # which `load_ngrams` has found
+
+        self._new_state = kenlm.State
+        nothing, start = kenlm.State(), kenlm.State()
+        self._model.NullContextWrite(nothing)
+        self._model.BeginSentenceWrite(start)
+        self.start = Prefix(start, "")
+
+        self._units = units_of(words, vocabulary)
+        texts = self._units or spellable(words, vocabulary, path)
+        alone = {word: self._score(nothing, word)[0] for word in texts}
+        # Of words that differ only in case, the commonest stands for all.
+        self._words = {texts[word]: word for word in sorted(texts, key=alone.__getitem__)}
+        self.known_words = frozenset(self._words)
+        self.joins_words = bool(self._units) or any(map(UNSPACED_SCRIPT.match, self._words))
+        self._sorted = sorted(self._words)
+        chances = 10 ** np.array([alone[self._words[text]] for text in self._sorted])
+        self._sums = np.append(0, chances.cumsum()).tolist()
+        self._spelling = SpellingModel(self._sorted, chances, vocabulary)
+        # Tools differ by far in <unk>'s score, so only its back-off is used. By Good and Turing,
+        # new words come as often as those seen once, which are about the rarer half.
+        rare = np.sort(chances)[: (len(chances) + 1) // 2].sum()
+        self._new_word = math.log10(np.clip(rare, *_NEW_WORDS))
+        self._unknown = self._score(nothing, UNKNOWN)[0]
+        self._promise = lru_cache(_CACHED_PREFIXES)(self._best_case)
+
+    def _score(self, history: Any, word: str) -> tuple[float, Any]:
+        following = self._new_state()
+        return self._model.BaseScore(history, word, following), following
+
+    def _new_word_after(self, history: Any) -> tuple[float, Any]:
+        score, following = self._score(history, UNKNOWN)
+        return score - self._unknown + self._new_word, following
+
+    def _best_case(self, letters: str) -> float | None:
+        """What the beginning of a known word is credited with, until the word's score is known."""
+        if not letters:
+            return 0.0
+        first, stop = (bisect_left(self._sorted, x) for x in (letters, letters + _LAST_LETTER))
+        if first == stop:
+            return None
+        spelt, by_chance = self._spelling.beginning(letters)
+        share = self._sums[stop] - self._sums[first]
+        return math.log10(share + 10 ** (self._new_word + spelt) + _TINY) - by_chance
+
+    def _word(self, history: Any, text: str) -> tuple[float, Any]:
+        """A known word never scores less than it would as a new one."""
+        spelt, by_chance = self._spelling.whole(text)
+        new, following = self._new_word_after(history)
+        if (word := self._words.get(text)) is None:
+            return new + spelt - by_chance, following
+        known, following = self._score(history, word)
+        return max(known, new + spelt) - by_chance, following
+
+    def _end_word(self, way: Way) -> Way:
+        (history, letters, is_new), score, words = way
+        if is_new:
+            spelt, by_chance = self._spelling.next(letters, EDGE)
+            return Prefix(history, ""), score + spelt - by_chance, words + 1
+        if not letters:
+            return way
+        own, history = self._word(history, letters)
+        return Prefix(history, ""), score + own - (self._promise(letters) or 0), words + 1
+
+    def _add_letter(self, way: Way, letter: str) -> Way:
+        (history, letters, is_new), score, words = way
+        longer = letters + letter
+        if is_new:
+            spelt, by_chance = self._spelling.next(letters, letter)
+        else:
+            score -= self._promise(letters) or 0
+            if (promise := self._promise(longer)) is not None:
+                return Prefix(history, longer), score + promise, words
+            new, history = self._new_word_after(history)
+            score, (spelt, by_chance) = score + new, self._spelling.beginning(longer)
+        return Prefix(history, context_of(longer), True), score + spelt - by_chance, words
+
+    def after(self, prefix: Prefix, text: str) -> list[Way]:
+        """The ways to read one symbol's text."""
+        ways = [(prefix, 0.0, 0)]
+        if not self._units:
+            for letter in text:
+                ways = [following for way in ways for following in self._read(way, letter)]
+        elif text and (text != " " or text in self._words):
+            score, history = self._word(prefix.history, text)
+            ways = [(Prefix(history, ""), score, 1)]
+        return ways
+
+    def _read(self, way: Way, letter: str) -> list[Way]:
+        """In a script without spaces a word may end at any letter, and a new one always does."""
+        if letter == " ":
+            return [self._end_word(way)]
+        ways, last = [self._add_letter(way, letter)], way[0].letters[-1:]
+        if self.joins_words and last and UNSPACED_SCRIPT.search(last + letter):
+            known = [longer for longer in ways if not longer[0].is_new]
+            return [*known, self._add_letter(self._end_word(way), letter)]
+        return ways
+
+    def at_end(self, prefix: Prefix) -> tuple[float, int]:
+        """The score of ending the sentence here, and the words that this finishes."""
+        last, score, words = self._end_word((prefix, 0.0, 0))
+        return score + max(self._score(last.history, "</s>")[0], _LEAST_END), words
+
+    def suits(self, found: Sequence[Span]) -> bool:
+        """Whether to trust a search's result over the greedy one.
+
+        A model of another language or domain would only bend the spelling. It shows itself in that
+        even the text that it chose has new words, and is little likelier than by chance.
+        """
+        text = " ".join(word.text for word in found)
+        if self._units or UNSPACED_SCRIPT.search(text):  # it has no whole words to know
+            return True
+        if sum(word.text in self.known_words for word in found) >= _MOSTLY * len(found):
+            return True
+        ((last, score, _),) = self.after(self.start, text)
+        return score + self.at_end(last)[0] > _LEAST_FIT * len(text)
+
+
+class SpellingModel:
+    """An n-gram model of letters with Witten-Bell smoothing, in which each word counts once.
+
+    Each method gives two log10 probabilities: this model's, and that of the same letters drawn one
+    by one by their frequencies in running text.
+    """
+
+    def __init__(self, words: Sequence[str], chances: np.ndarray, vocabulary: Vocabulary) -> None:
+        self._anything = 1 / (len({*"".join(vocabulary.symbols)}) + 1)
+        self._followers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        running: defaultdict[str, float] = defaultdict(float)
+        longest: Counter[str] = Counter()
+        for index in np.argsort(-chances, kind="stable")[:_SPELLING_WORDS].tolist():
+            padded, chance = EDGE * _CONTEXT + words[index] + EDGE, float(chances[index])
+            longest.update(padded[n : n + _CONTEXT + 1] for n in range(len(padded) - _CONTEXT))
+            for letter in padded[_CONTEXT:]:
+                running[letter] += chance
+        for gram, count in longest.items():
+            for start in range(len(gram)):
+                self._followers[gram[start:-1]][gram[-1]] += count
+        self._totals = {context: seen.total() for context, seen in self._followers.items()}
+        shares = np.array([*running.values()]) / sum(running.values())
+        trust, logs = len(words) / (len(words) + _FEW_WORDS), np.log10(shares)
+        logs = trust * logs + (1 - trust) * (shares @ logs)
+        self._by_chance = dict(zip(running, logs.tolist(), strict=True))
+        self.next = lru_cache(_CACHED_PREFIXES)(self._next)
+        self.beginning = lru_cache(_CACHED_PREFIXES)(self._beginning)
+
+    def _next(self, context: str, letter: str) -> tuple[float, float]:
+        """One letter, or `EDGE` for the word's end, after what `context_of` gives."""
+        chance, alone = self._anything, 0.0
+        for start in range(_CONTEXT, -1, -1):
+            if not (seen := self._followers.get(context[start:])):
+                break
+            kinds, total = _SMOOTHING * len(seen), self._totals[context[start:]]
+            chance = (seen.get(letter, 0) + kinds * chance) / (total + kinds)
+            alone = alone or chance
+        # A letter that no word has is as rare by both measures.
+        return math.log10(chance), self._by_chance.get(letter) or math.log10(alone)
+
+    def _beginning(self, letters: str) -> tuple[float, float]:
+        if not letters:
+            return 0.0, 0.0
+        before, last = (
+            self.beginning(letters[:-1]),
+            self.next(context_of(letters[:-1]), letters[-1]),
+        )
+        return before[0] + last[0], before[1] + last[1]
+
+    def whole(self, word: str) -> tuple[float, float]:
+        return self.beginning(word + EDGE)
+
+
+def context_of(letters: str) -> str:
+    """All of a word's beginning that bears on its next letter."""
+    return letters[-_CONTEXT:].rjust(_CONTEXT, EDGE)

@@ -1,0 +1,145 @@
+"""Spells typed text, and the words of a language model, in an acoustic model's own symbols."""
+
+from __future__ import annotations
+
+import heapq
+import logging
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import regex
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.prepare.options import TextOptions
+from w2v_plugin.prepare.text import Cleaner
+from w2v_plugin.text.vocabulary import (
+    SPACED,
+    TAG,
+    Vocabulary,
+    written,
+)
+
+logger = logging.getLogger(__name__)
+
+FOREIGN = -1  # in place of a symbol, for a character that the model lacks
+
+_SPACES = ("|", "_", "\u2581", "<space>", "<sp>", "<w>")  # in language models over characters
+_STRAY_WORDS = 0.05  # of such a model's entries, such as foreign names
+_ONE_CHARACTER = regex.compile(r"\X|#\d+")  # or one of Kaldi's marks
+
+
+class Alphabet:
+    def __init__(self, vocabulary: Vocabulary, turkish_i: bool = False) -> None:
+        """`turkish_i` is about the text, and counts only if the model has those letters."""
+        self.vocabulary, self._respell = vocabulary, vocabulary.respell
+        # Each symbol's text has a space wherever it ends a word.
+        self._ids = {
+            vocabulary.respell(written(symbol, vocabulary.post_process)): index
+            for index, symbol in enumerate(vocabulary.symbols)
+            if vocabulary.is_spoken(index)
+        }
+        self.separator = self._ids.get(" ")
+        tags = {x for x in self._ids if TAG.fullmatch(x.strip())}
+        self._letters = {*"".join(self._ids.keys() - tags), " "}
+        self._longest = max(map(len, self._ids), default=0)
+        self._marks_starts = any(text[:1] == " " != text for text in self._ids)
+        self._marks_ends = any(text[-1:] == " " != text for text in self._ids)
+        self.has_pieces = self._marks_starts or self._marks_ends
+        letters = "".join(self._letters)
+        case = "lower" if letters.islower() else "upper" if letters.isupper() else "keep"
+        marks = "".join(x for x in letters if unicodedata.category(x)[0] == "P" and x != "'")
+        marks += "<" * ("<" in letters)  # a letter, as in Buckwalter's Arabic, and so no markup
+        turkish_i &= "ı" in letters or "İ" in letters
+        self._clean = Cleaner(TextOptions(case, keep=marks), turkish_i)
+
+    def write(self, text: str) -> str:
+        """Cleaned as `w2v prepare` cleans, in the model's case, less marks that it lacks."""
+        if self.vocabulary.post_process in SPACED:  # a phone's case and marks are part of its name
+            return " ".join(self._respell(text).split())
+        return " ".join("".join(map(self._nearest, self._respell(self._clean(text)))).split())
+
+    def _nearest(self, letter: str) -> str:
+        if letter in self._letters:
+            return letter
+        if unicodedata.category(letter) == "Cf":  # such as a zero-width non-joiner: it has no sound
+            return ""
+        parts = unicodedata.normalize("NFKD", letter)
+        bare = "".join(x for x in parts if not unicodedata.combining(x) and x != "'")
+        return next((x for x in (bare, bare.swapcase()) if self.can_write(x)), letter)
+
+    def can_write(self, text: str) -> bool:
+        return self._letters.issuperset(text)
+
+    def spell(self, word: str) -> list[int]:
+        """The longest symbol first, as alphabets hold digraphs or pieces. It has no separator."""
+        text, symbols = " " * self._marks_starts + word + " " * self._marks_ends, []
+        while text:
+            sizes = range(min(self._longest, len(text)), 0, -1)
+            size = next((n for n in sizes if text[:n] in self._ids), 1)
+            if text[:size] != " ":
+                symbols.append(self._ids.get(text[:size], FOREIGN))
+            text = text[size:]
+        return symbols
+
+
+def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
+    """If the language model is over the model's own characters or pieces, the text of each.
+
+    Such a model may have more characters than the alphabet, and its own name for the space.
+    """
+    if vocabulary.post_process in SPACED:
+        return {}
+    ids, texts, others = symbol_ids(vocabulary), {}, 0
+    for word in words:
+        if symbol := next(filter(ids.__contains__, case_forms(word, vocabulary)), None):
+            texts[word] = written(symbol, vocabulary.post_process)
+        elif word.lower() in _SPACES:
+            texts[word] = " "
+        else:
+            others += not (_ONE_CHARACTER.fullmatch(word) or TAG.fullmatch(word))
+    return texts if others <= _STRAY_WORDS * len(words) and set(texts.values()) - {" "} else {}
+
+
+def spellable(words: Sequence[str], vocabulary: Vocabulary, lm: Path) -> dict[str, str]:
+    """Each word in whichever case the alphabet has; leaves out those that it cannot write."""
+    symbols = symbol_ids(vocabulary).keys()
+    fits = (
+        symbols.__contains__
+        if vocabulary.post_process in SPACED
+        else Alphabet(vocabulary).can_write
+    )
+    texts = {
+        x: text for x in words if (text := next(filter(fits, case_forms(x, vocabulary)), None))
+    }
+    if vocabulary.post_process in SPACED and 2 * len(set(texts.values())) < len(symbols):
+        raise InputError(
+            f"{lm} lacks most of the model's symbols, which are phones or whole words. To turn "
+            "phones into its words, give a lexicon. To write only the symbols that it has, ask "
+            "for the closed search, with --no-open-vocabulary."
+        )
+    check_spelt(words, texts, lm)
+    return texts
+
+
+def check_spelt(words: Sequence[str], spelt: Collection[str], source: Path) -> None:
+    if not spelt:
+        raise InputError(
+            f"{source} holds no word that the model's symbols can spell. "
+            "Build it from text in the model's alphabet."
+        )
+    if unspelt := [word for word in words if word not in spelt]:
+        logger.warning(
+            "%s: %d of %d words have letters that the model lacks and are left out, such as %s",
+            *(source, len(unspelt), len(words), ", ".join(heapq.nsmallest(3, unspelt))),
+        )
+
+
+def symbol_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    symbols = enumerate(map(vocabulary.respell, vocabulary.symbols))
+    return {symbol: index for index, symbol in symbols if vocabulary.is_spoken(index)}
+
+
+def case_forms(word: str, vocabulary: Vocabulary) -> Iterator[str]:
+    """The forms to try, in their order."""
+    return map(vocabulary.respell, (word, word.lower(), word.upper()))

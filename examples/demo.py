@@ -130,8 +130,8 @@ def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> S
     from w2v_plugin.checkpoints.seen import training_labels
     from w2v_plugin.corpus.held_out import load_held_out
     from w2v_plugin.decode.evaluation import evaluate
-    from w2v_plugin.decode.overlap import find_overlaps
     from w2v_plugin.decode.recognizer import Recognizer
+    from w2v_plugin.decode.scoring import find_overlaps
 
     if load_checkpoint(model).vocabulary is None:
         return None

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from w2v_plugin.corpus.split import load_split
-from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.decode.scoring import Errors, character_errors, word_errors
-from w2v_plugin.decode.search.base import Search
+from w2v_plugin.search.greedy import Search, collapse
 from w2v_plugin.text.vocabulary import Vocabulary, join_symbols
 
 

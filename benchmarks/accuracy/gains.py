@@ -14,7 +14,7 @@ from benchmarks.accuracy import corpora, debian, runs
 from benchmarks.accuracy.emissions import Output, Scores, output_of
 from benchmarks.summary import table
 from w2v_plugin.decode.scoring import Errors, interval, total
-from w2v_plugin.decode.search.choice import SearchOptions
+from w2v_plugin.search import SearchOptions
 
 _PAGE = 1000  # words
 _AVERAGED = 3

@@ -19,7 +19,7 @@ from benchmarks.accuracy.emissions import Output, run_network
 from benchmarks.accuracy.gains import corpora_of
 from benchmarks.summary import spread, table
 from w2v_plugin.decode.scoring import total
-from w2v_plugin.decode.search.choice import SearchOptions
+from w2v_plugin.search import SearchOptions
 
 _ROUNDS = 3
 _BEAMS = (16, 8, 4)  # weights are chosen at the first, which is our default

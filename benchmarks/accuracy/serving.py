@@ -17,8 +17,8 @@ from benchmarks.accuracy.english import english_prompts, w2v
 from benchmarks.speech import RATE
 from benchmarks.summary import spread, table
 from w2v_plugin.audio.reading import read_audio
-from w2v_plugin.decode.greedy import collapse
 from w2v_plugin.decode.recognizer import Recognizer
+from w2v_plugin.search.greedy import collapse
 
 _ROUNDS = 3
 _TIMED = 8  # one clip in so many

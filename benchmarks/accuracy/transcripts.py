@@ -25,8 +25,8 @@ def parity(args: argparse.Namespace) -> bool:
     import torch
     from transformers import AutoModelForCTC, AutoProcessor
 
-    from w2v_plugin.decode.greedy import collapse
     from w2v_plugin.decode.recognizer import Recognizer
+    from w2v_plugin.search.greedy import collapse
 
     prompts = english_prompts(args)
     clips = [read_audio(str(path), RATE) for path, _ in prompts]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from w2v_plugin.cli.recognition import add_blank_argument
+from w2v_plugin.cli.transcribe import add_blank_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,9 @@ from omegaconf import II, OmegaConf
 
 from w2v_plugin.corpus.report import Check
 from w2v_plugin.corpus.selection import MOST_LEFT_OUT
-from w2v_plugin.decode.search.base import OPEN
-from w2v_plugin.decode.search.choice import SearchOptions
 from w2v_plugin.errors import InputError
+from w2v_plugin.search import SearchOptions
+from w2v_plugin.search.greedy import OPEN
 
 TASK, CRITERION, MODEL = "static_audio_finetuning", "static_ctc", "static_wav2vec_ctc"
 COMPANIONS = {"model": MODEL, "criterion": CRITERION}  # the task works with no others

@@ -21,7 +21,7 @@ from w2v_plugin.checkpoints.native import read_state, write_state
 from w2v_plugin.corpus.joined import AnySplit, join, parts_of
 from w2v_plugin.corpus.selection import Reason, describe_excess, within
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.decode.overlap import find_overlaps
+from w2v_plugin.decode.scoring import find_overlaps
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
 from w2v_plugin.plugin.augmentation import augmentation_of

@@ -21,14 +21,12 @@ from w2v_plugin.batching.scored import Part, ScoredSplit
 from w2v_plugin.corpus.headers import in_batches
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.ctc.packed import PackedTargets
-from w2v_plugin.decode.greedy import collapse
-from w2v_plugin.decode.overlap import Overlap
-from w2v_plugin.decode.scoring import character_errors, edit_errors, word_errors
-from w2v_plugin.decode.search.base import Search
+from w2v_plugin.decode.scoring import Overlap, character_errors, edit_errors, word_errors
 from w2v_plugin.decode.windows import Emissions, correct, cut, is_muted, join
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import printable
 from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.search.greedy import Search, collapse
 from w2v_plugin.text.vocabulary import Vocabulary, join_symbols
 from w2v_plugin.train.step import Step
 

@@ -19,8 +19,7 @@ from tqdm import tqdm
 
 from w2v_plugin.cli.arguments import add_encoding
 from w2v_plugin.corpus.report import counted
-from w2v_plugin.decode import transcript
-from w2v_plugin.decode.transcript import Transcript
+from w2v_plugin.decode.transcript import Transcript, json_line, subrip, table_row, webvtt
 from w2v_plugin.device_names import DEVICE_NAMES
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.outputs import refuse_to_replace, replacing, sweep
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SUBTITLES = {"srt": transcript.subrip, "vtt": transcript.webvtt}
+_SUBTITLES = {"srt": subrip, "vtt": webvtt}
 
 
 class _Recording(NamedTuple):
@@ -167,9 +166,9 @@ def _still_to_do(
 
 def _render(location: str, transcript: Transcript, kind: str) -> str:
     if kind == "text":
-        return transcript.table_row(location, transcript.text)
+        return table_row(location, transcript.text)
     if kind == "jsonl":
-        return transcript.json_line(location, transcript)
+        return json_line(location, transcript)
     return _SUBTITLES[kind](transcript)
 
 

@@ -14,8 +14,8 @@ from benchmarks.accuracy.english import w2v
 from benchmarks.processes import execute
 from benchmarks.summary import Run, table
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.clips import Findings
-from w2v_plugin.prepare.options import TextOptions
+from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare.report import Findings
 from w2v_plugin.search.kneser_ney import END, read_sentences
 
 _SIZES = ((1000, 3), (10_000_000, 3), (10_000_000, 5))  # words, and the order

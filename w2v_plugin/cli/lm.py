@@ -27,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.prepare.clips import Findings
-    from w2v_plugin.prepare.report import describe_findings
+    from w2v_plugin.prepare.report import Findings, describe_findings
     from w2v_plugin.search.kneser_ney import END, MARKS, estimate, read_sentences, write_arpa
 
     _check(args.out)

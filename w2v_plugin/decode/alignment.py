@@ -34,7 +34,7 @@ from w2v_plugin.decode.viterbi import (
 )
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.markup import MARK, unquoted
+from w2v_plugin.prepare.cleaning import MARK, unquoted
 from w2v_plugin.search.greedy import run_starts
 from w2v_plugin.search.spelling import FOREIGN, Alphabet
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT, Vocabulary, written

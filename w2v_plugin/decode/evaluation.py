@@ -18,7 +18,7 @@ from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.text import has_turkish_i
+from w2v_plugin.prepare.cleaning import has_turkish_i
 from w2v_plugin.search.greedy import Search, collapse, run_starts
 from w2v_plugin.search.spelling import FOREIGN, Alphabet
 from w2v_plugin.text.vocabulary import (

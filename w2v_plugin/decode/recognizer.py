@@ -23,8 +23,7 @@ from w2v_plugin.decode.viterbi import likeliest
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
-from w2v_plugin.prepare.markup import without_html
-from w2v_plugin.prepare.text import has_turkish_i
+from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import Search, Span, collapse, path_words
 from w2v_plugin.search.spelling import Alphabet

@@ -24,10 +24,10 @@ import regex
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.limits import MAX_TEXT_BYTES
-from w2v_plugin.prepare.clips import Findings
-from w2v_plugin.prepare.options import TextOptions
+from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare.cleaning import cleaner_for
+from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.source import ONE_OF_SEVERAL
-from w2v_plugin.prepare.text import cleaner_for
 from w2v_plugin.search.ngram_files import MARKS, NEVER, arpa_header
 from w2v_plugin.text.files import NAME_THE_ENCODING, read_text
 from w2v_plugin.text.vocabulary import PHONE_KINDS, UNSPACED_SCRIPT

@@ -11,8 +11,8 @@ from pathlib import Path
 import regex
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.options import TextOptions
-from w2v_plugin.prepare.text import Cleaner
+from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare.cleaning import Cleaner
 from w2v_plugin.text.vocabulary import (
     SPACED,
     TAG,

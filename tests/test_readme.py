@@ -1,4 +1,4 @@
-"""The manual's walks from recordings to a transcript, with a tiny model for the real one."""
+"""The manual: its commands, with a tiny model for the real one, its links and its length."""
 
 import os
 import re
@@ -11,6 +11,8 @@ import soundfile
 from tests.support import BIN, ROOT, execute, speak
 from w2v_plugin import Recognizer, __version__
 from w2v_plugin.cli.main import main
+
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture
@@ -59,10 +61,38 @@ def test_the_walkthrough(pretrained, recordings, tmp_path):
     assert exported.transcribe("new.wav").text == trained.transcribe("new.wav").text
 
 
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def anchors(page):
+    """Returns the anchors that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*MANUAL, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+
+
+def test_every_page_that_the_code_names_exists():
+    for folder in ("w2v_plugin", "config", "examples", "benchmarks", "offline"):
+        for path in (ROOT / folder).rglob("*"):
+            if path.suffix in (".py", ".yaml", ".sbatch"):
+                for page in re.findall(r"docs/[\w-]+\.md", path.read_text()):
+                    assert (ROOT / page).exists(), f"{path} names {page}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_manual_has_at_most_15000_words():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 15_000
 
 
 def test_the_changelog_opens_with_this_version():

@@ -47,7 +47,7 @@ setup(
     python_requires=">=3.10,<3.14",
     packages=[*find_packages(include=["w2v_plugin*"]), "w2v_plugin.recipes"],
     package_dir={"w2v_plugin.recipes": "config"},
-    package_data={"w2v_plugin.recipes": ["*.yaml", "*/*.yaml"], "w2v_plugin.speed": ["*.yaml"]},
+    package_data={"w2v_plugin.recipes": ["*.yaml", "*/*.yaml"], "w2v_plugin.doctor": ["*.yaml"]},
     py_modules=["_w2v_plugin_hook"],
     entry_points={"console_scripts": ["w2v = w2v_plugin.cli.main:main"]},
     cmdclass={"install": InstallWithHook, "editable_wheel": editable_with_hook()},

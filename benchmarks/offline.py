@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import ctc, processes
-from w2v_plugin.cli.checkup import best_kind, fallbacks, machine
-from w2v_plugin.device_names import DEVICES
+from w2v_plugin.backends import best_present
+from w2v_plugin.doctor import describe_machine, fallbacks
+from w2v_plugin.doctor.speed import OURS, STOCK, TimedRun, Trial, Unfinished
 from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.speed.contenders import OURS, STOCK
-from w2v_plugin.speed.trial import Result, Trial, Unfinished
+from w2v_plugin.host import DEVICES, recipe_name
 
 TRANSFORMERS, COMPILED = "transformers", f"{OURS}, compiled"
 _SECONDS = 8  # measured, for each contender
@@ -48,7 +48,7 @@ def _train(trial: Trial, left: Callable[[], float]) -> bool:
     arguments = {"folder": str(trial.folder), "device": DEVICES[trial.kind], "seconds": _SECONDS}
     arguments |= {key: trial.machine[key] for key in ("precision", "max_tokens")}
     theirs = ["benchmarks.workers", "transformers_made_up", json.dumps(arguments)]
-    contenders: dict[str, Callable[[float], Result]] = {
+    contenders: dict[str, Callable[[float], TimedRun]] = {
         OURS: partial(trial.train, OURS, _SECONDS),
         STOCK: partial(trial.train, STOCK, _SECONDS),
         TRANSFORMERS: partial(trial.time, theirs),
@@ -83,9 +83,9 @@ def main(seconds: float) -> int:
     def left() -> float:
         return deadline - time.monotonic()
 
-    print(". ".join(finding.text for finding in machine()))
+    print(". ".join(finding.text for finding in describe_machine()))
     with tempfile.TemporaryDirectory() as folder:
-        trial = Trial(best_kind(), Architecture(), Path(folder), left())
+        trial = Trial(recipe_name(best_present()), Architecture(), Path(folder), left())
         print(f"\n{trial.describe()}\n\n## CTC: {ctc.WORK}\n")
         passed = _ctc(trial, left)
         print("\n## Training the base model on made-up clips\n")

@@ -8,11 +8,9 @@ import torch
 
 from tests.support import tiny_architecture
 from w2v_plugin.backends import backend_of
-from w2v_plugin.cli import checkup, speed_check
 from w2v_plugin.cli.main import main
-from w2v_plugin.speed import stopwatch
-from w2v_plugin.speed.arithmetic import training_flops
-from w2v_plugin.speed.inputs import clip_lengths
+from w2v_plugin.doctor import checks, speed, timing
+from w2v_plugin.doctor.timing import clip_lengths, training_flops
 
 
 @pytest.mark.parametrize(
@@ -27,8 +25,8 @@ def test_a_sound_machine(device, capsys):
 
 
 def test_a_wrong_loss_and_a_failed_run_are_faults(monkeypatch, capsys):
-    monkeypatch.setattr(checkup, "ctc_loss", lambda *x: 1.001 * torch.nn.functional.ctc_loss(*x))
-    monkeypatch.setattr(checkup, "_TRAIN", "raise SystemExit('no driver')")
+    monkeypatch.setattr(checks, "ctc_loss", lambda *x: 1.001 * torch.nn.functional.ctc_loss(*x))
+    monkeypatch.setattr(checks, "_TRAIN", "raise SystemExit('no driver')")
     assert main(["doctor", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert "FAULT loss" in report and "FAULT training" in report and "no driver" in report
@@ -40,7 +38,7 @@ def test_a_kernel_that_a_run_would_replace_is_a_fault(tuned, monkeypatch, capsys
     gradient, kind = triton_loss._gradient, "cpu" if tuned.type == "cpu" else "gpu"
     monkeypatch.setattr(triton_loss, "_gradient", lambda *x: 1.001 * gradient(*x))
     monkeypatch.setattr(choice, "_choose", functools.cache(choice._choose.__wrapped__))
-    monkeypatch.setattr(checkup, "_check_training", lambda *_: [])
+    monkeypatch.setattr(checks, "_check_training", lambda *_: [])
     assert main(["doctor", "--device", kind]) == 1
     report = capsys.readouterr().out
     assert "FAULT kernels   torch's CTC, as the Triton CTC is off by 1e-03" in report
@@ -53,9 +51,9 @@ def test_speed(kind, monkeypatch, capsys, request):
     if kind == "tpu":
         request.getfixturevalue("xla")
     monkeypatch.setattr(
-        speed_check, "SIZES", replace(tiny_architecture(), dim=128)
+        speed, "SIZES", replace(tiny_architecture(), dim=128)
     )  # for the channel mask
-    monkeypatch.setitem(speed_check.SECONDS, kind, 0.5)
+    monkeypatch.setitem(speed.SECONDS, kind, 0.5)
     status, report = main(["doctor", "--speed", "--device", kind]), capsys.readouterr().out
     assert status == 0, report
     line = r"ok +(\w+) +([\d,.]+) audio-seconds a second, \d+% of the matmul rate, peak memory \d"
@@ -68,7 +66,7 @@ def test_speed(kind, monkeypatch, capsys, request):
 
 
 def test_speed_gives_up_at_its_time_limit(monkeypatch, capsys):
-    monkeypatch.setattr(speed_check, "_LIMIT", 0.1)
+    monkeypatch.setattr(speed, "_LIMIT", 0.1)
     assert main(["doctor", "--speed", "--device", "cpu"]) == 1
     assert "FAULT device    not finished after 0 s" in capsys.readouterr().out
 
@@ -77,14 +75,14 @@ def test_speed_gives_up_at_its_time_limit(monkeypatch, capsys):
 def test_the_stopwatch_counts_what_follows_the_warm_up(monkeypatch, device_type):
     """On an accelerator, the new shape of update 12 belongs to that."""
     now, sizes, backend = [0.0], tiny_architecture(), backend_of(torch.device(device_type))
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    clock = stopwatch.Stopwatch(backend, sizes, 5, list)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    clock = timing.Stopwatch(backend, sizes, 5, list)
     for update in range(1, 99):
         now[0] += 100 if update in (1, 12) else 2
-        if timing := clock.count([16000, 8000], update == 12):
+        if timed := clock.count([16000, 8000], update == 12):
             break
-    assert update == (4 if backend.is_host else 15) and timing[:3] == (3, 6, 4.5)
-    assert timing.flops == 3 * training_flops(sizes, [16000, 8000], cached=False)
+    assert update == (4 if backend.is_host else 15) and timed[:3] == (3, 6, 4.5)
+    assert timed.flops == 3 * training_flops(sizes, [16000, 8000], cached=False)
 
 
 def test_the_made_up_clips_have_librispeechs_mean_length():

@@ -1,14 +1,29 @@
-"""The host's cores and memory, and a rank's share of them."""
+"""The machine that a command runs on: its cores and memory, devices, cache folder and locale.
+
+Nothing here imports torch until it is needed, so that a command's arguments are parsed at once.
+"""
 
 from __future__ import annotations
 
+import io
 import os
 import socket
-from collections.abc import Iterator, Sequence
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import platformdirs
 import psutil
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A device has the name that the recipes use and the one that torch uses. Both work everywhere.
+DEVICES = {"cpu": "cpu", "gpu": "cuda", "tpu": "xla"}
+DEVICE_NAMES = (*dict.fromkeys([*DEVICES, *DEVICES.values()]), "mps")
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -61,3 +76,84 @@ def share_of(own: Host, everyone: Sequence[Host]) -> Share:
     cores *= own.quota / len(own.cores)
     memory = min(host.memory // len(on_node(host)) for host in everyone)
     return Share(max(1, int(cores + 1e-6)), memory)
+
+
+def map_ahead(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int,
+    ahead: int = 0,
+    initializer: Callable[[], None] | None = None,
+) -> Iterator[Result]:
+    """The results in order, with `ahead` more (by default `threads`) under way.
+
+    `Executor.map` would take in every item at once: gigabytes for a large corpus, and a slow
+    Ctrl-C. With no threads, the reader's own does the work.
+    """
+    if not threads:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads, initializer=initializer)
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > (ahead or threads):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def load_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int = 0
+) -> Iterator[Result]:
+    """As `map_ahead`, in threads in which torch starts no OpenMP team.
+
+    Each thread has its own limit, which it takes at its first use of torch from the last that any
+    thread has set. `get_num_threads` counts as that use, so the reader keeps its limit.
+    """
+    import torch  # the other users of this module start without it
+
+    def use_one_core() -> None:
+        torch.get_num_threads()
+        torch.set_num_threads(1)
+
+    torch.get_num_threads()
+    return map_ahead(function, items, threads, ahead, use_one_core)
+
+
+def torch_name(name: str) -> str:
+    """Also takes a number, as in `gpu:1`."""
+    kind, colon, number = name.partition(":")
+    return DEVICES.get(kind, kind) + colon + number
+
+
+def recipe_name(name: str) -> str:
+    """Apple's GPU, `mps`, is a Mac's `gpu`."""
+    name = "cuda" if name == "mps" else name
+    return next((ours for ours, theirs in DEVICES.items() if theirs == name), name)
+
+
+def cache_folder(name: str) -> Path:
+    """Returns the folder of one of our caches, under `$XDG_CACHE_HOME` or the system's default."""
+    try:
+        return platformdirs.user_cache_path("w2v_plugin", appauthor=False) / name
+    except RuntimeError:  # a container's user may have no home. Writing there fails safely.
+        return Path(os.devnull, name)
+
+
+def use_utf8(command: str) -> None:
+    """Call first: in an ASCII locale this starts `command` again, in Python's UTF-8 mode.
+
+    The encoding of file names is fixed as Python starts. A program that merely calls the command's
+    function is not started again.
+    """
+    is_program = os.path.basename(sys.argv[0]) == command
+    if is_program and sys.getfilesystemencoding() == "ascii":
+        os.environ["PYTHONUTF8"] = "1"  # for the ranks too
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.argv])
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding != "utf-8":
+            stream.reconfigure(errors="backslashreplace")

@@ -47,10 +47,10 @@ def test_attention(device):
 
 
 def test_attention_a_few_heads_at_a_time(xla, monkeypatch):
-    from w2v_plugin.backends.xla import attention
+    from w2v_plugin.backends.xla import kernels
 
-    monkeypatch.setattr(attention, "_MOST_SCORES", 2 * 2 * 16**2)
-    assert attention.heads_at_once(2, 16, 5) == 2
+    monkeypatch.setattr(kernels, "_MOST_SCORES", 2 * 2 * 16**2)
+    assert kernels.heads_at_once(2, 16, 5) == 2
     assert_agree(attention_on(xla), plain_attention, xla, *[(2, 16, 5, 4)] * 3)
 
 

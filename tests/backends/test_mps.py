@@ -12,7 +12,7 @@ from tests.support import train
 from w2v_plugin import InputError, Recognizer, backends
 from w2v_plugin.backends import best_present, mps, open_backend
 from w2v_plugin.backends.mps import Mps, MpsKernels
-from w2v_plugin.ctc import ctc_loss, native
+from w2v_plugin.ctc import ctc_loss, packed
 
 on_a_mac = pytest.mark.skipif(not Mps.present(), reason="needs Apple's GPU")
 
@@ -112,10 +112,10 @@ class WithoutCtc(torch.Tensor):
 
 
 def test_the_loss_goes_through_the_host(monkeypatch):
-    monkeypatch.setattr(native, "backend_of", Mps)
+    monkeypatch.setattr(packed, "backend_of", Mps)
     log_probs = torch.randn(1, 9, 4).log_softmax(-1).requires_grad_()
     targets = [torch.tensor([x]) for x in ([1, 2], [2], [0], [8])]
-    function = native.native_loss_and_gradient._init_fn
+    function = packed.native_loss_and_gradient._init_fn
     loss, gradient = function(log_probs.detach().as_subclass(WithoutCtc), *targets, 0, False)
     expected = F.ctc_loss(log_probs.transpose(0, 1), targets[0], [8], [2], reduction="sum")
     torch.testing.assert_close(loss.sum(), expected)

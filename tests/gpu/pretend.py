@@ -114,28 +114,28 @@ class _Torch:
 def pretend_gpu(device="cpu", capability=(7, 5), graph=Graph, patch=setattr):
     """From now on the CUDA back end drives `device`."""
     from w2v_plugin import backends
-    from w2v_plugin.backends.cuda import backend, graphs
+    from w2v_plugin.backends import cuda
 
-    fake = _Torch(_driver(capability, graph))
-    patch(backend, "torch", fake)
-    patch(graphs, "torch", fake)
+    patch(cuda, "torch", _Torch(_driver(capability, graph)))
     patch(torch.Tensor, "pin_memory", torch.Tensor.clone)
     patch(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    patch(backend.Cuda, "open", classmethod(lambda cls, *_, **__: cls(torch.device(device))))
-    patch(backends, "_class_of", lambda kind: backend.Cuda)
+    patch(cuda.Cuda, "open", classmethod(lambda cls, *_, **__: cls(torch.device(device))))
+    patch(backends, "_class_of", lambda kind: cuda.Cuda)
 
 
 def quick_gpu(graph=Graph):
     """For whole runs. torch's loss stands in for the interpreter, and nothing is compiled."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    from w2v_plugin.backends.cuda import kernels
+    from w2v_plugin.backends import cuda
     from w2v_plugin.ctc import packed, triton_loss
 
     def losses(scores, targets, blank, normalize):
-        return packed._Loss.apply(scores.float().log_softmax(-1), *targets, blank, False)
+        return packed._LossWithGradient.apply(
+            scores.float().log_softmax(-1), blank, False, *targets
+        )
 
     pretend_gpu(graph=graph)
     triton_loss.triton_losses = losses
-    kernels.sdpa_kernel = lambda _: sdpa_kernel(SDPBackend.MATH)
+    cuda.sdpa_kernel = lambda _: sdpa_kernel(SDPBackend.MATH)
     torch.compile = lambda function, **_: functools.wraps(function)(lambda *x: function(*x))

@@ -80,4 +80,4 @@ def use_torchs_loss():
 def test_a_read_inside_an_operator_is_seen(long_clips, pretrained, tmp_path):
     prelude = functools.partial(on_meta.watch, use_torchs_loss)
     run = train(long_clips, pretrained["base"], tmp_path, *OPTIONS, prelude=prelude, check=False)
-    assert re.search(r"contact: read by .*\n.*ctc/native.py", run.output)
+    assert re.search(r"contact: read by .*\n.*ctc/packed.py", run.output)

@@ -1,89 +1,32 @@
-"""The kinds of device. Only this package, and the loss's own table, ask what a device is.
+"""The kinds of device. Only this package and `ctc` ask what a device is.
 
-A new kind is a subclass of `Backend`, with its `Kernels`, and a line in `_class_of`.
+A `Backend` opens a device, moves data to it and runs steps on it, and its `Kernels` do the
+network's operations there. A new kind is a subclass of each, and a line in `_class_of`.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib.util
+import os
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from w2v_plugin.backends.base import Backend
 from w2v_plugin.backends.cpu import Cpu
-from w2v_plugin.backends.cuda.backend import Cuda
+from w2v_plugin.backends.cuda import Cuda
+from w2v_plugin.backends.kernel_checks import warn_of_fallback
 from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.backends.mps import Mps
-from w2v_plugin.backends.tuning import warn_of_fallback
-from w2v_plugin.backends.xla.chips import has_tpu
-from w2v_plugin.device_names import torch_name
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import torch_name
 
-__all__ = [
-    "Backend",
-    "backend_of",
-    "best_present",
-    "has_tpu",
-    "kernels_for",
-    "open_backend",
-    "open_backends",
-]
-
-
-def _class_of(kind: str) -> type[Backend]:
-    if kind == "xla":
-        return _import_xla()
-    return Cpu if kind == "cpu" else Cuda if kind == "cuda" else Mps if kind == "mps" else Backend
-
-
-def _import_xla() -> type[Backend]:
-    try:
-        from w2v_plugin.backends.xla.backend import Xla
-    except ImportError as error:
-        if error.name == "torch_xla":
-            raise InputError(
-                "torch-xla is not installed. Install w2v_plugin with its `tpu` extra on a TPU, "
-                "or with its `xla` extra to run XLA on the CPU."
-            ) from None
-        if "libpython" in str(error):
-            raise InputError(
-                f"torch-xla cannot load Python's shared library ({error}). Add the folder that "
-                "holds it to LD_LIBRARY_PATH: with conda that is $CONDA_PREFIX/lib. A Python that "
-                "you built yourself needs --enable-shared."
-            ) from None
-        raise
-    return Xla
-
-
-def best_present() -> str:
-    """`xla` on a TPU machine, `cuda` or `mps` if there is a GPU that works, and else `cpu`."""
-    return "xla" if has_tpu() else _best_eager()
-
-
-def _best_eager() -> str:
-    if torch.cuda.is_available():
-        return "cuda"
-    # A Mac's ranks stay on its CPU: gloo cannot sum tensors on its one GPU.
-    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return "mps" if Mps.present() and not in_group and _mps_works() else "cpu"
-
-
-@functools.cache
-def _mps_works() -> bool:
-    if fault := Mps.fault():
-        warn_of_fallback(fault, "with the CPU")
-    return fault is None
-
-
-def _resolve(name: str) -> tuple[type[Backend], str]:
-    """The class and torch's name for a device. On a Mac, `gpu` is Apple's."""
-    kind, colon, number = torch_name(name).partition(":")
-    if kind == "auto":
-        kind = _best_eager()
-    elif kind == "cuda" and Mps.present():
-        kind = "mps"
-    return _class_of(kind), kind + colon + number
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+# The ids that torch-xla 2.9 counts as TPU chips. Google's disks and network cards have others.
+_GOOGLE = "0x1ae0"
+_TPUS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 def open_backend(name: str = "auto", for_training: bool = False) -> Backend:
@@ -107,3 +50,73 @@ def backend_of(device: torch.device) -> Backend:
 
 def kernels_for(x: Tensor) -> Kernels:
     return _class_of(x.device.type).kernels
+
+
+def best_present() -> str:
+    """`xla` on a TPU machine, `cuda` or `mps` if there is a GPU that works, and else `cpu`."""
+    return "xla" if has_tpu() else _best_eager()
+
+
+def has_tpu() -> bool:
+    """Whether torch-xla would run on a TPU: it needs a chip, libtpu and no other PJRT_DEVICE."""
+    if not (os.environ.get("PJRT_DEVICE") or "TPU").startswith("TPU"):
+        return False
+    return bool(importlib.util.find_spec("libtpu")) and any(map(_is_tpu, _PCI_DEVICES.glob("*")))
+
+
+def _is_tpu(folder: Path) -> bool:
+    try:
+        vendor, device = ((folder / name).read_text().strip() for name in ("vendor", "device"))
+    except OSError:
+        return False
+    return vendor == _GOOGLE and device in _TPUS
+
+
+def _resolve(name: str) -> tuple[type[Backend], str]:
+    """The class and torch's name for a device. On a Mac, `gpu` is Apple's."""
+    kind, colon, number = torch_name(name).partition(":")
+    if kind == "auto":
+        kind = _best_eager()
+    elif kind == "cuda" and Mps.present():
+        kind = "mps"
+    return _class_of(kind), kind + colon + number
+
+
+def _best_eager() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    # A Mac's ranks stay on its CPU: gloo cannot sum tensors on its one GPU.
+    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return "mps" if Mps.present() and not in_group and _mps_works() else "cpu"
+
+
+@functools.cache
+def _mps_works() -> bool:
+    if fault := Mps.fault():
+        warn_of_fallback(fault, "with the CPU")
+    return fault is None
+
+
+def _class_of(kind: str) -> type[Backend]:
+    if kind == "xla":
+        return _import_xla()
+    return Cpu if kind == "cpu" else Cuda if kind == "cuda" else Mps if kind == "mps" else Backend
+
+
+def _import_xla() -> type[Backend]:
+    try:
+        from w2v_plugin.backends.xla import Xla
+    except ImportError as error:
+        if error.name == "torch_xla":
+            raise InputError(
+                "torch-xla is not installed. Install w2v_plugin with its `tpu` extra on a TPU, "
+                "or with its `xla` extra to run XLA on the CPU."
+            ) from None
+        if "libpython" in str(error):
+            raise InputError(
+                f"torch-xla cannot load Python's shared library ({error}). Add the folder that "
+                "holds it to LD_LIBRARY_PATH: with conda that is $CONDA_PREFIX/lib. A Python that "
+                "you built yourself needs --enable-shared."
+            ) from None
+        raise
+    return Xla

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from w2v_plugin.backends.kernel_checks import wanted_kernels
 from w2v_plugin.backends.kernels import Kernels
-from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.errors import InputError
 
 Tree = TypeVar("Tree")  # tensors, or tuples of them

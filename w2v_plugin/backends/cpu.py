@@ -16,8 +16,8 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Backend
 from w2v_plugin.backends.biases import Bias
+from w2v_plugin.backends.kernel_checks import wanted_kernels
 from w2v_plugin.backends.kernels import Activation, Kernels, compute_type, without_autocast
-from w2v_plugin.backends.tuning import wanted_kernels
 from w2v_plugin.errors import InputError
 
 
@@ -121,7 +121,7 @@ class _ActivatedLinear(torch.autograd.Function):
         return by_x, by_weight, grad.sum(0), None, None
 
 
-class _Depthwise(torch.autograd.Function):
+class _DepthwiseConvolution(torch.autograd.Function):
     """(R, n, D) through (D, 1, taps) filters. torch's own backward pass is several times slower."""
 
     @staticmethod
@@ -189,7 +189,7 @@ class CpuKernels(Kernels):
     def depthwise(self, x: Tensor, weight: Tensor) -> Tensor:
         if _traced() or not torch.is_grad_enabled():
             return super().depthwise(x, weight)
-        return _Depthwise.apply(x, weight)
+        return _DepthwiseConvolution.apply(x, weight)
 
     def attend_biased(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, p: float, bias: Bias

@@ -1,8 +1,12 @@
-"""The operations that a back end may do its own way, in plain torch. Letters: see `nn.layout`."""
+"""The network's operations that a back end may do its own way, here in plain torch.
+
+Dimension letters are those of `nn.layout`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from w2v_plugin.backends import flex
 from w2v_plugin.backends.biases import Bias
-from w2v_plugin.backends.draws import Draws
 
 Activation = Callable[[Tensor], Tensor]
+
+_PERIOD, _STRIDE = 1021, 631  # a prime, and about that over the golden ratio
 
 
 def compute_type(x: Tensor) -> torch.dtype:
@@ -27,8 +32,51 @@ def without_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
+class DrawSwitch:
+    """Replaces a step's random numbers by a fixed pattern, so that two steps can be compared.
+
+    The compiler draws in its own way and order, so a compiled step and a plain one never share
+    their masks otherwise. Compiled code reads the switch from the device, so the code that is
+    checked is the code that trains.
+    """
+
+    def __init__(self) -> None:
+        self._switch: Tensor | None = None
+        self._is_fixed = False
+
+    def add_switch(self, device: torch.device) -> None:
+        """Call before compiling."""
+        if self._switch is None or self._switch.device != device:
+            self._switch = torch.zeros((), dtype=torch.bool, device=device)
+
+    def switched(self) -> bool:
+        """Whether the code that is running has to heed the switch."""
+        return self._switch is not None and (torch.compiler.is_compiling() or self._is_fixed)
+
+    @contextlib.contextmanager
+    def fixed(self) -> Iterator[None]:
+        assert self._switch is not None
+        self._is_fixed = bool(self._switch.fill_(True))
+        try:
+            yield
+        finally:
+            self._is_fixed = bool(self._switch.fill_(False))
+
+    def uniform(self, drawn: Tensor) -> Tensor:
+        """`drawn`, or the pattern. That starts near 1, so LayerDrop drops no layer."""
+        if self._switch is None or not self.switched():
+            return drawn
+        places = torch.arange(drawn.numel(), dtype=torch.int32, device=drawn.device) % _PERIOD
+        pattern = 1 - (places * _STRIDE % _PERIOD + 0.5) / _PERIOD
+        return torch.where(self._switch, pattern.view(drawn.shape), drawn)
+
+    def seed(self, drawn: Tensor) -> Tensor:
+        """`drawn`, or 0."""
+        return drawn if self._switch is None or not self.switched() else drawn * ~self._switch
+
+
 class Kernels:
-    draws = Draws()
+    draws = DrawSwitch()
     works_in_stretches = False  # faster on short stretches of one clip than on a whole batch
     rounds_fp32_products = False
     own_names: tuple[str, ...] = ()  # for the plan, if the loss and attention are its own

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Backend, type_name
 from w2v_plugin.backends.biases import BandBias, GatedBias
+from w2v_plugin.backends.kernel_checks import excess, first_line, largest_error
 from w2v_plugin.backends.kernels import Kernels
-from w2v_plugin.backends.tuning import excess, first_line, largest_error
 from w2v_plugin.errors import InputError
 
 _DEVICE = torch.device("mps")

@@ -1,1 +1,32 @@
-"""The `w2v` command: arguments and printing only."""
+"""The `w2v` command: arguments and printing. `main` lists the sub-commands.
+
+This module holds the options that several of them share.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+
+def add_encoding(
+    parser: argparse._ActionsContainer, files: str = "text files", **settings: Any
+) -> None:
+    """Adds --encoding, for `text.files.read_text`. `files` says in the help what it is for."""
+    parser.add_argument(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help=f"of {files} without a byte order mark, such as cp1251 (default: UTF-8)",
+        **settings,
+    )
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is not a text encoding. Use a name such as cp1252, cp1251 or gbk."
+        ) from None
+    return name

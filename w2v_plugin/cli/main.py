@@ -1,4 +1,8 @@
-"""Picks the sub-command and turns bad input into a message and an exit status."""
+"""Picks the sub-command, and turns bad input into a message and an exit status.
+
+A sub-command NAME is the functions `add_arguments` and `run` of the module NAME. In a module that
+several share, they are `add_NAME_arguments` and `run_NAME`. Only the chosen one is imported.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from typing import Any
 
 from w2v_plugin import __version__
 from w2v_plugin.errors import InputError, printable_lines
-from w2v_plugin.locales import use_utf8
+from w2v_plugin.host import use_utf8
 
 COMMANDS = {
     "prepare": "write manifests, labels and a dictionary from your recordings",
@@ -28,6 +32,7 @@ COMMANDS = {
     "export": "write a model for transformers, onnxruntime or stock fairseq",
     "doctor": "check that this machine trains correctly",
 }
+_SHARED_MODULES = {"checks": ("check", "doctor"), "checkpoints": ("average", "export")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,9 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if words[:1] == [name]:
-            module = importlib.import_module(f"w2v_plugin.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            _set_up(command, name)
     # Only the sub-command's own parser can take settings on both sides of a flag.
     args = (
         parser.parse_args(words)
@@ -67,6 +70,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt as stop:
         return 128 + (stop.args[0] if isinstance(stop, _Signalled) else signal.SIGINT)
+
+
+def _set_up(command: argparse.ArgumentParser, name: str) -> None:
+    """Gives a sub-command's parser its arguments, and the function that runs it."""
+    shared = next((home for home, names in _SHARED_MODULES.items() if name in names), None)
+    module = importlib.import_module(f"w2v_plugin.cli.{shared or name}")
+    infix = f"_{name}" if shared else ""
+    getattr(module, f"add{infix}_arguments")(command)
+    command.set_defaults(run=getattr(module, f"run{infix}"))
 
 
 class _PrintableFormatter(logging.Formatter):

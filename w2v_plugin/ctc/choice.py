@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from w2v_plugin.backends import backend_of
-from w2v_plugin.backends.tuning import Choice, check, largest_error, wanted_kernels
+from w2v_plugin.backends.kernel_checks import Choice, check, largest_error, wanted_kernels
 
 _TUNED, _PLAIN = "the Triton CTC", "torch's CTC"
 _TOLERANCE = 1e-4

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.backends import backend_of
-from w2v_plugin.ctc.native import native_loss_and_gradient
 
 
 class PackedTargets(NamedTuple):
@@ -29,6 +28,29 @@ class PackedTargets(NamedTuple):
 
 MOST_TRITON_LABELS = 4095  # a clip's states lie in one program's registers
 _MOST_TRITON_FRAMES = 65535  # the size of a grid's second axis
+
+
+def packed_ctc_loss(
+    scores: Tensor,
+    targets: PackedTargets,
+    blank: int = 0,
+    zero_infinity: bool = False,
+    normalize: bool = False,
+) -> Tensor:
+    """(R, S) negative log-likelihoods, from (R, T, V) log-probabilities or, to `normalize`, logits.
+
+    On XLA a clip with too few frames for its labels spoils its whole row: give it length 0.
+    """
+    if suits_triton(scores, min(targets.labels.shape[1], scores.shape[1])):
+        from w2v_plugin.ctc.triton_loss import triton_losses
+
+        moved = [x.to(scores.device, non_blocking=True) for x in targets]
+        losses = triton_losses(scores, moved, blank, normalize)
+        return losses.masked_fill(losses.isposinf(), 0) if zero_infinity else losses
+    if scores.dtype != torch.float64:
+        scores = scores.float()
+    log_probs = scores.log_softmax(-1) if normalize else scores
+    return _LossWithGradient.apply(log_probs, blank, zero_infinity, *targets)
 
 
 def back_end(device: torch.device) -> str:
@@ -55,18 +77,12 @@ def suits_triton(scores: Tensor, most_labels: int) -> bool:
     return fits and back_end(scores.device) == "triton"
 
 
-class _Loss(torch.autograd.Function):
+class _LossWithGradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        log_probs: Tensor,
-        labels: Tensor,
-        counts: Tensor,
-        starts: Tensor,
-        lengths: Tensor,
-        blank: int,
-        zero_infinity: bool,
+        ctx: Any, log_probs: Tensor, blank: int, zero_infinity: bool, *targets: Tensor
     ) -> Tensor:
+        labels, counts, starts, lengths = targets
         arguments = log_probs, labels, counts, starts, lengths, blank, zero_infinity
         if log_probs.device.type == "xla":
             from w2v_plugin.ctc.xla import xla_loss_and_gradient
@@ -89,24 +105,46 @@ class _Loss(torch.autograd.Function):
         return gradient * weights, None, None, None, None, None, None
 
 
-def packed_ctc_loss(
-    scores: Tensor,
-    targets: PackedTargets,
-    blank: int = 0,
-    zero_infinity: bool = False,
-    normalize: bool = False,
-) -> Tensor:
-    """(R, S) negative log-likelihoods, from (R, T, V) log-probabilities or, to `normalize`, logits.
+@torch.library.custom_op("w2v_plugin::ctc_loss_and_gradient", mutates_args=())
+def native_loss_and_gradient(
+    log_probs: Tensor,
+    labels: Tensor,
+    counts: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    blank: int,
+    zero_infinity: bool,
+) -> tuple[Tensor, Tensor]:
+    """(R, S) losses, and the (R, T, V) gradient of their sum."""
+    rows, frames, symbols = log_probs.shape
+    home = log_probs.device
+    if not backend_of(home).has_ctc:
+        log_probs = log_probs.cpu()
+    device = log_probs.device
+    labels, counts, starts, lengths = (x.cpu() for x in (labels, counts, starts, lengths))
+    losses = log_probs.new_zeros(counts.numel())
+    gradient = log_probs.new_zeros(rows * frames + 1, symbols)  # the last row takes the padding
+    slots = ((lengths > 0) | (counts > 0)).flatten().nonzero()[:, 0]
+    if len(slots):
+        # The kernel wants one clip a column, and all the labels in one run.
+        sizes = lengths.flatten()[slots]
+        first = (starts + frames * torch.arange(rows)[:, None]).flatten()[slots]
+        time = torch.arange(max(int(sizes.max()), 1))[:, None]
+        index = torch.where(time < sizes, first + time, rows * frames).flatten()
+        run = labels[torch.arange(labels.shape[1]) < counts.sum(1, keepdim=True)]
+        layout = sizes.tolist(), counts.flatten()[slots].tolist()
+        index, run, slots = (x.to(device, non_blocking=True) for x in (index, run, slots))
+        columns = log_probs.reshape(-1, symbols).index_select(0, index.clamp(max=rows * frames - 1))
+        columns = columns.view(len(time), len(slots), symbols)
+        loss, alpha = torch._ctc_loss(columns, run, *layout, blank, zero_infinity)
+        by_column = torch.ops.aten._ctc_loss_backward(
+            torch.ones_like(loss), columns, run, *layout, loss, alpha, blank, zero_infinity
+        )
+        losses[slots] = loss.masked_fill(loss.isposinf(), 0) if zero_infinity else loss
+        gradient.index_copy_(0, index, by_column.reshape(-1, symbols))
+    return losses.view(counts.shape).to(home), gradient[:-1].view(rows, frames, symbols).to(home)
 
-    On XLA a clip with too few frames for its labels spoils its whole row: give it length 0.
-    """
-    if suits_triton(scores, min(targets.labels.shape[1], scores.shape[1])):
-        from w2v_plugin.ctc.triton_loss import triton_losses
 
-        moved = [x.to(scores.device, non_blocking=True) for x in targets]
-        losses = triton_losses(scores, moved, blank, normalize)
-        return losses.masked_fill(losses.isposinf(), 0) if zero_infinity else losses
-    if scores.dtype != torch.float64:
-        scores = scores.float()
-    log_probs = scores.log_softmax(-1) if normalize else scores
-    return _Loss.apply(log_probs, *targets, blank, zero_infinity)
+@native_loss_and_gradient.register_fake
+def _(log_probs: Tensor, labels: Tensor, counts: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return log_probs.new_empty(counts.shape), log_probs.new_empty(log_probs.shape)

@@ -36,7 +36,7 @@ def traced(function: Program) -> Program:
     return trace
 
 
-class _Graph(NamedTuple):
+class _CompiledGraph(NamedTuple):
     key: bytes
     constants: list[Tensor]
     inputs: list[int]  # places among the state, the arguments and the constants, in that order
@@ -48,7 +48,7 @@ class Replay:
 
     def __init__(self, function: Program, state: Sequence[Tensor]) -> None:
         self._function, self._state = function, list(state)
-        self._graphs: dict[tuple[Any, ...], _Graph | None] = {}
+        self._graphs: dict[tuple[Any, ...], _CompiledGraph | None] = {}
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         shapes, known = shapes_of(arguments), self._state + tensors_of(arguments)
@@ -60,7 +60,9 @@ class Replay:
         known += graph.constants
         return _run(graph, [known[place] for place in graph.inputs])
 
-    def _record(self, arguments: Any, known: list[Tensor]) -> tuple[_Graph | None, list[Tensor]]:
+    def _record(
+        self, arguments: Any, known: list[Tensor]
+    ) -> tuple[_CompiledGraph | None, list[Tensor]]:
         """Also makes the first run."""
         torch_xla.sync(wait=True)
         torch_xla.core.xla_model.wait_device_ops()
@@ -98,7 +100,7 @@ class Replay:
             elif place < len(pending) and pending[place]:
                 donors.append(value)
         try:
-            graph = _Graph(_compile(outputs, donors), constants, inputs, edited)
+            graph = _CompiledGraph(_compile(outputs, donors), constants, inputs, edited)
         except RuntimeError as error:  # such as a program that is too large: undo the trace's edits
             for place, value in zip(inputs, values, strict=True):
                 if place < len(pending) and pending[place]:
@@ -124,7 +126,7 @@ def _compile(outputs: list[Tensor], donors: list[Tensor]) -> bytes:
         _C._xla_set_enable_alias_with_buffer_donor_config(aliasing)
 
 
-def _run(graph: _Graph, inputs: list[Tensor]) -> list[Tensor]:
+def _run(graph: _CompiledGraph, inputs: list[Tensor]) -> list[Tensor]:
     outputs = _C._run_cached_graph(graph.key, inputs)
     for tensor, new in zip(graph.edited, outputs, strict=False):
         _C._replace_xla_tensor(tensor, new)

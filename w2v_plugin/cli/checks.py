@@ -1,12 +1,16 @@
-"""`w2v check DATA`: every problem in a data folder, then its statistics."""
+"""`w2v check`, which examines a data folder, and `w2v doctor`, which examines this machine."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import textwrap
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from w2v_plugin.errors import InputError
+from w2v_plugin.host import DEVICE_NAMES, recipe_name
 
 if TYPE_CHECKING:
     from w2v_plugin.corpus.survey import SplitSummary
@@ -16,29 +20,28 @@ _BAR_WIDTH = 30
 _COMMONEST, _RAREST = 100, 20
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", type=Path, metavar="DATA", help="folder with manifests, labels and dictionary"
-    )
-    parser.add_argument(
+def add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="folder with manifests, labels and dictionary")
+    add(
         "--labels",
         metavar="KIND",
         help="suffix of the label files (default: ltr, or that of the only dictionary)",
     )
-    parser.add_argument(
+    add(
         "--split",
         action="append",
         metavar="NAME",
         help="check only this split; may be repeated (default: every .tsv file)",
     )
-    parser.add_argument(
+    add(
         "--decode",
         action="store_true",
         help="also decode all the audio, to find damage and silence that headers do not show",
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run_check(args: argparse.Namespace) -> int:
     from w2v_plugin.corpus.report import counted
     from w2v_plugin.corpus.survey import survey
 
@@ -96,3 +99,39 @@ def _alphabet_lines(alphabet: Counter[str]) -> list[str]:
     body = textwrap.wrap("  ".join(entries), 96, break_long_words=False, break_on_hyphens=False)
     title = f"alphabet: {len(alphabet):,} symbols in {alphabet.total():,} labels"
     return [title, *(f"  {line}" for line in body)]
+
+
+def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--device",
+        choices=("auto", *DEVICE_NAMES),
+        default="auto",
+        help="tpu is torch-xla on the devices that PJRT_DEVICE names (default: the best present)",
+    )
+    add(
+        "--speed",
+        action="store_true",
+        help="instead, time a base model beside stock fairseq, in at most 5 minutes",
+    )
+    add("--compile", action="store_true", help="train with model.compile=true")
+
+
+def run_doctor(args: argparse.Namespace) -> int:
+    from w2v_plugin.backends import best_present, open_backend
+    from w2v_plugin.doctor import describe_machine
+    from w2v_plugin.doctor.checks import examine
+    from w2v_plugin.doctor.speed import measure_speed
+
+    if args.device == "mps":
+        open_backend("mps")  # as `gpu` it would fall back to another device
+    kind = recipe_name(best_present() if args.device == "auto" else args.device)
+    if args.compile and kind == "tpu":
+        raise InputError("--compile is for CPU and GPU: XLA compiles the step already.")
+    findings = (measure_speed if args.speed else examine)(kind, args.compile)
+    faults = 0
+    for topic, text, passed in itertools.chain(describe_machine(), findings):
+        print(f"{'ok' if passed else 'FAULT':<6}{topic:<10}{text}", flush=True)
+        faults += not passed
+    print(f"{faults} fault(s). Paste this into a bug report." if faults else "No fault found.")
+    return int(faults > 0)

@@ -1,5 +1,5 @@
 # @package _group_
-# Stock fairseq's counterpart of config/base_100h.yaml. contenders.py sets the rest for both.
+# Stock fairseq's counterpart of config/base_100h.yaml. speed.py sets the rest for both.
 
 common:
   log_format: json

@@ -1,15 +1,16 @@
-"""`w2v average FOLDER OUT.pt --best N`"""
+"""`w2v average` and `w2v export`, which make one model file from others."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
+from w2v_plugin.cli.recognition import add_blank_argument
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import refuse_to_replace
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_average_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", type=Path, nargs="+", metavar="SOURCE", help="a run's folder, or checkpoints")
     add("out", type=Path, metavar="OUT.pt", help="the file to write")
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which("--last", type=int, metavar="N", help="those with the most updates")
 
 
-def run(args: argparse.Namespace) -> int:
+def run_average(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.average import average
     from w2v_plugin.train.kept import choose, distinct, list_checkpoints
 
@@ -36,4 +37,35 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("those files are one checkpoint. Name different ones.")
     average([checkpoint.path for checkpoint in kept], args.out)
     print(f"Wrote {args.out}, the mean of:", *(f"  {checkpoint}" for checkpoint in kept), sep="\n")
+    return 0
+
+
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a fine-tuned file, folder or hub name")
+    add_blank_argument(parser)
+    add("--language", metavar="CODE", help="the adapters to choose, or the name to give a file's")
+    add(
+        "out",
+        metavar="OUT",
+        type=Path,
+        help="the folder to write; for fairseq, also a file name that ends in .pt",
+    )
+    add(
+        "--to",
+        required=True,
+        choices=("transformers", "onnx", "fairseq", "mms-adapter"),
+        help="the library that will load it, or only a language's small file for transformers",
+    )
+    add("--int8", action="store_true", help="for onnx: smaller, and faster on a CPU")
+    add("--overwrite", action="store_true", help="replace an earlier export, with its README.md")
+
+
+def run_export(args: argparse.Namespace) -> int:
+    from w2v_plugin.checkpoints.export import export
+
+    options = args.blank, args.language, args.int8, args.overwrite
+    path, difference = export(args.model, args.out, args.to, *options)
+    library = {"fairseq": "fairseq", "onnx": "onnxruntime"}.get(args.to, "transformers")
+    print(f"Wrote {path}. In {library} its logits are within {difference:.1e} of ours.")
     return 0

@@ -33,8 +33,8 @@ from benchmarks import (
 )
 from benchmarks.bench import Bench
 from benchmarks.summary import Report
-from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import DEVICE_NAMES, recipe_name
 
 FORMAT = 1
 BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {

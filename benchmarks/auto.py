@@ -12,7 +12,7 @@ from benchmarks.bench import Bench
 from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, spreads, table
 from benchmarks.trainers import train
-from w2v_plugin.speed.contenders import OURS
+from w2v_plugin.doctor.speed import OURS
 
 _CHOICES = "false", "true", "auto"
 _ENDLESS = 100_000  # updates, of which none is made

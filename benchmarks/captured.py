@@ -14,7 +14,7 @@ from benchmarks.bench import Bench
 from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, contender_table, ratio, spreads, table
 from benchmarks.trainers import train
-from w2v_plugin.speed.contenders import OURS
+from w2v_plugin.doctor.speed import OURS
 
 _REPLAYED, _EAGER = "XLA, replayed", "eager"
 _THIN_TOKENS = 16_000

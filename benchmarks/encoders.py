@@ -15,7 +15,7 @@ from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, contender_table, ratio, spreads, table
 from benchmarks.trainers import train
 from benchmarks.training import TRANSFORMERS, checked, rates
-from w2v_plugin.speed.contenders import OURS, REGULARISATION
+from w2v_plugin.doctor.speed import OURS, REGULARISATION
 
 BERT = "facebook/w2v-bert-2.0"
 _CPU_LAYERS, _ALL_LAYERS = 4, 24  # all layers cost the same, and a CPU would need hours for them

@@ -15,10 +15,10 @@ from w2v_plugin.backends import flex
 from w2v_plugin.batching.collate import lay_out
 from w2v_plugin.batching.packing import pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
+from w2v_plugin.doctor.timing import clip_lengths
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import Layout
-from w2v_plugin.speed.inputs import clip_lengths
 
 TARGETS = [75, 80, 90, 100]
 CASES = [["bfloat16", 400, 32], ["float16", 1000, 10_000], ["float32", 4095, 32]]

@@ -13,8 +13,8 @@ from benchmarks.models import SMALL_TEXT
 from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, contender_table, ratio, spreads
 from benchmarks.trainers import train
+from w2v_plugin.doctor.speed import OURS
 from w2v_plugin.errors import InputError
-from w2v_plugin.speed.contenders import OURS
 
 
 def seconds_per_update(run: Run) -> float:

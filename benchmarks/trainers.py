@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import processes
 from benchmarks.bench import Bench
 from benchmarks.summary import Run
-from w2v_plugin.speed.contenders import OURS, arguments
+from w2v_plugin.doctor.speed import OURS, training_arguments
 
 _LINE = re.compile(r"^\[([\d-]+ [\d:,]+)\]\[([\w.]+)\]\[INFO\] - (.*)", re.MULTILINE)
 
@@ -74,7 +74,7 @@ def train(
     command = [str(Path(sys.executable).with_name("fairseq-hydra-train"))]
     if watch:
         command = [sys.executable, "-m", "benchmarks.workers.training", watch]
-    command += arguments(trainer, model, data, bench.scratch, everything)
+    command += training_arguments(trainer, model, data, bench.scratch, everything)
     options = bench.process_options(xla)
     options["environment"] |= environment or {}
     run = processes.execute(command, log, limit=limit, **options)

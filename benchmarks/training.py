@@ -12,8 +12,8 @@ from benchmarks.bench import Bench
 from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, contender_table, ratio, spreads
 from benchmarks.trainers import train
-from w2v_plugin.speed.arithmetic import training_flops
-from w2v_plugin.speed.contenders import OURS, REGULARISATION, STOCK
+from w2v_plugin.doctor.speed import OURS, REGULARISATION, STOCK
+from w2v_plugin.doctor.timing import training_flops
 
 UNCACHED, COMPILED, TRANSFORMERS = f"{OURS}, no cache", f"{OURS}, compiled", "transformers"
 PEERS = STOCK, TRANSFORMERS

@@ -10,7 +10,7 @@ from benchmarks import speech
 from benchmarks.bench import Bench
 from benchmarks.processes import interleave
 from benchmarks.summary import Report, Run, Runs, contender_table, failure, highest, ratio, spreads
-from w2v_plugin.speed.contenders import OURS
+from w2v_plugin.doctor.speed import OURS
 
 REFERENCE = "transformers, one at a time, sdpa"
 DEFAULT = f"{OURS}, default precision"

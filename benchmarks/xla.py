@@ -11,7 +11,7 @@ from benchmarks.models import SMALL_TEXT
 from benchmarks.processes import LIMIT, interleave
 from benchmarks.summary import Report, Run, Runs, contender_table, ratio, spreads
 from benchmarks.trainers import train
-from w2v_plugin.speed.contenders import OURS, STOCK
+from w2v_plugin.doctor.speed import OURS, STOCK
 
 
 def verdict(runs: Runs) -> str:

@@ -22,8 +22,8 @@ from tqdm import tqdm
 
 from w2v_plugin.cli.main import main as w2v
 from w2v_plugin.cli.train_command import setting
-from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import DEVICE_NAMES, recipe_name
 from w2v_plugin.prepare.output import file_names
 
 MODEL = "facebook/wav2vec2-base-960h"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from w2v_plugin.speed.clock import first_and_steady
+from w2v_plugin.doctor.speed import first_and_steady
 
 BATCH, SYMBOLS = 8, 32
 

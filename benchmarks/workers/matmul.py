@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from w2v_plugin.backends import open_backend
-from w2v_plugin.speed.arithmetic import matmul_rates
+from w2v_plugin.doctor.timing import matmul_rates
 
 
 def measure(device: str, bf16: bool, rows: int) -> dict[str, Any]:

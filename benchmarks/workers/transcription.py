@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.speech import RATE, sorted_batches
 from w2v_plugin.backends import open_backend
-from w2v_plugin.speed.clock import timed
+from w2v_plugin.doctor.speed import timed
 
 Transcriber = Callable[[list[Path]], list[str]]
 

@@ -20,8 +20,8 @@ from transformers import AutoFeatureExtractor, AutoModelForCTC
 from benchmarks.speech import RATE, sorted_batches
 from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.corpus.split import load_split
+from w2v_plugin.host import map_ahead
 from w2v_plugin.text.labels import read_dictionary
-from w2v_plugin.threads import map_ahead
 
 _NAMES = {
     "mask_prob": "mask_time_prob",

@@ -25,8 +25,7 @@ from w2v_plugin.audio import recording
 from w2v_plugin.audio.reading import convert, read_audio, read_header, stream_audio
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
 from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_CLIP_SECONDS
+from w2v_plugin.errors import MAX_CLIP_SECONDS, InputError
 
 OPUS = {"format": "OGG", "subtype": "OPUS"}
 NOISE = np.random.default_rng(0).uniform(-0.3, 0.3, 80000)

@@ -16,8 +16,8 @@ import pytest
 import soundfile
 
 from tests.data.folders import SAMPLES, assert_clean, tone
-from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.corpus import header_cache, headers
+from w2v_plugin.host import cache_folder
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,7 @@ import pytest
 
 from tests.data.folders import LINES, NAMES, SAMPLES, assert_clean, assert_mentions
 from w2v_plugin.corpus.split import find_splits, load_split
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_LINE_BYTES, MAX_SYMBOLS
+from w2v_plugin.errors import MAX_LINE_BYTES, MAX_SYMBOLS, InputError
 from w2v_plugin.text import files as textfile
 from w2v_plugin.text.labels import read_dictionary, write_dictionary
 

@@ -3,7 +3,7 @@
 import torch
 
 from tests.gpu.pretend import pretend_gpu
-from w2v_plugin.backends.cuda.backend import Cuda
+from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.backends.kernels import Kernels
 
 

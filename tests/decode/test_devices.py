@@ -13,7 +13,7 @@ from tests.decode.devices import pretend_gpus
 from tests.decode.models import noise, write_audio
 from tests.support import ROOT, environment
 from w2v_plugin import InputError, Recognizer, backends
-from w2v_plugin.backends.cuda.backend import Cuda
+from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.decode import acoustic, replicas
 from w2v_plugin.decode.acoustic import fixed_batches
 

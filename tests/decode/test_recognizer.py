@@ -9,7 +9,7 @@ import torch
 from tests.decode.devices import pretend_gpus
 from tests.decode.models import Oracle, noise, write_audio
 from w2v_plugin.backends import backend_of
-from w2v_plugin.backends.cuda.backend import Cuda
+from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.decode import acoustic
 from w2v_plugin.decode.acoustic import fitted_batches
 from w2v_plugin.decode.recognizer import Recognizer

@@ -50,8 +50,8 @@ class Watcher(TorchDispatchMode):
 def _pretend_meta_is_a_gpu():
     from tests.gpu.pretend import pretend_gpu
     from w2v_plugin.backends import flex
-    from w2v_plugin.backends.cuda.backend import Cuda
-    from w2v_plugin.backends.tuning import Choice
+    from w2v_plugin.backends.cuda import Cuda
+    from w2v_plugin.backends.kernel_checks import Choice
     from w2v_plugin.ctc import choice, triton_loss
     from w2v_plugin.train import kernels
 

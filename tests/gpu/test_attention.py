@@ -11,7 +11,7 @@ from tests.ctc.test_loss import PROPERTY
 from tests.support import tiny_architecture
 from w2v_plugin.backends import flex, kernels_for
 from w2v_plugin.backends.biases import BandBias, GatedBias
-from w2v_plugin.backends.cuda.kernels import CudaKernels
+from w2v_plugin.backends.cuda import CudaKernels
 from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.batching.collate import collate_audio, lay_out
 from w2v_plugin.batching.packing import Shape, pack

@@ -146,7 +146,7 @@ def test_an_old_torch_is_not_asked_to_record_recomputed_layers(graphed):
 
 def watching_marks():
     """At each mark the graph copies all gradients. Each sum then says what had been finished."""
-    from w2v_plugin.backends.cuda.graphs import CudaGraphs
+    from w2v_plugin.backends.cuda import CudaGraphs
 
     copies, mark, after = {}, CudaGraphs.mark, CudaGraphs.after
 
@@ -169,7 +169,7 @@ def watching_marks():
 
 
 def not_waiting():
-    from w2v_plugin.backends.cuda.graphs import CudaGraphs
+    from w2v_plugin.backends.cuda import CudaGraphs
 
     @contextlib.contextmanager
     def after(graphs, number):

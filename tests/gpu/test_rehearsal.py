@@ -54,7 +54,7 @@ def test_a_validation_that_will_not_fit_is_found_at_once(corpus, pretrained, tmp
 
 
 def unrehearsed():
-    from w2v_plugin.backends.cuda.backend import Cuda
+    from w2v_plugin.backends.cuda import Cuda
 
     quick_gpu()
     Cuda.reports_full_memory = False

@@ -17,8 +17,7 @@ from w2v_plugin.audio.decoders import open_recording
 from w2v_plugin.audio.mixing import mix_down
 from w2v_plugin.audio.recording import NO_SAMPLES, AudioError, Recording
 from w2v_plugin.audio.resampling import fit, resample, resampled_length
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_CLIP_SECONDS
+from w2v_plugin.errors import MAX_CLIP_SECONDS, InputError
 
 logger = logging.getLogger(__name__)
 

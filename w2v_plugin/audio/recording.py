@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MIN_SAMPLE_RATE
+from w2v_plugin.errors import MIN_SAMPLE_RATE, InputError
 
 BLOCK_VALUES = 1 << 19
 NO_SAMPLES = "is empty: it has a header but no samples. Export it again."

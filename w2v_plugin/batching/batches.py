@@ -25,8 +25,8 @@ from w2v_plugin.corpus.joined import AnySplit, parts_of, source_of
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out, within
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import load_ahead
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.threads import load_ahead
 
 _SPARE_STEPS = 4  # that are loaded beyond the next update
 _MOST_AHEAD = 2 * 10**9  # bytes of them all, for each device

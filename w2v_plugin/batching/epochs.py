@@ -12,7 +12,7 @@ import torch
 
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.batches import PackedSplit, Steps
-from w2v_plugin.threads import load_ahead
+from w2v_plugin.host import load_ahead
 
 logger = logging.getLogger(__name__)
 

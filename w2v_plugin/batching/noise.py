@@ -12,7 +12,7 @@ import numpy as np
 from w2v_plugin.audio.folders import find_recordings
 from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.errors import InputError
-from w2v_plugin.threads import map_ahead
+from w2v_plugin.host import map_ahead
 
 MOST_SECONDS = 3600  # 230 MB at 16 kHz
 _LEAST_SHARE = 10  # seconds of a recording

@@ -10,7 +10,7 @@ import textwrap
 from itertools import groupby
 from pathlib import Path
 
-from w2v_plugin.cli.arguments import add_encoding
+from w2v_plugin.cli import add_encoding
 from w2v_plugin.cli.transcribe import (
     add_model_arguments,
     load_model,
@@ -19,8 +19,7 @@ from w2v_plugin.cli.transcribe import (
 )
 from w2v_plugin.decode import transcript
 from w2v_plugin.decode.transcript import Alignment, ctm, textgrid, word_table
-from w2v_plugin.errors import InputError, printable
-from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
+from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, printable
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from w2v_plugin.cli.recognition import add_blank_argument
+from w2v_plugin.cli.transcribe import add_blank_argument
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import refuse_to_replace
 

@@ -6,10 +6,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from w2v_plugin.cli.arguments import add_encoding
+from w2v_plugin.cli import add_encoding
 from w2v_plugin.cli.prepare import add_cleaning
-from w2v_plugin.errors import InputError, printable
-from w2v_plugin.limits import MAX_ORDER
+from w2v_plugin.errors import MAX_ORDER, InputError, printable
 from w2v_plugin.outputs import refuse_to_replace, replacing
 from w2v_plugin.prepare import TextOptions
 

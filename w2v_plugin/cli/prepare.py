@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from w2v_plugin import prepare
-from w2v_plugin.cli.arguments import add_encoding
+from w2v_plugin.cli import add_encoding
 from w2v_plugin.errors import InputError
 
 if TYPE_CHECKING:

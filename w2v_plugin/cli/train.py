@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 
 from w2v_plugin.cli.train_command import setting, write_command
-from w2v_plugin.device_names import DEVICE_NAMES
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import DEVICE_NAMES
 
 _KEYS = {  # the flags that stand for one setting each
     "train_splits": "dataset.train_subset",

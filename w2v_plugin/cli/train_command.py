@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from w2v_plugin.corpus.names import split_names
-from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import DEVICE_NAMES, recipe_name
 
 if TYPE_CHECKING:
     from w2v_plugin.encoders.architecture import BaseArchitecture

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
-from w2v_plugin.cli.arguments import add_encoding
+from w2v_plugin.cli import add_encoding
 from w2v_plugin.corpus.report import counted
 from w2v_plugin.decode.transcript import Transcript, json_line, subrip, table_row, webvtt
-from w2v_plugin.device_names import DEVICE_NAMES
 from w2v_plugin.errors import InputError, printable
+from w2v_plugin.host import DEVICE_NAMES
 from w2v_plugin.outputs import refuse_to_replace, replacing, sweep
 from w2v_plugin.search.greedy import HOT_WORD_SCORE, LEXICON, OPEN
 

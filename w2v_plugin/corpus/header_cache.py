@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.cache_folder import cache_folder
+from w2v_plugin.host import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from w2v_plugin.audio.reading import check_length, read_header
 from w2v_plugin.corpus.header_cache import ENTRY, HeaderCache, file_key
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.report import Report, counted
-from w2v_plugin.threads import map_ahead
+from w2v_plugin.host import map_ahead
 
 Result = TypeVar("Result")
 

@@ -19,8 +19,7 @@ from w2v_plugin.corpus.identity import Identity, choose_sample
 from w2v_plugin.corpus.manifest import UNCOUNTED, Manifest
 from w2v_plugin.corpus.report import Report, counted, listed
 from w2v_plugin.corpus.speaking_rate import check_label_order
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_CLIP_SECONDS
+from w2v_plugin.errors import MAX_CLIP_SECONDS, InputError
 from w2v_plugin.text.labels import Labels
 from w2v_plugin.text.vocabulary import Vocabulary
 

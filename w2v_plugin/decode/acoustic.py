@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from w2v_plugin.backends import Backend, open_backends
-from w2v_plugin.backends.tuning import first_line
+from w2v_plugin.backends.kernel_checks import first_line
 from w2v_plugin.batching.collate import collate_audio
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import round_up
@@ -34,8 +34,8 @@ from w2v_plugin.decode.windows import (
 )
 from w2v_plugin.encoders.spec import EncoderSpec
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import map_ahead
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 

@@ -21,8 +21,7 @@ from w2v_plugin.decode.alignment import align, typed_words
 from w2v_plugin.decode.transcript import Alignment, Transcript, Word, may_be_cut
 from w2v_plugin.decode.viterbi import likeliest
 from w2v_plugin.decode.windows import Emissions
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_ALIGNED_CHARACTERS
+from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import Search, Span, collapse, path_words

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from w2v_plugin.backends import Backend
 from w2v_plugin.backends.base import type_name
-from w2v_plugin.backends.tuning import first_line
+from w2v_plugin.backends.kernel_checks import first_line
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.nn.layout import PackedAudio

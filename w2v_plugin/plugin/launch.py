@@ -18,7 +18,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf, open_dict
 
-from w2v_plugin.backends.cuda.backend import Cuda
+from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import share_of, this_host
 from w2v_plugin.plugin.global_batch import WORLD_SIZE, allow_merging, set_devices, useful_devices

@@ -24,7 +24,7 @@ from hydra.errors import CompactHydraException
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.locales import use_utf8
+from w2v_plugin.host import use_utf8
 from w2v_plugin.plugin.launch import launch
 from w2v_plugin.plugin.overrides import REPLACEABLE, apply_overrides, quote_commas, unknown_option
 from w2v_plugin.plugin.setup import is_ours, set_up

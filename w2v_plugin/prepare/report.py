@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from w2v_plugin.errors import InputError, printable
+from w2v_plugin.host import map_ahead
 from w2v_plugin.prepare import RATE, Clip
 from w2v_plugin.progress import counting
-from w2v_plugin.threads import map_ahead
 
 # A letter is rare below both limits: too few to learn, and far rarer than the alphabet's others.
 _RARE_COUNT = 10

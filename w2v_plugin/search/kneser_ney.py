@@ -22,8 +22,7 @@ from typing import NamedTuple, TextIO
 import numpy as np
 import regex
 
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_TEXT_BYTES
+from w2v_plugin.errors import MAX_TEXT_BYTES, InputError
 from w2v_plugin.prepare import TextOptions
 from w2v_plugin.prepare.cleaning import cleaner_for
 from w2v_plugin.prepare.report import Findings

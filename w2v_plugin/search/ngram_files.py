@@ -23,8 +23,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
-from w2v_plugin.errors import InputError, how_to_install
-from w2v_plugin.limits import MAX_ORDER
+from w2v_plugin.errors import MAX_ORDER, InputError, how_to_install
 from w2v_plugin.outputs import scratch
 from w2v_plugin.text.files import read_text, stream_lines
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS

@@ -18,8 +18,7 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_LINE_BYTES
+from w2v_plugin.errors import MAX_LINE_BYTES, InputError
 
 # Small enough for numpy's passes over a chunk to stay in the processor's cache.
 CHUNK_BYTES = 1 << 18

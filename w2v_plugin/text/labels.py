@@ -14,8 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MAX_SYMBOLS
+from w2v_plugin.errors import MAX_SYMBOLS, InputError
 from w2v_plugin.text.files import LineFile, quoted, raise_together, tidy
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary
 

@@ -19,10 +19,10 @@ from typing import NamedTuple
 import torch
 
 from w2v_plugin import __version__
-from w2v_plugin.backends.tuning import wanted_kernels
+from w2v_plugin.backends.kernel_checks import wanted_kernels
 from w2v_plugin.batching.batches import PackedSplit, Steps
-from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import cache_folder
 from w2v_plugin.outputs import replacing
 from w2v_plugin.train.kernels import choose_kernels, why_dense
 from w2v_plugin.train.rehearsal import Workload, fall_back, first_fault, made_up_batches

@@ -26,8 +26,8 @@ from w2v_plugin.batching.packing import Shape
 from w2v_plugin.corpus.joined import parts_of
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import load_ahead
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.threads import load_ahead
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.settings import Settings
 

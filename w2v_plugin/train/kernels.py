@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.backends import Backend, flex
-from w2v_plugin.backends.tuning import Choice, check, largest_error
+from w2v_plugin.backends.kernel_checks import Choice, check, largest_error
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import MOST_SHAPES, Hardware
 from w2v_plugin.ctc.choice import check_ctc

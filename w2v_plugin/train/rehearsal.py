@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.backends.base import NotBuilt, Program
-from w2v_plugin.backends.tuning import (
+from w2v_plugin.backends.kernel_checks import (
     errors_of_each,
     excess,
     first_line,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from w2v_plugin.backends import Backend
-from w2v_plugin.backends.tuning import wanted_kernels
+from w2v_plugin.backends.kernel_checks import wanted_kernels
 
 
 @dataclass(frozen=True)

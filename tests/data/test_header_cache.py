@@ -127,13 +127,11 @@ def test_the_default_place_is_under_home(folder, tmp_path, monkeypatch):
     assert len(list((tmp_path / ".cache/w2v_plugin/headers-v3").iterdir())) == 1
 
 
-def test_on_macos_an_existing_cache_stays_in_use(tmp_path, monkeypatch):
+def test_on_macos_the_cache_is_in_the_library(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(platformdirs, "PlatformDirs", platformdirs.macos.MacOS)
     assert cache_folder("xla") == tmp_path / "Library/Caches/w2v_plugin/xla"
-    (tmp_path / ".cache/w2v_plugin").mkdir(parents=True)
-    assert cache_folder("xla") == tmp_path / ".cache/w2v_plugin/xla"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "mine"))
     assert cache_folder("xla") == tmp_path / "mine/w2v_plugin/xla"
 

@@ -166,7 +166,7 @@ def test_a_tpu_needs_a_chip_and_libtpu(tmp_path, monkeypatch, ids, libtpu, chose
     (folder := tmp_path / "0000:00:04.0").mkdir()
     for name, value in zip(("vendor", "device"), ids.split(), strict=True):
         (folder / name).write_text(f"{value}\n")
-    monkeypatch.setattr("w2v_plugin.backends.xla.chips._PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("w2v_plugin.backends._PCI_DEVICES", tmp_path)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: libtpu and name == "libtpu")
     monkeypatch.setenv("PJRT_DEVICE", chosen or "")
     assert (backends.best_present() == "xla") == expected

@@ -20,6 +20,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -65,14 +67,18 @@ def import_plugin() -> Callable[[Path, str], int]:
     from w2v_plugin.batching.packing import pack
     from w2v_plugin.batching.shapes import plan_shapes
     from w2v_plugin.corpus.selection import left_out
-    from w2v_plugin.corpus.split import load_split
+    from w2v_plugin.corpus.split import Clips, load_split
     from w2v_plugin.encoders.wav2vec2.config import Architecture
     from w2v_plugin.text.labels import read_dictionary
+
+    def as_listed(manifest: Any, rate: int, _: object) -> Clips:
+        return Clips(manifest, manifest.counts, rate)
 
     def load(folder: Path, kind: str) -> int:
         architecture = Architecture()
         vocabulary = read_dictionary(folder / f"dict.{kind}.txt")
-        split = load_split(folder, "train", kind, vocabulary, check_headers=False)
+        with mock.patch("w2v_plugin.corpus.split.measure_clips", as_listed):  # there is no audio
+            split = load_split(folder, "train", kind, vocabulary)
         kept = np.ones(len(split), bool)
         for indices in left_out(split, architecture, None, MAX_TOKENS).values():
             kept[indices] = False

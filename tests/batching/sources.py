@@ -3,10 +3,9 @@
 import numpy as np
 
 from tests.support import LETTERS, tiny_architecture, write_split
-from w2v_plugin.batching.batches import Batching, PackedSplit
-from w2v_plugin.batching.mixing import Mix
-from w2v_plugin.corpus.joined import join
-from w2v_plugin.corpus.split import load_split
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
+from w2v_plugin.corpus.selection import Mix
+from w2v_plugin.corpus.split import join, load_split
 from w2v_plugin.text.labels import read_dictionary
 
 SIZES = {"train_a": 24, "train_b": 5, "valid_a": 5, "valid_b": 3}

@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from tests.batching.test_cache import read_epoch
+from tests.batching.test_feature_cache import read_epoch
 from tests.support import tiny_architecture, write_corpus, write_split
 from w2v_plugin.backends import backend_of
-from w2v_plugin.batching import noise as noises
-from w2v_plugin.batching.augmentation import Augmentation, Take
-from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching import augmentation as noises
+from w2v_plugin.batching.augmentation import Augmentation, Noise, Take, read_noise
 from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.batching.noise import Noise, read_noise
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
@@ -136,9 +135,9 @@ def test_gain_and_noise_keep_the_cache_for_validation(corpus, options):
 def test_a_large_folder_of_noise_is_shared_out_within_the_limit(tmp_path, monkeypatch):
     for number in range(6):
         soundfile.write(tmp_path / f"{number}.flac", np.tile(HISS / 2, 25), 8000)
-    monkeypatch.setattr(noises, "MOST_SECONDS", 72)
+    monkeypatch.setattr(noises, "MOST_NOISE_SECONDS", 72)
     assert [len(x) / 16000 for x in read_noise(tmp_path, 16000, 1, (0, 0)).recordings] == [12] * 6
-    monkeypatch.setattr(noises, "MOST_SECONDS", 35)
+    monkeypatch.setattr(noises, "MOST_NOISE_SECONDS", 35)
     noise = read_noise(tmp_path, 16000, 1, (0, 0))
     assert [len(x) / 16000 for x in noise.recordings] == [10] * 3 and noise.found == 6
 

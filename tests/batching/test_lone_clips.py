@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from w2v_plugin.batching.augmentation import Augmentation
-from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.encoders.wav2vec2.config import Architecture

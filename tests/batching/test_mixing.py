@@ -17,11 +17,10 @@ from hypothesis import strategies as st
 from tests.batching.sources import mixed, write_sources
 from tests.plugin.test_endings import cut_short
 from tests.support import tiny_architecture
-from w2v_plugin.batching.bad_clips import BadClips
-from w2v_plugin.batching.batches import Batching, PackedSplit
-from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.batching.mixing import Mix, Mixer
-from w2v_plugin.corpus.joined import JoinedSplits
+from w2v_plugin.batching.epochs import BadClips, Epochs
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
+from w2v_plugin.corpus.selection import Mix, Mixer
+from w2v_plugin.corpus.split import JoinedSplits
 from w2v_plugin.errors import InputError
 from w2v_plugin.train.plan import describe_mix
 

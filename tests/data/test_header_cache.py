@@ -1,23 +1,24 @@
 """Headers are read once, and again when a file changes; the cache can never change a result."""
 
-import hashlib
+import io
 import os
 import pwd
 import shutil
-import struct
 import subprocess
 import sys
 import threading
-import zlib
 
+import numpy as np
 import platformdirs
 import platformdirs.macos
 import pytest
 import soundfile
 
-from tests.data.folders import SAMPLES, assert_clean, tone
-from w2v_plugin.corpus import header_cache, headers
-from w2v_plugin.host import cache_folder
+from tests.data.folders import NAMES, SAMPLES, assert_clean, tone
+from tests.support import ROOT
+from w2v_plugin.cache_folder import cache_folder
+from w2v_plugin.corpus import header_cache
+from w2v_plugin.corpus.header_cache import upgrade_header_cache
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def cache(tmp_path, monkeypatch, folder):
 @pytest.fixture
 def load(folder, monkeypatch):
     """Loads the split, and gives its lengths and the files whose headers it read."""
-    opened, read_header = [], headers.read_header
+    opened, read_header = [], header_cache.read_header
 
     def spy(location):
         opened.append(os.path.basename(location))
@@ -40,7 +41,7 @@ def load(folder, monkeypatch):
         opened.clear()
         return folder.load(**options).samples.tolist(), sorted(opened)
 
-    monkeypatch.setattr(headers, "read_header", spy)
+    monkeypatch.setattr(header_cache, "read_header", spy)
     return run
 
 
@@ -89,23 +90,33 @@ def test_a_damaged_cache_is_rebuilt(load, cache, spoil):
     assert load() == (SAMPLES, [])
 
 
-def test_lengths_that_the_first_release_stored_are_read_again(folder, load, cache, monkeypatch):
-    """It took only the first part of a joined file."""
-    path = folder.audio / "b.wav"
-    path.write_bytes(path.read_bytes() * 2)
-    folder.age()
-    entry = struct.pack("<Qqii", header_cache.file_key(str(path), path.stat()), 12000, 16000, 1)
-    stored = zlib.crc32(entry).to_bytes(4, "little") + entry
-    name = hashlib.sha256(bytes(folder.path / "train.tsv")).hexdigest()[:32]
-    (old := cache.with_name("headers-v1")).mkdir(parents=True)
-    for file in (name, "unused"):
-        (old / file).write_bytes(stored)
+@pytest.mark.parametrize(("release", "version"), [("0.1", 1), ("0.2", 2)])
+def test_lengths_that_a_release_stored_are_read_again(
+    folder, load, cache, monkeypatch, release, version
+):
+    """The release wrote its file for clips like these, and took only the first part of b.wav."""
+    stored = (ROOT / "tests/releases" / release / "header_cache").read_bytes()
+    entries = np.frombuffer(stored[4:], header_cache.ENTRY)
+    assert len(np.frombuffer(upgrade_header_cache(stored, version)[4:], entries.dtype)) == 0
+    with (folder.audio / "b.wav").open("wb") as file:
+        for kind in ("AIFF", "FLAC"):
+            soundfile.write(part := io.BytesIO(), tone(330, 0.75), 16000, format=kind)
+            file.write(part.getvalue())
+    # A key covers the clip's path and times, which the stored ones cannot match.
+    keys = {NAMES[SAMPLES.index(samples)]: key for key, samples, *_ in entries.tolist()}
+    monkeypatch.setattr(header_cache, "file_key", lambda path, _: keys[os.path.basename(path)])
+    load()
+    (new,) = cache.iterdir()
+    new.unlink()
+    (old := cache.with_name(f"headers-v{version}")).mkdir()
+    for name in (new.name, "unused"):
+        (old / name).write_bytes(stored)
     os.utime(old / "unused", (1, 1))
-    assert load() == ([16000, 24000, 20000], ["a.wav", "b.wav", "c.wav"])
+    assert load() == ([16000, 24000, 20000], NAMES)
     assert load() == ([16000, 24000, 20000], [])
-    assert {file.name: file.read_bytes() for file in old.iterdir()} == {name: stored}
-    next(cache.iterdir()).write_bytes(stored)  # to show that the entry would have been believed
-    assert load()[0] == SAMPLES
+    assert {file.name: file.read_bytes() for file in old.iterdir()} == {new.name: stored}
+    new.write_bytes(stored)  # to show that the entries would have been believed
+    assert load() == (SAMPLES, [])
 
 
 def test_lengths_from_another_pyav_are_read_again(load, monkeypatch):
@@ -117,7 +128,7 @@ def test_lengths_from_another_pyav_are_read_again(load, monkeypatch):
 def test_an_unwritable_cache_only_warns(folder, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file where the folder should be")
     assert_clean(folder.load())
-    assert "XDG_CACHE_HOME" in caplog.text
+    assert "(Not a directory). XDG_CACHE_HOME" in caplog.text
 
 
 def test_the_default_place_is_under_home(folder, tmp_path, monkeypatch):
@@ -177,11 +188,11 @@ def test_ranks_write_at_once(folder, load, cache):
 
 
 def test_headers_are_read_in_parallel(folder, monkeypatch):
-    together, read_header = threading.Barrier(3, timeout=30), headers.read_header
+    together, read_header = threading.Barrier(3, timeout=30), header_cache.read_header
 
     def meet(location):
         together.wait()
         return read_header(location)
 
-    monkeypatch.setattr(headers, "read_header", meet)
+    monkeypatch.setattr(header_cache, "read_header", meet)
     assert_clean(folder.load())

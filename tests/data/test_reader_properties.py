@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from tests.data.folders import Folder, tone
 from w2v_plugin.audio.reading import read_audio, read_header
-from w2v_plugin.corpus.split import load_split
-from w2v_plugin.corpus.survey import survey
+from w2v_plugin.corpus.folder_check import check_folder
+from w2v_plugin.corpus.split import Clips, load_split
 from w2v_plugin.errors import InputError
 from w2v_plugin.text import files as textfile
 from w2v_plugin.text import labels as symbol_codes
@@ -92,8 +92,11 @@ clips = st.tuples(names, st.integers(1, 10**8), st.sampled_from(["\t", "\t", "\t
 def test_every_manifest_row_keeps_its_path_count_line_and_text(rows, has_root, saving):
     lines = ["/audio"] * has_root + [f"{name}{gap}{count}" for name, count, gap in rows]
     files = {"t.tsv": lines, "t.ltr": [str(number) for number in range(len(rows))]}
-    with saved(files, **saving) as folder:
-        split = load_split(folder, "t", "ltr", None, check_headers=False)
+    no_audio = mock.patch(
+        "w2v_plugin.corpus.split.measure_clips", lambda x, rate, _: Clips(x, x.counts, rate)
+    )
+    with saved(files, **saving) as folder, no_audio:
+        split = load_split(folder, "t", "ltr", None)
         assert split.samples.tolist() == [count for _, count, _ in rows]
         for number, (name, _, _) in enumerate(rows):
             assert split.location(number) == f"{'/audio' if has_root else folder}/{name}"
@@ -119,7 +122,7 @@ def test_damaged_text_is_read_or_refused_and_check_agrees(name, edits):
         for start, length, scrap in edits:
             content = content[:start] + scrap + content[start + length :]
         (folder.path / name).write_bytes(content)
-        errors = survey(folder.path, None, None, decode=False).report.errors
+        errors = check_folder(folder.path, None, None, decode=False).report.errors
         try:
             split = folder.load()
         except InputError:

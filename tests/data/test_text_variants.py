@@ -6,6 +6,7 @@ import shutil
 import unicodedata
 
 import pytest
+import soundfile
 
 from tests.data.folders import LINES, NAMES, SAMPLES, assert_clean, assert_mentions
 from w2v_plugin.corpus.split import find_splits, load_split
@@ -97,10 +98,9 @@ def test_a_wrong_root_is_one_error(folder):
 
 
 @pytest.mark.parametrize("count", ["", "0", "-1", "1.25", "16,000", "1.6E+04", "nan", "9" * 30])
-@pytest.mark.parametrize("check_headers", [True, False])
-def test_missing_counts_come_from_the_header(folder, count, check_headers):
+def test_missing_counts_come_from_the_header(folder, count):
     folder.manifest(counts=[SAMPLES[0], count, count])
-    assert_clean(folder.load(check_headers=check_headers))
+    assert_clean(folder.load())
 
 
 def test_stale_counts_lose_to_the_header(folder):
@@ -110,10 +110,11 @@ def test_stale_counts_lose_to_the_header(folder):
     assert_mentions(split.warnings[0], "2 clips", "train.tsv:3 (b.wav)", "train.tsv:4 (c.wav)")
 
 
-def test_an_unchecked_stale_count_never_crops(folder):
-    folder.manifest(counts=[16000, 6000, 20000])
-    with pytest.raises(InputError, match=r"train.tsv:3 \(b.wav\): has 12,000 .* 6,000"):
-        folder.load(check_headers=False).audio(1)
+def test_a_clip_that_grows_after_loading_is_never_cropped(folder):
+    split = folder.load()
+    (folder.audio / "b.wav").write_bytes((folder.audio / "c.wav").read_bytes())
+    with pytest.raises(InputError, match=r"train.tsv:3 \(b.wav\): has 20,000 .* 12,000"):
+        split.audio(1)
 
 
 @pytest.mark.parametrize("line", ["{}", "{}\t7", "{} 7 #fairseq:overwrite", "\n{} 7"])
@@ -139,9 +140,10 @@ def test_labels_a_line_short_or_long(folder, lines, parts):
 
 def test_counts_are_compared_before_any_clip_is_left_out(folder):
     # Stock fairseq drops the short clip with line 1 of the labels, and the rest then "agree".
+    soundfile.write(folder.audio / "a.wav", [0.1] * 10, 16000)
     folder.manifest(counts=[10, 12000, 20000])
     folder.write("train.ltr", LINES[1:])
-    assert_mentions(folder.refusal(check_headers=False), "3 clips", "2 lines")
+    assert_mentions(folder.refusal(), "3 clips", "2 lines")
 
 
 @pytest.mark.parametrize("labels", [LINES, [LINES[0], "", *LINES[1:]]])

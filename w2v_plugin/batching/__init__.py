@@ -1,1 +1,1 @@
-"""From a split to batches: shapes, packing, collation, loading and the feature cache."""
+"""From a split to batches: shapes, packing, augmentation, collation and the loader."""

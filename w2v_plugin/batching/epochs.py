@@ -1,25 +1,31 @@
-"""A packed split's batches, epoch after epoch, from a position that survives a change of shapes."""
+"""The loader: a packed split's batches epoch after epoch, and the clips that fail on the way.
+
+Its position survives a change of shapes or devices, as it records which clips have come.
+"""
 
 from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.batches import PackedSplit, Steps
-from w2v_plugin.host import load_ahead
+from w2v_plugin.batching.packed_split import PackedSplit, Steps
+from w2v_plugin.corpus.split import AnySplit, source_of
+from w2v_plugin.errors import InputError
+from w2v_plugin.threads import load_ahead
 
 logger = logging.getLogger(__name__)
 
 
 class Epochs:
-    """Epochs count from 1. `position` counts the steps handed out, not those loaded ahead.
+    """Hands out a split's batches, which it loads ahead.
 
+    Epochs count from 1. `position` counts the steps handed out, not those loaded ahead.
     Loading is in threads: decoding and resampling release the GIL, and XLA does not survive a
     fork. `finish` is applied to each batch there.
     """
@@ -57,7 +63,7 @@ class Epochs:
         return self.position == len(self.steps)
 
     def next_epoch(self) -> Iterator[Batch]:
-        """The rest of this epoch, or all of the next. A validation split starts again."""
+        """Yields the rest of this epoch, or all of the next. A validation split starts again."""
         if not self.data.training:
             self.position, self._loader = 0, None
         elif self.end_of_epoch():
@@ -84,14 +90,14 @@ class Epochs:
             yield batch
 
     def _coming(self, first_epoch: int, position: int) -> Iterator[tuple[Steps, int]]:
-        """In training this has no end, so an epoch's first batches load during the one before."""
+        """Yields the steps to load. In training it runs on, so the next epoch loads early."""
         for epoch in itertools.count(first_epoch) if self.data.training else [first_epoch]:
             steps = self._steps_of(epoch)
             yield from ((steps, step) for step in range(position, len(steps)))
             position = 0
 
     def _load(self, wanted: Iterator[tuple[Steps, int]]) -> Iterator[Batch]:
-        """Workers share the rows of a step that feeds several devices, or take a step each."""
+        """Loads steps: a worker for each, or all on the rows of one that feeds several devices."""
         batching = self.data.batching
         shared = batching.rank is None and batching.devices > 1
         outer, inner = (min(self.workers, 2), self.workers) if shared else (self.workers, 0)
@@ -102,24 +108,17 @@ class Epochs:
         return load_ahead(load, wanted, outer, self.data.steps_ahead(self.workers))
 
     def _plan(self) -> list[Any]:
-        """All that decides the packing, but for the clips."""
+        """Returns all that decides the packing, but for the clips."""
         batching = self.data.batching
-        shapes = [list(shape) for shape in self.data.shapes]
-        usable = int(self.data.packed.sum())
-        return [
-            shapes,
-            usable,
-            self.seed,
-            batching.max_clips,
-            batching.devices,
-            batching.rank is None,
-        ]
+        shapes, usable = [list(shape) for shape in self.data.shapes], int(self.data.packed.sum())
+        devices = batching.devices, batching.rank is None
+        return [shapes, usable, self.seed, batching.max_clips, *devices]
 
     def _seen(self) -> np.ndarray:
         return self._seen_before + self.steps.covered(self.position, len(self._seen_before))
 
     def _mix(self) -> list[dict[str, Any]] | None:
-        """None for a single split, whose name and share decide nothing."""
+        """Returns the mix, or None for a single split, whose name and share decide nothing."""
         mixer = self.data.mixer
         if len(mixer.portions) == 1:
             return None
@@ -129,7 +128,7 @@ class Epochs:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        """A single split stores a bit for each clip, and a mix stores a count."""
+        """Returns the position, with a bit for each clip of one split or a count for a mix's."""
         mix = self._mix()
         before, seen = (x if mix else np.packbits(x > 0) for x in (self._seen_before, self._seen()))
         return {
@@ -145,11 +144,13 @@ class Epochs:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resumes from a position, as exactly as changes of the data and the shapes allow."""
         nothing = np.zeros_like(self._seen_before)
         old, new = state.get("mix"), self._mix()
         same_data = state["corpus"] == self.data.split.fingerprint
+        same_names, same_mix = (_column(old, x) == _column(new, x) for x in ("split", "repeats"))
         # New clips move the repeats too, and are then the cause to name.
-        if _names(old) != _names(new) or (same_data and _repeats(old) != _repeats(new)):
+        if not same_names or (same_data and not same_mix):
             epoch = state["epoch"] + state["finished"]
             logger.warning(
                 f"the mix has changed from {_describe(old)} to {_describe(new)}, so epoch {epoch} "
@@ -177,14 +178,44 @@ class Epochs:
         self._start(state["epoch"], seen)
 
 
-def _names(mix: list[dict[str, Any]] | None) -> list[str]:
-    return [part["split"] for part in mix or ()]
-
-
-def _repeats(mix: list[dict[str, Any]] | None) -> list[float]:
-    return [part["repeats"] for part in mix or ()]
+def _column(mix: list[dict[str, Any]] | None, key: str) -> list[Any]:
+    return [part[key] for part in mix or ()]
 
 
 def _describe(mix: list[dict[str, Any]] | None) -> str:
     parts = (f"{x['split']} {x['share']:.1%} ({x['repeats']:.3g} repeats)" for x in mix or ())
     return " + ".join(parts) or "a single split"
+
+
+class BadClips:
+    """Counts the clips that fail to decode in the middle of a run."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.faults: dict[tuple[str, int], str] = {}  # by split and clip
+
+    def note(
+        self,
+        split: AnySplit,
+        faults: Iterable[tuple[int, str]],
+        quiet: bool = False,
+        scored: bool = False,
+    ) -> None:
+        """Names each clip once, and raises when there are more than the limit."""
+        for clip, fault in faults:
+            source, index = source_of(split, clip)
+            if (source.name, index) in self.faults:
+                continue
+            self.faults[source.name, index] = fault
+            if len(self.faults) > self.limit:
+                raise InputError(
+                    f"{fault} With it, more than task.max_bad_clips={self.limit} clips could not "
+                    "be decoded. List them all with `w2v check --decode` and mend them, or raise "
+                    "that limit."
+                )
+            if not quiet:
+                act = "counting a clip's words as errors" if scored else "skipping a clip"
+                logger.warning(
+                    f"{act} ({len(self.faults)} of at most task.max_bad_clips="
+                    f"{self.limit}): {fault}"
+                )

@@ -16,6 +16,8 @@ _POOL = 4096  # clips sorted together: enough to find close fits, and few enough
 
 
 class Shape(NamedTuple):
+    """The sizes of a batch's tensors."""
+
     rows: int
     frames: int  # a row, the unused frames after each clip included
     slots: int  # clips a row
@@ -95,7 +97,7 @@ def pack(
     seed: int,
     max_clips: int | None = None,
 ) -> Packing:
-    """Put every clip into exactly one batch. Clips take their frames plus `gap` in a row.
+    """Puts every clip into exactly one batch. Clips take their frames plus `gap` in a row.
 
     A batch gets the shortest shape that holds the longest clip waiting, and `max_clips` at most.
     """
@@ -105,12 +107,8 @@ def pack(
     if len(sizes) and sizes.max() > widths[-1]:
         raise ValueError(f"a clip of {sizes.max()} frames fits none of {shapes}")
     order, draw = np.random.default_rng(seed).permutation(len(sizes)), random.Random(seed)
-    clips, row_bounds, batch_bounds, kinds = (
-        array("i"),
-        array("i", [0]),
-        array("i", [0]),
-        array("b"),
-    )
+    clips, kinds = array("i"), array("b")
+    row_bounds, batch_bounds = array("i", [0]), array("i", [0])
     left: list[int] = []
     for first in range(0, len(order), _POOL):
         pool = _Pool(np.append(order[first : first + _POOL], left).astype(np.int64), sizes, labels)
@@ -144,7 +142,7 @@ def pack_alone(frames: np.ndarray, shapes: Sequence[Shape], gap: int) -> Packing
 
 
 def concatenate(shapes: Sequence[Shape], packings: Sequence[tuple[Packing, np.ndarray]]) -> Packing:
-    """The batches of several packings, each given with the numbers that its clips get."""
+    """Joins the batches of several packings, each given with the numbers that its clips get."""
 
     def bounds(runs: Iterable[np.ndarray]) -> np.ndarray:
         return np.cumsum(np.concatenate([[0], *map(np.diff, runs)]), dtype=np.int32)

@@ -43,30 +43,65 @@ class Hardware:
         return self.multiple if budget >= _FEWEST_TILES * self.multiple else _ALIGN
 
 
-def round_up(value: float, multiple: int) -> int:
-    return -(-int(value) // multiple) * multiple
+def plan_shapes(
+    frames: np.ndarray,
+    labels: np.ndarray,
+    budget: int,
+    encoder: EncoderSpec,
+    max_shapes: int = 1,
+    max_clips: int | None = None,
+    hardware: Hardware | None = None,
+    typical: np.ndarray | None = None,
+) -> list[Shape]:
+    """Returns up to `max_shapes` shapes of at most `budget` frames that hold every clip.
 
-
-def computed_blocks(packing: Packing, frames: np.ndarray, gap: int, block: int) -> np.ndarray:
-    """For each row of a packing, the share of its blocks of pairs that attention computes.
-
-    A clip that touches n blocks of frames needs their n * n pairs, and so does a row's unused end.
-    Neighbours share none of those but the diagonal's.
+    Where clips do not come equally often, `typical` lists those of an epoch, with their repeats.
+    The shapes are priced on these.
     """
-    sizes, firsts = frames[packing.clips] + gap, packing.row_bounds[:-1]
-    widths = np.array([shape.frames for shape in packing.shapes])[packing.batch_shapes]
-    widths = np.repeat(widths, np.diff(packing.batch_bounds))
-    starts = np.cumsum(sizes) - sizes
-    starts -= np.repeat(starts[firsts], np.diff(packing.row_bounds))
+    sizes = frames + encoder.gap
+    if sizes.max() > budget:
+        raise ValueError(f"a clip takes {sizes.max()} frames, over the budget of {budget}")
+    limits = _Limits(budget, encoder, max_clips, hardware or Hardware())
+    priced = slice(None) if typical is None else np.append(typical, frames.argmax())
+    _, shapes = _plan(frames[priced], labels[priced], limits, min(max_shapes, MOST_SHAPES))
 
-    def off_diagonal(start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        touched = (end - 1) // block - start // block + 1
-        return touched * (touched - 1)
+    def with_room_for_any_clip(shape: Shape) -> Shape:
+        single = labels.max(where=sizes <= shape.frames, initial=1)
+        return shape._replace(labels=round_up(max(single, shape.labels), _ALIGN))
 
-    in_clips = np.add.reduceat(off_diagonal(starts, starts + sizes - gap), firsts)
-    in_ends = off_diagonal(np.add.reduceat(sizes, firsts) - gap, widths)
-    side = -(-widths // block)
-    return (side + in_clips + in_ends) / side**2
+    return sorted(map(with_room_for_any_clip, shapes), key=lambda shape: shape.frames)
+
+
+def plan_lone_shapes(
+    frames: np.ndarray,
+    labels: np.ndarray,
+    encoder: EncoderSpec,
+    max_shapes: int,
+    hardware: Hardware,
+) -> list[Shape]:
+    """Returns up to `max_shapes` ascending shapes of one clip, which hold each of these clips.
+
+    It starts from the widest, and adds the width that saves most while that is worth a shape.
+    """
+    needed = -(-(frames + encoder.gap) // hardware.multiple) * hardware.multiple
+    widths, counts = np.unique(needed, return_counts=True)
+    prices = encoder.row_cost(widths.astype(float), 1, hardware.attention_price)
+    gain = _OUTLIER_GAIN if hardware.common_shapes == 1 else _SMALLEST_GAIN
+
+    def cost(chosen: list[int]) -> float:
+        own = np.sort(chosen)
+        return float(counts @ prices[own[np.searchsorted(own, np.arange(len(widths)))]])
+
+    chosen = [len(widths) - 1]
+    while len(chosen) < max_shapes:
+        trial = min(([*chosen, x] for x in range(len(widths))), key=cost)
+        if cost(trial) > (1 - gain) * cost(chosen):
+            break
+        chosen = trial
+    return [
+        Shape(1, width, 1, round_up(labels.max(where=needed <= width, initial=1), _ALIGN))
+        for width in sorted(widths[chosen].tolist())
+    ]
 
 
 @dataclass(frozen=True)
@@ -77,8 +112,54 @@ class _Limits:
     hardware: Hardware
 
 
+def _plan(
+    frames: np.ndarray, labels: np.ndarray, limits: _Limits, max_shapes: int
+) -> tuple[float, list[Shape]]:
+    """Returns the cost and the shapes, with one apart for the outliers if that pays."""
+    planner = _Planner(frames, labels, limits)
+    shapes = planner.plan(min(max_shapes, limits.hardware.common_shapes))
+    # Only the choice of outliers counts idle devices, so other shapes are the same on any number.
+    cost = planner.cost(shapes, limits.hardware.in_step)
+    seen = planner.labels_a_row(shapes)
+    shapes = [shape._replace(labels=int(1.05 * seen[shape.frames])) for shape in shapes]
+    if max_shapes > 1 and (long := _outliers(frames, limits)).any():
+        own_cost, own = _plan(frames[long], labels[long], limits, 1)
+        rest_cost, rest = _plan(frames[~long], labels[~long], limits, max_shapes - 1)
+        # The packer gives a clip the narrowest shape that holds it.
+        apart = max(shape.frames for shape in rest) < frames[long].max()
+        apart &= own[0].frames not in (shape.frames for shape in rest)
+        if apart and own_cost + rest_cost < cost * (1 - _OUTLIER_GAIN):
+            return own_cost + rest_cost, [*rest, *own]
+    return cost, shapes
+
+
+def _outliers(frames: np.ndarray, limits: _Limits) -> np.ndarray:
+    """Returns a mask of the longest clips, cut where rows of two widths would cost least.
+
+    It may be empty. They are looked for among all the clips, as a sample would miss them.
+    """
+    lengths, counts = np.unique(frames, return_counts=True)
+    widths, longest = lengths + limits.encoder.gap, lengths[-1] + limits.encoder.gap
+    below = np.cumsum(widths * counts)
+    above = np.maximum(below[-1] - below, longest * limits.hardware.in_step)
+    price = limits.hardware.attention_price
+    a_frame = limits.encoder.row_cost(widths.astype(float), 1, price) / widths
+    costs = (below * a_frame + above * a_frame[-1])[widths * _OUTLIER_RATIO <= longest]
+    return frames > lengths[costs.argmin() if len(costs) else -1]
+
+
+def outlier_cost(frames: np.ndarray, encoder: EncoderSpec) -> tuple[np.ndarray, float]:
+    """Returns a mask of the outliers, and the factor on the work if all rows have their width."""
+    long = _outliers(frames, _Limits(0, encoder, None, Hardware()))
+    widths = np.array([frames.max(), frames[~long].max()], float) + encoder.gap
+    wide, narrow = encoder.row_cost(widths, 1) / widths
+    return long, wide / np.average(
+        [wide, narrow], weights=[frames[long].sum(), frames[~long].sum()]
+    )
+
+
 class _Planner:
-    """Shapes for some clips. A cost is that of all of them, from a sample."""
+    """Chooses shapes for some clips. A cost is that of all of them, from a sample."""
 
     def __init__(self, frames: np.ndarray, labels: np.ndarray, limits: _Limits) -> None:
         self.limits, self.budget, self.gap = limits, limits.budget, limits.encoder.gap
@@ -95,7 +176,7 @@ class _Planner:
         return pack(self.frames, self.labels, shapes, self.gap, 0, self.limits.max_clips)
 
     def _batches(self, packing: Packing, in_step: int = 1) -> dict[Shape, float]:
-        """How many of each shape an epoch has."""
+        """Returns how many batches of each shape an epoch has."""
         counts = {}
         for kind, shape in enumerate(packing.shapes):
             rows = np.diff(packing.batch_bounds)[packing.batch_shapes == kind]
@@ -105,7 +186,7 @@ class _Planner:
         return counts
 
     def _attended(self, packing: Packing) -> dict[Shape, float]:
-        """For each shape, what attention costs over its multiply-adds on all pairs of frames."""
+        """Returns by shape what attention costs over its multiply-adds on all pairs of frames."""
         hardware, count = self.limits.hardware, len(packing.shapes)
         shares = np.ones(count)
         if hardware.block:
@@ -125,14 +206,14 @@ class _Planner:
         )
 
     def _shape(self, width: int) -> Shape:
-        """As many rows of this width as fit, with slots for a typical row and no label limit."""
+        """Returns as many rows of this width as fit, with typical slots and no label limit."""
         fitting = self.sizes[self.sizes <= width]
         rows = min(self.budget // width, self.limits.max_clips or self.budget, self.count)
         slots = min(int(np.ceil(1.25 * width / fitting.mean())), len(fitting))
         return Shape(rows, width, slots, 2**31)
 
     def _widths(self, low: int, high: int, count: int, liked: int) -> list[int]:
-        """From `low` to about `high`: some that use the whole budget, and some evenly spaced."""
+        """Returns widths from `low` to about `high`: evenly spaced, or that fill the budget."""
         spaced = np.geomspace(low, high, count).round().astype(int)
         filling = self.budget // (self.budget // spaced)
         # A clip that nearly fills the budget may leave no room to round up.
@@ -147,7 +228,7 @@ class _Planner:
         return self.limits.hardware.fits(shape._replace(labels=int(labels)))
 
     def _trim(self, shapes: list[Shape], index: int, cost: float) -> float:
-        """Vary the slots and rows of one shape, in place, while that pays."""
+        """Varies the slots and rows of one shape, in place, while that pays."""
         for field, step in (("slots", -1), ("slots", 1), ("rows", -1)):
             while True:
                 size = getattr(shapes[index], field)
@@ -181,7 +262,7 @@ class _Planner:
         return (best if max_shapes == 1 else min(best, self._grow(shapes[0], max_shapes)))[1]
 
     def _grow(self, widest: Shape, max_shapes: int) -> tuple[float, list[Shape]]:
-        """Start from a shape that holds every clip, and add the best narrower one in turn."""
+        """Starts from a shape that holds every clip, and adds the best narrower one in turn."""
         shapes, cost = [widest], self.cost([widest])
         typical = int(np.quantile(self.sizes, 0.1, method="higher"))
         widths = self._widths(typical, self.longest, 12, self.multiple)
@@ -199,7 +280,7 @@ class _Planner:
         return cost, shapes
 
     def labels_a_row(self, shapes: list[Shape]) -> dict[int, int]:
-        """By width, the most that a row of the sample has."""
+        """Returns by width the most labels that a row of the sample has."""
         packing = self._pack(shapes)
         per_row = np.add.reduceat(self.labels[packing.clips], packing.row_bounds[:-1])
         kind_of_row = np.repeat(packing.batch_shapes, np.diff(packing.batch_bounds))
@@ -209,107 +290,27 @@ class _Planner:
         }
 
 
-def _outliers(frames: np.ndarray, limits: _Limits) -> np.ndarray:
-    """A mask of the longest clips, cut where rows of two widths would cost least. It may be empty.
+def computed_blocks(packing: Packing, frames: np.ndarray, gap: int, block: int) -> np.ndarray:
+    """Returns for each row of a packing the share of its blocks of pairs that attention computes.
 
-    They are looked for among all the clips, as a sample would miss them.
+    A clip that touches n blocks of frames needs their n * n pairs, and so does a row's unused end.
+    Neighbours share none of those but the diagonal's.
     """
-    lengths, counts = np.unique(frames, return_counts=True)
-    widths, longest = lengths + limits.encoder.gap, lengths[-1] + limits.encoder.gap
-    below = np.cumsum(widths * counts)
-    above = np.maximum(below[-1] - below, longest * limits.hardware.in_step)
-    price = limits.hardware.attention_price
-    a_frame = limits.encoder.row_cost(widths.astype(float), 1, price) / widths
-    costs = (below * a_frame + above * a_frame[-1])[widths * _OUTLIER_RATIO <= longest]
-    return frames > lengths[costs.argmin() if len(costs) else -1]
+    sizes, firsts = frames[packing.clips] + gap, packing.row_bounds[:-1]
+    widths = np.array([shape.frames for shape in packing.shapes])[packing.batch_shapes]
+    widths = np.repeat(widths, np.diff(packing.batch_bounds))
+    starts = np.cumsum(sizes) - sizes
+    starts -= np.repeat(starts[firsts], np.diff(packing.row_bounds))
+
+    def off_diagonal(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        touched = (end - 1) // block - start // block + 1
+        return touched * (touched - 1)
+
+    in_clips = np.add.reduceat(off_diagonal(starts, starts + sizes - gap), firsts)
+    in_ends = off_diagonal(np.add.reduceat(sizes, firsts) - gap, widths)
+    side = -(-widths // block)
+    return (side + in_clips + in_ends) / side**2
 
 
-def outlier_cost(frames: np.ndarray, encoder: EncoderSpec) -> tuple[np.ndarray, float]:
-    """A mask of the outliers, and how many times the work grows if all rows have their width."""
-    long = _outliers(frames, _Limits(0, encoder, None, Hardware()))
-    widths = np.array([frames.max(), frames[~long].max()], float) + encoder.gap
-    wide, narrow = encoder.row_cost(widths, 1) / widths
-    return long, wide / np.average(
-        [wide, narrow], weights=[frames[long].sum(), frames[~long].sum()]
-    )
-
-
-def _plan(
-    frames: np.ndarray, labels: np.ndarray, limits: _Limits, max_shapes: int
-) -> tuple[float, list[Shape]]:
-    planner = _Planner(frames, labels, limits)
-    shapes = planner.plan(min(max_shapes, limits.hardware.common_shapes))
-    # Only the choice of outliers counts idle devices, so other shapes are the same on any number.
-    cost = planner.cost(shapes, limits.hardware.in_step)
-    seen = planner.labels_a_row(shapes)
-    shapes = [shape._replace(labels=int(1.05 * seen[shape.frames])) for shape in shapes]
-    if max_shapes > 1 and (long := _outliers(frames, limits)).any():
-        own_cost, own = _plan(frames[long], labels[long], limits, 1)
-        rest_cost, rest = _plan(frames[~long], labels[~long], limits, max_shapes - 1)
-        # The packer gives a clip the narrowest shape that holds it.
-        apart = max(shape.frames for shape in rest) < frames[long].max()
-        apart &= own[0].frames not in (shape.frames for shape in rest)
-        if apart and own_cost + rest_cost < cost * (1 - _OUTLIER_GAIN):
-            return own_cost + rest_cost, [*rest, *own]
-    return cost, shapes
-
-
-def plan_shapes(
-    frames: np.ndarray,
-    labels: np.ndarray,
-    budget: int,
-    encoder: EncoderSpec,
-    max_shapes: int = 1,
-    max_clips: int | None = None,
-    hardware: Hardware | None = None,
-    typical: np.ndarray | None = None,
-) -> list[Shape]:
-    """At most `max_shapes` shapes of at most `budget` frames that between them hold every clip.
-
-    Where clips do not come equally often, `typical` lists those of an epoch, with their repeats.
-    The shapes are priced on these.
-    """
-    sizes = frames + encoder.gap
-    if sizes.max() > budget:
-        raise ValueError(f"a clip takes {sizes.max()} frames, over the budget of {budget}")
-    limits = _Limits(budget, encoder, max_clips, hardware or Hardware())
-    priced = slice(None) if typical is None else np.append(typical, frames.argmax())
-    _, shapes = _plan(frames[priced], labels[priced], limits, min(max_shapes, MOST_SHAPES))
-
-    def with_room_for_any_clip(shape: Shape) -> Shape:
-        single = labels.max(where=sizes <= shape.frames, initial=1)
-        return shape._replace(labels=round_up(max(single, shape.labels), _ALIGN))
-
-    return sorted(map(with_room_for_any_clip, shapes), key=lambda shape: shape.frames)
-
-
-def plan_lone_shapes(
-    frames: np.ndarray,
-    labels: np.ndarray,
-    encoder: EncoderSpec,
-    max_shapes: int,
-    hardware: Hardware,
-) -> list[Shape]:
-    """At most `max_shapes` shapes of one clip, in ascending order, that hold each of these clips.
-
-    It starts from the widest, and adds the width that saves most while that is worth a shape.
-    """
-    needed = -(-(frames + encoder.gap) // hardware.multiple) * hardware.multiple
-    widths, counts = np.unique(needed, return_counts=True)
-    prices = encoder.row_cost(widths.astype(float), 1, hardware.attention_price)
-    gain = _OUTLIER_GAIN if hardware.common_shapes == 1 else _SMALLEST_GAIN
-
-    def cost(chosen: list[int]) -> float:
-        own = np.sort(chosen)
-        return float(counts @ prices[own[np.searchsorted(own, np.arange(len(widths)))]])
-
-    chosen = [len(widths) - 1]
-    while len(chosen) < max_shapes:
-        trial = min(([*chosen, x] for x in range(len(widths))), key=cost)
-        if cost(trial) > (1 - gain) * cost(chosen):
-            break
-        chosen = trial
-    return [
-        Shape(1, width, 1, round_up(labels.max(where=needed <= width, initial=1), _ALIGN))
-        for width in sorted(widths[chosen].tolist())
-    ]
+def round_up(value: float, multiple: int) -> int:
+    return -(-int(value) // multiple) * multiple

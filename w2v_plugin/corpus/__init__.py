@@ -1,1 +1,1 @@
-"""The data folder: its manifests, labels and vocabulary, and their checks."""
+"""A data folder: its manifests and splits, their checks, and the clips that a run takes."""

@@ -1,7 +1,8 @@
-"""Audio headers from earlier runs, in one file for each manifest under the user's cache folder.
+"""Reads the audio header of every clip in a manifest, and remembers the results between runs.
 
-An entry's key covers the clip's location, size and times, so a changed clip simply is not found.
-The cache is only ever a short cut: whatever goes wrong with it, the headers are read again.
+Each manifest has one file under the user's cache folder. An entry's key covers the clip's location,
+size and times, so a changed clip simply is not found. The cache is only ever a short cut: whatever
+goes wrong with it, the headers are read again.
 """
 
 from __future__ import annotations
@@ -11,29 +12,86 @@ import hashlib
 import importlib.metadata
 import logging
 import os
-import tempfile
 import time
 import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from w2v_plugin.host import cache_folder
+from w2v_plugin.audio.decoders import AudioError
+from w2v_plugin.audio.reading import check_length, read_header
+from w2v_plugin.cache_folder import cache_folder
+from w2v_plugin.corpus.manifest import Manifest
+from w2v_plugin.corpus.report import Report, counted
+from w2v_plugin.errors import InputError
+from w2v_plugin.outputs import replacing
+from w2v_plugin.progress import counting
+from w2v_plugin.threads import map_ahead
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
-# Raise it too when `read_header` comes to judge any file differently. Formats 1 and 2 have the same
-# layout, but too short a length for some joined files. Only the audio tells which entries those
-# are, so none is carried over; their releases can go on using them until they expire.
-FORMAT = 3
+FORMAT = 3  # raise it too when `read_header` comes to judge any file differently
 ENTRY = np.dtype([("key", "<u8"), ("samples", "<i8"), ("rate", "<i4"), ("channels", "<i4")])
 _NO_KEY = 0
 # Some file systems keep times to 2 s, so a file this fresh could change again unnoticed.
 _SETTLE_SECONDS = 2
 _KEEP_SECONDS = 90 * 24 * 3600
+_THREADS = 8  # more than the cores of a small machine, as most of the wait is for storage
+
+
+def read_headers(manifest: Manifest, rows: np.ndarray, report: Report) -> np.ndarray:
+    """Returns an `ENTRY` for each ascending row. Bad clips are reported and have 0 samples."""
+    cache = HeaderCache(manifest.path)
+
+    def read(batch: np.ndarray) -> tuple[np.ndarray, list[str], int]:
+        names = manifest.names(batch[0], batch[-1] + 1)
+        found = [manifest.locate(names[row - batch[0]]) for row in batch]
+        entries = cache.look_up([file_key(location, status) for location, status in found])
+        errors = []
+        for place in np.flatnonzero(entries["samples"] == 0):
+            location, status = found[place]
+            try:
+                header = read_header(location)
+                check_length(location, header.samples / header.rate)
+                entries[place] = (entries["key"][place], *header)
+            except AudioError as error:
+                sought = f" Looked for {location}" if status is None else ""
+                errors.append(f"{manifest.where(batch[place])}: {error.cause}{sought}")
+        return entries, errors, sum(status is None for _, status in found)
+
+    parts, errors, missing = [np.zeros(0, ENTRY)], [], 0
+    for entries, messages, absent in in_batches(read, rows, f"{manifest.path.name}: headers"):
+        parts.append(entries)
+        errors += messages
+        missing += absent
+    if missing == len(manifest) and (missing > 1 or not os.path.isdir(manifest.root)):
+        errors = [
+            f"{manifest.path}:1: none of {counted(missing, 'clip')} is found; the first should be "
+            f"{manifest.location(0)}. Put the folder that holds the audio on the first line."
+        ]
+    report.errors += errors
+    headers = np.concatenate(parts)
+    cache.save(headers)
+    return headers
+
+
+def in_batches(
+    work: Callable[[np.ndarray], Result], rows: np.ndarray, title: str, largest: int = 256
+) -> Iterable[Result]:
+    """Runs `work` on slices of the rows in threads, and yields its results in order."""
+    size = min(largest, len(rows) // (4 * _THREADS) + 1)
+    slices = (rows[start : start + size] for start in range(0, len(rows), size))
+    with counting(title, len(rows), "clip") as bar:
+        for result in map_ahead(work, slices, _THREADS):
+            yield result
+            bar.update(min(size, len(rows) - bar.n))
 
 
 def file_key(location: str, status: os.stat_result | None) -> int:
+    """Returns the key of a clip's entry, or `_NO_KEY` if it is not to be remembered."""
     if status is None or abs(time.time() - status.st_mtime) < _SETTLE_SECONDS:
         return _NO_KEY
     facts = f"{location}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
@@ -41,21 +99,21 @@ def file_key(location: str, status: os.stat_result | None) -> int:
 
 
 class HeaderCache:
-    """The file is a CRC-32, then the entries in the order of their keys.
+    """What earlier runs read of a manifest's clips.
 
-    An `entry` starts with its key, and then a number that is positive once the clip has been read.
+    The file is a CRC-32, then the entries in the order of their keys. An `entry` starts with its
+    key, and then a number that is positive once the clip has been read.
     """
 
     def __init__(self, manifest: Path, entry: np.dtype = ENTRY) -> None:
         self._entry, self._value = entry, list(entry.names or ())[1]
         facts = f"{manifest.resolve()}\0{_pyav_version()}"
-        name = hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
-        self._path = cache_folder(f"headers-v{FORMAT}") / name
+        self._name = hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
         self._entries = self._load()
         self._keys = np.ascontiguousarray(self._entries["key"])
 
     def look_up(self, keys: list[int]) -> np.ndarray:
-        """An entry for each key; those not remembered hold zeros after it."""
+        """Returns an entry for each key; those not remembered hold zeros after it."""
         entries = np.zeros(len(keys), self._entry)
         entries["key"] = np.array(keys, np.uint64)
         if len(self._keys):
@@ -64,52 +122,55 @@ class HeaderCache:
             entries[hits] = self._entries[places[hits]]
         return entries
 
-    def save(self, entries: np.ndarray, complete: bool) -> None:
-        """Remembers the good entries; if they cover the whole manifest, forgets all others."""
+    def save(self, entries: np.ndarray) -> None:
+        """Remembers the good ones of these entries, and forgets all others."""
         entries = entries[(entries["key"] != _NO_KEY) & (entries[self._value] > 0)]
-        if not complete:
-            entries = np.concatenate([entries, self._entries])
         entries = entries[np.unique(entries["key"], return_index=True)[1]]
         if np.array_equal(entries["key"], self._keys):
             return
+        path, content = self._path(FORMAT), entries.tobytes()
         try:
-            self._write(entries.tobytes())
-        except OSError as error:
+            with replacing(path) as temporary:  # whole files are renamed, so ranks need no lock
+                temporary.write_bytes(_checksum(content) + content)
+        except (InputError, OSError) as error:
             logger.warning(
                 "Audio headers will be read again next time, as %s cannot be written (%s). "
                 "XDG_CACHE_HOME chooses another place.",
-                self._path.parent,
-                error.strerror,
+                path.parent,
+                getattr(error.__context__ or error, "strerror", error),
             )
-
-    def _load(self) -> np.ndarray:
-        with contextlib.suppress(OSError, ValueError):
-            content = memoryview(self._path.read_bytes())
-            if content[:4] == _checksum(content[4:]):
-                return np.frombuffer(content[4:], self._entry)
-        return np.zeros(0, self._entry)
-
-    def _write(self, content: bytes) -> None:
-        """Each writer renames a whole file of its own into place, so ranks need no lock."""
-        folder = self._path.parent
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=folder, suffix=".tmp")
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines([_checksum(content), content])
-            os.replace(temporary, self._path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
-        # Deleted manifests, killed writers and earlier formats would leave their files for ever.
-        for other in folder.parent.glob("headers-v*/*"):
+            return
+        # Deleted manifests and earlier formats would leave their files for ever.
+        for other in path.parent.parent.glob("headers-v*/*"):
             with contextlib.suppress(OSError):
                 status = other.stat()
                 if time.time() - max(status.st_atime, status.st_mtime) > _KEEP_SECONDS:
                     other.unlink()
 
+    def _path(self, version: int) -> Path:
+        return cache_folder(f"headers-v{version}") / self._name
+
+    def _load(self) -> np.ndarray:
+        """Returns the entries of the newest format that has a sound file."""
+        for version in range(FORMAT, 0, -1):
+            with contextlib.suppress(OSError, ValueError):
+                content = upgrade_header_cache(self._path(version).read_bytes(), version)
+                if content[:4] == _checksum(body := memoryview(content)[4:]):
+                    return np.frombuffer(body, self._entry)
+        return np.zeros(0, self._entry)
+
+
+def upgrade_header_cache(content: bytes, version: int) -> bytes:
+    """Returns a cache file in the present format, with the entries that can still be trusted.
+
+    Formats 1 and 2 have the present layout, but too short a length for some joined files. Only the
+    audio tells which entries those are, so none is carried over.
+    """
+    return content if version > 2 else bytes(4)  # the CRC-32 of no entries
+
 
 def _pyav_version() -> str:
-    """Its releases trim a codec's delay differently: by 4 ms for Opus in WebM, from 14 to 17."""
+    """Returns PyAV's version. From 14 to 17, its length of Opus in WebM changed by 4 ms."""
     try:
         return importlib.metadata.version("av")
     except importlib.metadata.PackageNotFoundError:  # as in the offline bundle

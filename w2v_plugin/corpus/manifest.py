@@ -1,35 +1,51 @@
-"""fairseq's `<split>.tsv`: the audio folder, then a path and a sample count on each line."""
+"""fairseq's `<split>.tsv`: the audio folder, then a path and a sample count on each line.
+
+Stock fairseq takes a relative folder line from the working directory, which Hydra changes, so
+manifests name their audio by its absolute path. That path goes stale when the data folder moves,
+and may then lead into the next corpus of the same name. The audio beside the manifest therefore
+wins: see `find_move`.
+"""
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from w2v_plugin.audio.decoders import file_of
 from w2v_plugin.audio.locate import locate
 from w2v_plugin.audio.reading import AUDIO_SUFFIXES
-from w2v_plugin.corpus.own_audio import find_move
 from w2v_plugin.corpus.report import Report
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.files import LineFile, quoted, tidy
 
 # In `Manifest.counts`, for lines that give no count:
 UNCOUNTED, MALFORMED, BLANK = 0, -1, -2
+CONVERTED, SHARDS = "audio16k", "shards"  # the folders in which `w2v prepare` puts audio
 
 _NUMBER = re.compile(r"[-+]?\d[\d.,eE+ \u00a0\u202f]*|nan|none|null|n/?a|[-?]", re.IGNORECASE)
 _COUNT_WITHOUT_TAB = re.compile(r"(?<=[\s,;])-?\d[\d.]{0,20}$")
+_PREPARED = re.compile(
+    rf"(?:^|/)({CONVERTED}/[^/]*-[0-9a-f]{{12}}\.flac|{SHARDS}/[0-9a-f]{{16}}\.zip)(?::\d+:\d+)?\Z"
+)
 _ORDINARY_BYTES = bytes(set(range(256)) - set(b'\t\n"'))
 _MAX_DIGITS = 15
 _ROWS_AT_ONCE = 1000
+_PATHS_TRIED = 20
 
 
 class Manifest:
-    """Holds the counts. Paths stay in the text, and are parsed again when asked for."""
+    """A manifest's clips, by row. Malformed lines go to the report.
+
+    Only the counts are held. Paths stay in the text, and are parsed again when asked for.
+    """
 
     def __init__(self, path: Path, report: Report) -> None:
         self.path = path
@@ -41,7 +57,7 @@ class Manifest:
         for chunk in self._file.scan():
             if not parts:
                 chunk = self._take_root(chunk)
-            paths, counts = _parse_clean(chunk) or _parse_any(chunk)
+            paths, counts = _parse_regular(chunk) or _parse_any(chunk)
             names.update(paths if paths.isascii() else tidy(paths.decode()).encode())
             parts.append(counts)
         counts = np.concatenate([np.zeros(0, np.int64), *parts])
@@ -50,7 +66,8 @@ class Manifest:
             raise InputError(f"{path}: lists no clips. After the audio folder, give one a line.")
         self.counts = counts[: len(counts) - int(filled[::-1].argmax())]
         self.digest = names.digest()
-        self._move = find_move(path, self._written_paths())
+        written = (os.path.join(self.written_root, name) for _, name in self.named_rows())
+        self._move = find_move(path, written)
         self.root = self._find_root()
         for row in np.flatnonzero(self.counts == MALFORMED).tolist():
             report.errors.append(
@@ -62,13 +79,21 @@ class Manifest:
         return len(self.counts)
 
     def line(self, row: int) -> int:
+        """Returns the row's line number in the file."""
         return int(row) + self._first + 1
 
     def names(self, start: int, stop: int) -> list[str]:
-        """The paths of these rows as written."""
+        """Returns the paths of these rows as written."""
         return [_parse_line(line)[0] for line in self._lines(start, stop)]
 
+    def named_rows(self) -> Iterator[tuple[int, str]]:
+        """Yields each row that has a path, and the path as written."""
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            names = self.names(start, min(start + _ROWS_AT_ONCE, len(self)))
+            yield from ((row, name) for row, name in enumerate(names, start) if name)
+
     def where(self, row: int) -> str:
+        """Returns the clip as messages name it: "train.tsv:12 (a.wav)"."""
         return f"{self.path.name}:{self.line(row)} ({self.names(row, row + 1)[0]})"
 
     def location(self, row: int) -> str:
@@ -81,11 +106,6 @@ class Manifest:
             if moved != written:
                 return locate(self._move.new, moved[len(self._move.new) :].lstrip("/"))
         return locate(self.root, name)
-
-    def _written_paths(self) -> Iterator[str]:
-        for start in range(0, len(self), _ROWS_AT_ONCE):
-            names = self.names(start, min(start + _ROWS_AT_ONCE, len(self)))
-            yield from (os.path.join(self.written_root, name) for name in names if name)
 
     def _lines(self, start: int, stop: int) -> list[str]:
         return self._file.lines(start + self._first, stop + self._first)
@@ -107,13 +127,11 @@ class Manifest:
         return rest
 
     def _find_root(self) -> str:
-        """Beside the manifest, unless only the working directory has the clips, as for fairseq."""
+        """Returns the audio folder: from the manifest's, or as in fairseq from the working one."""
         written = os.path.expanduser(self.written_root)
         written = self._move.follow(written) if self._move else written
-        roots = [
-            locate(str(base), written)[0] for base in (self.path.absolute().parent, Path.cwd())
-        ]
-        roots = [str(Path(root)) for root in roots]
+        bases = self.path.absolute().parent, Path.cwd()
+        roots = [str(Path(locate(str(base), written)[0])) for base in bases]
         for name in self.names(0, min(len(self), 20)):
             for root in roots:
                 if name and locate(root, name)[1] is not None:
@@ -121,8 +139,8 @@ class Manifest:
         return next(filter(os.path.isdir, roots), roots[0])
 
 
-def _parse_clean(chunk: bytes) -> tuple[bytes, np.ndarray] | None:
-    """What `_parse_any` gives, several times faster; None unless every line is regular."""
+def _parse_regular(chunk: bytes) -> tuple[bytes, np.ndarray] | None:
+    """Parses as `_parse_any` does, several times faster. None unless every line is regular."""
     if b"\r" in chunk:
         chunk = chunk.replace(b"\r\n", b"\n")
     skeleton = chunk.translate(None, _ORDINARY_BYTES)
@@ -138,6 +156,7 @@ def _parse_clean(chunk: bytes) -> tuple[bytes, np.ndarray] | None:
 
 
 def _parse_any(chunk: bytes) -> tuple[bytes, np.ndarray]:
+    """Returns the paths, one on each line, and the counts."""
     rows = [_parse_line(line) for line in chunk.decode().split("\n")[:-1]]
     names = "".join(f"{name}\n" for name, _ in rows if name)
     return names.encode(), np.array([count for _, count in rows], np.int64)
@@ -163,3 +182,78 @@ def _unquote(field: str) -> str:
     if len(field) >= 2 and field[0] == field[-1] == '"':
         return field[1:-1].replace('""', '"')
     return field
+
+
+class Move(NamedTuple):
+    """Where a data folder was when its manifest was written, and where it is."""
+
+    old: str
+    new: str
+
+    def follow(self, path: str) -> str:
+        """Returns the present place of a path. One outside the folder stays as it is."""
+        inside = f"{path}/".startswith(f"{self.old}/")
+        return self.new + path[len(self.old) :] if inside else path
+
+
+def find_move(manifest: Path, written: Iterable[str]) -> Move | None:
+    """Returns the folder's move, as shown by the first of the manifest's clips that it holds.
+
+    Only the first few paths are tried, and then those of prepared audio, which may follow any
+    number of clips that were left in place. Refuses if other audio of the same names lies at both
+    places, and nothing tells which is meant.
+    """
+    # A manifest that is a link may have its audio beside either end.
+    folders = dict.fromkeys([str(manifest.parent.resolve()), str(manifest.resolve().parent)])
+    has_prepared = any(
+        os.path.isdir(f"{x}/{name}") for x in folders for name in (CONVERTED, SHARDS)
+    )
+    paths = iter(written)
+    later = filter(prepared_name, paths if has_prepared else ())
+    ambiguity = ""
+    for path in filter(os.path.isabs, chain(islice(paths, _PATHS_TRIED), later)):
+        for folder in folders:
+            for slash in re.finditer("/", path):
+                old, name = path[: slash.start()], path[slash.end() :]
+                own, status = locate(folder, name)
+                if status is None or os.path.isabs(name):
+                    continue
+                if os.path.realpath(f"{old}/") == folder:
+                    return None
+                if os.path.realpath(own) == os.path.realpath(path):
+                    continue
+                if _is_former_place(old, name, manifest):
+                    return Move(old, folder)
+                other = locate(f"{old}/", name)[0]
+                if not ambiguity and _differ(own, other):
+                    ambiguity = (
+                        f"{manifest} names {other}, but its own folder holds {own}, which differs. "
+                        f"If the folder was moved, write {folder} for {old} in the manifest. If "
+                        f"not, write {os.path.relpath(os.path.realpath(f'{old}/'), folder)} for "
+                        "it. Or move away the audio that is not meant."
+                    )
+    if ambiguity:
+        raise InputError(ambiguity)
+    return None
+
+
+def prepared_name(location: str) -> str | None:
+    """Returns a file's name within its data folder, if `w2v prepare` names its audio like this."""
+    match = _PREPARED.search(location)
+    return match[1] if match else None
+
+
+def _is_former_place(old: str, name: str, manifest: Path) -> bool:
+    """Whether the data folder was at `old`, which may instead hold other audio of these names."""
+    return (
+        prepared_name(name) == file_of(name)
+        or os.path.exists(f"{old}/{manifest.name}")
+        or locate(f"{old}/", name)[1] is None
+    )
+
+
+def _differ(one: str, other: str) -> bool:
+    try:
+        return not filecmp.cmp(file_of(one), file_of(other), shallow=False)
+    except OSError:
+        return False  # the check of the audio reports it

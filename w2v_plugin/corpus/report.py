@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -36,7 +36,7 @@ class Mistake(NamedTuple):
 
 @dataclass
 class Report:
-    """Errors stop every command. Of the warnings, those that are mistakes stop training."""
+    """The problems found. Errors stop every command, and mistakes stop training."""
 
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -44,6 +44,7 @@ class Report:
     mistakes: list[Mistake] = field(default_factory=list)
 
     def mistake(self, check: Check, text: str) -> None:
+        """Notes a warning that stops training unless its check is skipped."""
         self.warnings.append(text)
         self.mistakes.append(Mistake(check, text))
 
@@ -59,12 +60,26 @@ class Report:
         raise_together(self.errors)
 
 
+def describe_mistakes(mistakes: Sequence[Mistake], skipped: Collection[Check] = ()) -> list[str]:
+    """Returns an error for each mistake whose check is not skipped."""
+    left = [mistake for mistake in mistakes if mistake.check not in skipped]
+    setting = skip_checks_setting([mistake.check for mistake in left], skipped)
+    return [f"{mistake.text} To train on it as it is, add {setting}" for mistake in left]
+
+
+def skip_checks_setting(checks: Collection[Check], skipped: Collection[Check] = ()) -> str:
+    """Returns the setting that skips these checks, besides those that are skipped already."""
+    names = (check.value for check in Check if check in checks or check in skipped)
+    return f"task.skip_checks={','.join(names)}"
+
+
 def counted(number: int, noun: str) -> str:
+    """Returns such as "1 clip" or "2,000 clips"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(items: Iterable[str], total: int, most: int | None = EXAMPLES) -> str:
-    """The first of `total` items, and how many are not shown."""
+    """Returns the first of `total` items, and how many are not shown."""
     shown = list(islice(items, most))
     rest = total - len(shown)
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")

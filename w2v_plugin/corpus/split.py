@@ -1,31 +1,170 @@
-"""The one reader of a data folder, behind training and every command."""
+"""A split of a data folder: its clips and their labels, as training and every command read them.
+
+`load_split` reads and checks one. Several are read as one through `join`. A split's `fingerprint`
+and `identity` tell a later run whether it has the same data; checkpoints store both, so neither
+may change between releases.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import logging
+import math
+import re
 import zlib
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 
 from w2v_plugin.audio.decoders import AudioError
 from w2v_plugin.audio.excerpt import hash_excerpt
 from w2v_plugin.audio.reading import decode_audio, fit, resampled_length
-from w2v_plugin.corpus.agreement import check_pairing, check_symbols
-from w2v_plugin.corpus.headers import read_headers
-from w2v_plugin.corpus.identity import Identity, choose_sample
+from w2v_plugin.corpus.header_cache import read_headers
+from w2v_plugin.corpus.label_checks import check_label_order, check_pairing, check_symbols
 from w2v_plugin.corpus.manifest import UNCOUNTED, Manifest
 from w2v_plugin.corpus.report import Report, counted, listed
-from w2v_plugin.corpus.speaking_rate import check_label_order
-from w2v_plugin.errors import MAX_CLIP_SECONDS, InputError
+from w2v_plugin.errors import InputError
 from w2v_plugin.text.labels import Labels
 from w2v_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
+ROLES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "development"), "valid"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
 _ROUNDING = 1  # samples by which two resamplers may disagree about a clip's length
+_SAMPLED = 256  # clips of an `Identity`
+_FEW_CLIPS, _FEW_SHARE = 5, 0.1  # whichever is more may change in an edit
+
+
+def load_split(
+    data: str | Path,
+    split: str,
+    labels: str,
+    vocabulary: Vocabulary | None,
+    sample_rate: int = 16000,
+    label_dir: str | Path | None = None,
+) -> Split:
+    """Reads `<split>.tsv` and `<split>.<labels>`, or raises an `InputError` listing what is wrong.
+
+    Without a vocabulary the labels are neither checked nor encoded.
+    """
+    report = Report()
+    *_, result = inspect_split(data, split, labels, vocabulary, sample_rate, report, label_dir)
+    report.raise_errors()
+    assert result is not None
+    return result
+
+
+def load_held_out(
+    data: str | Path,
+    name: str,
+    labels: str,
+    vocabulary: Vocabulary | None,
+    sample_rate: int = 16000,
+    label_dir: str | Path | None = None,
+) -> Split:
+    """Reads a split that is only scored. A clip with a bad header goes to `unreadable`."""
+    report = Report()
+    *_, split = inspect_split(data, name, labels, vocabulary, sample_rate, report, label_dir)
+    if split is not None:
+        for clip in np.flatnonzero(split.samples == 0).tolist():
+            named = f"{split.where(clip)}: "
+            if fault := next((x for x in report.errors if x.startswith(named)), None):
+                report.errors.remove(fault)
+                split.unreadable[clip] = fault
+    report.raise_errors()
+    assert split is not None
+    return split
+
+
+def load_clips(data: Path, split: str, sample_rate: int) -> Clips:
+    """Reads a split's audio, without its labels."""
+    report = Report()
+    clips = measure_clips(Manifest(_manifest_file(data, split), report), sample_rate, report)
+    report.raise_errors()
+    return clips
+
+
+def inspect_split(
+    data: str | Path,
+    split: str,
+    labels: str,
+    vocabulary: Vocabulary | None,
+    sample_rate: int,
+    report: Report,
+    label_dir: str | Path | None = None,
+) -> tuple[Clips | None, Labels | None, Split | None]:
+    """Returns as much of the split as can be read; what is wrong goes to the report."""
+    path = _manifest_file(Path(data), split)
+    manifest = text = None
+    with report.collecting():
+        manifest = Manifest(path, report)
+    with report.collecting():
+        text = Labels(_label_file(Path(label_dir or data), split, labels), vocabulary)
+    paired = manifest is not None and text is not None and check_pairing(manifest, text, report)
+    if text is not None and vocabulary is not None:
+        check_symbols(text, vocabulary, report)
+    if manifest is None:
+        return None, text, None
+    clips = measure_clips(manifest, sample_rate, report)
+    if text is None or not paired:
+        return clips, text, None
+    check_label_order(manifest, clips.samples, text, report)
+    return clips, text, Split(split, clips, text, report)
+
+
+def _manifest_file(data: Path, split: str) -> Path:
+    path = data / f"{split}.tsv"
+    if not path.exists():
+        found = ", ".join(find_splits(data)) or "none"
+        raise InputError(
+            f"{path}: there is no split {split!r}. Splits found: {found}. Name one of them "
+            "(in training, with dataset.train_subset or dataset.valid_subset)."
+        )
+    return path
+
+
+def _label_file(data: Path, split: str, labels: str) -> Path:
+    path = data / f"{split}.{labels}"
+    if not path.exists():
+        others = [p.suffix[1:] for p in path.parent.iterdir() if p.stem == path.stem]
+        found = ", ".join(sorted(set(others) - {"tsv"})) or "none"
+        raise InputError(
+            f"{path}: no such label file. Kinds of labels found for this split: {found}. "
+            "Name one of them (task.labels, or --labels), or run `w2v prepare`."
+        )
+    return path
+
+
+def measure_clips(manifest: Manifest, sample_rate: int, report: Report) -> Clips:
+    """Takes each clip's length from its header, and warns where the manifest's count differs."""
+    clips = Clips(manifest, np.zeros(len(manifest), np.int64), sample_rate)
+    rows = np.flatnonzero(manifest.counts >= UNCOUNTED)
+    headers = read_headers(manifest, rows, report)
+    rows, headers = rows[headers["samples"] > 0], headers[headers["samples"] > 0]
+    native, rates = headers["samples"], headers["rate"].astype(np.int64)
+    clips.samples[rows] = resampled_length(native, rates, sample_rate)
+    layouts, tally = np.unique(rates << 32 | headers["channels"], return_counts=True)
+    clips.layouts = {divmod(int(k), 1 << 32): int(n) for k, n in zip(layouts, tally, strict=True)}
+    written = manifest.counts[rows]
+    agree = (written == native) | (abs(written - clips.samples[rows]) <= _ROUNDING)
+    if len(stale := rows[~agree & (written != UNCOUNTED)]):
+        places = listed(map(manifest.where, stale), len(stale), report.examples)
+        report.warnings.append(
+            f"The sample count of {counted(len(stale), 'clip')} differs from the audio's header, "
+            f"which is used instead: {places}. If the audio was cut, check its transcript."
+        )
+    return clips
 
 
 class Clips:
@@ -36,7 +175,7 @@ class Clips:
         self.layouts: dict[tuple[int, int], int] = {}  # clips by rate and channels, where read
 
     def decode(self, row: int) -> tuple[np.ndarray, str | None]:
-        """The clip, and a warning about it if there is one."""
+        """Returns the clip, and a warning about it if there is one."""
         where = self.manifest.where
         try:
             audio, remark = decode_audio(self.manifest.location(row), self.sample_rate)
@@ -46,8 +185,8 @@ class Clips:
         if abs(len(audio) - expected) > _ROUNDING:
             raise InputError(
                 f"{where(row)}: has {len(audio):,} samples at {self.sample_rate} Hz, not the "
-                f"expected {expected:,}. The file changed, or the manifest's count is wrong and "
-                "headers were not checked. Run again with the header check on."
+                f"expected {expected:,}. The file changed while in use, or its header is wrong. "
+                "Run the command again, or else write the file anew."
             )
         return fit(audio, expected), remark and f"{where(row)}: {remark}"
 
@@ -74,7 +213,7 @@ class Split:
         """What the data is, without its names. A lost clip has the length that is listed."""
         lengths = np.where(self.samples > 0, self.samples, self._clips.manifest.counts.clip(0))
         sample = [
-            [key, zlib.crc32(" ".join(self.symbols(row)).encode()), self._probe(row)]
+            [key, zlib.crc32(" ".join(self.symbols(row)).encode()), self._sound_hash(row)]
             for row, key in choose_sample(lengths, self.label_counts)
         ]
         return {"digest": self._digest(b"", lengths), "clips": len(self), "sample": sample}
@@ -84,7 +223,7 @@ class Split:
         """A digest of what a score rests on: the identity, and the clips known to be unreadable."""
         return self._digest(repr((self.identity, sorted(self.unreadable))).encode(), self.samples)
 
-    def _probe(self, row: int) -> int:
+    def _sound_hash(self, row: int) -> int:
         """Returns a positive hash of the clip's sound, or 0 if it cannot be read."""
         samples = int(self.samples[row])
         return hash_excerpt(self.location(row), samples) if samples else 0
@@ -100,15 +239,15 @@ class Split:
         return len(self.samples)
 
     def labels(self, index: int) -> np.ndarray:
-        """The clip's label ids; symbols that the vocabulary lacks are <unk>."""
+        """Returns the clip's label ids; symbols that the vocabulary lacks are <unk>."""
         return self._labels.ids(self._row(index))
 
     def symbols(self, index: int) -> list[str]:
-        """The clip's label line, unknown symbols included."""
+        """Returns the clip's label line, unknown symbols included."""
         return self._labels.symbols(self._row(index))
 
     def audio(self, index: int) -> np.ndarray:
-        """Exactly `samples[index]` mono float32 samples. Safe to call from several threads."""
+        """Returns exactly `samples[index]` mono float32 samples. Any thread may call it."""
         row = self._row(index)
         audio, warning = self._clips.decode(row)
         if warning and row not in self._warned:
@@ -117,7 +256,7 @@ class Split:
         return audio
 
     def audio_or_silence(self, index: int) -> np.ndarray:
-        """Keeps a batch's layout when a clip fails. The caller must then consult `unreadable`."""
+        """Returns the audio, or silence if it fails. The caller must then consult `unreadable`."""
         if index not in self.unreadable:
             try:
                 return self.audio(index)
@@ -129,15 +268,122 @@ class Split:
         return self._clips.manifest.location(self._row(index))
 
     def where(self, index: int) -> str:
-        """The clip as messages name it: "train.tsv:12 (a.wav)"."""
+        """Returns the clip as messages name it: "train.tsv:12 (a.wav)"."""
         return self._clips.manifest.where(self._row(index))
 
     def _row(self, index: int) -> int:
         return range(len(self))[index]
 
 
+class JoinedSplits:
+    """Several splits read as one, in which each clip keeps the name of its own split and line.
+
+    The splits must have been read with one vocabulary and one sample rate.
+    """
+
+    def __init__(self, splits: Sequence[Split]) -> None:
+        self.splits = list(splits)
+        self.bounds = list(accumulate(map(len, splits), initial=0))
+        self.name = ",".join(split.name for split in splits)
+        self.sample_rate = splits[0].sample_rate
+        self.samples = np.concatenate([split.samples for split in splits])
+        self.label_counts = np.concatenate([split.label_counts for split in splits])
+        self.repeats = np.concatenate([split.repeats for split in splits])
+        fingerprints = "".join(split.fingerprint for split in splits)
+        self.fingerprint = hashlib.sha256(fingerprints.encode()).hexdigest()[:32]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def labels(self, index: int) -> np.ndarray:
+        source, own = source_of(self, index)
+        return source.labels(own)
+
+    def symbols(self, index: int) -> list[str]:
+        source, own = source_of(self, index)
+        return source.symbols(own)
+
+    def audio_or_silence(self, index: int) -> np.ndarray:
+        source, own = source_of(self, index)
+        return source.audio_or_silence(own)
+
+    def where(self, index: int) -> str:
+        source, own = source_of(self, index)
+        return source.where(own)
+
+
+AnySplit = Split | JoinedSplits
+
+
+def join(splits: Sequence[Split]) -> AnySplit:
+    """Returns the splits as one. A single split stays itself, and so keeps its fingerprint."""
+    return splits[0] if len(splits) == 1 else JoinedSplits(splits)
+
+
+def parts_of(split: AnySplit) -> list[tuple[Split, slice]]:
+    """Returns each split of the data folder that is in this one, and where its clips lie."""
+    if isinstance(split, Split):
+        return [(split, slice(0, len(split)))]
+    return list(zip(split.splits, (slice(*pair) for pair in pairwise(split.bounds)), strict=True))
+
+
+def source_of(split: AnySplit, index: int) -> tuple[Split, int]:
+    """Returns the split of the data folder that a clip comes from, and its index there."""
+    if isinstance(split, Split):
+        return split, index
+    part = bisect_right(split.bounds, index) - 1
+    return split.splits[part], index - split.bounds[part]
+
+
+class Identity(TypedDict):
+    """What a checkpoint records of a split."""
+
+    digest: str  # of all the labels and lengths
+    clips: int
+    sample: list[list[int]]  # a clip's key, its text's hash, and its audio's or 0 if that is lost
+
+
+class Likeness(IntEnum):
+    OTHER = 0
+    EDITED = 1  # a few clips were mended, corrected, added or deleted
+    SAME = 2
+
+
+def choose_sample(lengths: np.ndarray, label_counts: np.ndarray) -> list[tuple[int, int]]:
+    """Returns an identity's rows and their keys: the lowest hashes, so others may come and go."""
+    keys = lengths.astype(np.uint64) << np.uint64(20) ^ label_counts.astype(np.uint64)
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's
+        keys = (keys ^ keys >> np.uint64(30)) * np.uint64(factor)
+    keys >>= np.uint64(32)
+    return [(row, int(keys[row])) for row in np.argsort(keys, kind="stable")[:_SAMPLED].tolist()]
+
+
+def compare_identities(old: Sequence[Identity], new: Sequence[Identity]) -> Likeness:
+    """Tells whether two sets of splits are one corpus, whatever their names and their damage."""
+    both = [*old, *new]
+    # Up to this key, every split's sample has all of its clips.
+    bound = min((x["sample"][-1][0] for x in both if x["clips"] > _SAMPLED), default=math.inf)
+    lost = {(key, text) for x in both for key, text, sound in x["sample"] if not sound}
+    then, now = (
+        Counter(
+            (key, text, 0 if (key, text) in lost else sound)
+            for split in side
+            for key, text, sound in split["sample"]
+            if key <= bound
+        )
+        for side in (old, new)
+    )
+    if then == now and sorted(x["digest"] for x in old) == sorted(x["digest"] for x in new):
+        return Likeness.SAME
+    fewer, more = sorted(sum(x["clips"] for x in side) for side in (old, new))
+    kept = (then & now).total() / max(then.total(), now.total())
+    changed = max(round(more * (1 - kept)), more - fewer)
+    is_few = changed <= max(_FEW_CLIPS, _FEW_SHARE * more) and 2 * changed <= more
+    return Likeness.EDITED if is_few else Likeness.OTHER
+
+
 def find_splits(data: str | Path) -> list[str]:
-    """The names of the folder's manifests."""
+    """Returns the names of the folder's splits."""
     data = Path(data)
     if not data.is_dir():
         cause = "is a file" if data.exists() else "does not exist"
@@ -145,111 +391,27 @@ def find_splits(data: str | Path) -> list[str]:
     return sorted(path.stem for path in data.glob("*.tsv") if not path.name.startswith("."))
 
 
-def load_split(
-    data: str | Path,
-    split: str,
-    labels: str,
-    vocabulary: Vocabulary | None,
-    sample_rate: int = 16000,
-    check_headers: bool = True,
-    label_dir: str | Path | None = None,
-) -> Split:
-    """Reads `<split>.tsv` and `<split>.<labels>`, or raises an `InputError` listing what is wrong.
-
-    Without a vocabulary the labels are neither checked nor encoded. Without `check_headers` the
-    manifest's counts are trusted, and a wrong one is an error when its clip is read.
-    """
-    report = Report()
-    *_, result = inspect_split(
-        Path(data), split, labels, vocabulary, sample_rate, check_headers, report, label_dir
-    )
-    report.raise_errors()
-    assert result is not None
-    return result
+def split_names(key: str, value: str) -> list[str]:
+    """Returns the names in an option's list of splits. `key` is the option, for messages."""
+    names = [name.strip() for name in value.split(",")]
+    if not all(names):
+        raise InputError(f"{key}={value} has an empty name. Put one comma between two splits.")
+    for name in names:
+        if names.count(name) > 1:
+            way_out = " To train more on it, set task.mix_weights." * key.endswith("train_subset")
+            raise InputError(f"{key}={value} names {name} twice. Name it once.{way_out}")
+    return names
 
 
-def inspect_split(
-    data: Path,
-    split: str,
-    labels: str,
-    vocabulary: Vocabulary | None,
-    sample_rate: int,
-    check_headers: bool,
-    report: Report,
-    label_dir: str | Path | None = None,
-) -> tuple[Clips | None, Labels | None, Split | None]:
-    """As much of the split as can be read; what is wrong goes to the report."""
-    path = _manifest_file(data, split)
-    manifest = text = None
-    with report.collecting():
-        manifest = Manifest(path, report)
-    with report.collecting():
-        text = Labels(_label_file(Path(label_dir or data), split, labels), vocabulary)
-    paired = manifest is not None and text is not None and check_pairing(manifest, text, report)
-    if text is not None and vocabulary is not None:
-        check_symbols(text, vocabulary, report)
-    if manifest is None:
-        return None, text, None
-    clips = _measure(manifest, sample_rate, check_headers, report)
-    if text is None or not paired:
-        return clips, text, None
-    check_label_order(manifest, clips.samples, text, report)
-    return clips, text, Split(split, clips, text, report)
+def role_of(split: str) -> str:
+    """Returns `train`, `valid`, `test`, or "" for a split of another kind."""
+    return ROLES.get(_role_and_subset(split)[0], "")
 
 
-def load_clips(data: Path, split: str, sample_rate: int) -> Clips:
-    """A split's audio, without its labels."""
-    report = Report()
-    clips = _measure(Manifest(_manifest_file(data, split), report), sample_rate, True, report)
-    report.raise_errors()
-    return clips
+def subset_of(split: str) -> str:
+    """Returns what follows the role: `clean` for `dev-clean`, `2` for `train2`."""
+    return _role_and_subset(split)[1]
 
 
-def _manifest_file(data: Path, split: str) -> Path:
-    path = data / f"{split}.tsv"
-    if not path.exists():
-        found = ", ".join(find_splits(data)) or "none"
-        raise InputError(
-            f"{path}: there is no split {split!r}. Splits found: {found}. Name one of them "
-            "(in training, with dataset.train_subset or dataset.valid_subset)."
-        )
-    return path
-
-
-def _label_file(data: Path, split: str, labels: str) -> Path:
-    path = data / f"{split}.{labels}"
-    if not path.exists():
-        others = [p.suffix[1:] for p in path.parent.iterdir() if p.stem == path.stem]
-        found = ", ".join(sorted(set(others) - {"tsv"})) or "none"
-        raise InputError(
-            f"{path}: no such label file. Kinds of labels found for this split: {found}. "
-            "Name one of them (task.labels, or --labels), or run `w2v prepare`."
-        )
-    return path
-
-
-def _measure(manifest: Manifest, sample_rate: int, check_headers: bool, report: Report) -> Clips:
-    """Takes each clip's length from its header, or else from a believable count."""
-    counts = manifest.counts
-    clips = Clips(manifest, np.maximum(counts, 0), sample_rate)
-    doubtful = (counts == UNCOUNTED) | (counts > MAX_CLIP_SECONDS * sample_rate)
-    rows = np.flatnonzero(counts >= UNCOUNTED if check_headers else doubtful)
-    if not len(rows):
-        return clips
-    headers = read_headers(manifest, rows, report)
-    clips.samples[rows] = 0
-    rows, headers = rows[headers["samples"] > 0], headers[headers["samples"] > 0]
-    native, rates = headers["samples"], headers["rate"].astype(np.int64)
-    clips.samples[rows] = resampled_length(native, rates, sample_rate)
-    layouts, tally = np.unique(rates << 32 | headers["channels"], return_counts=True)
-    clips.layouts = {divmod(int(k), 1 << 32): int(n) for k, n in zip(layouts, tally, strict=True)}
-    written = counts[rows]
-    agree = (written == native) | (abs(written - clips.samples[rows]) <= _ROUNDING)
-    stale = rows[~agree & (written != UNCOUNTED)]
-    if len(stale):
-        places = listed(map(manifest.where, stale), len(stale), report.examples)
-        report.warnings.append(
-            f"The sample count of {counted(len(stale), 'clip')} differs from the audio's header, "
-            f"which is used instead: {places}. If the audio was cut, check its transcript."
-        )
-    return clips
+def _role_and_subset(split: str) -> list[str]:
+    return re.split(r"[_-]|(?=\d)|$", split.lower(), maxsplit=1)

@@ -14,18 +14,31 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.batching.augmentation import Augmentation, Take, samples_at
-from w2v_plugin.batching.batch import Batch, Place, Uncached, totals_of
-from w2v_plugin.batching.cache import FeatureCache, Key
-from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out, starts_of
-from w2v_plugin.batching.mixing import Mix, Mixer
+from w2v_plugin.batching.batch import (
+    Batch,
+    FeatureCache,
+    Key,
+    Place,
+    Uncached,
+    collate_audio,
+    collate_targets,
+    lay_out,
+    starts_of,
+    totals_of,
+)
 from w2v_plugin.batching.packing import Packing, Shape, concatenate, pack, pack_alone
-from w2v_plugin.batching.scored import ScoredSplit
 from w2v_plugin.batching.shapes import Hardware, plan_lone_shapes, plan_shapes, round_up
-from w2v_plugin.corpus.joined import AnySplit, parts_of, source_of
-from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out, within
+from w2v_plugin.corpus.selection import (
+    Mix,
+    Mixer,
+    Reason,
+    ScoredSplit,
+    left_out,
+    select_for_scoring,
+    select_for_training,
+)
+from w2v_plugin.corpus.split import AnySplit, source_of
 from w2v_plugin.encoders.spec import EncoderSpec
-from w2v_plugin.errors import InputError
-from w2v_plugin.host import load_ahead
 from w2v_plugin.nn.layout import PackedAudio
 
 _SPARE_STEPS = 4  # that are loaded beyond the next update
@@ -103,7 +116,7 @@ class Steps:
         return self.clips[np.concatenate([self.packing.clips_of(b) for b in batches[batches >= 0]])]
 
     def covered(self, steps: int, size: int) -> np.ndarray:
-        """How often each clip of the split comes in the first so many steps."""
+        """Returns how often each clip of the split comes in the first so many steps."""
         done = np.isin(np.arange(len(self.packing)), self.table[:steps])
         counts = np.diff(self.packing.row_bounds[self.packing.batch_bounds])
         clips = self.clips[self.packing.clips[np.repeat(done, counts)]]
@@ -120,15 +133,14 @@ class PackedSplit:
         self.name, self.split, self.batching, self.training = name, split, batching, training
         self.cache: FeatureCache | None = None  # if set, batches hold features and no samples
         self.frames = batching.encoder.frames(split.samples)
-        self.left_out = self._left_out(split.samples)  # of the loss
-        self.has_loss = np.ones(len(split), bool)
-        for clips in self.left_out.values():
-            self.has_loss[clips] = False
-        self.unheard: list[int] = []
-        if isinstance(split, ScoredSplit):
-            self._select_for_scoring(split)
+        if training:
+            selection = select_for_training(split, self._left_out(split.samples))
         else:
-            self._select_for_training()
+            assert isinstance(split, ScoredSplit)
+            selection = select_for_scoring(split, batching.encoder, batching.longest_fitting)
+        self.left_out, self.has_loss = selection.left_out, selection.has_loss
+        self.packed, self.unheard = selection.packed, selection.unheard
+        self._groups, self._wholes = selection.groups, selection.wholes
         self.is_lone = self.packed & (split.samples > batching.longest_shared)
         self.label_counts = split.label_counts * self.has_loss
         self.mixer = Mixer(split, self.packed, batching.mix)
@@ -142,33 +154,11 @@ class PackedSplit:
 
     def _left_out(self, samples: np.ndarray) -> dict[Reason, np.ndarray]:
         batching = self.batching
-        if not self.training:
-            return left_out(self.split, batching.encoder, None, None, samples)
         limits = batching.min_samples, batching.max_samples
         return left_out(self.split, batching.encoder, *limits, samples, batching.longest_fitting)
 
-    def _select_for_training(self) -> None:
-        self.packed = self.has_loss.copy()
-        for part, own in parts_of(self.split):
-            if not self.packed[own].any():
-                causes = " ".join(describe_left_out(part, within(self.left_out, own)))
-                raise InputError(f"The split {part.name!r} has no usable clip. {causes}")
-
-    def _select_for_scoring(self, split: ScoredSplit) -> None:
-        """Packs what gives a clip's text, and beside a clip's parts the whole, for its loss."""
-        large = split.in_parts & (split.samples > (self.batching.longest_fitting or np.inf))
-        self.has_loss &= ~(split.is_part | split.unreadable | large)
-        heard = (self.frames > 0) & ~split.unreadable
-        self.packed = self.has_loss | (heard & ~split.in_parts)
-        self.unheard = np.flatnonzero(~heard).tolist()
-        if not self.packed.any():
-            raise InputError(
-                f"No clip of {self.name} could be decoded, or is as long as a frame. Run "
-                "`w2v check --decode`."
-            )
-
     def _speeds_for(self, speed: float) -> np.ndarray:
-        """Each clip's speed when this one is drawn: 1 if it would be left out, or become lone."""
+        """Returns each clip's speed if this one is drawn: 1 if it would be left out or be lone."""
         speeds = np.full(len(self.split), speed)
         if speed != 1:
             samples = samples_at(self.split.samples, speed)
@@ -178,10 +168,11 @@ class PackedSplit:
         return speeds
 
     def frames_at(self, clips: np.ndarray, speeds: np.ndarray | float) -> np.ndarray:
+        """Returns the frames of these clips at these speeds."""
         return self.batching.encoder.frames(samples_at(self.split.samples[clips], speeds))
 
     def _plan_shared(self) -> list[Shape]:
-        """Shapes that hold every clip but the lone ones at every speed, priced on one epoch."""
+        """Plans shapes that hold all but the lone clips at every speed, priced on one epoch."""
         batching, model, shared = self.batching, self.batching.encoder, self.packed & ~self.is_lone
         if not shared.any():
             return []
@@ -210,7 +201,7 @@ class PackedSplit:
         return plan_lone_shapes(*sizes, batching.encoder, batching.max_shapes, batching.hardware)
 
     def _budget(self, sizes: np.ndarray) -> int:
-        """Frames a device. A small split is shared by all devices, not left on the first."""
+        """Returns a batch's frames: fewer for a small split, so that all devices share it."""
         batching = self.batching
         tokens = batching.share_tokens or batching.max_tokens
         most = max(tokens // batching.encoder.hop, int(sizes.max())) if tokens else 2**31
@@ -225,7 +216,7 @@ class PackedSplit:
     def steps(
         self, seed: int, shuffle: bool, counts: np.ndarray | None = None, speed: float | None = None
     ) -> Steps:
-        """Each clip as often as `counts` says, or else every usable one once.
+        """Packs an epoch: each clip as often as `counts` says, or else every usable one once.
 
         Unless a speed is given, each use of a clip draws its own.
         """
@@ -255,10 +246,7 @@ class PackedSplit:
     def _pack(self, clips: np.ndarray, frames: np.ndarray, seed: int) -> tuple[Packing, np.ndarray]:
         """Returns the batches, and for each the rank that must take it, or -1 if any may."""
         batching, gap, lone = self.batching, self.batching.encoder.gap, self.is_lone[clips]
-        groups = np.zeros(len(clips), int)
-        if isinstance(self.split, ScoredSplit):
-            groups = self.split.groups[clips]
-        packings, ranks = [], []
+        groups, packings, ranks = self._groups[clips], [], []
         for turn, group in enumerate(np.union1d(groups, [0])):
             shared, alone = (np.flatnonzero((groups == group) & x) for x in (~lone, lone))
             sizes = frames[shared], self.label_counts[clips[shared]]
@@ -270,48 +258,44 @@ class PackedSplit:
         return concatenate(self.shapes, packings), np.array(ranks, int)
 
     def _batch_bytes(self) -> int:
-        """The size of the largest usual batch, as samples or as features in fp32."""
+        """Returns the size of the largest usual batch, as samples or as features in fp32."""
         model = self.batching.encoder
         frames = max(shape.rows * shape.frames for shape in self.shared_shapes or self.lone_shapes)
         return 4 * frames * max(model.hop, model.stride * model.feature_dim)
 
     def steps_ahead(self, threads: int) -> int:
-        """How many steps to load ahead: a whole update and more, and one for each thread."""
+        """Returns the steps to load ahead: a whole update and more, and one for each thread."""
         wanted = self.batching.update_steps + _SPARE_STEPS
         return max(threads, min(wanted, _MOST_AHEAD // self._batch_bytes()))
 
     def bytes_loaded(self, threads: int = 0) -> int:
-        """The most that the running update's batches and those ahead of it take on a device."""
+        """Returns the most bytes that an update's batches and those ahead take on a device."""
         return (self.batching.update_steps + self.steps_ahead(threads) + 1) * self._batch_bytes()
 
     def by_speed(self) -> dict[float, np.ndarray]:
-        """For each speed, a mask of the clips that may come at it."""
+        """Returns for each speed a mask of the clips that may come at it."""
         speeds = sorted({1.0, *self.batching.augmentation.speeds})
         masks = {speed: self.packed & (self.speeds == speed).any(0) for speed in speeds}
         return {speed: mask for speed, mask in masks.items() if mask.any()}
 
     def key(self, clip: int, speed: float) -> Key:
-        """The same in every mix that has the clip, and in validation."""
+        """Returns a clip's key in the feature cache: the same in every mix, and in validation."""
         source, index = source_of(self.split, clip)
         return source.name, index, speed
 
-    def _whole(self, clip: int) -> int:
-        """The clip itself, or the one that it is a part of."""
-        return self.split.clip_of(clip) if isinstance(self.split, ScoredSplit) else clip
-
     def _fault(self, clip: int) -> str | None:
-        source, index = source_of(self.split, self._whole(clip))
+        source, index = source_of(self.split, self._wholes.get(clip, clip))
         return source.unreadable.get(index)
 
     def padding(self, steps: Steps) -> float:
-        """The share of an epoch's frames that belong to no clip."""
+        """Returns the share of an epoch's frames that belong to no clip."""
         packing = steps.packing
         sizes = np.array([shape.rows * shape.frames for shape in packing.shapes])
         batches = np.where(steps.table >= 0, steps.table, steps.table[:, :1])
         return float(1 - steps.frames.sum() / sizes[packing.batch_shapes[batches]].sum())
 
     def rows_of(self, steps: Steps, batches: np.ndarray) -> tuple[Shape, list[list[Take]]]:
-        """Some batches of one shape as a single one, and the clips of its rows. -1 is empty."""
+        """Joins batches of one shape, and returns the whole's shape and rows. -1 is empty."""
         shape: Shape = steps.packing[max(batches)][0]
         rows: list[list[Take]] = []
         for batch in batches:
@@ -321,6 +305,7 @@ class PackedSplit:
         return shape._replace(rows=len(rows)), rows
 
     def places(self, rows: list[list[Take]]) -> list[Place]:
+        """Returns where each clip of these rows lies."""
         places = []
         for row, takes in enumerate(rows):
             starts = starts_of([take.frames for take in takes], self.batching.encoder.gap)
@@ -330,7 +315,7 @@ class PackedSplit:
         return places
 
     def load(self, steps: Steps, step: int, threads: int = 0) -> Batch:
-        """`threads` read and collate the rows side by side."""
+        """Returns this process's batch of a step. `threads` read its rows side by side."""
         batching, split = self.batching, self.split
         batches = steps.table[step]
         if batching.rank is None:
@@ -366,7 +351,11 @@ class PackedSplit:
             split,
             totals_of(split, everyone[self.has_loss[everyone]]),
             () if step or batching.rank else self.unheard,
-            [(self._whole(x.clip), failed[x.clip]) for x in places if x.clip in failed],
+            [
+                (self._wholes.get(x.clip, x.clip), failed[x.clip])
+                for x in places
+                if x.clip in failed
+            ],
         )
 
     def _audio(self, take: Take) -> np.ndarray:
@@ -374,7 +363,7 @@ class PackedSplit:
         return self.batching.augmentation.apply(audio, self.split.sample_rate, take)
 
     def collate(self, rows: list[list[Take]], shape: Shape, threads: int = 0) -> PackedAudio:
-        """The audio of these clips."""
+        """Reads, augments and lays out the audio of these clips."""
 
         def some(rows: list[list[Take]]) -> PackedAudio:
             waves = [list(map(self._audio, row)) for row in rows]

@@ -1,4 +1,4 @@
-"""Finds clips that hold the same sound: links, copies, and the same samples in another file.
+"""Finds clips that hold the same sound: repeated lines, links, copies and conversions.
 
 Three ever dearer tests each see only the clips that the one before could not tell apart: the
 length, which is known already; an excerpt, as many corpora have clips of one length; and all the
@@ -8,8 +8,9 @@ samples. A copy that was resampled, trimmed or encoded with loss counts as anoth
 from __future__ import annotations
 
 import hashlib
+import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,13 @@ import numpy as np
 from w2v_plugin.audio.decoders import AudioError, open_recording
 from w2v_plugin.audio.excerpt import hash_excerpt
 from w2v_plugin.audio.locate import locate
-from w2v_plugin.corpus.header_cache import HeaderCache, file_key
-from w2v_plugin.corpus.headers import in_batches
+from w2v_plugin.corpus.header_cache import HeaderCache, file_key, in_batches
+from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.report import EXAMPLES, counted, listed
-from w2v_plugin.corpus.split import Split
+from w2v_plugin.corpus.split import Split, role_of
 
 _ENTRY = np.dtype([("key", "<u8"), ("excerpt", "<i8")])
+_IN_TWO_SPLITS = "Keep them in one split, if one is to score the other"
 
 
 def find_same_sound(
@@ -57,11 +59,33 @@ def find_same_sound(
         return []
     entries = np.concatenate(list(in_batches(read_excerpts, clips, "Comparing clips")))
     if cache:
-        cache.save(entries, complete=True)
+        cache.save(entries)
     groups = _on_several_sides(clips, entries["excerpt"].tolist(), sides)
     clips = np.array(sorted(clip for group in groups for clip in group), np.int64)
     batches = in_batches(read_whole, clips, "Decoding likely copies", largest=16)
     return _on_several_sides(clips, (digest for batch in batches for digest in batch), sides)
+
+
+def _on_several_sides(
+    clips: np.ndarray, hashes: Iterable[Hashable], sides: np.ndarray
+) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for clip, value in zip(clips.tolist(), hashes, strict=True):
+        if value:
+            groups[value].append(clip)
+    return [group for group in groups.values() if len(group) > 1 and len(set(sides[group])) > 1]
+
+
+def _hash_samples(location: str) -> bytes:
+    """Returns a hash of all the samples, or nothing if they cannot be decoded."""
+    try:
+        with open_recording(location) as recording:
+            digest = hashlib.sha256(b"%d %d" % (recording.rate, recording.channels))
+            for block in recording.blocks:
+                digest.update(block.tobytes())
+    except AudioError:
+        return b""
+    return digest.digest()
 
 
 def describe_shared_sound(
@@ -99,23 +123,34 @@ def describe_shared_sound(
     return warnings
 
 
-def _on_several_sides(
-    clips: np.ndarray, hashes: Iterable[Hashable], sides: np.ndarray
-) -> list[list[int]]:
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for clip, value in zip(clips.tolist(), hashes, strict=True):
-        if value:
-            groups[value].append(clip)
-    return [group for group in groups.values() if len(group) > 1 and len(set(sides[group])) > 1]
+def describe_repeated_clips(manifests: list[Manifest], compared: set[Manifest]) -> Iterator[str]:
+    """Yields warnings of paths that are listed twice, in one manifest or in two.
 
-
-def _hash_samples(location: str) -> bytes:
-    """Returns a hash of all the samples, or nothing if they cannot be decoded."""
-    try:
-        with open_recording(location) as recording:
-            digest = hashlib.sha256(b"%d %d" % (recording.rate, recording.channels))
-            for block in recording.blocks:
-                digest.update(block.tobytes())
-    except AudioError:
-        return b""
-    return digest.digest()
+    `describe_shared_sound` has named those that the `compared` ones share with training.
+    """
+    roles = {manifest: role_of(manifest.path.stem) for manifest in manifests}
+    earlier: list[tuple[Manifest, dict[str, int]]] = []
+    for manifest in manifests:
+        firsts: dict[str, int] = {}
+        earlier.append((manifest, firsts))
+        repeats: dict[Manifest, list[tuple[int, int]]] = {other: [] for other, _ in earlier}
+        for row, written in manifest.named_rows():
+            path = os.path.normpath(os.path.join(manifest.root, written))
+            for other, rows in earlier:
+                if path in rows:
+                    repeats[other].append((row, rows[path]))
+            firsts.setdefault(path, row)
+        for other, rows in earlier:
+            pairs, name, advice = repeats[other], other.path.name, _IN_TWO_SPLITS
+            nested = len(pairs) >= min(len(firsts), len(rows))
+            if other is manifest:
+                name, advice = "the same file", "Delete them, unless they are to weigh more"
+            elif nested and roles[manifest] == roles[other] != "":
+                continue  # one is a part of the other, as `train_a` is of `train`
+            one_trains = [roles[manifest], roles[other]].count("train") == 1
+            if pairs and not (one_trains and {manifest, other} <= compared):
+                places = (f"line {manifest.line(x)} (there {other.line(y)})" for x, y in pairs)
+                yield (
+                    f"{manifest.path.name} repeats {counted(len(pairs), 'clip')} of {name}: "
+                    f"{listed(places, len(pairs))}. {advice}."
+                )

@@ -1,31 +1,34 @@
-"""Everything that `w2v check` says about a data folder: its problems and its statistics."""
+"""Checks a whole data folder: its problems and statistics, as `w2v check` prints them.
+
+Reading a split checks that split. This module adds what depends on a split's role, or on several.
+"""
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.corpus.headers import in_batches
+from w2v_plugin.corpus.duplicates import describe_repeated_clips, describe_shared_sound
+from w2v_plugin.corpus.header_cache import in_batches
 from w2v_plugin.corpus.manifest import Manifest
-from w2v_plugin.corpus.mistakes import describe_mistakes, training_mistakes
-from w2v_plugin.corpus.names import role_of, subset_of
-from w2v_plugin.corpus.report import Check, Report, counted, listed
-from w2v_plugin.corpus.same_sound import describe_shared_sound
+from w2v_plugin.corpus.report import Check, Mistake, Report, counted, describe_mistakes, listed
 from w2v_plugin.corpus.selection import describe_excess, describe_left_out, describe_long, left_out
-from w2v_plugin.corpus.split import Clips, Split, find_splits, inspect_split
+from w2v_plugin.corpus.split import Clips, Split, find_splits, inspect_split, role_of, subset_of
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.files import quoted, tidy
 from w2v_plugin.text.labels import scan_dictionary
-from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary
 
 SAMPLE_RATE = 16000  # of every published model, as are the frames of `Architecture()`
-_NAMES_AT_ONCE = 10_000
-_SPLITS_SHARE = "Keep them in one split, if one is to score the other"
+# Unknown symbols are more than strays above this share of the labels, which is about one word in
+# twenty. A small split must also have so many of them, or so many different ones.
+_MANY_SHARE, _MANY_LABELS, _MANY_SYMBOLS = 0.01, 10, 5
+_FEWEST_CLIPS = 10
 
 
 @dataclass
@@ -36,19 +39,21 @@ class SplitSummary:
 
 
 @dataclass
-class Survey:
+class FolderCheck:
     report: Report
     splits: list[SplitSummary] = field(default_factory=list)
     alphabet: Counter[str] = field(default_factory=Counter)  # symbols in the label files
 
 
-def survey(data: Path, labels: str | None, splits: list[str] | None, decode: bool) -> Survey:
+def check_folder(
+    data: Path, labels: str | None, splits: list[str] | None, decode: bool
+) -> FolderCheck:
     """Checks these splits, or all, and carries on past every error."""
     names = list(dict.fromkeys(splits or find_splits(data)))
     if not names:
         raise InputError(f"{data} has no manifest such as train.tsv. `w2v prepare` writes them.")
     labels = labels or guess_labels(data)
-    result = Survey(Report(examples=None))
+    result = FolderCheck(Report(examples=None))
     report = result.report
     vocabulary = None
     with report.collecting():
@@ -59,9 +64,7 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
     training: list[Split] = []
     for name in names:
         with report.collecting():
-            clips, text, split = inspect_split(
-                data, name, labels, vocabulary, SAMPLE_RATE, True, report
-            )
+            clips, text, split = inspect_split(data, name, labels, vocabulary, SAMPLE_RATE, report)
             if text is not None:
                 result.alphabet.update(text.frequencies)
             if clips is None:
@@ -75,7 +78,7 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
                 reasons = left_out(split, Architecture(), None, None).items()
                 kept = {why: rows[readable[rows]] for why, rows in reasons if readable[rows].any()}
                 report.warnings += describe_left_out(split, kept, examples=None)
-                if _trains(clips.manifest):
+                if role_of(clips.manifest.path.stem) == "train":
                     training.append(split)
                     report.warnings += describe_long(split)
                     if error := describe_excess(split, kept):
@@ -85,7 +88,7 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
     for split in loaded.values():
         if split not in training:
             _note_shared_sound(data, training, split, report)
-    _note_repeated_clips(manifests, set(loaded), report)
+    report.warnings += describe_repeated_clips(manifests, set(loaded))
     if vocabulary is not None:
         report.mistakes += training_mistakes(training, vocabulary)
     raised = dict.fromkeys(mistake.text for mistake in report.mistakes)
@@ -96,12 +99,39 @@ def survey(data: Path, labels: str | None, splits: list[str] | None, decode: boo
 
 
 def guess_labels(data: Path) -> str:
+    """Returns the kind of labels to read: `ltr`, or else that of the only dictionary."""
     kinds = sorted(path.name[len("dict.") : -len(".txt")] for path in data.glob("dict.*.txt"))
     if not kinds or "ltr" in kinds:
         return "ltr"
     if len(kinds) > 1:
         raise InputError(f"{data} has dictionaries for {', '.join(kinds)}. Choose with --labels.")
     return kinds[0]
+
+
+def training_mistakes(splits: Sequence[Split], vocabulary: Vocabulary) -> Iterator[Mistake]:
+    """Yields what is wrong only in training. A held-out split may well have unseen symbols."""
+    known = set(map(tidy, vocabulary.symbols))
+    for split in splits:
+        unknown = {x: n for x, n in split.frequencies.most_common() if x not in known}
+        labels = sum(unknown.values())
+        share = labels / max(1, split.frequencies.total())
+        if share > _MANY_SHARE and (labels >= _MANY_LABELS or len(unknown) >= _MANY_SYMBOLS):
+            yield Mistake(
+                Check.DICTIONARY,
+                f"{split.name}.{split.label_kind}: the dictionary lacks {share:.1%} of the labels, "
+                f"so the model would learn to write {UNKNOWN} for "
+                f"{listed(map(quoted, unknown), len(unknown), 20)}. Add them to the dictionary, "
+                "or correct the labels.",
+            )
+    # The splits count together, as one of them may hold only noise.
+    empty, clips = sum(int((x.label_counts == 0).sum()) for x in splits), sum(map(len, splits))
+    if empty >= _FEWEST_CLIPS and 2 * empty > clips:
+        yield Mistake(
+            Check.EMPTY_LABELS,
+            f"{empty:,} of the {counted(clips, 'clip')} of {', '.join(x.name for x in splits)} "
+            "have an empty transcript, so the model would learn to write nothing. Write their "
+            "labels, or delete these clips.",
+        )
 
 
 def _decode_all(clips: Clips, report: Report) -> None:
@@ -133,54 +163,3 @@ def _note_shared_sound(data: Path, training: list[Split], split: Split, report: 
     else:
         others = [x for x in training if x not in partners]
         report.warnings += describe_shared_sound(data, others, [split], examples=None)
-
-
-def _note_repeated_clips(
-    manifests: list[Manifest], compared: set[Manifest], report: Report
-) -> None:
-    """Warns of clips that are listed twice, unless the comparison of sounds has named them."""
-    earlier: list[tuple[Manifest, dict[str, int]]] = []
-    for manifest in manifests:
-        firsts: dict[str, int] = {}
-        earlier.append((manifest, firsts))
-        repeats: dict[Manifest, list[tuple[int, int]]] = {other: [] for other, _ in earlier}
-        for row, path in _paths(manifest):
-            for other, rows in earlier:
-                if path in rows:
-                    repeats[other].append((row, rows[path]))
-            firsts.setdefault(path, row)
-        for other, rows in earlier:
-            pairs, name, harm = repeats[other], other.path.name, _SPLITS_SHARE
-            if other is manifest:
-                name, harm = "the same file", "Delete them, unless they are to weigh more"
-            elif _go_together(manifest, other, len(pairs) >= min(len(firsts), len(rows))):
-                continue
-            named = {manifest, other} <= compared and _trains(manifest) != _trains(other)
-            if pairs and not named:
-                places = (f"line {manifest.line(x)} (there {other.line(y)})" for x, y in pairs)
-                report.warnings.append(
-                    f"{manifest.path.name} repeats {counted(len(pairs), 'clip')} of {name}: "
-                    f"{listed(places, len(pairs))}. {harm}."
-                )
-
-
-def _go_together(one: Manifest, other: Manifest, nested: bool) -> bool:
-    """Whether one split is a part of the other and has its role, as `train_a` is of `train`."""
-    return nested and _role(one) == _role(other) != ""
-
-
-def _trains(manifest: Manifest) -> bool:
-    return _role(manifest) == "train"
-
-
-def _role(manifest: Manifest) -> str:
-    return role_of(manifest.path.stem)
-
-
-def _paths(manifest: Manifest) -> Iterator[tuple[int, str]]:
-    """Yields each clip's row and path."""
-    for start in range(0, len(manifest), _NAMES_AT_ONCE):
-        names = manifest.names(start, min(start + _NAMES_AT_ONCE, len(manifest)))
-        for row, name in enumerate(names, start):
-            if name:
-                yield row, os.path.normpath(os.path.join(manifest.root, name))

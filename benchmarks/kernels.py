@@ -12,7 +12,7 @@ from benchmarks import processes, speech
 from benchmarks.bench import Bench
 from benchmarks.summary import Report, table
 from w2v_plugin.backends import flex
-from w2v_plugin.batching.collate import lay_out
+from w2v_plugin.batching.batch import lay_out
 from w2v_plugin.batching.packing import pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
 from w2v_plugin.doctor.timing import clip_lengths

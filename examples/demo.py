@@ -128,7 +128,7 @@ def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> S
     """Transcribes the validation clips. Returns None for a model that writes no text."""
     from w2v_plugin.checkpoints import load_checkpoint
     from w2v_plugin.checkpoints.seen import training_labels
-    from w2v_plugin.corpus.held_out import load_held_out
+    from w2v_plugin.corpus.split import load_held_out
     from w2v_plugin.decode.evaluation import evaluate
     from w2v_plugin.decode.recognizer import Recognizer
     from w2v_plugin.decode.scoring import find_overlaps

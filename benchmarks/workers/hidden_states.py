@@ -11,7 +11,7 @@ from transformers import AutoFeatureExtractor, AutoModel
 
 from benchmarks.speech import RATE
 from w2v_plugin.backends import Backend, open_backend
-from w2v_plugin.batching.collate import collate_audio
+from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.batching.batches import Batching, PackedSplit
 from w2v_plugin.batching.epochs import Epochs
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.text.labels import read_dictionary

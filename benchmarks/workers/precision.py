@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from w2v_plugin.backends import open_backend
-from w2v_plugin.batching.collate import collate_audio
+from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network

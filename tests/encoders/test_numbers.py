@@ -12,7 +12,7 @@ from tests.support import speak
 from w2v_plugin import load_model
 from w2v_plugin.backends import backend_of, cpu
 from w2v_plugin.backends.biases import BandBias, GatedBias
-from w2v_plugin.batching.collate import collate_audio
+from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network

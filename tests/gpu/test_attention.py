@@ -13,7 +13,7 @@ from w2v_plugin.backends import flex, kernels_for
 from w2v_plugin.backends.biases import BandBias, GatedBias
 from w2v_plugin.backends.cuda import CudaKernels
 from w2v_plugin.backends.kernels import Kernels
-from w2v_plugin.batching.collate import collate_audio, lay_out
+from w2v_plugin.batching.batch import collate_audio, lay_out
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import Hardware, computed_blocks, plan_shapes
 from w2v_plugin.encoders.network import CtcNetwork

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tests.support import speak, tiny_architecture
 from w2v_plugin.backends import backend_of
-from w2v_plugin.batching.collate import collate_audio, collate_targets, standardise
+from w2v_plugin.batching.batch import collate_audio, collate_targets, standardise
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint
 from w2v_plugin.checkpoints.network import build_network

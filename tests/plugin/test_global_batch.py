@@ -19,7 +19,7 @@ from tests.gpu.test_auto import clocked
 from tests.plugin.helpers import column, distance
 from tests.plugin.test_resume import KEEP_EACH, stopped_copy
 from tests.support import BIN, ROOT, execute, write_corpus
-from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.plugin import global_batch

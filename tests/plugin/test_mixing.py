@@ -15,7 +15,7 @@ from tests.plugin.helpers import ALL_RANDOMNESS, NO_RANDOMNESS, column, distance
 from tests.plugin.test_endings import cut_short
 from tests.plugin.test_resume import KEEP_EACH, run_in, stopped_copy
 from tests.support import train
-from w2v_plugin.batching.mixing import Mix
+from w2v_plugin.corpus.selection import Mix
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.overrides import quote_commas
 from w2v_plugin.plugin.subsets import mix_of

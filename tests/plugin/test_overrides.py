@@ -99,6 +99,6 @@ def test_a_cache_of_zero_holds_nothing(corpus, pretrained, tmp_path):
 
 
 def announce_cache():
-    from w2v_plugin.batching.cache import FeatureCache
+    from w2v_plugin.batching.batch import FeatureCache
 
     FeatureCache.get = lambda *_: print("the cache was asked", flush=True)

@@ -10,9 +10,7 @@ import soundfile
 
 from tests.support import write_corpus, write_split
 from w2v_plugin.checkpoints.judge import Judge, judge_of
-from w2v_plugin.corpus.held_out import load_held_out
-from w2v_plugin.corpus.identity import Likeness, choose_sample, compare
-from w2v_plugin.corpus.joined import join
+from w2v_plugin.corpus.split import Likeness, choose_sample, compare_identities, join, load_held_out
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.run_data import RunData
 
@@ -165,4 +163,6 @@ def test_a_large_corpus_is_judged_by_a_sample(replaced, likeness):
         return {"digest": str(lengths.sum()), "clips": len(lengths), "sample": sample}
 
     lengths = np.random.default_rng(0).integers(16_000, 300_000, 10_000 + replaced)
-    assert compare([identity(lengths[:10_000])], [identity(lengths[replaced:])]) is likeness
+    assert (
+        compare_identities([identity(lengths[:10_000])], [identity(lengths[replaced:])]) is likeness
+    )

@@ -13,7 +13,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 
 if TYPE_CHECKING:
-    from w2v_plugin.corpus.survey import SplitSummary
+    from w2v_plugin.corpus.folder_check import SplitSummary
 
 _BIN_SECONDS = (1, 2, 5, 10, 15, 20, 30, 60)
 _BAR_WIDTH = 30
@@ -41,11 +41,11 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run_check(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
+    from w2v_plugin.corpus.folder_check import check_folder
     from w2v_plugin.corpus.report import counted
-    from w2v_plugin.corpus.survey import survey
 
-    result = survey(args.data, args.labels, args.split, args.decode)
+    result = check_folder(args.data, args.labels, args.split, args.decode)
     errors, warnings = result.report.errors, result.report.warnings
     sections = [
         [f"error: {error}" for error in errors] + [f"warning: {text}" for text in warnings],

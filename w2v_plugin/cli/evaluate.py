@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.seen import training_labels
-    from w2v_plugin.corpus.held_out import load_held_out
+    from w2v_plugin.corpus.split import load_held_out
     from w2v_plugin.decode.evaluation import evaluate
     from w2v_plugin.decode.scoring import find_overlaps
 

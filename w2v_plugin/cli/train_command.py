@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from w2v_plugin.corpus.names import split_names
+from w2v_plugin.corpus.split import split_names
+from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 
@@ -68,8 +69,8 @@ def write_command(
     overrides: Sequence[str],
 ) -> Command:
     from w2v_plugin.backends import best_present, open_backend
+    from w2v_plugin.corpus.folder_check import guess_labels
     from w2v_plugin.corpus.split import find_splits
-    from w2v_plugin.corpus.survey import guess_labels
 
     given = _parse(overrides, out)
     if device not in ("auto", *DEVICE_NAMES):
@@ -145,8 +146,8 @@ def _train_splits(overrides: Sequence[str]) -> list[str]:
 
 
 def _hours(data: Path, split: str) -> float:
+    from w2v_plugin.corpus.folder_check import SAMPLE_RATE
     from w2v_plugin.corpus.split import load_clips
-    from w2v_plugin.corpus.survey import SAMPLE_RATE
 
     return max(int(load_clips(data, split, SAMPLE_RATE).samples.sum()), 1) / SAMPLE_RATE / 3600
 

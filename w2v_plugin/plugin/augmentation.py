@@ -6,8 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.batching.augmentation import Augmentation
-from w2v_plugin.batching.noise import read_noise
+from w2v_plugin.batching.augmentation import Augmentation, read_noise
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import items_of
 

@@ -22,10 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from omegaconf import OmegaConf, open_dict
 
-from w2v_plugin.batching.batches import Batching, PackedSplit
-from w2v_plugin.corpus.joined import AnySplit
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.report import counted
-from w2v_plugin.corpus.split import load_clips
+from w2v_plugin.corpus.split import AnySplit, load_clips
 from w2v_plugin.plugin.subsets import train_splits
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import OneDevice

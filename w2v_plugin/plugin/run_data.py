@@ -15,11 +15,8 @@ import numpy as np
 
 from w2v_plugin.checkpoints.judge import Judge, judge_of
 from w2v_plugin.checkpoints.record import corpora_of, updates_of
-from w2v_plugin.corpus.identity import Likeness, compare
-from w2v_plugin.corpus.joined import join
-from w2v_plugin.corpus.mistakes import way_past
-from w2v_plugin.corpus.report import Check
-from w2v_plugin.corpus.split import Split
+from w2v_plugin.corpus.report import Check, skip_checks_setting
+from w2v_plugin.corpus.split import Likeness, Split, compare_identities, join
 from w2v_plugin.errors import InputError
 
 _NEW_RUN = "choose another checkpoint.save_dir (--out)"
@@ -38,7 +35,7 @@ class RunData:
             "valid": {split.name: {**split.identity, "content": split.content} for split in valid},
         }
         self._names = ",".join(split.name for split in train)
-        self._way_past = way_past([Check.SAME_DATA], skipped)
+        self._way_past = skip_checks_setting([Check.SAME_DATA], skipped)
         self._resumed_at: int | None = None
         self._before: dict[str, Any] = {"train": [], "valid": {}}
         self._likeness = Likeness.SAME  # of the training data to the resumed checkpoint's
@@ -49,7 +46,7 @@ class RunData:
         extra, restarts = state["extra_state"], self._cfg.checkpoint.reset_optimizer
         if "data" in extra:
             self._before = extra["data"]
-            self._likeness = compare(self._before["train"], self._record["train"])
+            self._likeness = compare_identities(self._before["train"], self._record["train"])
         else:
             self._likeness = _compare_unrecorded(state, self._train, self._cfg.task.data)
         self._corpora = corpora_of(state)
@@ -103,7 +100,7 @@ class RunData:
         recorded, now = self._before["valid"], self._record["valid"][name]
         if recorded:
             candidates = [recorded[name]] if name in recorded else recorded.values()
-            return max(compare([then], [now]) for then in candidates)
+            return max(compare_identities([then], [now]) for then in candidates)
         # Older checkpoints know only the first split, by a fingerprint that any change alters.
         first, *followed = state["cfg"]["dataset"]["valid_subset"].split(",")
         if not _had_folder(state, self._cfg.task.data):

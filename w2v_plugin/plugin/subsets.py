@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from w2v_plugin.batching.mixing import Mix
-from w2v_plugin.corpus.names import split_names
 from w2v_plugin.corpus.report import counted
+from w2v_plugin.corpus.selection import Mix
+from w2v_plugin.corpus.split import split_names
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import items_of
 

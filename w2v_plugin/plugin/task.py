@@ -13,19 +13,17 @@ from fairseq.data import Dictionary
 from fairseq.tasks import FairseqTask, register_task
 from omegaconf import OmegaConf
 
-from w2v_plugin.batching.bad_clips import BadClips
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.batches import Batching, PackedSplit
+from w2v_plugin.batching.epochs import BadClips
+from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes
 from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
-from w2v_plugin.corpus.held_out import load_held_out
-from w2v_plugin.corpus.mistakes import describe_mistakes, training_mistakes, way_past
-from w2v_plugin.corpus.names import role_of
-from w2v_plugin.corpus.report import Check, Mistake, Report
-from w2v_plugin.corpus.same_sound import describe_shared_sound
-from w2v_plugin.corpus.split import Split, load_split
+from w2v_plugin.corpus.duplicates import describe_shared_sound
+from w2v_plugin.corpus.folder_check import training_mistakes
+from w2v_plugin.corpus.report import Check, Mistake, Report, describe_mistakes, skip_checks_setting
+from w2v_plugin.corpus.split import Split, load_held_out, load_split, role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.iterator import EpochIterator
 from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported, skipped_checks
@@ -99,7 +97,7 @@ class StaticAudioFinetuningTask(FairseqTask):
                 raise InputError(
                     f"{finding}, so it would hear audio on another scale than it knows. Set "
                     "task.normalize=null to follow the checkpoint. To keep your value, add "
-                    f"{way_past([Check.NORMALIZE], self.skipped_checks)}"
+                    f"{skip_checks_setting([Check.NORMALIZE], self.skipped_checks)}"
                 )
             logger.warning(finding)
         self.model_spec = replace(start, weights={}, normalize=normalize)

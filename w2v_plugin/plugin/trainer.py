@@ -13,14 +13,11 @@ from fairseq import metrics
 
 from w2v_plugin.batching.augmentation import Augmentation
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.batches import PackedSplit
-from w2v_plugin.batching.mixing import Mix
-from w2v_plugin.batching.scored import ScoredSplit
+from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.checkpoints.judge import judge_of
 from w2v_plugin.checkpoints.native import read_state, write_state
-from w2v_plugin.corpus.joined import AnySplit, join, parts_of
-from w2v_plugin.corpus.selection import Reason, describe_excess, within
-from w2v_plugin.corpus.split import Split
+from w2v_plugin.corpus.selection import Mix, Reason, ScoredSplit, describe_excess, left_out_of_part
+from w2v_plugin.corpus.split import AnySplit, Split, join, parts_of
 from w2v_plugin.decode.scoring import find_overlaps
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin import meters, state
@@ -185,7 +182,7 @@ class StaticTrainer:
             raise InputError(f"task.max_left_out={most:g} must be a share, from 0 to 1.")
         asked = [Reason.TOO_LONG, *[Reason.TOO_SHORT] * bool(data.batching.min_samples)]
         for part, own in parts_of(data.split):
-            if error := describe_excess(part, within(data.left_out, own), most, asked):
+            if error := describe_excess(part, left_out_of_part(data.left_out, own), most, asked):
                 raise InputError(error)
 
     def _check_best_metric(self, data: PackedSplit) -> None:

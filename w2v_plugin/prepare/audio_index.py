@@ -14,8 +14,8 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from w2v_plugin.audio.locate import is_audio
-from w2v_plugin.corpus.names import role_of
-from w2v_plugin.corpus.own_audio import CONVERTED
+from w2v_plugin.corpus.manifest import CONVERTED
+from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.report import option
 from w2v_plugin.prepare.splits import splits_of_folders

@@ -24,8 +24,7 @@ import soundfile
 from w2v_plugin.audio.decoders import file_of
 from w2v_plugin.audio.locate import is_audio
 from w2v_plugin.audio.reading import stream_audio
-from w2v_plugin.corpus.manifest import Manifest
-from w2v_plugin.corpus.own_audio import CONVERTED, SHARDS, prepared_name
+from w2v_plugin.corpus.manifest import CONVERTED, SHARDS, Manifest, prepared_name
 from w2v_plugin.corpus.report import Report
 from w2v_plugin.errors import UNPRINTABLE, InputError, printable
 from w2v_plugin.outputs import scratch

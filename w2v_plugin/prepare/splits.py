@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from w2v_plugin.audio.resampling import resampled_length
-from w2v_plugin.corpus.names import ROLES, role_of
-from w2v_plugin.corpus.same_sound import find_same_sound
+from w2v_plugin.corpus.duplicates import find_same_sound
+from w2v_plugin.corpus.split import ROLES, role_of
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.prepare import RATE, Clip, SplitOptions
 from w2v_plugin.prepare.report import Findings, count

@@ -19,11 +19,10 @@ import torch
 from torch import Tensor
 
 from w2v_plugin.batching.augmentation import Take
-from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.batches import PackedSplit
-from w2v_plugin.batching.cache import FeatureCache
+from w2v_plugin.batching.batch import Batch, FeatureCache
+from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.batching.packing import Shape
-from w2v_plugin.corpus.joined import parts_of
+from w2v_plugin.corpus.split import parts_of
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import load_ahead

@@ -13,7 +13,7 @@ import numpy as np
 
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import round_up
-from w2v_plugin.corpus.joined import AnySplit
+from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.ctc.packed import back_end
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.wav2vec2.config import Architecture

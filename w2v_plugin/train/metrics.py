@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from w2v_plugin.batching.batch import Batch, Totals
-from w2v_plugin.corpus.joined import AnySplit
 from w2v_plugin.corpus.report import listed
+from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.errors import InputError
 from w2v_plugin.train.parallel import OneDevice
 from w2v_plugin.train.step import Outcome

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from w2v_plugin.backends.base import type_name
-from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.batching.scored import ScoredSplit
+from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.batching.shapes import outlier_cost
-from w2v_plugin.corpus.joined import parts_of
 from w2v_plugin.corpus.report import counted, listed
-from w2v_plugin.corpus.selection import describe_left_out, within
+from w2v_plugin.corpus.selection import ScoredSplit, describe_left_out, left_out_of_part
+from w2v_plugin.corpus.split import parts_of
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.step import Step
 
@@ -81,7 +80,7 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
     if data.is_lone.any():
         show([_clips(data, data.is_lone, "over dataset.max_tokens, each in a batch of its own")])
     for part, own in parts_of(data.split):
-        for line in describe_left_out(part, within(data.left_out, own)):
+        for line in describe_left_out(part, left_out_of_part(data.left_out, own)):
             logger.warning(line)
     _show_memory(step, data, schedule.freeze_updates * frozen)
     limits = schedule.max_update, schedule.max_epoch * updates

@@ -25,8 +25,8 @@ from w2v_plugin.backends.kernel_checks import (
     warn_of_fallback,
 )
 from w2v_plugin.batching.augmentation import samples_at
-from w2v_plugin.batching.batches import PackedSplit
-from w2v_plugin.batching.collate import collate_audio, collate_targets, lay_out
+from w2v_plugin.batching.batch import collate_audio, collate_targets, lay_out
+from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import Layout, PackedAudio

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from w2v_plugin.backends.base import Program
-from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.epochs import Epochs
+from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.train import plan
 from w2v_plugin.train.compiling import Length, decide
 from w2v_plugin.train.features import Features

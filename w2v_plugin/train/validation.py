@@ -17,8 +17,8 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Program
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.scored import Part, ScoredSplit
-from w2v_plugin.corpus.headers import in_batches
+from w2v_plugin.corpus.header_cache import in_batches
+from w2v_plugin.corpus.selection import Part, ScoredSplit
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.decode.scoring import Overlap, character_errors, edit_errors, word_errors

@@ -12,7 +12,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from w2v_plugin.corpus.names import role_of
+from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, SourceOptions
 from w2v_plugin.prepare.audio_index import Folder, fits

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from w2v_plugin.audio.reading import read_header
-from w2v_plugin.corpus.names import role_of
+from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, Embedded
 from w2v_plugin.prepare.audio_index import Folder

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from w2v_plugin.corpus.names import role_of
-from w2v_plugin.corpus.own_audio import find_move
+from w2v_plugin.corpus.manifest import find_move
+from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip
 from w2v_plugin.prepare.audio_index import Folder

@@ -10,7 +10,7 @@ from tests.gpu.pretend import pretend_gpu
 from tests.plugin.test_faults import spoil
 from tests.support import tiny_architecture, write_corpus
 from w2v_plugin.backends import backend_of
-from w2v_plugin.backends.cuda.backend import Cuda
+from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.network import CtcNetwork

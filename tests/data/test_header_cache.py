@@ -16,9 +16,9 @@ import soundfile
 
 from tests.data.folders import NAMES, SAMPLES, assert_clean, tone
 from tests.support import ROOT
-from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.corpus import header_cache
 from w2v_plugin.corpus.header_cache import upgrade_header_cache
+from w2v_plugin.host import cache_folder
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tests.support import speak
 from w2v_plugin.backends import backend_of
-from w2v_plugin.backends.tuning import largest_error
+from w2v_plugin.backends.kernel_checks import largest_error
 from w2v_plugin.batching.batch import collate_audio, collate_targets
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import load_checkpoint

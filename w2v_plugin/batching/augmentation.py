@@ -19,7 +19,7 @@ from w2v_plugin.audio.folders import find_recordings
 from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.audio.resampling import fit
 from w2v_plugin.errors import InputError
-from w2v_plugin.threads import map_ahead
+from w2v_plugin.host import map_ahead
 
 MOST_NOISE_SECONDS = 3600  # 230 MB at 16 kHz
 _LEAST_SHARE = 10  # seconds of a recording

@@ -17,7 +17,7 @@ from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.packed_split import PackedSplit, Steps
 from w2v_plugin.corpus.split import AnySplit, source_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.threads import load_ahead
+from w2v_plugin.host import load_ahead
 
 logger = logging.getLogger(__name__)
 

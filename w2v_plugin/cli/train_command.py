@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from w2v_plugin.corpus.split import split_names
-from w2v_plugin.device_names import DEVICE_NAMES, recipe_name
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 

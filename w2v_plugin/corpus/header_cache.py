@@ -22,13 +22,12 @@ import numpy as np
 
 from w2v_plugin.audio.decoders import AudioError
 from w2v_plugin.audio.reading import check_length, read_header
-from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.report import Report, counted
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import cache_folder, map_ahead
 from w2v_plugin.outputs import replacing
 from w2v_plugin.progress import counting
-from w2v_plugin.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from w2v_plugin.backends import Backend, open_backends
-from w2v_plugin.backends.tuning import first_line
+from w2v_plugin.backends.kernel_checks import first_line
 from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import round_up

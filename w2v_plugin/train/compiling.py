@@ -19,9 +19,8 @@ from typing import NamedTuple
 import torch
 
 from w2v_plugin import __version__
-from w2v_plugin.backends.tuning import wanted_kernels
+from w2v_plugin.backends.kernel_checks import wanted_kernels
 from w2v_plugin.batching.packed_split import PackedSplit, Steps
-from w2v_plugin.cache_folder import cache_folder
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import cache_folder
 from w2v_plugin.outputs import replacing

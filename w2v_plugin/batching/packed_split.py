@@ -39,6 +39,7 @@ from w2v_plugin.corpus.selection import (
 )
 from w2v_plugin.corpus.split import AnySplit, source_of
 from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.host import load_ahead
 from w2v_plugin.nn.layout import PackedAudio
 
 _SPARE_STEPS = 4  # that are loaded beyond the next update

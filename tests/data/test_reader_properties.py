@@ -4,19 +4,19 @@ import itertools
 import tempfile
 import unicodedata
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
-import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.data.folders import Folder, tone
-from w2v_plugin.audio.reading import read_audio, read_header
-from w2v_plugin.corpus.folder_check import check_folder
-from w2v_plugin.corpus.split import Clips, load_split
+from tests.data.folders import Folder
+from w2v_plugin.corpus import symbol_codes, textfile
+from w2v_plugin.corpus.labels import Labels
+from w2v_plugin.corpus.split import load_split
+from w2v_plugin.corpus.survey import survey
+from w2v_plugin.corpus.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.errors import InputError
 from w2v_plugin.text import files as textfile
 from w2v_plugin.text import labels as symbol_codes
@@ -132,24 +132,3 @@ def test_damaged_text_is_read_or_refused_and_check_agrees(name, edits):
         for row in range(len(split)):
             assert len(split.labels(row)) == split.label_counts[row]
             assert len(split.audio(row)) == split.samples[row]
-
-
-@seeded
-@given(st.integers(1, 5000), st.sampled_from([8000, 11025, 16000, 22050, 44100, 48000, 96000]))
-def test_the_header_predicts_the_length(samples, rate):
-    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-        soundfile.write(file.name, np.full(samples, 0.1), rate)
-        assert read_header(file.name) == (samples, rate, 1)
-        assert len(read_audio(file.name, 16000)) == int(samples * 16000 / rate + 0.5)
-
-
-@seeded
-@given(st.sampled_from(["wav", "flac", "ogg", "mp3"]), st.integers(0, 80), st.binary(max_size=4))
-def test_a_damaged_header_gives_finite_audio_or_an_input_error(suffix, start, scrap):
-    with tempfile.NamedTemporaryFile(suffix=f".{suffix}") as file:
-        soundfile.write(file.name, tone(seconds=0.2), 16000)
-        file.seek(start)
-        file.write(scrap)
-        file.flush()
-        with suppress(InputError):
-            assert np.isfinite(read_audio(file.name, 16000)).all()

@@ -1,1 +1,1 @@
-"""Any recording as samples."""
+"""Any recording as samples. `reading` has the entry points."""

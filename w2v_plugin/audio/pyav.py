@@ -1,4 +1,9 @@
-"""Decodes with PyAV, which brings FFmpeg's libraries: m4a, video, and files that are irregular."""
+"""Decodes with PyAV, which brings FFmpeg's libraries: m4a, video, and files that are irregular.
+
+The samples are what a player would play: silence where the time stamps pause, and nothing for a
+packet that cannot be decoded. FFmpeg rarely reports a short or joined file, so the time and the
+bytes that it consumed are compared with the file's.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from w2v_plugin.audio import recording
-from w2v_plugin.audio.clock import Clock
-from w2v_plugin.audio.recording import NO_SAMPLES, AudioError, Recording, check_rate, truncated
-from w2v_plugin.audio.resampling import Piece, conform
-from w2v_plugin.audio.source import Source
-from w2v_plugin.audio.starts import find_starts
-from w2v_plugin.audio.tags import TAG_STARTS, id3_size
+from w2v_plugin.audio.files import NO_SAMPLES, AudioError, Source
+from w2v_plugin.audio.headers import TAG_STARTS, container_size, id3_size
+from w2v_plugin.audio.joins import find_starts
+from w2v_plugin.audio.samples import BLOCK_VALUES, Piece, Recording, check_rate, conform
 
 # FFmpeg's names of formats. These have timestamps of their own; it makes up those of the others.
 _TIMED = ("mov", "matroska", "ogg", "mpegts", "mpeg", "flv", "asf", "avi", "mxf", "rm")
@@ -35,16 +37,21 @@ _OPTIONS = {
 _BROADCAST = {"merge_pmt_versions": "1"}
 # Some formats show a stream only at its first packet, and FFmpeg looks at their first seconds.
 _LOOK_FURTHER = {"analyzeduration": str(600 * 10**6), "probesize": str(200 * 10**6)}
-_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _LONGEST_PAUSE = 12 * 3600
 _MISSING_SECONDS = 0.25  # more than an encoder's delay
 _DAMAGED_SHARE = 0.1
+# In seconds. Live recordings stamp their packets unevenly; FFmpeg's `aresample` allows as much.
+_JITTER = 0.1
+# Stamps that fall further behind the sound than this have started again, as after a join.
+_RESTART = 0.5
+# A broadcast's clock may jump. As in FFmpeg, a step over this is such a jump and not a pause.
+_JUMP = 10.0
 
 
 def open_container(
     source: Source, stack: ExitStack, format: str | None = None, **options: str
 ) -> Recording:
-    """The default sound track, with silence where it starts late or pauses."""
+    """Opens the default sound track. `format` and `options` are those of FFmpeg's demuxers."""
     container = _open(source, stack, format, options)
     if container.format.name == "mpegts":
         container = _open(source, stack, format, options := options | _BROADCAST)
@@ -52,8 +59,8 @@ def open_container(
         container = _open(source, stack, format, options | _LOOK_FURTHER)
     if not container.streams.audio:
         raise AudioError(source.location, "has no sound track. Export it again with its sound.")
-    if (stated := stated_size(source.head)) > source.size:
-        raise truncated(source.location, f"{source.size:,} of {stated:,} bytes are there")
+    if (stated := container_size(source.head)) > source.size:
+        raise source.truncated(f"{source.size:,} of {stated:,} bytes are there")
     track = _Track(container, source)
     pieces = _gathered(track.pieces())
     # A container's header can be wrong about both, as it is for HE-AAC.
@@ -74,11 +81,11 @@ def _open(source: Source, stack: ExitStack, format: str | None, options: dict[st
             f"needs PyAV ({error}). Install the package `av`, or convert the file to WAV or FLAC.",
         ) from None
     # Before PyAV 19, a tag that is not UTF-8 is an error unless this says otherwise.
-    tags: dict[str, Any] = {"metadata_errors": "ignore"} if _major(av.__version__) < 19 else {}
+    is_old = int(av.__version__.partition(".")[0]) < 19
+    tags: dict[str, Any] = {"metadata_errors": "ignore"} if is_old else {}
+    options = _OPTIONS | options
     try:
-        container = av.open(
-            source.open(), "r", format, container_options=_OPTIONS | options, **tags
-        )
+        container = av.open(source.open(), "r", format, container_options=options, **tags)
     except av.FFmpegError as error:
         raise AudioError(
             source.location, f"is not audio, or is damaged ({error.strerror}). Export it again."
@@ -86,26 +93,9 @@ def _open(source: Source, stack: ExitStack, format: str | None, options: dict[st
     return stack.enter_context(container)
 
 
-def _major(version: str) -> int:
-    return int(version.partition(".")[0])
-
-
-def stated_size(head: bytes) -> int:
-    """Of Matroska and AVI, which FFmpeg reads without an error if they are cut short. Else 0."""
-    if head.startswith(b"RIFF") and head[8:12] == b"AVI ":
-        size = int.from_bytes(head[4:8], "little")
-        return 0 if size == 0xFFFFFFFF else size
-    before, found, rest = head[:256].partition(_MATROSKA_SEGMENT)
-    if not (head.startswith(b"\x1a\x45\xdf\xa3") and rest):
-        return 0
-    # The leading zeros give the number's width. All ones mean that the size is not known.
-    width = 9 - rest[0].bit_length()
-    ones = (1 << 7 * width) - 1
-    size = int.from_bytes(rest[:width], "big") & ones
-    return 0 if size == ones else len(before + found) + width + size
-
-
 class _Track:
+    """A container's sound, from packets to frames to pieces of samples."""
+
     def __init__(self, container: Any, source: Source) -> None:
         self.warnings: list[str] = []
         self._container, self._source, self._location = container, source, source.location
@@ -118,9 +108,10 @@ class _Track:
             )
         origin = (container.start_time or 0) / 1e6
         self._start = float((stream.start_time or 0) * stream.time_base)
-        self._clock = Clock(origin, self._start > origin + 1e-3, self._format in _ENDLESS)
+        self._clock = _PlaybackClock(origin, self._start > origin + 1e-3, self._format in _ENDLESS)
 
     def pieces(self) -> Iterator[Piece]:
+        """Yields the samples, with silence where the sound starts late or pauses."""
         import av
 
         timed = self._format in _TIMED
@@ -138,7 +129,7 @@ class _Track:
             raise self._damaged(error.strerror) from None
 
     def _frames(self) -> Iterator[Any]:
-        """Like a player, goes on after a packet that cannot be decoded."""
+        """Decodes the packets. A few failures give a warning, and many an error."""
         import av
 
         packets, end, failures, failure, first = 0, self._start, 0, None, 0.0
@@ -156,7 +147,7 @@ class _Track:
             else:
                 yield from (frame for frame in frames if frame.samples)
         self._check_rest()
-        self._check_end(packets, end - self._start)
+        self._check_duration(packets, end - self._start)
         if failure and self._format not in _ENDLESS:
             raise self._damaged(failure)
         if failures > max(2, _DAMAGED_SHARE * packets) or failures == packets > 0:
@@ -168,6 +159,7 @@ class _Track:
             )
 
     def _packets(self) -> Iterator[Any]:
+        """Yields the track's packets, and shows a broadcast's pictures to the clock."""
         pictures = self._container.streams.video[:1] if self._format in _ENDLESS else ()
         sounds, tag_left = {stream.index: stream for stream in self._container.streams.audio}, 0
         for packet in self._container.demux(*sounds.values(), *pictures):
@@ -205,7 +197,7 @@ class _Track:
                 float(s.start_time * s.time_base) for s in pictures if s.start_time is not None
             ]
             origin = min([self._start, *starts])
-            self._clock = Clock(origin, self._start > origin + 1e-3, may_jump=False)
+            self._clock = _PlaybackClock(origin, self._start > origin + 1e-3, may_jump=False)
         yield from page
         yield from packets
 
@@ -213,36 +205,76 @@ class _Track:
         """Refuses bare frames after a container that states no size, as FFmpeg passes over them."""
         if self._format not in _UNSIZED:
             return
-        for offset, kind in find_starts(self._source, self._consumed):
-            if kind not in ("id3", self._format):
+        for offset, format in find_starts(self._source, self._consumed):
+            if format not in ("id3", self._format):
                 raise AudioError(
                     self._location,
-                    f"is two files joined: {kind.upper()} follows {offset:,} bytes of "
+                    f"is two files joined: {format.upper()} follows {offset:,} bytes of "
                     f"{self._format.upper()}. Convert them to one format, and then join them.",
                 )
 
-    def _check_end(self, packets: int, seconds: float) -> None:
+    def _check_duration(self, packets: int, seconds: float) -> None:
         stream = self._stream
         if self._format in _MEASURED and stream.duration and not 0 < stream.frames <= packets:
             stated = float(stream.duration * stream.time_base)
             if stated - seconds > _MISSING_SECONDS:
-                raise truncated(self._location, f"{seconds:.2f} of {stated:.2f} s are there")
+                raise self._source.truncated(f"{seconds:.2f} of {stated:.2f} s are there")
 
     def _damaged(self, evidence: str | None) -> AudioError:
         return AudioError(self._location, f"is truncated or damaged ({evidence}). Export it again.")
 
 
+class _PlaybackClock:
+    """Finds from a container's time stamps, in seconds, where a player falls silent."""
+
+    def __init__(self, origin: float, starts_late: bool, may_jump: bool) -> None:
+        """`origin` is the stamp at which the first of the file's streams starts."""
+        self.played = 0.0
+        self._origin, self._may_jump = origin, may_jump
+        self._tolerance = 0.0 if starts_late else _JITTER
+        self._picture: float | None = None
+        self._shown = 0.0  # of the picture so far
+        self._step = 0.0  # from one picture to the next
+        self._picture_origin = origin
+
+    def show(self, stamp: float) -> None:
+        """Takes the next picture. One that runs on proves that a long step in sound is a pause."""
+        step = 0.0 if self._picture is None else stamp - self._picture
+        if not -_RESTART <= step <= _JUMP:
+            self._picture_origin += step - self._step
+            self._shown += self._step
+        elif step > 0:
+            self._shown, self._step = self._shown + step, step
+        self._picture = stamp
+
+    def play(self, stamp: float | None, duration: float) -> float:
+        """Takes the next sound, and returns the silence before it. No sound is ever dropped."""
+        silence = 0.0 if stamp is None else stamp - self._origin - self.played
+        # If the picture's clock broke first, it tells how long the sound pauses at a join.
+        by_picture = silence + self._origin - self._picture_origin
+        if self._picture is not None and abs(silence) > _JITTER and by_picture >= -_RESTART:
+            self._origin, silence = self._picture_origin, by_picture
+        unseen = silence - max(0.0, self._shown - self.played)
+        if silence < -_RESTART or (self._may_jump and unseen > _JUMP):
+            self._origin += silence
+            silence = 0.0
+        elif silence <= self._tolerance:
+            silence = 0.0
+        self.played += silence + duration
+        self._tolerance = _JITTER
+        return silence
+
+
 def _preference(stream: Any) -> tuple[bool, bool]:
-    """A track that can be decoded, and of those the one that a player starts with."""
+    """Ranks a track by whether it can be decoded, and then whether a player starts with it."""
     import av
 
-    return stream.codec_context is not None, bool(
-        stream.disposition & av.stream.Disposition.default
-    )
+    is_default = bool(stream.disposition & av.stream.Disposition.default)
+    return stream.codec_context is not None, is_default
 
 
 def _interleaved(frames: Iterable[Any]) -> Iterator[tuple[float | None, Piece]]:
-    """Each frame's stamp and samples. Before PyAV 18, `to_ndarray` crashes on 8 planar channels."""
+    """Yields stamps and samples. Before PyAV 18, `to_ndarray` crashes on 8 planar channels."""
     import av
 
     for (_, _, rate), run in itertools.groupby(
@@ -255,13 +287,13 @@ def _interleaved(frames: Iterable[Any]) -> Iterator[tuple[float | None, Piece]]:
 
 
 def _gathered(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """A codec's frames are too short to be worth a call each further on."""
+    """Joins a codec's frames into blocks, as they are too short to be worth a call each."""
     for (rate, _), run in itertools.groupby(pieces, lambda piece: (piece[0], piece[1].shape[1])):
         blocks, values = [], 0
         for _, block in run:
             blocks.append(block)
             values += block.size
-            if values >= recording.BLOCK_VALUES:
+            if values >= BLOCK_VALUES:
                 yield rate, np.concatenate(blocks)
                 blocks, values = [], 0
         if blocks:

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 import soundfile
 
+from tests.audio.test_whole_recordings import COVER, ID3V1, RATE, encoded, start_of, sweep
 from tests.data.folders import ffmpeg, needs_ffmpeg
-from tests.data.test_whole_recordings import COVER, ID3V1, RATE, encoded, start_of, sweep
-from w2v_plugin.audio import source
 from w2v_plugin.audio.reading import decode_audio, read_header, stream_audio
 from w2v_plugin.corpus.header_cache import file_key
 from w2v_plugin.errors import InputError
@@ -150,7 +149,7 @@ def test_a_file_inside_a_tag_is_no_part(made):
 @pytest.mark.parametrize("shift", range(-5, 3))
 def test_a_join_at_the_end_of_a_chunk(made, monkeypatch, shift):
     first = made("aac", 200)
-    monkeypatch.setattr(source, "CHUNK_BYTES", len(first) + shift)
+    monkeypatch.setattr("w2v_plugin.audio.files.CHUNK_BYTES", len(first) + shift)
     assert read_header("a", first + made("m4a", 500)).samples > 2 * RATE
 
 

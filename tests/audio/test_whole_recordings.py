@@ -13,7 +13,7 @@ import pytest
 import soundfile
 
 from tests.data.folders import ffmpeg, needs_ffmpeg, tone
-from w2v_plugin.audio import source
+from w2v_plugin.audio import files
 from w2v_plugin.audio.reading import decode_audio, read_header, stream_audio
 from w2v_plugin.errors import InputError
 
@@ -100,7 +100,7 @@ def test_joined_files_are_read_one_after_another(read, without_pyav, kind, rate,
 def test_a_file_joined_to_itself(read, monkeypatch, kind):
     """Both parts have the same length, and in Ogg the same serial number."""
     content = encoded(kind, NOISE)
-    monkeypatch.setattr(source, "CHUNK_BYTES", len(content) + 2)  # a chunk ends within the join
+    monkeypatch.setattr(files, "CHUNK_BYTES", len(content) + 2)  # a chunk ends within the join
     alone = soundfile.read(io.BytesIO(content), dtype="float32")[0]
     assert np.array_equal(read(content * 2), np.tile(alone, 2))
 
@@ -368,13 +368,13 @@ def test_a_long_pause_is_streamed_in_bounded_memory(made):
 def test_the_header_of_an_ordinary_file_takes_a_few_small_reads(monkeypatch, tmp_path, kind):
     path = tmp_path / f"a.{kind}"
     soundfile.write(path, np.tile(NOISE, 20), RATE)
-    lengths, original = [], source.Source.read
+    lengths, original = [], files.Source.read
 
     def spy(self, offset, length):
         lengths.append(length)
         return original(self, offset, length)
 
-    monkeypatch.setattr(source.Source, "read", spy)
+    monkeypatch.setattr(files.Source, "read", spy)
     assert read_header(path) == (40 * RATE, RATE, 1)
     assert 0 < sum(lengths) < 20_000
 

@@ -4,12 +4,16 @@ import os
 import pickle
 import struct
 import sys
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.data.folders import (
     NAMES,
@@ -21,14 +25,17 @@ from tests.data.folders import (
     needs_ffmpeg,
     tone,
 )
-from w2v_plugin.audio import recording
-from w2v_plugin.audio.reading import convert, read_audio, read_header, stream_audio
+from w2v_plugin.audio import reading
+from w2v_plugin.audio.reading import read_audio, read_header, stream_audio
+from w2v_plugin.audio.samples import convert
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import MAX_CLIP_SECONDS, InputError
 
 OPUS = {"format": "OGG", "subtype": "OPUS"}
 NOISE = np.random.default_rng(0).uniform(-0.3, 0.3, 80000)
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 
 
 def replace_second(folder, name):
@@ -236,14 +243,14 @@ def test_limit_on_clip_length_spares_streams(folder):
     assert_mentions(folder.refusal(), "train.tsv:3", "limit of 2 hours")
     with pytest.raises(InputError, match="limit of 2 hours"):
         read_audio(str(path), 16000)
-    assert len(next(stream_audio(str(path), 16000))) <= recording.BLOCK_VALUES
+    assert len(next(stream_audio(str(path), 16000))) <= reading.BLOCK_VALUES
 
 
 @pytest.mark.parametrize("suffix", ["wav", "mp3"])
 def test_block_boundaries_leave_no_trace(tmp_path, monkeypatch, suffix):
     path = str(tmp_path / f"a.{suffix}")
     soundfile.write(path, NOISE.reshape(-1, 2), 44100)
-    monkeypatch.setattr(recording, "BLOCK_VALUES", 3000)
+    monkeypatch.setattr(reading, "BLOCK_VALUES", 3000)
     blocks = list(stream_audio(path, 16000))
     assert len(blocks) > 5
     whole = convert(soundfile.read(path)[0], 44100, 16000)
@@ -277,3 +284,24 @@ def test_clips_left_out_of_training_at_the_exact_bounds(folder):
     assert left_out(split, Architecture(), 1040, None)[Reason.TOO_SHORT].tolist() == [0, 1]
     # The split itself keeps them whole, for validation to score.
     assert [len(split.audio(row)) for row in range(6)] == [samples for samples, _ in cases]
+
+
+@seeded
+@given(st.integers(1, 5000), st.sampled_from([8000, 11025, 16000, 22050, 44100, 48000, 96000]))
+def test_the_header_predicts_the_length(samples, rate):
+    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+        soundfile.write(file.name, np.full(samples, 0.1), rate)
+        assert read_header(file.name) == (samples, rate, 1)
+        assert len(read_audio(file.name, 16000)) == int(samples * 16000 / rate + 0.5)
+
+
+@seeded
+@given(st.sampled_from(["wav", "flac", "ogg", "mp3"]), st.integers(0, 80), st.binary(max_size=4))
+def test_a_damaged_header_gives_finite_audio_or_an_input_error(suffix, start, scrap):
+    with tempfile.NamedTemporaryFile(suffix=f".{suffix}") as file:
+        soundfile.write(file.name, tone(seconds=0.2), 16000)
+        file.seek(start)
+        file.write(scrap)
+        file.flush()
+        with suppress(InputError):
+            assert np.isfinite(read_audio(file.name, 16000)).all()

@@ -8,9 +8,10 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from w2v_plugin.audio import recording
-from w2v_plugin.audio.reading import convert, decode_audio, stream_audio
-from w2v_plugin.batching.augmentation import read_noise
+from w2v_plugin.audio import reading
+from w2v_plugin.audio.reading import decode_audio, stream_audio
+from w2v_plugin.audio.samples import convert
+from w2v_plugin.batching.noise import read_noise
 
 RATE = 1000  # the lowest there is, so that a minute is few samples
 
@@ -81,5 +82,5 @@ def test_the_size_of_the_blocks_leaves_no_trace(monkeypatch, values):
     stereo = np.c_[left, left * np.sign(np.sin(np.arange(len(left)) / 7777))].astype("f")
     whole = convert(stereo, RATE, RATE)
     assert np.abs(whole - stereo.mean(1)).max() > 0.1
-    monkeypatch.setattr(recording, "BLOCK_VALUES", values)
+    monkeypatch.setattr(reading, "BLOCK_VALUES", values)
     np.testing.assert_array_equal(streamed(wav(stereo)), whole)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from w2v_plugin.audio import reading
 from w2v_plugin.audio.reading import decode_audio, stream_audio
 from w2v_plugin.audio.samples import convert
-from w2v_plugin.batching.noise import read_noise
+from w2v_plugin.batching.augmentation import read_noise
 
 RATE = 1000  # the lowest there is, so that a minute is few samples
 

@@ -31,7 +31,7 @@ from w2v_plugin.audio.samples import (
     resample,
     resampled_length,
 )
-from w2v_plugin.limits import MAX_CLIP_SECONDS
+from w2v_plugin.errors import MAX_CLIP_SECONDS
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,7 @@ import numpy as np
 import soxr
 
 from w2v_plugin.audio.files import AudioError
-from w2v_plugin.errors import InputError
-from w2v_plugin.limits import MIN_SAMPLE_RATE
+from w2v_plugin.errors import MIN_SAMPLE_RATE, InputError
 
 BLOCK_VALUES = 1 << 19
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import soxr
 
-from w2v_plugin.audio.folders import find_recordings
+from w2v_plugin.audio.files import find_recordings
 from w2v_plugin.audio.reading import stream_audio
-from w2v_plugin.audio.resampling import fit
+from w2v_plugin.audio.samples import fit
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import map_ahead
 

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(argument: str, encoding: str | None) -> str:
-    from w2v_plugin.audio.locate import is_audio
+    from w2v_plugin.audio.files import is_audio
     from w2v_plugin.text.files import read_text
 
     if not os.path.exists(argument):

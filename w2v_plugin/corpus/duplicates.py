@@ -15,9 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.audio.decoders import AudioError, open_recording
-from w2v_plugin.audio.excerpt import hash_excerpt
-from w2v_plugin.audio.locate import locate
+from w2v_plugin.audio.files import locate
+from w2v_plugin.audio.reading import AudioError, hash_excerpt, open_recording
 from w2v_plugin.corpus.header_cache import HeaderCache, file_key, in_batches
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.report import EXAMPLES, counted, listed

@@ -20,8 +20,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from w2v_plugin.audio.decoders import AudioError
-from w2v_plugin.audio.reading import check_length, read_header
+from w2v_plugin.audio.reading import AudioError, check_length, read_header
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.report import Report, counted
 from w2v_plugin.errors import InputError

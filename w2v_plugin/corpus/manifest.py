@@ -19,9 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v_plugin.audio.decoders import file_of
-from w2v_plugin.audio.locate import locate
-from w2v_plugin.audio.reading import AUDIO_SUFFIXES
+from w2v_plugin.audio.files import AUDIO_SUFFIXES, file_of, locate
 from w2v_plugin.corpus.report import Report
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.files import LineFile, quoted, tidy

@@ -23,9 +23,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from w2v_plugin.audio.decoders import AudioError
-from w2v_plugin.audio.excerpt import hash_excerpt
-from w2v_plugin.audio.reading import decode_audio, fit, resampled_length
+from w2v_plugin.audio.reading import AudioError, decode_audio, hash_excerpt, resampled_length
+from w2v_plugin.audio.samples import fit
 from w2v_plugin.corpus.header_cache import read_headers
 from w2v_plugin.corpus.label_checks import check_label_order, check_pairing, check_symbols
 from w2v_plugin.corpus.manifest import UNCOUNTED, Manifest

@@ -12,7 +12,8 @@ from typing import IO, Any, cast, overload
 import numpy as np
 import torch
 
-from w2v_plugin.audio.reading import convert, stream_audio
+from w2v_plugin.audio.reading import stream_audio
+from w2v_plugin.audio.samples import convert
 from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary

@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from w2v_plugin.audio.locate import is_audio
+from w2v_plugin.audio.files import is_audio
 from w2v_plugin.corpus.manifest import CONVERTED
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError

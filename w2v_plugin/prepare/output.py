@@ -21,8 +21,7 @@ from typing import BinaryIO
 import numpy as np
 import soundfile
 
-from w2v_plugin.audio.decoders import file_of
-from w2v_plugin.audio.locate import is_audio
+from w2v_plugin.audio.files import file_of, is_audio
 from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.corpus.manifest import CONVERTED, SHARDS, Manifest, prepared_name
 from w2v_plugin.corpus.report import Report

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from w2v_plugin.audio.locate import locate
+from w2v_plugin.audio.files import locate
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, SourceOptions
 from w2v_plugin.prepare.audio_index import (

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.audio.resampling import resampled_length
+from w2v_plugin.audio.samples import resampled_length
 from w2v_plugin.corpus.duplicates import find_same_sound
 from w2v_plugin.corpus.split import ROLES, role_of
 from w2v_plugin.errors import InputError, printable

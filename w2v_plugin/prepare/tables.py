@@ -18,8 +18,7 @@ from typing import Any
 
 import soundfile
 
-from w2v_plugin.audio.locate import is_audio
-from w2v_plugin.audio.reading import AUDIO_SUFFIXES
+from w2v_plugin.audio.files import AUDIO_SUFFIXES, is_audio
 from w2v_plugin.errors import InputError, how_to_install
 from w2v_plugin.prepare import Condition, SourceOptions
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from w2v_plugin.audio.reading import AUDIO_SUFFIXES
+from w2v_plugin.audio.files import AUDIO_SUFFIXES
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip
 from w2v_plugin.prepare.audio_index import Folder, Wanted, choosing, suffix_of

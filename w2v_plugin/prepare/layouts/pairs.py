@@ -7,7 +7,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from w2v_plugin.audio.locate import is_audio
+from w2v_plugin.audio.files import is_audio
 from w2v_plugin.audio.reading import read_header
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, TimeFormat

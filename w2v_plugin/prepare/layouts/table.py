@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from w2v_plugin.audio.locate import is_audio
+from w2v_plugin.audio.files import is_audio
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, NamedChannel, SourceOptions, Span, TimeFormat
 from w2v_plugin.prepare.audio_index import Folder, suffix_of

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 from tests.data.folders import Folder
 from w2v_plugin.corpus.folder_check import check_folder
-from w2v_plugin.corpus.split import load_split
+from w2v_plugin.corpus.split import Clips, load_split
 from w2v_plugin.errors import InputError
-from w2v_plugin.text import files, labels
 from w2v_plugin.text import files as textfile
 from w2v_plugin.text import labels as symbol_codes
 from w2v_plugin.text.labels import Labels
@@ -45,7 +44,7 @@ savings = st.fixed_dictionaries(
 def saved(files, newline, encoding, chunk, resident):
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(files, CHUNK_BYTES=chunk, RESIDENT_BYTES=resident),
+        mock.patch.multiple(textfile, CHUNK_BYTES=chunk, RESIDENT_BYTES=resident),
     ):
         for name, lines in files.items():
             text = "".join(line + newline for line in lines)
@@ -67,7 +66,7 @@ def test_labels_agree_with_splitting_each_line(data, alphabet, saving):
     bits = data.draw(st.sampled_from([1, 18]))  # in a table of two slots, symbols collide
     with (
         saved({"labels": lines}, **saving) as folder,
-        mock.patch.object(labels, "_TABLE_BITS", bits),
+        mock.patch.object(symbol_codes, "_TABLE_BITS", bits),
     ):
         labels = Labels(folder / "labels", Vocabulary(known))
         for number, row in enumerate(rows):

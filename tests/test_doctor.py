@@ -58,6 +58,7 @@ def test_speed(kind, monkeypatch, capsys, request):
     assert status == 0, report
     line = r"ok +(\w+) +([\d,.]+) audio-seconds a second, \d+% of the matmul rate, peak memory \d"
     speeds = {name: float(x.replace(",", "")) for name, x in re.findall(line, report)}
+    assert re.search("verdict +(Good|Fair|Low): .* Memory has room", report)
     if kind == "tpu":
         assert list(speeds) == ["ours"] and "does not run on XLA" in report
     else:
@@ -69,6 +70,25 @@ def test_speed_gives_up_at_its_time_limit(monkeypatch, capsys):
     monkeypatch.setattr(speed, "_LIMIT", 0.1)
     assert main(["doctor", "--speed", "--device", "cpu"]) == 1
     assert "FAULT device    not finished after 0 s" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "ours,memory,verdict,ratio",
+    [
+        (50, 9, "Good: the device is kept busy. An hour of audio takes 72.0 s. Memory has", "Good"),
+        (20, 9, "Fair: the device could do more. An hour of audio takes 3 minutes.", "Fine"),
+        (5, 15, "Low: most of .* takes 12 minutes. Memory is nearly full", "Poor"),
+    ],
+)
+def test_the_speed_says_whether_it_is_good(w2v, monkeypatch, ours, memory, verdict, ratio):
+    """The device could do 100 audio-seconds a second, and stock does 20."""
+    machine = {"device": "GPU", "precision": "bf16", "max_tokens": 1, "matmul": 100, "memory": 16}
+    runs = (speed.Timing(1, 1.0, audio, audio, memory)._asdict() for audio in (ours, 20))
+    results = iter([machine, *runs])
+    monkeypatch.setattr(speed.Trial, "_execute", lambda *_: (next(results), ""))
+    status, report, _ = w2v("doctor", "--speed", "--device", "cpu")
+    assert status == 0 and re.search(f"verdict +{verdict}", report), report
+    assert f"{ours / 20:.2f} times the speed of stock fairseq. {ratio}: " in report
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "meta"])

@@ -30,4 +30,5 @@ def printable_lines(text: str) -> str:
 
 
 def how_to_install(extra: str) -> str:
+    """Returns the sentence that tells a user how to install an optional extra."""
     return f"Install the `{extra}` extra: in a clone, run uv pip install '.[{extra}]'"

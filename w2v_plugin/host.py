@@ -38,6 +38,8 @@ class Host(NamedTuple):
 
 
 class Share(NamedTuple):
+    """One rank's part of a node's cores and memory."""
+
     cores: int
     memory: int
 
@@ -85,7 +87,7 @@ def map_ahead(
     ahead: int = 0,
     initializer: Callable[[], None] | None = None,
 ) -> Iterator[Result]:
-    """The results in order, with `ahead` more (by default `threads`) under way.
+    """Maps in threads, and yields the results in order with `ahead` (or `threads`) under way.
 
     `Executor.map` would take in every item at once: gigabytes for a large corpus, and a slow
     Ctrl-C. With no threads, the reader's own does the work.
@@ -109,7 +111,7 @@ def map_ahead(
 def load_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int = 0
 ) -> Iterator[Result]:
-    """As `map_ahead`, in threads in which torch starts no OpenMP team.
+    """Maps as `map_ahead` does, in threads in which torch starts no OpenMP team.
 
     Each thread has its own limit, which it takes at its first use of torch from the last that any
     thread has set. `get_num_threads` counts as that use, so the reader keeps its limit.
@@ -125,13 +127,13 @@ def load_ahead(
 
 
 def torch_name(name: str) -> str:
-    """Also takes a number, as in `gpu:1`."""
+    """Returns torch's name for a device, which may have a number, as in `gpu:1`."""
     kind, colon, number = name.partition(":")
     return DEVICES.get(kind, kind) + colon + number
 
 
 def recipe_name(name: str) -> str:
-    """Apple's GPU, `mps`, is a Mac's `gpu`."""
+    """Returns the recipes' name for a device. Apple's GPU, `mps`, is a Mac's `gpu`."""
     name = "cuda" if name == "mps" else name
     return next((ours for ours, theirs in DEVICES.items() if theirs == name), name)
 
@@ -145,9 +147,10 @@ def cache_folder(name: str) -> Path:
 
 
 def use_utf8(command: str) -> None:
-    """Call first: in an ASCII locale this starts `command` again, in Python's UTF-8 mode.
+    """Lets `command` work in a locale that cannot spell the user's text or file names.
 
-    The encoding of file names is fixed as Python starts. A program that merely calls the command's
+    Call it first: in an ASCII locale it starts the command again in Python's UTF-8 mode, as the
+    encoding of file names is fixed when Python starts. A program that merely calls the command's
     function is not started again.
     """
     is_program = os.path.basename(sys.argv[0]) == command

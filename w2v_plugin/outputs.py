@@ -107,7 +107,7 @@ def _remove(holder: Path) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """Whether the path is a pipe, a device or standard output, which are written in place."""
+    """Returns whether the path is a pipe, device or standard output, which are written in place."""
     named = os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/"))
     return named or path.is_fifo() or path.is_char_device()
 

@@ -1,6 +1,6 @@
 """`fairseq-hydra-train` on tensors without values. It prints an update's contacts with the host.
 
-`watch` sets that up. As a program, this file drives release 0.1, which must come first on the path.
+`watch` sets that up.
 """
 
 import contextlib

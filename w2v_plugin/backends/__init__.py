@@ -30,7 +30,7 @@ _TPUS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 def open_backend(name: str = "auto", for_training: bool = False) -> Backend:
-    """The device of this name, which is torch's or a recipe's; `auto` is a GPU if there is one.
+    """Opens a device by torch's or a recipe's name. `auto` is a GPU if there is one.
 
     `for_training` changes settings of the whole process, and must come before any seeding.
     """
@@ -39,26 +39,31 @@ def open_backend(name: str = "auto", for_training: bool = False) -> Backend:
 
 
 def open_backends(name: str = "auto") -> list[Backend]:
-    """Every device of this name, for recognition. A name with a number, as `cuda:1`, gives one."""
+    """Opens every device of this name, for recognition. A number, as in `cuda:1`, picks one."""
     kind, name = _resolve(name)
     return kind.open_all(name)
 
 
 def backend_of(device: torch.device) -> Backend:
+    """Returns the back end of a device that is in use already."""
     return _class_of(device.type)(device)
 
 
 def kernels_for(x: Tensor) -> Kernels:
+    """Returns the kernels of the device that `x` is on."""
     return _class_of(x.device.type).kernels
 
 
 def best_present() -> str:
-    """`xla` on a TPU machine, `cuda` or `mps` if there is a GPU that works, and else `cpu`."""
+    """Returns `xla` on a TPU machine, `cuda` or `mps` if a GPU works, and else `cpu`."""
     return "xla" if has_tpu() else _best_eager()
 
 
 def has_tpu() -> bool:
-    """Whether torch-xla would run on a TPU: it needs a chip, libtpu and no other PJRT_DEVICE."""
+    """Returns whether torch-xla would run on a TPU, without importing it or using the network.
+
+    It needs a chip, libtpu and no other PJRT_DEVICE.
+    """
     if not (os.environ.get("PJRT_DEVICE") or "TPU").startswith("TPU"):
         return False
     return bool(importlib.util.find_spec("libtpu")) and any(map(_is_tpu, _PCI_DEVICES.glob("*")))
@@ -73,7 +78,7 @@ def _is_tpu(folder: Path) -> bool:
 
 
 def _resolve(name: str) -> tuple[type[Backend], str]:
-    """The class and torch's name for a device. On a Mac, `gpu` is Apple's."""
+    """Returns the class and torch's name for a device. On a Mac, `gpu` is Apple's."""
     kind, colon, number = torch_name(name).partition(":")
     if kind == "auto":
         kind = _best_eager()

@@ -1,4 +1,4 @@
-"""What training and decoding ask of a device. The defaults suit any eager accelerator."""
+"""`Backend`: what training and decoding ask of a device."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def tensors_of(arguments: Any) -> list[Tensor]:
 
 
 def shapes_of(arguments: Any) -> tuple[Any, ...]:
-    """What calls of a `Program` must share for one recording to serve them."""
+    """Returns what calls of a `Program` must share for one recording to serve them."""
     return tuple(x if x is None else (x.shape, x.dtype) for x in tree_leaves(arguments))
 
 
@@ -56,15 +56,17 @@ class Graphs:
         raise NotImplementedError
 
     def mark(self, number: int, final: Tensor) -> None:
-        """Call from within the function, at a point after which it leaves `final` alone."""
+        """Marks, from within the function, a point after which it leaves `final` alone."""
         raise NotImplementedError
 
     def after(self, number: int) -> contextlib.AbstractContextManager[None]:
-        """Work queued in the block waits for this mark of the last call, but not for its end."""
+        """Makes work queued in the block wait for this mark of the last call, not for its end."""
         raise NotImplementedError
 
 
 class Backend:
+    """One device, or all that a process drives as one. The defaults suit any eager accelerator."""
+
     kernels = Kernels()
     is_host = False  # reading a result costs nothing, and a large batch gains nothing
     compiles_shapes = False  # each new shape is compiled
@@ -89,44 +91,44 @@ class Backend:
 
     @classmethod
     def open_all(cls, name: str) -> list[Backend]:
-        """The devices of this name that recognition may share its batches among."""
+        """Opens the devices of this name that recognition may share its batches among."""
         return [cls.open(name, for_training=False)]
 
     def describe(self) -> str:
         return str(self.device)
 
     def device_count(self) -> int:
-        """The devices that this process drives."""
+        """Returns the number of devices that this process drives."""
         return 1
 
     def memory(self) -> int | None:
-        """The bytes on one device that shapes are planned for."""
+        """Returns the bytes on one device that shapes are planned for."""
         return None
 
     def peak_memory(self) -> int | None:
-        """In bytes, if the device tells. Here, the process's own."""
+        """Returns the peak in bytes, if the device tells. The default is the process's own."""
         unit = 1 if sys.platform == "darwin" else 1024
         return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def usable_memory(self) -> int:
-        """With `holds_features`, the device's bytes that this process has taken or could take."""
+        """Returns the bytes that this process has taken or could take. Needs `holds_features`."""
         raise NotImplementedError
 
     def forget_peak(self) -> None:
-        """Where it can be, the peak is counted anew from here."""
+        """Counts the peak memory anew from here, where the device can."""
 
     def counters(self) -> dict[str, int]:
-        """Running totals for the log."""
+        """Returns running totals for the log."""
         return {}
 
     # Precision
 
     def native_types(self) -> list[torch.dtype]:
-        """The half-precision types that the device computes in at full speed."""
+        """Returns the half-precision types that the device computes in at full speed."""
         return []
 
     def choose_precision(self, wanted: torch.dtype) -> tuple[torch.dtype, str | None]:
-        """The type to compute in, and a line for the user if it is not the one that they asked for.
+        """Returns the type to compute in, and a line for the user if it is not the wanted one.
 
         W2V_FORCE_PRECISION=1 keeps the wanted type on a CPU or GPU that can only emulate it.
         """
@@ -138,19 +140,19 @@ class Backend:
         return used, f"{self.describe()} lacks fast {type_name(wanted)}: using {type_name(used)}"
 
     def autocast(self, dtype: torch.dtype) -> torch.autocast:
-        """Mixed precision in `dtype`; with fp32, plain arithmetic."""
+        """Returns a context of mixed precision in `dtype`, or of plain arithmetic for fp32."""
         if dtype == torch.float32:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, dtype)
 
     def exact_fp32(self) -> contextlib.AbstractContextManager[None]:
-        """Within this block, settings of torch's that would round fp32 products are off."""
+        """Returns a context that turns off torch's settings that would round fp32 products."""
         return contextlib.nullcontext()
 
     # Kernels
 
     def why_plain(self, products: bool = False) -> str | None:
-        """Why a tuned kernel is not even tried. `products` says that it multiplies matrices."""
+        """Returns any reason not to try a tuned kernel. `products`: it multiplies matrices."""
         if wanted_kernels() == "plain":
             return "W2V_KERNELS=plain asks"
         return self._lacks_for_triton(products)
@@ -167,11 +169,11 @@ class Backend:
     # Moving data
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """A small host tensor, whole on the device."""
+        """Copies a small host tensor to the device, whole."""
         return tensor.to(self.device, non_blocking=True)
 
     def upload_rows(self, tensors: Tree) -> Tree:
-        """A batch, from any thread. Here the network moves what it reads."""
+        """Copies a batch to the device, from any thread. By default the network moves it later."""
         return tensors
 
     def host_buffer(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -179,7 +181,7 @@ class Backend:
         return torch.empty(size, dtype=dtype)
 
     def assemble(self, size: Sequence[int], dtype: torch.dtype, parts: Parts) -> Tensor:
-        """Returns zeros with each part copied to its index, from any thread. Here, on the host."""
+        """Copies each part to its index in new zeros, from any thread. By default on the host."""
         whole = torch.zeros(size, dtype=dtype)
         for index, part in parts:
             whole[index].copy_(part)
@@ -190,23 +192,23 @@ class Backend:
         return tensor
 
     def keep_rows_split(self, x: Tensor) -> Tensor:
-        """`x`, held to a split by rows in the forward and the backward pass."""
+        """Returns `x`, held to a split by rows in the forward and the backward pass."""
         return x
 
     def to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.detach().cpu() for tensor in tensors]
 
     def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """`to_host` in two halves, between which more work can be queued."""
+        """Starts `to_host`, and returns the call that ends it. More work can be queued between."""
         return functools.partial(self.to_host, tensors)
 
     # Running
 
     def begin_steps(self) -> None:
-        """Called once a run's lasting tensors are made, before its steps."""
+        """Prepares for a run's steps, once its lasting tensors are made."""
 
     def seed(self, number: int) -> Tensor | None:
-        """Call just before the work whose random numbers are to follow from `number` alone.
+        """Makes the random numbers of the work that comes next follow from `number` alone.
 
         Where the seed has to enter a captured function, this returns it for `seeded`.
         """
@@ -214,10 +216,11 @@ class Backend:
         return None
 
     def seeded(self, seed: Any) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which a captured function draws from the result of `seed`."""
         return contextlib.nullcontext()
 
     def capture(self, function: Program, state: Sequence[Tensor], fixed: bool = True) -> Program:
-        """`function`, in the form in which this device runs it fastest, again and again.
+        """Returns `function` in the form in which this device runs it fastest, again and again.
 
         It takes tensors and tuples of them, may edit the tensors of `state` in place, and returns
         a list of new tensors. Unless `fixed` is false, what it does must depend on nothing else
@@ -226,18 +229,18 @@ class Backend:
         return function
 
     def record(self, function: Program, state: Sequence[Tensor]) -> Graphs:
-        """As `capture`, for a function that talks to no other rank and whose state never moves."""
+        """Captures as graphs a function that talks to no other rank and whose state stays put."""
         raise NotImplementedError
 
     def plan(self, replayable: bool, optimizer: str) -> list[str]:
-        """Lines for the user on how `capture` will run the update."""
+        """Returns lines for the user on how `capture` will run the update."""
         return []
 
     def finish_step(self) -> None:
-        """Start what has been queued, on a device that waits to be told."""
+        """Starts what has been queued, on a device that waits to be told."""
 
     def wait(self) -> None:
-        """Until the device has finished."""
+        """Waits until the device has finished."""
 
     @contextlib.contextmanager
     def trace(self, folder: Path) -> Iterator[None]:

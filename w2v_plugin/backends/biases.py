@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def _skewed(x: Tensor, first: int) -> Tensor:
-    """(..., T, n) as (..., T, T), with `x[i, first + j - i]` at (i, j), and zero beyond x."""
+    """Turns (..., T, n) into (..., T, T), with `x[i, first + j - i]` at (i, j), or else zero."""
     frames, count = x.shape[-2:]
     width = frames + max(first + 1, count - first - 1)
     flat = F.pad(x, (0, width - count)).flatten(-2)[..., : frames * (width - 1)]
@@ -29,7 +29,7 @@ class BandBias(NamedTuple):
     left: int  # distances before the query
 
     def dense(self, by_row: bool = False) -> Tensor:
-        """(R, H, T, T)."""
+        """Expands the bias to (R, H, T, T)."""
         scores = self.by_query.transpose(1, 2)
         frames, reach = scores.shape[2], scores.shape[3] - self.left
         time = torch.arange(frames + reach, dtype=torch.int32, device=scores.device)
@@ -37,7 +37,7 @@ class BandBias(NamedTuple):
         return torch.where(beyond, scores[..., -1:], _skewed(scores, self.left))
 
     def at(self, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        """One element of `dense`."""
+        """Returns one element of `dense`."""
         place = (key - query + self.left).clamp(0, self.by_query.shape[3] - 1)
         return self.by_query[row, query, head, place]
 
@@ -52,7 +52,7 @@ class GatedBias(NamedTuple):
     by_distance: Tensor  # (H, at least 2T - 1), with distance 0 in the middle
 
     def dense(self, by_row: bool = False) -> Tensor:
-        """(R, H, T, T). `by_row` sums no T x T gradient over rows, and so over devices."""
+        """Expands to (R, H, T, T). `by_row` sums no T x T gradient over rows, and so devices."""
         gates, middle = self.by_query.transpose(1, 2), self.by_distance.shape[1] // 2
         frames = gates.shape[2]
         values = self.by_distance[:, None, middle - frames + 1 : middle + frames]
@@ -61,7 +61,7 @@ class GatedBias(NamedTuple):
         return gates * _skewed(values.expand(-1, frames, -1), frames - 1)
 
     def at(self, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        """One element of `dense`."""
+        """Returns one element of `dense`."""
         place = key - query + self.by_distance.shape[1] // 2
         return self.by_query[row, query, head, 0 * place] * self.by_distance[head, place]
 

@@ -76,28 +76,28 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _onednn_linear.register_autograd(_linear_backward, setup_context=_keep_operands)
 
 
-def _kept(x: Tensor, p: float) -> Tensor:
-    """Each random number decides four elements, with p in steps of 2**-16."""
+def _dropout_mask(x: Tensor, p: float) -> Tensor:
+    """Draws a dropout mask. Each random number decides four elements, with p in steps of 2**-16."""
     seed = Kernels.draws.seed(torch.randint(2**31 - 1, ()))
     mask = _keep_mask(seed, x.numel(), round(p * 2**16) - 2**15)
     return mask.view(x.shape)
 
 
 def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """The same few rows of each. Their temporaries stay in the cache, and leave no large holes."""
+    """Yields the same few rows of each tensor. Temporaries then stay cached, and leave no holes."""
     rows = max(1, _BLOCK // tensors[0].shape[1])
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
 class _ActivatedLinear(torch.autograd.Function):
-    """Keeps its (n, width) input and a mask of bytes, where autograd keeps three float arrays."""
+    """`activated_linear` that keeps its input and a byte mask, not three float arrays."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
     ) -> Tensor:
         # torch converts bytes several times as fast as booleans.
-        keep = _kept(x, p).view(torch.uint8) if p else x.new_ones(len(x), 1)
+        keep = _dropout_mask(x, p).view(torch.uint8) if p else x.new_ones(len(x), 1)
         weight, hidden = weight.to(x.dtype), torch.empty_like(x)
         ctx.save_for_backward(x, weight, keep)
         ctx.activation, ctx.scale = activation, 1 / (1 - p)
@@ -122,7 +122,7 @@ class _ActivatedLinear(torch.autograd.Function):
 
 
 class _DepthwiseConvolution(torch.autograd.Function):
-    """(R, n, D) through (D, 1, taps) filters. torch's own backward pass is several times slower."""
+    """Filters (R, n, D) by (D, 1, taps). torch's own backward pass is several times slower."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -149,11 +149,11 @@ def _suits_onednn(dtype: torch.dtype, weights: int) -> bool:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T`."""
+    """Returns `a @ b.T`."""
     return _onednn_linear(a, b, None) if _suits_onednn(a.dtype, len(a) * len(b)) else a @ b.t()
 
 
-def _traced() -> bool:
+def _is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
@@ -162,12 +162,12 @@ class CpuKernels(Kernels):
     hidden_copies = 1
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
-        return x * (_kept(x, p).to(x.dtype) * (1 / (1 - p)))
+        return x * (_dropout_mask(x, p).to(x.dtype) * (1 / (1 - p)))
 
     def activated_linear(
         self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
     ) -> Tensor:
-        if _traced() or not torch.is_grad_enabled():
+        if _is_traced() or not torch.is_grad_enabled():
             return super().activated_linear(x, weight, bias, activation, p)
         y = _ActivatedLinear.apply(x.flatten(0, -2), weight, bias, activation, p)
         return y.view(*x.shape[:-1], -1)
@@ -175,7 +175,7 @@ class CpuKernels(Kernels):
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        """Long filters over 2 to 15 channels a group run in fp32 on a CPU with AMX.
+        """Convolves in fp32 for long filters over 2 to 15 channels a group, on a CPU with AMX.
 
         In bf16, torch 2.9's oneDNN gives wrong results for them there, or never returns.
         """
@@ -187,15 +187,15 @@ class CpuKernels(Kernels):
             return super().convolve(x.float(), weight.float(), bias, stride, groups).bfloat16()
 
     def depthwise(self, x: Tensor, weight: Tensor) -> Tensor:
-        if _traced() or not torch.is_grad_enabled():
+        if _is_traced() or not torch.is_grad_enabled():
             return super().depthwise(x, weight)
         return _DepthwiseConvolution.apply(x, weight)
 
     def attend_biased(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, p: float, bias: Bias
     ) -> Tensor:
-        """Clip by clip, as reading where they lie costs nothing here."""
-        if _traced():
+        """Attends clip by clip, as reading where they lie costs nothing here."""
+        if _is_traced():
             return super().attend_biased(query, key, value, segments, p, bias)
         runs = [row.unique_consecutive(return_counts=True) for row in segments]
         numbers, sizes = (torch.cat(column).tolist() for column in zip(*runs, strict=True))
@@ -223,11 +223,11 @@ class CpuKernels(Kernels):
     def biased_attention_bytes(
         self, rows: int, frames: int, heads: int, layers: int, p: float
     ) -> int:
-        """At most, when a clip fills each row: every layer keeps its weights."""
+        """Assumes the worst: a clip fills each row, and every layer keeps its weights."""
         return 4 * (3 if p else 1) * layers * heads * rows * frames**2
 
     def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
-        """With dropout torch has no fused kernel here, and keeps three fp32 arrays a head."""
+        """Adds three fp32 arrays a head with dropout, for which torch has no fused kernel here."""
         kept = 3 * 4 * layers * heads * rows * frames**2 if p else 0
         return kept + super().attention_bytes(rows, frames, heads, layers, p)
 
@@ -243,7 +243,7 @@ class CpuKernels(Kernels):
 
 
 def _tune_malloc(mapped_from: int) -> None:
-    """From now on glibc keeps freed blocks below this size, and maps the others."""
+    """Makes glibc keep freed blocks below this size, and map the others."""
     if platform.libc_ver()[0] == "glibc":
         mallopt, fast_bins, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, 1, -1, -3
         mallopt(fast_bins, 0)  # their scraps would keep the holes between tensors from merging
@@ -264,7 +264,7 @@ class Cpu(Backend):
         return super().open(name, for_training)
 
     def begin_steps(self) -> None:
-        """A step frees gigabytes that the next one needs again, and every fresh page faults."""
+        """Keeps freed memory: the next step needs those gigabytes, and every fresh page faults."""
         _tune_malloc(2**30)
 
     def _lacks_for_triton(self, products: bool) -> str | None:

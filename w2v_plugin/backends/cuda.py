@@ -41,12 +41,14 @@ _AHEAD = 4  # replays that may be queued: each keeps a batch on the device
 
 
 class CudaKernels(Kernels):
+    """The operations for which a GPU must not use torch's default."""
+
     compiles_flex = True
     # An estimate: with a mask there is no flash kernel, and each head reads T x T values.
     dense_attention_price = 4.0
 
     def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
-        """Under TF32, three products of parts give what one would in fp32."""
+        """Stays exact under TF32, where three products of parts give what one would in fp32."""
         if not self.rounds_fp32_products:
             return super().filter(samples, weight, stride)
         windows = samples.unfold(1, weight.shape[1], stride)
@@ -55,7 +57,7 @@ class CudaKernels(Kernels):
         return parts @ torch.cat([high_weight, high_weight, weight - high_weight], -1).t()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
-        """Never by cuDNN, which from the H100 on is torch's choice for a masked attention.
+        """Attends without cuDNN, which from the H100 on is torch's choice for a masked attention.
 
         It is reported to give NaN gradients where a row's scores are all far below zero, as in
         this model's last layers (pytorch issue 196678).
@@ -65,7 +67,7 @@ class CudaKernels(Kernels):
 
 
 def _leading_bits(x: Tensor) -> Tensor:
-    """The part of an fp32 number that TF32 holds. The compiler would drop a pair of casts."""
+    """Returns the part of an fp32 number that TF32 holds. The compiler would drop two casts."""
     return (x.detach().view(torch.int32) & -(2**13)).view(torch.float32)
 
 
@@ -86,7 +88,7 @@ class Cuda(Backend):
 
     @classmethod
     def open_all(cls, name: str) -> list[Backend]:
-        """Every visible GPU, unless the name, the program or its launcher has chosen one."""
+        """Opens every visible GPU, unless the name, the program or its launcher has chosen one."""
         first = cls.open(name, for_training=False)
         if ":" in name or first.device.index or "LOCAL_RANK" in os.environ:
             return [first]
@@ -94,12 +96,12 @@ class Cuda(Backend):
 
     @staticmethod
     def present() -> int:
-        """The number of GPUs. Asking starts nothing, so ranks can still be spawned."""
+        """Returns the number of GPUs. Asking starts nothing, so ranks can still be spawned."""
         return torch.cuda.device_count()
 
     @staticmethod
     def select(index: int) -> None:
-        """The GPU that `open` and NCCL will take."""
+        """Sets the GPU that `open` and NCCL will take."""
         torch.cuda.set_device(index)
 
     def describe(self) -> str:
@@ -109,7 +111,7 @@ class Cuda(Backend):
         return torch.cuda.get_device_properties(self.device).total_memory
 
     def peak_memory(self) -> int:
-        """What torch's allocator took from the driver, a graph's own memory included."""
+        """Returns the most that torch's allocator took from the driver, graphs' memory included."""
         return torch.cuda.max_memory_reserved(self.device)
 
     def usable_memory(self) -> int:
@@ -134,7 +136,7 @@ class Cuda(Backend):
         return "this GPU's compute capability is below {}.{}".format(*least)
 
     def tune(self, dtype: torch.dtype) -> list[str]:
-        """Training has few shapes, so trying cuDNN's algorithms on each pays.
+        """Has cuDNN try its algorithms, which pays with so few shapes, and allows TF32 in fp32.
 
         In half precision the only fp32 product is the one that must stay exact.
         """
@@ -149,12 +151,12 @@ class Cuda(Backend):
         return ["convolutions: cuDNN's fastest for each shape", "products: TF32"]
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """A copy from pageable memory may wait for all that is queued."""
+        """Copies through pinned memory, as a copy from pageable memory may wait for the queue."""
         with torch.cuda.device(self.device):
             return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def upload_rows(self, tensors: Tree) -> Tree:
-        """On a stream of its own, beside the step. Only the calling thread waits for the copy."""
+        """Copies on a stream of its own, beside the step. Only the calling thread waits."""
         stream, user = _upload_stream(self.device), torch.cuda.default_stream(self.device)
 
         def send(tensor: Tensor) -> Tensor:
@@ -172,7 +174,7 @@ class Cuda(Backend):
             return super().host_buffer(size, dtype).pin_memory()
 
     def assemble(self, size: Sequence[int], dtype: torch.dtype, parts: Parts) -> Tensor:
-        """On the device and the stream of `upload_rows`. The parts must be pinned, or written."""
+        """Assembles on the device, on the upload stream. The parts must be pinned, or written."""
         stream = _upload_stream(self.device)
         with torch.cuda.device(self.device), torch.cuda.stream(stream):
             whole = torch.zeros(size, dtype=dtype, device=self.device)
@@ -183,7 +185,7 @@ class Cuda(Backend):
         return whole
 
     def start_download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """The copies are queued now, so they do not wait for what is queued later."""
+        """Queues the copies now, so that they do not wait for what is queued later."""
         with torch.cuda.device(self.device):
             pinned = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
             done = torch.cuda.current_stream().record_event()
@@ -195,7 +197,7 @@ class Cuda(Backend):
         return finish
 
     def seed(self, number: int) -> Tensor | None:
-        """A graph reads the generator's seed at each replay."""
+        """Seeds the GPU's generator too, whose seed a graph reads at each replay."""
         torch.cuda.manual_seed(number)
         return super().seed(number)
 
@@ -240,7 +242,10 @@ _WITHOUT_TF32 = _WithoutTf32()
 
 
 class CudaGraphs(Graphs):
-    """A shape's first call runs the function and its graph from the same state, and compares."""
+    """A function as one CUDA graph for each shape of its arguments.
+
+    A shape's first call runs the function and its graph from the same state, and compares them.
+    """
 
     _all: ClassVar[weakref.WeakSet[CudaGraphs]] = weakref.WeakSet()
 
@@ -273,7 +278,7 @@ class CudaGraphs(Graphs):
         self._graphs.clear()
 
     def mark(self, number: int, final: Tensor) -> None:
-        """An external event becomes a node of the graph, for which other streams can wait."""
+        """Records an external event: a node of the graph, for which other streams can wait."""
         if number not in self._marks:
             self._marks[number] = torch.cuda.Event(external=True), final
         self._marks[number][0].record()
@@ -285,7 +290,7 @@ class CudaGraphs(Graphs):
             yield
 
     def _marks_hold(self) -> bool:
-        """Whether work that waits for a mark of the last call finds its tensor finished."""
+        """Returns whether work that waits for a mark of the last call finds its tensor finished."""
         early = []
         for number, (_, final) in self._marks.items():
             with self.after(number):
@@ -294,7 +299,7 @@ class CudaGraphs(Graphs):
         return all(map(torch.equal, early, (_folded(final) for _, final in self._marks.values())))
 
     def _check(self, shapes: tuple[Any, ...], arguments: Any) -> list[Tensor] | None:
-        """The call's results, or None with the state as it was."""
+        """Records and checks a graph. Returns its results, or None with the state as it was."""
         self.release()  # or a plain call would need as much memory again beside the graphs
         before = [x.detach().to("cpu", copy=True) for x in self._state]
         random = torch.cuda.get_rng_state(self._device)
@@ -325,7 +330,7 @@ class CudaGraphs(Graphs):
         return None
 
     def _record(self, shapes: tuple[Any, ...], arguments: Any) -> None:
-        """Recording runs no kernel. The graphs share memory, as only one runs at a time."""
+        """Records a graph, which runs no kernel. Graphs share memory, as one runs at a time."""
         inputs = tree_map_only(Tensor, torch.zeros_like, arguments)
         other = next((known.graph.pool() for known in self._graphs.values()), None)
         graph, pool = torch.cuda.CUDAGraph(), other or torch.cuda.graph_pool_handle()
@@ -389,5 +394,8 @@ def _folded(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """The default stream cannot be recorded. cuBLAS keeps a workspace for each, so one serves."""
+    """Returns the stream to record on, as the default one cannot be recorded.
+
+    One serves all graphs, as cuBLAS keeps a workspace for each stream.
+    """
     return torch.cuda.Stream(device)

@@ -26,7 +26,7 @@ _LISTS = tuple(
 
 
 class Blocks(NamedTuple):
-    """Plain tensors, so that they pass between compiled regions.
+    """A block mask as plain tensors, so that it passes between compiled regions.
 
     Each of `lists` is a count (R, 1, B) or a list of blocks (R, 1, B, B), in `_LISTS`' order. A
     full block lies inside one segment, and in the others each pair is tested.
@@ -42,7 +42,7 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def blocks_of(segments: Tensor) -> Blocks:
-    """Blocks can share a segment only if their ranges of (R, T) segment numbers meet."""
+    """Lists the pairs of blocks whose ranges of (R, T) segment numbers meet."""
     beyond = torch.iinfo(torch.int32).max
     segments = F.pad(segments.int(), (0, -segments.shape[1] % BLOCK), value=beyond)
     tiles = segments.unflatten(1, (-1, BLOCK))
@@ -67,7 +67,7 @@ def block_mask(blocks: Blocks, frames: int) -> BlockMask:
 def attend(
     query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, bias: Bias | None = None
 ) -> Tensor:
-    """Attends within segments. All are (R, T, heads, width).
+    """Attends within segments. All arrays are (R, T, heads, width).
 
     Unless it is compiled, flex computes every pair.
     """
@@ -85,4 +85,5 @@ def attend(
 
 @functools.cache
 def compiled() -> Callable[..., Tensor]:
+    """Returns `attend` compiled on its own, for a step that is not compiled."""
     return torch.compile(attend, fullgraph=True, dynamic=False)

@@ -18,7 +18,7 @@ _NEGLIGIBLE = 1e-3
 
 
 def wanted_kernels() -> str:
-    """`auto`, `plain` or `triton`."""
+    """Returns the value of W2V_KERNELS: `auto`, `plain` or `triton`."""
     wanted = os.environ.get("W2V_KERNELS") or "auto"
     if wanted not in ("auto", "plain", "triton"):
         raise InputError(f"W2V_KERNELS={wanted} must be auto, plain or triton.")
@@ -26,7 +26,7 @@ def wanted_kernels() -> str:
 
 
 class Choice(NamedTuple):
-    """Between a tuned kernel and the plain one."""
+    """The choice between a tuned kernel and the plain one."""
 
     tuned: bool
     text: str  # the kernel in use, and why
@@ -34,12 +34,12 @@ class Choice(NamedTuple):
 
 
 def first_line(error: BaseException) -> str:
-    """A compiler's message can be pages long."""
+    """Returns an error's type and first line, as a compiler's message can be pages long."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
 
 
 def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Of any tensor, as a share of the expected one's norm. A NaN counts as infinite."""
+    """Returns the largest error of a tensor, over the expected one's norm. NaN is infinite."""
     errors = [
         (x.float() - y.float()).norm() / y.float().norm().clamp(min=1e-30)
         for x, y in zip(found, expected, strict=True)
@@ -48,7 +48,7 @@ def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def errors_of_each(found: Iterable[Tensor], expected: Sequence[Tensor]) -> Tensor:
-    """Each tensor's error, as a share of the expected one's norm. A NaN counts as infinite.
+    """Returns each tensor's error, over the expected one's norm. A NaN counts as infinite.
 
     A tensor that should be zero holds only rounding, so no norm counts for less than a small
     share of the usual one. Where the expected tensor has overflowed there is no error.
@@ -64,19 +64,19 @@ def errors_of_each(found: Iterable[Tensor], expected: Sequence[Tensor]) -> Tenso
 
 
 def excess(error: float, tolerance: float) -> str | None:
-    """The fault in words, unless the error is within the tolerance."""
+    """Returns the fault in words, unless the error is within the tolerance."""
     if error <= tolerance:
         return None
     return f"is off by {error:.0e}, where {tolerance:.0e} is allowed"
 
 
 def warn_of_fallback(fault: str, instead: str) -> None:
-    """`w2v doctor` finds these lines in a run's log."""
+    """Warns that a slower way is taken. `w2v doctor` finds these lines in a run's log."""
     logger.warning(f"{fault}. Going on {instead}, which is slower.")
 
 
 def check(tuned: str, plain: str, measure: Callable[[], float], tolerance: float) -> Choice:
-    """`measure` runs both kernels, which the first two arguments name, and gives the error."""
+    """Chooses the kernel named `tuned` if `measure`, its error beside `plain`, is small enough."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
             error = measure()

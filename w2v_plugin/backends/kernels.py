@@ -23,7 +23,7 @@ _PERIOD, _STRIDE = 1021, 631  # a prime, and about that over the golden ratio
 
 
 def compute_type(x: Tensor) -> torch.dtype:
-    """The type in which a matrix product of `x` would run."""
+    """Returns the type in which a matrix product of `x` would run."""
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
@@ -45,16 +45,17 @@ class DrawSwitch:
         self._is_fixed = False
 
     def add_switch(self, device: torch.device) -> None:
-        """Call before compiling."""
+        """Puts the switch on the device. Call this before compiling."""
         if self._switch is None or self._switch.device != device:
             self._switch = torch.zeros((), dtype=torch.bool, device=device)
 
     def switched(self) -> bool:
-        """Whether the code that is running has to heed the switch."""
+        """Returns whether the code that is running has to heed the switch."""
         return self._switch is not None and (torch.compiler.is_compiling() or self._is_fixed)
 
     @contextlib.contextmanager
     def fixed(self) -> Iterator[None]:
+        """Uses the pattern within the block."""
         assert self._switch is not None
         self._is_fixed = bool(self._switch.fill_(True))
         try:
@@ -63,7 +64,7 @@ class DrawSwitch:
             self._is_fixed = bool(self._switch.fill_(False))
 
     def uniform(self, drawn: Tensor) -> Tensor:
-        """`drawn`, or the pattern. That starts near 1, so LayerDrop drops no layer."""
+        """Returns `drawn`, or the pattern. That starts near 1, so LayerDrop drops no layer."""
         if self._switch is None or not self.switched():
             return drawn
         places = torch.arange(drawn.numel(), dtype=torch.int32, device=drawn.device) % _PERIOD
@@ -71,11 +72,13 @@ class DrawSwitch:
         return torch.where(self._switch, pattern.view(drawn.shape), drawn)
 
     def seed(self, drawn: Tensor) -> Tensor:
-        """`drawn`, or 0."""
+        """Returns `drawn`, or 0 for the pattern."""
         return drawn if self._switch is None or not self.switched() else drawn * ~self._switch
 
 
 class Kernels:
+    """The operations, with what they cost for the planning of shapes and memory."""
+
     draws = DrawSwitch()
     works_in_stretches = False  # faster on short stretches of one clip than on a whole batch
     rounds_fp32_products = False
@@ -103,7 +106,7 @@ class Kernels:
     def activated_linear(
         self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
     ) -> Tensor:
-        """The activation, dropout of `p` and a linear layer, whose input is a step's widest."""
+        """Applies the activation, dropout and a linear layer to `x`, the widest array of a step."""
         hidden = activation(x)
         return self.linear(self.dropout(hidden, p) if p else hidden, weight, bias)
 
@@ -111,19 +114,19 @@ class Kernels:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
     def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
-        """(R, N) samples through (C, K) filters, as (R, steps, C), in full precision."""
+        """Turns (R, N) samples into (R, steps, C) by (C, K) filters, in full precision."""
         return samples.unfold(1, weight.shape[1], stride) @ weight.t()
 
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        """An unpadded convolution over time of (R, n, channels), with channels last throughout."""
+        """Convolves (R, n, channels) over time, unpadded and with channels last throughout."""
         image = x.unsqueeze(1).permute(0, 3, 1, 2)
         y = F.conv2d(image, weight.unsqueeze(2), bias, stride=(1, stride), groups=groups)
         return y.squeeze(2).transpose(1, 2)
 
     def causal_depthwise(self, x: Tensor, weight: Tensor, slot: Tensor, slots: int) -> Tensor:
-        """(R, T, D) through (D, 1, taps) filters that look back within a frame's (R, T) slot."""
+        """Filters (R, T, D) by (D, 1, taps) weights that look back within a frame's (R, T) slot."""
         frames, before = x.shape[1], weight.shape[2] - 1
         place = torch.arange(frames, device=x.device) + slot * before
         spaced = self.put(x, place + before, frames + slots * before)
@@ -133,41 +136,41 @@ class Kernels:
         return self.convolve(x, weight, None, groups=len(weight))
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
-        """`x[r, index[r, i]]` for x of shape (R, n, D)."""
+        """Returns `x[r, index[r, i]]` for x of shape (R, n, D)."""
         rows, count, width = x.shape
         flat = index + count * torch.arange(rows, device=x.device)[:, None]
         return x.reshape(-1, width).index_select(0, flat.flatten()).view(rows, -1, width)
 
     def put(self, x: Tensor, index: Tensor, count: int) -> Tensor:
-        """Zeros of shape (R, count, D) with `x[r, i]` at `index[r, i]`; a row's indices differ."""
+        """Returns (R, count, D) zeros with `x[r, i]` at `index[r, i]`. A row's indices differ."""
         rows, _, width = x.shape
         flat = (index + count * torch.arange(rows, device=x.device)[:, None]).flatten()
         placed = x.new_zeros(rows * count, width).index_copy(0, flat, x.reshape(-1, width))
         return placed.view(rows, count, width)
 
     def attention_mask(self, segments: Tensor, dtype: torch.dtype) -> Tensor:
-        """What `attend` needs, so that frames see only those of their own (R, T) segment."""
+        """Returns the mask for `attend` with which frames see only their own (R, T) segment."""
         same = (segments[:, :, None] == segments[:, None, :])[:, None]
         return torch.where(same, 0, -torch.inf).to(dtype)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float) -> Tensor:
-        """All are (R, T, heads, width). `p` is the dropout of the attention weights."""
+        """Computes attention over (R, T, heads, width) arrays, with dropout `p` of its weights."""
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         return F.scaled_dot_product_attention(query, key, value, mask, p).transpose(1, 2)
 
     def attend_in_blocks(
         self, query: Tensor, key: Tensor, value: Tensor, blocks: flex.Blocks, bias: Bias | None
     ) -> Tensor:
-        """As `attend` or `attend_biased`, through flex attention, which has no dropout."""
+        """Computes `attend` or `attend_biased` through flex attention, which has no dropout."""
         alone = self.compiles_flex and not torch.compiler.is_compiling()
         return (flex.compiled() if alone else flex.attend)(query, key, value, blocks, bias)
 
     def attend_biased(
         self, query: Tensor, key: Tensor, value: Tensor, segments: Tensor, p: float, bias: Bias
     ) -> Tensor:
-        """As `attend`, from the (R, T) segments. The expanded bias is made again, not kept.
+        """Computes `attend` with a bias, within (R, T) segments. The expanded bias is not kept.
 
-        With dropout it is kept, as a recorded CUDA graph cannot draw the same numbers twice.
+        With dropout it is, as a recorded CUDA graph cannot draw the same numbers twice.
         """
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -182,23 +185,23 @@ class Kernels:
     def biased_attention_bytes(
         self, rows: int, frames: int, heads: int, layers: int, p: float
     ) -> int:
-        """As `attention_bytes`: a layer's bias and its gradient, each as it is expanded too."""
+        """Estimates as `attention_bytes`: a layer's bias and its gradient, also as expanded."""
         if (rows, frames) in self.flex_shapes:
             return 0
         return 4 * (4 + layers * bool(p)) * heads * rows * frames**2
 
     def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
-        """What `attend` holds at the peak of a step, of arrays that have two axes of time."""
+        """Estimates the arrays with two axes of time that `attend` holds at the peak of a step."""
         return 2 * 4 * rows * frames**2  # the mask; fused kernels keep no scores
 
     def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-        """`function(x, *rest)`, run again in the backward pass with the same random numbers."""
+        """Runs `function(x, *rest)`, and again in the backward pass with the same draws."""
         return checkpoint(function, x, *rest, use_reentrant=False)
 
     def run_layers(
         self, step: Callable[..., Tensor], layers: Sequence[nn.Module], x: Tensor, *shared: Any
     ) -> Tensor:
-        """`x = step(layer, x, *shared)` for each of the layers, which differ only in weights."""
+        """Runs `x = step(layer, x, *shared)` for each layer. They differ only in their weights."""
         for layer in layers:
             x = step(layer, x, *shared)
         return x

@@ -35,13 +35,13 @@ class MpsKernels(Kernels):
         return (weights.to(value.dtype) @ value).transpose(1, 2)
 
     def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
-        """Without a fused backward pass, every layer keeps its attention weights."""
+        """Adds every layer's attention weights, which are kept without a fused backward pass."""
         kept = 4 * (3 if p else 1) * layers * heads * rows * frames**2
         return kept + super().attention_bytes(rows, frames, heads, layers, p)
 
 
 class Mps(Backend):
-    """Only the step's own thread touches the device, so the network moves each batch itself."""
+    """Apple's GPU. Only the step's thread may touch it, so the network moves each batch itself."""
 
     kernels = MpsKernels()
     has_ctc = False
@@ -54,12 +54,12 @@ class Mps(Backend):
     @staticmethod
     @functools.cache
     def fault() -> str | None:
-        """How the GPU fails its check against the CPU, in words, or None if it passes."""
+        """Returns in words how the GPU fails its check against the CPU, or None if it passes."""
         with torch.inference_mode(False), torch.enable_grad():
-            expected = _exercise(Backend(torch.device("cpu")), torch.float32)
+            expected = _run_tiny_network(Backend(torch.device("cpu")), torch.float32)
             for dtype, tolerance in _TOLERANCES.items():
                 try:
-                    error = largest_error(_exercise(Mps(_DEVICE), dtype), expected)
+                    error = largest_error(_run_tiny_network(Mps(_DEVICE), dtype), expected)
                 except Exception as failure:  # a missing kernel raises errors of several kinds
                     return f"Apple's GPU failed in {type_name(dtype)} ({first_line(failure)})"
                 if fault := excess(error, tolerance):
@@ -83,7 +83,7 @@ class Mps(Backend):
         return torch.mps.recommended_max_memory()
 
     def peak_memory(self) -> int:
-        """What Metal holds now. torch keeps no peak, but its allocator caches freed blocks."""
+        """Returns what Metal holds now. torch keeps no peak, but it caches freed blocks."""
         return torch.mps.driver_allocated_memory()
 
     def forget_peak(self) -> None:
@@ -97,7 +97,7 @@ class Mps(Backend):
         return "Triton does not run on Apple's GPU"
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """Waits, or the copy could read a tensor that has been freed (pytorch issue 189690)."""
+        """Copies and waits, or the copy could read a freed tensor (pytorch issue 189690)."""
         return tensor.to(self.device)
 
     def seed(self, number: int) -> Tensor | None:
@@ -108,8 +108,8 @@ class Mps(Backend):
         torch.mps.synchronize()
 
 
-def _exercise(backend: Backend, dtype: torch.dtype) -> list[Tensor]:
-    """The output, gradients and gradient norm of a tiny network with every family's operations."""
+def _run_tiny_network(backend: Backend, dtype: torch.dtype) -> list[Tensor]:
+    """Runs a tiny network with every family's operations, for its outputs and gradients."""
     kernels, generator, weights = backend.kernels, torch.Generator().manual_seed(0), []
     rows, frames, heads, width = 2, 40, 2, 64
 

@@ -19,6 +19,16 @@ _BIN_SECONDS = (1, 2, 5, 10, 15, 20, 30, 60)
 _BAR_WIDTH = 30
 _COMMONEST, _RAREST = 100, 20
 
+# What a split's length means, from so many minutes on. The steps are the published recipes'.
+_TO_TRAIN_ON = {
+    0: "Too little to train on alone: aim for 10 minutes or more.",
+    10: "Little: enough for a first model, which will misspell many words.",
+    60: "Fair: enough for a useful model, and more would help.",
+    600: "Good: plenty to train on.",
+}
+_TO_SCORE_ON = {0: "Little: its scores will be noisy.", 10: "Good: enough for a steady score."}
+_FULL_RATE, _LONG_SECONDS, _RARE_COUNT = 16000, 30, 10
+
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -41,8 +51,8 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
-    from w2v_plugin.corpus.folder_check import check_folder
+def run_check(args: argparse.Namespace) -> int:
+    """Prints every problem in a data folder, and then its statistics."""
     from w2v_plugin.corpus.report import counted
 
     result = check_folder(args.data, args.labels, args.split, args.decode)
@@ -60,8 +70,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _split_lines(split: SplitSummary) -> list[str]:
+    """Returns a split's figures, each with whether it is good, and a histogram of its lengths."""
     import numpy as np
 
+    from w2v_plugin.corpus.names import role_of
     from w2v_plugin.corpus.report import counted
 
     seconds = split.seconds
@@ -71,12 +83,20 @@ def _split_lines(split: SplitSummary) -> list[str]:
         f"{rate} Hz {'mono' if channels == 1 else f'in {channels} channels'} ({clips:,})"
         for (rate, channels), clips in Counter(split.layouts).most_common()
     )
+    minutes = seconds.sum() / 60
+    scale = _TO_SCORE_ON if role_of(split.name) in ("valid", "test") else _TO_TRAIN_ON
+    amount = scale[max(least for least in scale if least <= minutes)]
+    sound = length = "Good."
+    if narrow := sum(clips for (rate, _), clips in split.layouts.items() if rate < _FULL_RATE):
+        sound = f"Less accurate for {counted(narrow, 'clip')} under {_FULL_RATE} Hz."
+    if long := int((seconds > _LONG_SECONDS).sum()):
+        length = f"Slow and heavy on memory for {counted(long, 'clip')} over {_LONG_SECONDS} s."
     lines = [
-        f"{split.name}: {counted(len(seconds), 'clip')}, {seconds.sum() / 3600:,.2f} hours "
-        f"({seconds.sum() / 60:,.1f} minutes)",
-        f"  audio: {layouts}",
+        f"{split.name}: {counted(len(seconds), 'clip')}, {minutes / 60:,.2f} hours "
+        f"({minutes:,.1f} minutes). {amount}",
+        f"  audio: {layouts}. {sound}",
         f"  length: shortest {seconds.min():.2f} s, median {np.median(seconds):.2f} s, "
-        f"longest {seconds.max():.2f} s",
+        f"longest {seconds.max():.2f} s. {length}",
     ]
     tally = np.bincount(np.digitize(seconds, _BIN_SECONDS))
     for place in range(np.flatnonzero(tally)[0], len(tally)):
@@ -98,7 +118,10 @@ def _alphabet_lines(alphabet: Counter[str]) -> list[str]:
         entries[_COMMONEST:-_RAREST] = ["..."]
     body = textwrap.wrap("  ".join(entries), 96, break_long_words=False, break_on_hyphens=False)
     title = f"alphabet: {len(alphabet):,} symbols in {alphabet.total():,} labels"
-    return [title, *(f"  {line}" for line in body)]
+    verdict = "Good: each symbol is common enough to learn."
+    if rare := sum(count < _RARE_COUNT for count in alphabet.values()):
+        verdict = f"Too rare to learn well: {rare:,} of them, seen under {_RARE_COUNT} times."
+    return [title, *(f"  {line}" for line in (*body, verdict))]
 
 
 def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,6 +141,7 @@ def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_doctor(args: argparse.Namespace) -> int:
+    """Prints the doctor's findings as they come."""
     from w2v_plugin.backends import best_present, open_backend
     from w2v_plugin.doctor import describe_machine
     from w2v_plugin.doctor.checks import examine

@@ -36,6 +36,7 @@ _SHARED_MODULES = {"checks": ("check", "doctor"), "checkpoints": ("average", "ex
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `w2v` with these arguments, or the process's own, and returns the exit status."""
     if argv is None:
         use_utf8("w2v")
     words = list(sys.argv[1:] if argv is None else argv)
@@ -61,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(handlers=[handler])
     logging.getLogger("w2v_plugin").setLevel(logging.INFO)
     try:
-        with _stopping_in_order():
+        with _cleaning_up_on_signals():
             return args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1
@@ -93,7 +94,7 @@ class _Signalled(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def _stopping_in_order() -> Iterator[None]:
+def _cleaning_up_on_signals() -> Iterator[None]:
     """Makes `kill` and a closed terminal end a command as Ctrl-C does, with its clean-up."""
     numbers = [
         number

@@ -21,6 +21,7 @@ _refused: dict[torch.device, Choice] = {}  # where the kernels failed in a run's
 
 
 def choose_ctc(device: torch.device) -> Choice:
+    """Returns whether the Triton kernels are used on this device, checking them the first time."""
     return _refused.get(device) or _choose(device, wanted_kernels())
 
 

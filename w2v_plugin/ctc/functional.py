@@ -20,7 +20,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """Minus the log of the summed probability of all alignments of each target to its input.
+    """Returns minus the log of the summed probability of each target's alignments to its input.
 
     Args:
         log_probs: (frames, batch, symbols) or (frames, symbols), from `log_softmax`. Half
@@ -88,7 +88,7 @@ def _lengths(values: Tensor | Sequence[int] | int, batch: int) -> Tensor:
 
 
 def _is_readable(lengths: Tensor) -> bool:
-    """Reading lengths that are on the device would stall it, and would break a compiled graph."""
+    """Returns whether lengths can be read without stalling a device or breaking a graph."""
     return lengths.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
@@ -98,7 +98,7 @@ def _check_range(lengths: Tensor, most: int, name: str) -> None:
 
 
 def _rows(targets: Tensor, counts: Tensor, width: int) -> Tensor:
-    """Targets as (batch, `width` but at least one label)."""
+    """Returns the targets as (batch, `width`), but at least one label wide."""
     if width == 0:
         return counts.new_zeros(len(counts), 1)
     if targets.dim() == 2:

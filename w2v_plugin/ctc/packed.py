@@ -37,7 +37,7 @@ def packed_ctc_loss(
     zero_infinity: bool = False,
     normalize: bool = False,
 ) -> Tensor:
-    """(R, S) negative log-likelihoods, from (R, T, V) log-probabilities or, to `normalize`, logits.
+    """Returns (R, S) losses from (R, T, V) log-probabilities or, with `normalize`, logits.
 
     On XLA a clip with too few frames for its labels spoils its whole row: give it length 0.
     """
@@ -54,7 +54,7 @@ def packed_ctc_loss(
 
 
 def back_end(device: torch.device) -> str:
-    """The loss's table of back ends: `xla`, `triton`, or `native` for torch's kernel."""
+    """Returns the loss's back end on a device: `xla`, `triton`, or `native` for torch's kernel."""
     if device.type == "xla":
         return "xla"
     if not torch.compiler.is_compiling() and backend_of(device).why_plain():
@@ -70,7 +70,10 @@ def reads_lengths_on_device(device: torch.device) -> bool:
 
 
 def suits_triton(scores: Tensor, most_labels: int) -> bool:
-    """For (R, T, V) scores. The kernels compute in fp32, and `torch.func` cannot transform them."""
+    """Returns whether the Triton kernels take these (R, T, V) scores.
+
+    They compute in fp32, and `torch.func` cannot transform them.
+    """
     if scores.dtype == torch.float64 or torch._C._are_functorch_transforms_active():
         return False
     fits = most_labels <= MOST_TRITON_LABELS and scores.shape[1] <= _MOST_TRITON_FRAMES
@@ -78,6 +81,8 @@ def suits_triton(scores: Tensor, most_labels: int) -> bool:
 
 
 class _LossWithGradient(torch.autograd.Function):
+    """The loss on XLA or by torch's kernel, both of which give the gradient along with it."""
+
     @staticmethod
     def forward(
         ctx: Any, log_probs: Tensor, blank: int, zero_infinity: bool, *targets: Tensor
@@ -115,7 +120,10 @@ def native_loss_and_gradient(
     blank: int,
     zero_infinity: bool,
 ) -> tuple[Tensor, Tensor]:
-    """(R, S) losses, and the (R, T, V) gradient of their sum."""
+    """Returns (R, S) losses by torch's kernel, and the (R, T, V) gradient of their sum.
+
+    The kernel's shapes depend on the lengths, so a custom operator hides it from the compiler.
+    """
     rows, frames, symbols = log_probs.shape
     home = log_probs.device
     if not backend_of(home).has_ctc:

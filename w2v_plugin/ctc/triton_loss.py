@@ -31,7 +31,7 @@ _TILE = 1024  # elements that a program works on at once, unless a clip has more
 
 
 def triton_losses(scores: Tensor, targets: list[Tensor], blank: int, normalize: bool) -> Tensor:
-    """(R, S) fp32 losses of (R, T, V) log-probabilities, or with `normalize` of logits.
+    """Returns (R, S) fp32 losses of (R, T, V) log-probabilities or, with `normalize`, logits.
 
     A clip whose lengths or labels are out of range gets NaN. No unused frame need follow a clip.
     """
@@ -58,7 +58,7 @@ class _TritonLoss(torch.autograd.Function):
 def _scan(
     scores: Tensor, targets: list[Tensor], blank: int, normalize: bool, keep: bool
 ) -> list[Tensor]:
-    """Runs the backward direction too, and keeps the history of both, if `keep` is set."""
+    """Runs the forward recursion. With `keep` it runs the backward one too, and keeps both."""
     labels, counts, starts, lengths = (x.long().contiguous() for x in targets)
     (rows, frames, symbols), row_labels = scores.shape, labels.shape[1]
     losses, totals, norms, history = outputs = _outputs(scores, labels, counts, keep)
@@ -121,7 +121,7 @@ def _(scores: Tensor, *_: object) -> Tensor:
 
 
 def _outputs(scores: Tensor, labels: Tensor, counts: Tensor, keep: bool) -> list[Tensor]:
-    """Losses, totals, norms and history. A clip with more labels than frames needs no history."""
+    """Allocates losses, totals, norms and history. Labels beyond the frames need no history."""
     rows, frames, _ = scores.shape
     kept = torch.sym_min(labels.shape[1], frames) if keep else 0
     return [
@@ -133,7 +133,7 @@ def _outputs(scores: Tensor, labels: Tensor, counts: Tensor, keep: bool) -> list
 
 
 def _lanes(labels: int) -> int:
-    """One for each label, and one for the last blank."""
+    """Returns a program's lanes: at least one for each label, and one for the last blank."""
     return max(32, triton.next_power_of_2(labels + 1))
 
 

@@ -17,12 +17,15 @@ _PACKAGES = "torch triton torch-xla libtpu fairseq hydra-core numpy soundfile av
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
     topic: str
     text: str
     passed: bool = True
 
 
 def describe_machine() -> Iterator[Finding]:
+    """Yields the system and the versions of the libraries, for a bug report."""
     yield Finding("system", f"{platform.platform()}, Python {platform.python_version()}")
     yield Finding("versions", ", ".join([f"w2v_plugin {__version__}", *_versions()]))
 
@@ -36,6 +39,6 @@ def _versions() -> Iterator[str]:
 
 
 def fallbacks(log: str) -> Iterator[Finding]:
-    """What a run tried, and had to go on without."""
+    """Yields a fault for each tuned kernel that a run's log says it had to do without."""
     lines = re.findall(r"\[WARNING\] - (.*)\. Going on ", log)
     return (Finding("kernels", line, passed=False) for line in dict.fromkeys(lines))

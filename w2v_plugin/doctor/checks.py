@@ -33,7 +33,7 @@ _TRAIN = "from fairseq_cli.hydra_train import cli_main; cli_main()"
 
 
 def examine(kind: str, compiled: bool) -> Iterator[Finding]:
-    """Findings, as they are made, on a `cpu`, `gpu` or `tpu`."""
+    """Checks training, the tuned kernels and the loss on a `cpu`, `gpu` or `tpu`."""
     # Training goes first: a TPU serves one process at a time, and the loss check keeps it open.
     with tempfile.TemporaryDirectory() as folder:
         yield from _check_training(kind, Path(folder), compiled)
@@ -46,6 +46,7 @@ def examine(kind: str, compiled: bool) -> Iterator[Finding]:
 
 
 def _check_training(kind: str, folder: Path, compiled: bool) -> Iterator[Finding]:
+    """Trains a tiny model through `fairseq-hydra-train`, and checks that its loss halves."""
     _write_task(folder)
     ranks = max(1, Cuda.present()) if kind == "gpu" else 1
     settings = {
@@ -84,7 +85,7 @@ def _check_training(kind: str, folder: Path, compiled: bool) -> Iterator[Finding
 
 
 def _write_task(folder: Path) -> None:
-    """Tones that stand for letters, and a tiny untrained model."""
+    """Writes a data folder of tones that stand for letters, and a tiny untrained model."""
     rng, rows, lines = np.random.default_rng(0), ["."], []
     for clip in range(32):
         letters = rng.integers(len(_LETTERS), size=rng.integers(2, 8))
@@ -106,7 +107,7 @@ def _write_task(folder: Path) -> None:
 
 
 def _check_kernels(backend: Backend) -> Iterator[Finding]:
-    """A run would go on without a kernel that fails. Here that is a fault."""
+    """Checks the tuned kernels. One that fails is a fault, though a run would go on."""
     if backend.kernels.own_names:
         return
     choices = [choose_ctc(backend.device)]
@@ -117,6 +118,7 @@ def _check_kernels(backend: Backend) -> Iterator[Finding]:
 
 
 def _check_loss(backend: Backend) -> Finding:
+    """Compares the loss and its gradient with torch's in float64."""
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(200, 4, 20, generator=generator)
     targets = torch.randint(1, 20, (4, 40), generator=generator)

@@ -32,6 +32,20 @@ _STOCK_START_UP = 50  # seconds that are kept for it, beside its measured ones
 _WARM_CALLS = 3
 _FEWEST_CALLS = 5
 
+# What a figure means, from each value on. Well-tuned training on a GPU reaches about a third of
+# the matmul rate, and so short a measurement varies by a tenth.
+_BY_MATMUL_SHARE = {
+    0.0: "Low: most of the device's power is unused. Is something else running?",
+    0.15: "Fair: the device could do more.",
+    0.3: "Good: the device is kept busy.",
+}
+_BY_MEMORY_SHARE = {0.0: "Memory has room to spare.", 0.9: "Memory is nearly full."}
+_BY_RATIO = {
+    0.0: "Poor: ours is slower. Please report this.",
+    0.9: "Fine: they are level, within the noise of so short a run.",
+    1.1: "Good: ours is faster.",
+}
+
 # The base_100h recipe's, but for LayerDrop, which would make a short run's time a matter of luck.
 REGULARISATION = {
     "mask_prob": 0.65,
@@ -47,6 +61,7 @@ REGULARISATION = {
 
 
 def measure_speed(kind: str, compiled: bool) -> Iterator[Finding]:
+    """Times the plugin and then stock fairseq on a `cpu`, `gpu` or `tpu`."""
     deadline = time.monotonic() + _LIMIT
     trainers = [OURS] if kind == "tpu" else [OURS, STOCK]
     results: dict[str, TimedRun] = {}
@@ -70,11 +85,18 @@ def measure_speed(kind: str, compiled: bool) -> Iterator[Finding]:
                 yield Finding("run", line)
             yield from fallbacks(result.log)
             yield Finding(topic, trial.summary(result))
+            if trainer == OURS:
+                yield Finding("verdict", trial.verdict(result))
     if len(results) == 2:
         ratio = results[OURS].speed / results[STOCK].speed
-        yield Finding("ratio", f"{ratio:.2f} times the speed of {STOCK}")
+        verdict = _verdict(_BY_RATIO, ratio)
+        yield Finding("ratio", f"{ratio:.2f} times the speed of {STOCK}. {verdict}")
     elif kind == "tpu":
         yield Finding("stock", "not measured: it does not run on XLA")
+
+
+def _verdict(scale: dict[float, str], figure: float) -> str:
+    return scale[max(least for least in scale if least <= figure)]
 
 
 class Unfinished(Exception):
@@ -82,6 +104,8 @@ class Unfinished(Exception):
 
 
 class Timing(NamedTuple):
+    """What was trained on after the warm-up, and how long it took."""
+
     updates: int
     seconds: float
     audio_seconds: float  # without padding
@@ -95,12 +119,15 @@ class TimedRun(NamedTuple):
 
     @property
     def speed(self) -> float:
-        """Seconds of audio a second."""
+        """Returns the seconds of audio trained on in a second."""
         return self.timing.audio_seconds / self.timing.seconds
 
 
 class Trial:
-    """Writes the inputs to `folder`. This process leaves the device alone: a TPU serves one."""
+    """Times contenders on the same inputs, which it writes to `folder`.
+
+    This process leaves the device alone, as a TPU serves only one.
+    """
 
     def __init__(self, kind: str, sizes: Architecture, folder: Path, limit: float) -> None:
         self.kind, self.sizes, self.folder = kind, sizes, folder
@@ -110,7 +137,7 @@ class Trial:
         return ["w2v_plugin.doctor.timing", mode, json.dumps(self.sizes.to_dict()), *words]
 
     def train(self, trainer: str, seconds: float, limit: float, compiled: bool = False) -> TimedRun:
-        """For about `seconds` after a warm-up, and for at most `limit` in all."""
+        """Times training for about `seconds` after a warm-up, and for at most `limit` in all."""
         precision = self.machine["precision"]
         if trainer == STOCK and self.kind == "gpu":
             # As in its recipes: only then does its optimizer take one flat tensor.
@@ -155,6 +182,7 @@ class Trial:
         raise Unfinished(f"{ending or f'ended with status {process.returncode}'}\n{log[-2000:]}")
 
     def describe(self) -> str:
+        """Returns a line on the device, and the settings that were chosen for it."""
         machine = self.machine
         return (
             f"{machine['device']}, {machine['precision']}, {machine['matmul'] / 1e9:,.0f} "
@@ -162,10 +190,8 @@ class Trial:
         )
 
     def summary(self, result: TimedRun) -> str:
-        timing = result.timing
-        devices = re.search(r"plan: device (\d+) x", result.log)
-        rate = self.machine["matmul"] * (int(devices[1]) if devices else 1)
-        share = timing.flops / timing.seconds / rate
+        """Returns a line with a run's speed, share of the matmul rate and peak memory."""
+        timing, share = result.timing, self._matmul_share(result)
         if timing.memory is None:
             estimate = re.findall(r"memory peaks .* at about (\S+ GB)", result.log)[0]
             memory = f"an estimated {estimate} (the device does not tell)"
@@ -176,11 +202,29 @@ class Trial:
             f"peak memory {memory}, over {timing.updates} updates"
         )
 
+    def verdict(self, result: TimedRun) -> str:
+        """Says in plain words whether the figures of `summary` are good."""
+        text = _verdict(_BY_MATMUL_SHARE, self._matmul_share(result))
+        seconds = 3600 / result.speed
+        wait = f"{seconds / 60:,.0f} minutes" if seconds >= 120 else f"{seconds:.1f} s"
+        text += f" An hour of audio takes {wait}."
+        if result.timing.memory is None:
+            return text
+        return f"{text} {_verdict(_BY_MEMORY_SHARE, result.timing.memory / self.machine['memory'])}"
+
+    def _matmul_share(self, result: TimedRun) -> float:
+        devices = re.search(r"plan: device (\d+) x", result.log)
+        rate = self.machine["matmul"] * (int(devices[1]) if devices else 1)
+        return result.timing.flops / result.timing.seconds / rate
+
 
 def training_arguments(
     trainer: str, model: Path, data: Path, scratch: Path, settings: dict[str, Any]
 ) -> list[str]:
-    """For `fairseq-hydra-train`. Nothing is saved, or validated unless `settings` ask for it."""
+    """Returns the arguments of `fairseq-hydra-train` on which ours and stock do the same work.
+
+    Nothing is saved, and nothing is validated unless `settings` ask for it.
+    """
     everything = {
         "task.data": f"'{data}'",
         "model.w2v_path": f"'{model}'",
@@ -204,13 +248,14 @@ def training_arguments(
 
 
 def timed(call: Callable[[], object]) -> float:
+    """Returns the seconds taken by a call, which must wait for its device."""
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
 
 
 def first_and_steady(call: Callable[[], object], seconds: float) -> tuple[float, float]:
-    """The first call's time, and the median over about so many seconds of warm calls."""
+    """Returns the first call's time, and the median over about `seconds` of warm calls."""
     first = timed(call)
     for _ in range(_WARM_CALLS):
         call()

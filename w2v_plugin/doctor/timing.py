@@ -25,6 +25,7 @@ from w2v_plugin.backends.base import type_name
 from w2v_plugin.doctor.speed import Timing, first_and_steady
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.host import this_host
 
 _RECIPE_TOKENS, _RECIPE_MEMORY = 3_200_000, 15e9
 _LEAST_TOKENS = 560_000  # two of the longest clips
@@ -41,6 +42,7 @@ _COPIES = 1250  # 70 hours, so that an epoch outlasts a measurement
 
 
 def prepare(sizes: Architecture, device: str, folder: str) -> dict[str, object]:
+    """Writes a random model and a corpus, and returns the device's figures and settings."""
     from w2v_plugin.plugin.stock import write_pretrained
 
     backend = open_backend(device)
@@ -56,11 +58,13 @@ def prepare(sizes: Architecture, device: str, folder: str) -> dict[str, object]:
         "device": backend.describe(),
         "precision": type_name(dtype),
         "max_tokens": max_tokens,
+        "memory": backend.memory() or this_host().memory,
         "matmul": max(rates.values()),
     }
 
 
 def train(sizes: Architecture, seconds: float) -> None:
+    """Runs `fairseq-hydra-train` until `seconds` of it are timed, prints the `Timing` and exits."""
     from w2v_plugin.plugin.stock import Update, train_watched
 
     clock: Stopwatch | None = None
@@ -76,7 +80,10 @@ def train(sizes: Architecture, seconds: float) -> None:
 
 
 class Stopwatch:
-    """`finish` returns once the device has made every update so far."""
+    """Times a training loop from inside its process, for `seconds` after a warm-up.
+
+    `finish` must return once the device has made every update so far.
+    """
 
     def __init__(
         self, backend: Backend, sizes: Architecture, seconds: float, finish: Callable[[], object]
@@ -90,7 +97,7 @@ class Stopwatch:
         self._shapes: set[Hashable] = set()
 
     def count(self, clips: list[int], shape: Hashable) -> Timing | None:
-        """Call after each update, with its clips' samples. Once the time is up, the result.
+        """Counts an update, given its clips' samples. Returns the result once the time is up.
 
         An accelerator chooses kernels for each new shape, so that begins the measurement anew.
         """
@@ -121,7 +128,7 @@ class Stopwatch:
 
 
 def forward_flops(model: Architecture, samples: int) -> tuple[int, int]:
-    """Operations in the products of one unpadded clip: the extractor's, and the encoder's."""
+    """Counts the operations in one unpadded clip's products: the extractor's and the encoder's."""
     extractor, length, inputs = 0, samples, 1
     for channels, taps, stride in model.conv_layers:
         length = (length - taps) // stride + 1
@@ -134,13 +141,16 @@ def forward_flops(model: Architecture, samples: int) -> tuple[int, int]:
 
 
 def training_flops(model: Architecture, lengths: Iterable[int], cached: bool) -> int:
-    """A backward pass costs two forward ones. The extractor has none, and a cache skips it."""
+    """Counts the operations of training on clips of these lengths, in samples.
+
+    A backward pass costs two forward ones. The extractor has none, and a cache skips it.
+    """
     counts = (forward_flops(model, samples) for samples in lengths)
     return sum(3 * encoder + (0 if cached else extractor) for extractor, encoder in counts)
 
 
 def matmul_rates(backend: Backend, dtype: torch.dtype, rows: int) -> dict[str, float]:
-    """By kernel, one device's operations a second in the base model's largest product."""
+    """Measures each kernel's operations a second in the base model's largest product."""
     x = torch.randn(rows, _INPUTS).to(backend.device, dtype)
     weight = torch.randn(_OUTPUTS, _INPUTS).to(backend.device, dtype)
     kernels = {"F.linear": lambda: F.linear(x, weight)}
@@ -165,7 +175,7 @@ def matmul_rates(backend: Backend, dtype: torch.dtype, rows: int) -> dict[str, f
 
 
 def clip_lengths(count: int) -> np.ndarray:
-    """In samples. As in train-clean-100, the mean is 12.7 s, and most clips last 12 to 17 s."""
+    """Draws lengths in samples like train-clean-100's: mostly 12 to 17 s, and 12.7 s on average."""
     random = np.random.default_rng(0)
     full, short = random.normal(14.6, 1.2, count), random.uniform(2, 13.6, count)
     seconds = np.where(random.random(count) < 0.72, full, short).clip(max=LONGEST)
@@ -173,7 +183,7 @@ def clip_lengths(count: int) -> np.ndarray:
 
 
 def write_corpus(folder: Path) -> None:
-    """Noise in FLAC files, with random letters. Speed does not depend on what is said."""
+    """Writes FLAC files of noise with random letters. Speed does not depend on what is said."""
     folder.mkdir()
     random, rows, labels = np.random.default_rng(0), "", ""
     sizes = np.sort(clip_lengths(1000 * _FILES)).reshape(_FILES, -1).mean(1).astype(int)

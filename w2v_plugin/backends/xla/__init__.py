@@ -61,7 +61,7 @@ class Xla(Backend):
 
     @classmethod
     def open_all(cls, name: str) -> list[Backend]:
-        """One back end, which splits rows over a host's devices if SPMD can still be started.
+        """Opens one back end, which splits rows over the devices if SPMD can still be started.
 
         It cannot once the process has used XLA without it.
         """
@@ -92,11 +92,11 @@ class Xla(Backend):
         return mesh_size()
 
     def memory(self) -> int:
-        """That of the smallest TPU cores: under SPMD torch-xla does not tell the real figure."""
+        """Returns the smallest TPU cores' memory: under SPMD torch-xla cannot ask for it."""
         return 16 * 10**9
 
     def peak_memory(self) -> int | None:
-        """Under SPMD torch-xla cannot ask a TPU (pytorch/xla issue 9022)."""
+        """Returns None on a TPU, which torch-xla cannot ask under SPMD (pytorch/xla issue 9022)."""
         return super().peak_memory() if runtime.device_type() == "CPU" else None
 
     def counters(self) -> dict[str, int]:
@@ -120,7 +120,7 @@ class Xla(Backend):
         return tree_map_only(Tensor, send, tensors)
 
     def place(self, tensor: Tensor, split_axis: int | None = None) -> Tensor:
-        """A whole tensor is marked too, or the compiler would be free to return it split."""
+        """Marks the sharding, of a whole tensor too, or the compiler could return that split."""
         if isinstance(tensor, torch.nn.Parameter):
             # A parameter is a view. A replay replaces its value and not its base, from which a
             # later trace would take any view of it.
@@ -133,7 +133,7 @@ class Xla(Backend):
         return spmd.mark_sharding_with_gradients(x, *_sharding(x, 0))
 
     def to_host(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Compiles nothing for finished tensors, as `.cpu()` would at each call for a split one."""
+        """Copies finished tensors without compiling. For a split one, `.cpu()` always compiles."""
         split = ["devices=" in spec for spec in _C._get_xla_sharding_specs(list(tensors))]
         if any(split):
             torch_xla.core.xla_model.wait_device_ops()
@@ -168,12 +168,12 @@ class Xla(Backend):
         torch_xla.sync()
 
     def wait(self) -> None:
-        """On a CPU this can return early: to time XLA there, read a result as well."""
+        """Waits, but on a CPU can return early: to time XLA there, read a result as well."""
         torch_xla.sync(wait=True)
 
     @contextlib.contextmanager
     def trace(self, folder: Path) -> Iterator[None]:
-        """With XLA's profiler: torch's does not see the device."""
+        """Profiles the block with XLA's profiler, as torch's does not see the device."""
         profiler.start_trace(folder)
         try:
             yield
@@ -207,5 +207,5 @@ def _start_mesh(count: int) -> None:
 
 
 def _sharding(tensor: Tensor, axis: int | None) -> tuple[spmd.Mesh, tuple[str | None, ...]]:
-    """The arguments that tell torch-xla to split a tensor along `axis`, or to keep it whole."""
+    """Returns the arguments that split a tensor along `axis`, or keep it whole."""
     return spmd.get_global_mesh(), tuple("data" if n == axis else None for n in range(tensor.dim()))

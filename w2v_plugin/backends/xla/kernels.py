@@ -57,14 +57,14 @@ class XlaKernels(Kernels):
         return _Recomputed.apply(super().activated_linear, x, weight, bias, activation, p)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        """Keeps `x` alone for the backward pass.
+        """Normalises, and keeps `x` alone for the backward pass.
 
         `F.layer_norm` becomes a batch norm, for which every device gathers the whole batch.
         """
         return _Recomputed.apply(_layer_norm, x, weight, bias, eps)
 
     def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
-        """XLA has no `unfold`, and a TPU would round a matrix product's operands to bf16."""
+        """Adds up a term for each tap: XLA has no `unfold`, and a TPU rounds products to bf16."""
         taps = weight.shape[1]
         span = (samples.shape[1] - taps) // stride * stride + 1
         terms = [samples[:, k : k + span : stride, None] * weight[:, k] for k in range(taps)]
@@ -82,11 +82,11 @@ class XlaKernels(Kernels):
         return (y if bias is None else y + bias).to(compute_type(x))
 
     def causal_depthwise(self, x: Tensor, weight: Tensor, slot: Tensor, slots: int) -> Tensor:
-        """A masked term for each tap, which the compiler fuses, so that no clip has to move."""
+        """Adds up a masked term for each tap, which the compiler fuses, so no clip has to move."""
         return _Recomputed.apply(_shifted_sum, x, weight, slot)
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
-        """A product shards by row and suits a TPU; a gather's gradient is a slow scatter."""
+        """Selects by a product, which shards by row. A gather's gradient is a slow scatter."""
         places = torch.arange(x.shape[1], dtype=index.dtype, device=x.device)
         return _select(index[..., None] == places, x)
 
@@ -111,7 +111,7 @@ class XlaKernels(Kernels):
         return 3 * self.attention_bytes(rows, frames, heads, layers, p) // 2
 
     def attention_bytes(self, rows: int, frames: int, heads: int, layers: int, p: float) -> int:
-        """Four fp32 arrays, of one layer at a time."""
+        """Counts four fp32 arrays, of one layer at a time."""
         return 4 * 4 * heads_at_once(rows, frames, heads) * rows * frames**2
 
     def recompute(self, function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
@@ -123,7 +123,7 @@ class XlaKernels(Kernels):
         return loop.run_layers(step, layers, x, *shared)
 
     def squared_norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Every reduction is a kernel to compile, so tensors of one shape share one."""
+        """Sums tensors of one shape together, as every reduction is a kernel to compile."""
         by_shape = defaultdict(list)
         for tensor in tensors:
             by_shape[tensor.shape].append(tensor)
@@ -132,7 +132,7 @@ class XlaKernels(Kernels):
 
 
 def mesh_size() -> int:
-    """1 outside training."""
+    """Returns the number of devices that rows are split over, which is 1 without SPMD."""
     mesh = spmd.get_global_mesh()
     return 1 if mesh is None else int(mesh.size())
 
@@ -158,7 +158,7 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 
 def _dot(a: Tensor, b: Tensor, summed: Axes, batch: Axes = ((), ())) -> Tensor:
-    """The result has the batch axes, then `a`'s other axes, then `b`'s. It has no gradient."""
+    """Contracts `a` with `b`, without a gradient, into the batch axes, `a`'s others and `b`'s."""
     if a.dtype == b.dtype == torch.float32 and get_mat_mul_precision() != "default":
         return _dot_by_bmm(a, b, summed, batch)
     axes = tuple(tuple(map(list, pair)) for pair in (summed, batch))
@@ -167,7 +167,7 @@ def _dot(a: Tensor, b: Tensor, summed: Axes, batch: Axes = ((), ())) -> Tensor:
 
 
 def _dot_by_bmm(a: Tensor, b: Tensor, summed: Axes, batch: Axes) -> Tensor:
-    """`dot` at the precision of `set_mat_mul_precision`, which `_xla_dot_general` cannot take."""
+    """Computes `_dot` at `set_mat_mul_precision`, which `_xla_dot_general` cannot take."""
     matrices, sizes = [], [a.shape[axis] for axis in batch[0]]
     count = math.prod(sizes)
     for x, inner, outer in zip((a, b), summed, batch, strict=True):
@@ -180,7 +180,7 @@ def _dot_by_bmm(a: Tensor, b: Tensor, summed: Axes, batch: Axes) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    """(..., inputs) by (outputs, inputs), or (G, ..., inputs) by (G, outputs, inputs), in fp32."""
+    """Multiplies (..., in) by (out, in), or (G, ..., in) by (G, out, in), into fp32."""
     return _Linear.apply(x.to(compute_type(x)), weight)
 
 
@@ -205,7 +205,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _select(chosen: Tensor, x: Tensor) -> Tensor:
-    """The product of a boolean (R, m, n) and (R, n, D), in which a TPU does not round fp32."""
+    """Multiplies a boolean (R, m, n) by (R, n, D), in such a way that a TPU does not round fp32."""
     one_hot = chosen.to(x.dtype)
     return _Select.apply(one_hot, x) if compute_type(x) == torch.float32 else torch.bmm(one_hot, x)
 
@@ -222,7 +222,7 @@ class _Select(torch.autograd.Function):
 
 
 def _exact_bmm(a: Tensor, b: Tensor) -> Tensor:
-    """At the highest precision. torch-xla reads its setting as it lowers, so this lowers now."""
+    """Multiplies at the highest precision. It lowers at once, when torch-xla reads that setting."""
     setting, left, right = get_mat_mul_precision(), loop.placeholder(a), loop.placeholder(b)
     _C._xla_set_mat_mul_precision("highest")
     try:
@@ -236,7 +236,7 @@ def _exact_bmm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _strided_convolution(x: Tensor, weight: Tensor, stride: int) -> Tensor:
-    """As a product for each tap."""
+    """Convolves by a matrix product for each tap."""
     taps = weight.shape[2]
     span = (x.shape[1] - taps) // stride * stride + 1
     terms = [_linear(x[:, tap : tap + span : stride], weight[..., tap]) for tap in range(taps)]
@@ -244,7 +244,7 @@ def _strided_convolution(x: Tensor, weight: Tensor, stride: int) -> Tensor:
 
 
 def _grouped_convolution(x: Tensor, weight: Tensor, groups: int) -> Tensor:
-    """XLA's own is 100 times slower than this on a CPU, and narrow on a TPU.
+    """Convolves by matrix products. XLA's own is 100 times slower on a CPU, and narrow on a TPU.
 
     Tap k is split as `near + nears * far`. The near shifts go side by side before one matrix
     product for each group, and the far ones are added up after it.
@@ -265,9 +265,10 @@ def _grouped_convolution(x: Tensor, weight: Tensor, groups: int) -> Tensor:
 
 
 class _Recomputed(torch.autograd.Function):
-    """`function(x, *rest)`, keeping only its arguments. Its result has the rows and rank of `x`.
+    """Runs `function(x, *rest)`, keeping only its arguments for the backward pass.
 
-    What no gradient needs is dropped from the second run, such as a product at its end.
+    The result must have the rows and rank of `x`. What no gradient needs is dropped from the second
+    run, such as a product at its end.
     """
 
     @staticmethod
@@ -294,7 +295,7 @@ class _Recomputed(torch.autograd.Function):
 
 
 def _after(x: Tensor, earlier: Tensor) -> Tensor:
-    """`x`, as a value that the compiler cannot have before `earlier`, nor take for `x` itself.
+    """Returns `x` as a value that the compiler cannot have before `earlier`, nor take for `x`.
 
     Otherwise it merges the second computation with the first. It keeps a product with zero, for
     the sake of NaN, whereas on a CPU it drops optimization barriers before it schedules.
@@ -309,6 +310,7 @@ def _after(x: Tensor, earlier: Tensor) -> Tensor:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, segments: Tensor, p: float, bias: Bias | None
 ) -> Tensor:
+    """Attends densely with fp32 scores, a few heads at a time if all would be too large."""
     rows, frames, heads, _ = query.shape
     size = heads_at_once(-(-rows // mesh_size()), frames, heads)
     if bias is not None:
@@ -324,12 +326,15 @@ def _attend(
 
 
 def heads_at_once(rows: int, frames: int, heads: int) -> int:
-    """For so many rows on a device."""
+    """Returns how many heads' scores are held at a time, with so many rows on a device."""
     return max(1, min(heads, _MOST_SCORES // (rows * frames**2)))
 
 
 class _Attention(torch.autograd.Function):
-    """A bias comes as its class and its fields, as autograd sees only tensors that stand alone."""
+    """Attention whose scores are computed again in the backward pass.
+
+    A bias comes as its class and its fields, as autograd sees only tensors that stand alone.
+    """
 
     @staticmethod
     def forward(
@@ -351,7 +356,7 @@ class _Attention(torch.autograd.Function):
         if p:
             ctx.start = random.position(query.device)
             with random.starting_at(ctx.start, continued=True):
-                weights = weights * _kept(weights, p)
+                weights = weights * _dropout_factors(weights, p)
         return (_mix(weights, value, 3) / totals).to(value.dtype).transpose(1, 2)
 
     @staticmethod
@@ -370,7 +375,7 @@ class _Attention(torch.autograd.Function):
         by_weights = _dot(grad, value, *_PAIRS)
         if ctx.p:
             with random.starting_at(ctx.start):
-                kept = _kept(weights, ctx.p)
+                kept = _dropout_factors(weights, ctx.p)
             applied, by_weights = weights * kept, by_weights * kept
         by_scores = weights * (by_weights - (weights * by_weights).sum(-1, keepdim=True))
         if bias is not None and learnt:
@@ -405,5 +410,5 @@ def _mix(weights: Tensor, x: Tensor, axis: int) -> Tensor:
     return _dot(weights.to(x.dtype), x, ([axis], [1]), ([0, 1], [0, 2]))
 
 
-def _kept(like: Tensor, p: float) -> Tensor:
+def _dropout_factors(like: Tensor, p: float) -> Tensor:
     return random.kept(like, p).to(like.dtype) / (1 - p)

@@ -32,7 +32,7 @@ Op = Any
 def run_layers(
     step: Callable[..., Tensor], layers: Sequence[nn.Module], x: Tensor, *shared: Any
 ) -> Tensor:
-    """See `Kernels.run_layers`. Neighbours that train the same weights share a loop."""
+    """Runs `Kernels.run_layers` as loops. Neighbours that train the same weights share one."""
     tensors = [leaf for leaf in tree_leaves(shared) if isinstance(leaf, Tensor)]
     for _, group in groupby(layers, lambda layer: [w.requires_grad for w in layer.parameters()]):
         alike = list(group)
@@ -141,7 +141,7 @@ def _gradient(leaf: Tensor) -> Tensor:
 
 
 class _WhileLoop:
-    """Repeats the computation that leads from the placeholders `inputs` to `outputs`."""
+    """XLA's While loop around the computation from the placeholders `inputs` to `outputs`."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         context = lower(outputs)
@@ -212,7 +212,7 @@ class _WhileLoop:
 
 
 def placeholder(like: Tensor) -> Tensor:
-    """A tensor of the same shape and type, without data.
+    """Returns a tensor of the same shape and type, without data.
 
     Drop all that is computed from it before the next `sync`, which would try to run that.
     """
@@ -231,7 +231,7 @@ def _as(x: Op, dtype: str) -> Op:
 
 
 def _stored(x: Op) -> Op:
-    """On a CPU, bf16 as integers: XLA would convert a whole stack to fp32 in every round."""
+    """Casts bf16 to integers on a CPU, or XLA would convert a whole stack to fp32 every round."""
     widened = x.shape().dtype == xb.Type.BF16 and runtime.device_type() == "CPU"
     return x.bitcast(xb.Type.S16) if widened else x
 

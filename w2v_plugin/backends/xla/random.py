@@ -22,6 +22,8 @@ _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 
 
 class Position(NamedTuple):
+    """A place in the stream of random numbers."""
+
     key: Tensor  # (1,) int32
     draws: int = 0
     skipped: Tensor | None = None  # (1,) int32: further draws, those of a loop's earlier rounds
@@ -31,13 +33,13 @@ _current: Position | None = None  # not for each thread: autograd runs in one of
 
 
 def position(device: torch.device) -> Position:
-    """Where the stream stands. Outside `starting_at`, a new one comes from XLA's generator."""
+    """Returns where the stream stands. Outside `starting_at`, XLA's generator starts a new one."""
     return _current or Position(torch.randint(2**31 - 1, (1,), dtype=torch.int32, device=device))
 
 
 @contextlib.contextmanager
 def starting_at(start: Position, continued: bool = False) -> Iterator[None]:
-    """The block draws from `start`. If `continued`, the stream outside goes on where it ends."""
+    """Makes the block draw from `start`. If `continued`, the outer stream goes on from its end."""
     global _current
     outside, _current = _current, start
     try:
@@ -55,7 +57,7 @@ def skip(draws: int) -> None:
 
 
 def uniform(shape: Sequence[int], device: torch.device) -> Tensor:
-    """Multiples of 2**-24 in [0, 1)."""
+    """Draws multiples of 2**-24 in [0, 1)."""
     key, draws, skipped = position(device)
     skip(1)
     inputs = [key] if skipped is None else [key, skipped]
@@ -63,7 +65,7 @@ def uniform(shape: Sequence[int], device: torch.device) -> Tensor:
 
 
 def kept(like: Tensor, p: float) -> Tensor:
-    """False with probability `p`. Compared with `p` itself, all would be converted to float64."""
+    """Draws False with probability `p`. Compared with `p` itself, all would become float64."""
     return uniform(like.shape, like.device) - p >= 0
 
 
@@ -72,7 +74,7 @@ def _number(like: Op, value: int) -> Op:
 
 
 def _shifted(x: Op, bits: int) -> Op:
-    """A logical shift right. torch-xla has only an arithmetic one, and `>>` misspells its name."""
+    """Shifts right logically. torch-xla has only an arithmetic shift, and `>>` misspells it."""
     return xb.mkop("ShifRight", (x.op, _number(x, bits).op)) & _number(x, 2 ** (32 - bits) - 1)
 
 

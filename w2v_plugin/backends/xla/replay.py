@@ -22,12 +22,14 @@ _C = torch_xla._XLAC
 
 
 def fallbacks() -> int:
-    """How often an operation has run on the host."""
+    """Returns how often an operation has run on the host."""
     on_host = (name for name in metrics.counter_names() if name.startswith("aten::"))
     return sum(map(metrics.counter_value, on_host))
 
 
 def traced(function: Program) -> Program:
+    """Returns `function` as a program that is traced anew at each call."""
+
     def trace(*arguments: Any) -> list[Tensor]:
         results = function(*arguments)
         torch_xla.sync()
@@ -44,7 +46,7 @@ class _CompiledGraph(NamedTuple):
 
 
 class Replay:
-    """See `Backend.capture`. The graph writes edited state into that state's own buffers."""
+    """A function as `Backend.capture` returns it. Edited state is written into its own buffers."""
 
     def __init__(self, function: Program, state: Sequence[Tensor]) -> None:
         self._function, self._state = function, list(state)
@@ -63,7 +65,7 @@ class Replay:
     def _record(
         self, arguments: Any, known: list[Tensor]
     ) -> tuple[_CompiledGraph | None, list[Tensor]]:
-        """Also makes the first run."""
+        """Traces, compiles and runs the function. There is no graph if it cannot be replayed."""
         torch_xla.sync(wait=True)
         torch_xla.core.xla_model.wait_device_ops()
         places = {buffer: place for place, buffer in enumerate(_C._get_tensors_handle(known))}
@@ -114,7 +116,7 @@ class Replay:
 
 
 def _compile(outputs: list[Tensor], donors: list[Tensor]) -> bytes:
-    """Without donors, the state would be held twice."""
+    """Compiles the graph, and returns its key. Without donors, the state would be held twice."""
     aliasing = _C._xla_get_enable_alias_with_buffer_donor_config()
     _C._xla_set_enable_alias_with_buffer_donor_config(True)
     for tensor in donors:

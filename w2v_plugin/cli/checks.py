@@ -73,8 +73,8 @@ def _split_lines(split: SplitSummary) -> list[str]:
     """Returns a split's figures, each with whether it is good, and a histogram of its lengths."""
     import numpy as np
 
-    from w2v_plugin.corpus.names import role_of
     from w2v_plugin.corpus.report import counted
+    from w2v_plugin.corpus.split import role_of
 
     seconds = split.seconds
     if not len(seconds):

@@ -53,6 +53,7 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_check(args: argparse.Namespace) -> int:
     """Prints every problem in a data folder, and then its statistics."""
+    from w2v_plugin.corpus.folder_check import check_folder
     from w2v_plugin.corpus.report import counted
 
     result = check_folder(args.data, args.labels, args.split, args.decode)

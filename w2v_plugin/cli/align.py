@@ -11,27 +11,16 @@ from itertools import groupby
 from pathlib import Path
 
 from w2v_plugin.cli import add_encoding
-from w2v_plugin.cli.transcribe import (
-    add_model_arguments,
-    load_model,
-    progress_bar,
-    set_output_encoding,
-)
-from w2v_plugin.decode import transcript
-from w2v_plugin.decode.transcript import Alignment, ctm, textgrid, word_table
+from w2v_plugin.cli.transcribe import add_model_arguments, load_model, set_output_encoding
+from w2v_plugin.decode.scoring import describe_mismatch
+from w2v_plugin.decode.transcript import Alignment, render
 from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, printable
+from w2v_plugin.progress import audio_progress
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 logger = logging.getLogger(__name__)
 
-_FORMATS = {
-    "text": lambda _, alignment: word_table(alignment),
-    "jsonl": transcript.json_line,
-    "srt": lambda _, alignment: transcript.subrip(alignment),
-    "vtt": lambda _, alignment: transcript.webvtt(alignment),
-    "textgrid": lambda _, alignment: textgrid(alignment),
-    "ctm": ctm,
-}
+_FORMATS = ("text", "jsonl", "srt", "vtt", "textgrid", "ctm")
 _TIMED = (".srt", ".vtt", ".textgrid", ".eaf", ".ctm", ".stm")
 _FILE_NAME = re.compile(r".*\.(txt|text|lab|wrd|md|docx?|pdf)|[./~]*[\w.-]*/\S*", re.IGNORECASE)
 _SHOWN = 10
@@ -50,9 +39,9 @@ def run(args: argparse.Namespace) -> int:
     text = _read(args.text, args.encoding)
     set_output_encoding(args.format)
     recognizer = load_model(args)
-    with progress_bar("Aligning") as bar:
+    with audio_progress("Aligning") as bar:
         alignment = recognizer.align(args.audio, text, progress=bar.update)
-    print(_FORMATS[args.format](args.audio, alignment), end="", flush=True)
+    print(render(args.format, args.audio, alignment), end="", flush=True)
     _report(alignment)
     return 0
 
@@ -94,4 +83,8 @@ def _report(alignment: Alignment) -> None:
     if len(problems) > _SHOWN:
         logger.warning(f"--format jsonl has these and {len(problems) - _SHOWN} more.")
     spoken = sum(word.spoken for word in alignment.words)
+    missing = 100 - 100 * spoken / len(alignment.words)
+    extra = 100 * sum(end - start for start, end in alignment.extra) / (alignment.duration or 1)
     logger.info(f"Found {spoken} of {len(alignment.words)} words.")
+    logger.info(f"Unmatched: {missing:.1f}% of the words, and {extra:.1f}% of the recording.")
+    logger.info(describe_mismatch(max(missing, extra)))

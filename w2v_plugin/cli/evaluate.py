@@ -9,66 +9,59 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tqdm.contrib.logging import logging_redirect_tqdm
-
 from w2v_plugin.cli.transcribe import (
     add_model_arguments,
     add_search_arguments,
     clock,
     load_recognizer,
-    progress_bar,
 )
 from w2v_plugin.corpus.report import EXAMPLES, counted
-from w2v_plugin.decode.scoring import Errors, interval, total
-from w2v_plugin.decode.transcript import table_row
+from w2v_plugin.decode.scoring import (
+    Errors,
+    Overlap,
+    describe_error_rate,
+    describe_unknown_words,
+    find_overlaps,
+    interval,
+    total,
+)
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.outputs import refuse_to_replace, replacing
+from w2v_plugin.progress import audio_progress, logging_above_bars
 from w2v_plugin.text.vocabulary import PHONE_KINDS, SPACED, WORDS, Vocabulary, are_phones
 
 if TYPE_CHECKING:
     from w2v_plugin.corpus.split import Split
-    from w2v_plugin.decode.evaluation import Evaluation, Scored
+    from w2v_plugin.decode.evaluation import Evaluation, ScoredClip
     from w2v_plugin.decode.recognizer import Recognizer
-    from w2v_plugin.decode.scoring import Overlap
 
 logger = logging.getLogger(__name__)
-
-_COLUMNS = ("words", "substitutions", "deletions", "insertions", "reference", "hypothesis")
-_ENOUGH_NEW = 20  # sentences to tune on, unless fewer are half of the split
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_search_arguments(parser)
-    parser.add_argument("data", type=Path, metavar="DATA", help="the folder of manifests")
-    parser.add_argument("--split", default="valid", metavar="NAME", help="default: valid")
-    parser.add_argument(
-        "--labels", metavar="SUFFIX", help="of the label files (default: ltr, or phn for phones)"
-    )
-    parser.add_argument(
-        "--worst", type=int, default=5, metavar="N", help="clips to show (default: 5)"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="the folder of manifests")
+    add("--split", default="valid", metavar="NAME", help="default: valid")
+    add("--labels", metavar="SUFFIX", help="of the label files (default: ltr, or phn for phones)")
+    add("--worst", type=int, default=5, metavar="N", help="clips to show (default: 5)")
+    add(
         "--suspects",
         type=int,
         default=0,
         metavar="N",
         help="list the clips whose text the model most disbelieves, to find wrong labels",
     )
-    parser.add_argument(
-        "--hypotheses", type=Path, metavar="FILE", help="write every clip's result as a table"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace that table if it exists")
-    parser.add_argument(
-        "--tune", metavar="SPLIT", help="first choose --lm-weight and --word-score on this split"
-    )
+    add("--hypotheses", type=Path, metavar="FILE", help="write every clip's result as a table")
+    add("--overwrite", action="store_true", help="replace that table if it exists")
+    add("--tune", metavar="SPLIT", help="first choose --lm-weight and --word-score on this split")
 
 
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.seen import training_labels
     from w2v_plugin.corpus.split import load_held_out
     from w2v_plugin.decode.evaluation import evaluate
-    from w2v_plugin.decode.scoring import find_overlaps
 
     names = [*dict.fromkeys(name for name in (args.split, args.tune) if name is not None)]
     _check(args, names)
@@ -92,11 +85,14 @@ def run(args: argparse.Namespace) -> int:
             print("The score below is for the same clips, so it flatters the model.")
 
     split, overlap = splits[args.split], overlaps[args.split]
-    with logging_redirect_tqdm(), progress_bar("Evaluating", _seconds(split)) as bar:
-        result = evaluate(recognizer, split, bar.update, doubts=args.suspects > 0)
+    with logging_above_bars(), audio_progress("Evaluating", _seconds(split)) as bar:
+        result = evaluate(recognizer, split, bar.update, suspect_labels=args.suspects > 0)
     try:
         if args.hypotheses:
-            _write_hypotheses(result, overlap, args.hypotheses, args.overwrite)
+            # It may have been made since the start.
+            refuse_to_replace([args.hypotheses], overwrite=args.overwrite)
+            with replacing(args.hypotheses) as temporary:
+                temporary.write_text("".join(result.table(overlap)), encoding="utf-8")
     finally:  # a full disk does not cost the score too
         print(f"{args.split}: {len(result.clips)} clips, {clock(_seconds(split))} of audio")
         aids = {"language model": args.lm, "hot words": args.hot_word or args.hot_words}
@@ -114,25 +110,12 @@ def _seconds(split: Split) -> float:
 
 
 def _tune(recognizer: Recognizer, split: Split, overlap: Overlap, scores_prompts: bool) -> None:
-    """Gives the recogniser the weights that suit the split's new sentences, and prints them.
+    """Gives the recognizer the weights that suit the split's new sentences, and prints them."""
+    from w2v_plugin.decode.evaluation import rows_left_out_of_tuning, tune, worded_rows
 
-    A corpus of fixed prompts has too few. All sentences count if most scored ones are known too.
-    """
-    from w2v_plugin.decode.evaluation import tune
-
-    worded = {row for row in range(len(split)) if split.symbols(row)}
-    new = len(worded - overlap.rows)
-    is_enough = new >= min(_ENOUGH_NEW, len(worded) / 2)
-    if not (is_enough or scores_prompts):
-        raise InputError(
-            f"Only {new:,} of the {len(worded):,} sentences of {split.name} are new to the "
-            "training text and the language model, so weights that suit it would not suit the "
-            f"scored ones. Build the language model without the text of {split.name}, or tune on "
-            "another split."
-        )
-    left_out = overlap.rows if is_enough else frozenset()
+    left_out = rows_left_out_of_tuning(split, overlap.rows, scores_prompts)
     seconds = _seconds(split) - split.samples[[*left_out]].sum() / split.sample_rate
-    with logging_redirect_tqdm(), progress_bar("Tuning", seconds) as bar:
+    with logging_above_bars(), audio_progress("Tuning", seconds) as bar:
         decoder = recognizer.decoder = tune(recognizer, split, bar.update, left_out)
     weights = f"--lm-weight {decoder.weight:g} --word-score {decoder.word_score:g}"
     print(f"Tuned on {split.name}: {weights}")
@@ -142,6 +125,7 @@ def _tune(recognizer: Recognizer, split: Split, overlap: Overlap, scores_prompts
             f"language model: {len(left_out):,} of {len(split):,}"
         )
     elif overlap.rows:
+        new = len(worded_rows(split) - overlap.rows)
         print(
             f"Sentences new to the training text and the language model: {new:,} of "
             f"{len(split):,}. That is too few to tune on, so all were used. The weights suit "
@@ -181,25 +165,32 @@ def _check(args: argparse.Namespace, splits: list[str]) -> None:
 
 
 def _report_rates(result: Evaluation, aids: str) -> None:
-    """`aids` names what the search had that the greedy one lacks."""
+    """Prints each rate and how to read it. `aids` names what the search had beyond greedy's."""
     rate, unit = ("PER", "phone") if result.phones else ("WER", "word")
     words, greedy = [x.words for x in result.clips], [x.greedy for x in result.clips]
     rates = {rate: words}
     print(f"{rate} {_summary(result.words, f'{unit}s')}")
-    if not result.phones:
+    if result.phones:
+        print("  As a rule of thumb, a PER under 15% is good, and one over 30% is poor.")
+    else:
         rates["CER"] = [clip.characters for clip in result.clips]
         print(f"CER {_summary(result.characters, 'characters')}")
+        print(f"  {describe_error_rate(result.characters.percent)}")
     if len(words) > 1:
         ranges = ("{} {:.2f}% to {:.2f}%".format(name, *interval(x)) for name, x in rates.items())
         print(f"95% intervals, from resampling the clips: {', '.join(ranges)}")
+        print("  Other clips of this kind may score anywhere in that range. More clips narrow it.")
     if aids:
         print(f"Without the {aids}: {rate} {total(greedy).percent:.2f}%")
     if aids and len(words) > 1:
         low, high = interval(words, greedy)
         print(f"95% interval of the change in {rate}: {low:+.2f} to {high:+.2f} points")
+        effect = "a clear gain" if high < 0 else "a clear loss" if low > 0 else "no clear change"
+        print(f"  That is {effect} from the {aids}.")
     if result.unknown_words is not None:
         share = 100 * result.unknown_words / max(result.words.length, 1)
         print(f"Out of its vocabulary: {share:.2f}% of the {unit}s ({result.unknown_words})")
+        print(f"  {describe_unknown_words(share)}")
 
 
 def _report_faults(faults: list[str], when: str = "") -> None:
@@ -233,6 +224,7 @@ def _report_overlap(
     if rest.phones:
         rates = f"PER {rest.words.percent:.2f}%"
     print(f"Without them: {rates} on {counted(len(rest.clips), 'clip')}")
+    print("  That is the better guide to new speech, as a model can know a sentence by heart.")
 
 
 def _report_clips(result: Evaluation, worst: int, suspects: int) -> None:
@@ -242,13 +234,14 @@ def _report_clips(result: Evaluation, worst: int, suspects: int) -> None:
     for clip in clips:
         _show(clip, f"{clip.words.count} in {clip.words.length} {unit}s")
     if suspects:
-        clips = result.suspects(suspects)
-        print(f"\nClips whose text the model most disbelieves:{' none' * (not clips)}")
+        clips = result.suspect_labels(suspects)
+        print("\nA doubt of 0 means that a text matches its sound. Check the highest by ear.")
+        print(f"Clips whose text the model most disbelieves:{' none' * (not clips)}")
         for clip in clips:
             _show(clip, f"doubt {clip.doubt:.2f}")
 
 
-def _show(clip: Scored, figure: str) -> None:
+def _show(clip: ScoredClip, figure: str) -> None:
     print(f"{printable(clip.where)}: {figure}")
     print(f"  reference:  {printable(clip.reference)}")
     print(f"  hypothesis: {printable(clip.hypothesis)}")
@@ -259,17 +252,3 @@ def _summary(errors: Errors, unit: str) -> str:
         f"{errors.percent:.2f}%  ({errors.substitutions} substitutions, {errors.deletions} "
         f"deletions, {errors.insertions} insertions in {errors.length} {unit})"
     )
-
-
-def _write_hypotheses(result: Evaluation, overlap: Overlap, path: Path, overwrite: bool) -> None:
-    refuse_to_replace([path], overwrite=overwrite)  # it may have been made since the start
-    doubts = any(clip.doubt is not None for clip in result.clips)
-    places = {"training": overlap.in_training or (), "lm": overlap.in_lm or ()}
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-        file.write(table_row("audio", *_COLUMNS, *["doubt"] * doubts, "seen", "unreadable"))
-        for row, clip in enumerate(result.clips):
-            words = clip.words
-            counts = (words.length, words.substitutions, words.deletions, words.insertions)
-            more = ["" if clip.doubt is None else f"{clip.doubt:.3f}"] * doubts
-            more += [",".join(x for x, rows in places.items() if row in rows), clip.fault or ""]
-            file.write(table_row(clip.location, *counts, clip.reference, clip.hypothesis, *more))

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from w2v_plugin.cli import add_encoding
 from w2v_plugin.cli.prepare import add_cleaning
+from w2v_plugin.decode.scoring import describe_unknown_words
 from w2v_plugin.errors import MAX_ORDER, InputError, printable
-from w2v_plugin.outputs import refuse_to_replace, replacing
+from w2v_plugin.outputs import refuse_to_replace
 from w2v_plugin.prepare import TextOptions
 
 _EXAMPLES = 5
@@ -27,28 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from w2v_plugin.prepare.report import Findings, describe_findings
-    from w2v_plugin.search.kneser_ney import END, MARKS, estimate, read_sentences, write_arpa
+    from w2v_plugin.search.kneser_ney import build_lm, read_sentences
 
-    _check(args.out)
+    if args.out.is_dir() or args.out.suffix.lower() != ".arpa":  # a text, if OUT was forgotten
+        raise InputError(f"{args.out}: the last name is the file to write, and must end in .arpa.")
     refuse_to_replace([args.out], overwrite=args.overwrite, sources=args.texts)
     options, findings = TextOptions(args.case, args.turkish_i, args.keep, args.replace), Findings()
     sentences = read_sentences(args.texts, options, args.encoding, findings)
-    levels = estimate(sentences, args.order)
-    with replacing(args.out) as temporary, temporary.open("w", encoding="utf-8") as file:
-        write_arpa(levels, sentences.words, file)
-    count = int((sentences.tokens == END).sum())
+    lm = build_lm(sentences, args.order, args.out)
     lines = [
-        f"Wrote {args.out}: {sum(len(level.words) for level in levels):,} n-grams of up to "
-        f"{len(levels)} words, from {count:,} sentences with {len(sentences.tokens) - 2 * count:,} "
-        f"words, {len(sentences.words) - len(MARKS):,} of them different.",
+        f"Wrote {args.out}: {lm.ngrams:,} n-grams of up to {lm.order} words, from {lm.sentences:,} "
+        f"sentences with {lm.words:,} words, {lm.different_words:,} of them different.",
+        f"It will lack about {lm.unknown_percent:.1f}% of the words in new text of the same kind.",
+        f"  {describe_unknown_words(lm.unknown_percent)}",
         *describe_findings(findings, _EXAMPLES),
         f"Next: w2v transcribe MODEL AUDIO --lm {shlex.quote(str(args.out))}",
     ]
     print(*map(printable, lines), sep="\n")
     return 0
-
-
-def _check(out: Path) -> None:
-    """With OUT forgotten, the last text would be taken for it."""
-    if out.is_dir() or out.suffix.lower() != ".arpa":
-        raise InputError(f"{out}: the last name is the file to write, and must end in .arpa.")

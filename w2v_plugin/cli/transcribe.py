@@ -15,22 +15,22 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tqdm import tqdm
-
 from w2v_plugin.cli import add_encoding
 from w2v_plugin.corpus.report import counted
-from w2v_plugin.decode.transcript import Transcript, json_line, subrip, table_row, webvtt
+from w2v_plugin.decode.transcript import render
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.host import DEVICE_NAMES
 from w2v_plugin.outputs import refuse_to_replace, replacing, sweep
+from w2v_plugin.progress import audio_progress
 from w2v_plugin.search.greedy import HOT_WORD_SCORE, LEXICON, OPEN
+from w2v_plugin.search.hot_words import read_hot_words
 
 if TYPE_CHECKING:
     from w2v_plugin.decode.recognizer import Recognizer
 
 logger = logging.getLogger(__name__)
 
-_SUBTITLES = {"srt": subrip, "vtt": webvtt}
+_SUBTITLES = ("srt", "vtt")
 
 
 class _Recording(NamedTuple):
@@ -41,19 +41,16 @@ class _Recording(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_search_arguments(parser)
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, or folders of them")
-    parser.add_argument(
+    add = parser.add_argument
+    add("audio", nargs="+", metavar="AUDIO", help="files, or folders of them")
+    add(
         "--format",
         choices=("text", "jsonl", *_SUBTITLES),
         default="text",
         help="a line of text or of JSON for each file, or subtitles (default: text)",
     )
-    parser.add_argument(
-        "--output-dir", type=Path, metavar="DIR", help="write one subtitle file a recording here"
-    )
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace subtitle files (default: keep them)"
-    )
+    add("--output-dir", type=Path, metavar="DIR", help="write one subtitle file a recording here")
+    add("--overwrite", action="store_true", help="replace subtitle files (default: keep them)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -70,16 +67,14 @@ def run(args: argparse.Namespace) -> int:
     recognizer = load_recognizer(args)
     began = time.monotonic()
     done, seconds = 0, 0.0
-    with progress_bar("Transcribing") as bar:
+    with audio_progress("Transcribing") as bar:
         results = recognizer.stream((location for location, _ in jobs), progress=bar.update)
         for (location, target), result in zip(jobs, results, strict=True):
             bar.clear()
-            if isinstance(result, InputError):
-                _complain(result if location in str(result) else f"{location}: {result}")
-                failures += 1
-                continue
             try:
-                _write(_render(location, result, args.format), target, args.overwrite)
+                if isinstance(result, InputError):
+                    raise result if location in str(result) else InputError(f"{location}: {result}")
+                _write(render(args.format, location, result), target, args.overwrite)
             except InputError as error:
                 _complain(error)
                 failures += 1
@@ -164,14 +159,6 @@ def _still_to_do(
     return jobs
 
 
-def _render(location: str, transcript: Transcript, kind: str) -> str:
-    if kind == "text":
-        return table_row(location, transcript.text)
-    if kind == "jsonl":
-        return json_line(location, transcript)
-    return _SUBTITLES[kind](transcript)
-
-
 def _write(text: str, target: Path | None, overwrite: bool) -> None:
     if target is None:
         print(text, end="", flush=True)
@@ -181,7 +168,7 @@ def _write(text: str, target: Path | None, overwrite: bool) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def _complain(error: InputError | str) -> None:
+def _complain(error: InputError) -> None:
     print(f"w2v transcribe: {printable(str(error))}", file=sys.stderr)
 
 
@@ -196,12 +183,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_blank_argument(parser)
     parser.add_argument("--language", metavar="CODE", help="the adapters of an MMS model, as tur")
     add = parser.add_mutually_exclusive_group().add_argument
-    add(
-        "--bf16",
-        action="store_const",
-        const=True,
-        help="always multiply in half precision (default: for much audio, after a check)",
-    )
+    half = "always multiply in half precision (default: for much audio, after a check)"
+    add("--bf16", action="store_const", const=True, help=half)
     add("--fp32", dest="bf16", action="store_const", const=False, help="never use half precision")
 
 
@@ -263,7 +246,7 @@ def load_recognizer(args: argparse.Namespace) -> Recognizer:
     names = "lm", "lexicon", "beam", "lm_weight", "word_score", "open_vocabulary", "hot_word_score"
     if args.encoding and not (args.hot_words or args.lexicon):
         raise InputError("--encoding is for the files of --hot-words and --lexicon. Drop it.")
-    listed = _read_hot_words(args.hot_words, args.encoding) if args.hot_words else ()
+    listed = read_hot_words(args.hot_words, args.encoding) if args.hot_words else ()
     search = {name: getattr(args, name) for name in names}
     search["encoding"] = args.encoding if args.lexicon else None
     recognizer = load_model(args, hot_words=[*args.hot_word, *listed], **search)
@@ -273,36 +256,10 @@ def load_recognizer(args: argparse.Namespace) -> Recognizer:
     return recognizer
 
 
-def _read_hot_words(path: Path, encoding: str | None) -> list[str]:
-    from w2v_plugin.text.files import read_text
-
-    phrases = [line.strip() for line in read_text(path, encoding).split("\n")]
-    for number, phrase in enumerate(phrases, 1):
-        if re.search(r"\S\s*[,;\t]\s*[^\s,;]", phrase):
-            raise InputError(
-                f"{path}:{number}: {phrase[:80]!r} looks like several hot words, or one with a "
-                "weight. Put one word or phrase on each line, with no comma, semicolon or tab."
-            )
-    if not (phrases := [phrase for phrase in phrases if phrase.strip(",;")]):
-        raise InputError(f"{path} holds no hot word. Put one word or phrase on each line.")
-    return phrases
-
-
 def set_output_encoding(kind: str) -> None:
     """Every format but the plain table is UTF-8, in any locale."""
     if kind != "text" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-
-
-def progress_bar(title: str, seconds: float | None = None) -> tqdm:
-    """Counts seconds of audio, on standard error if that is a terminal."""
-    if seconds:
-        layout = "{desc}: {percentage:3.0f}% |{bar}| {elapsed}, {remaining} to go"
-    else:
-        layout = "{desc}: {n:.0f} s of audio in {elapsed}{postfix}"
-    # Rounding in the sum must not carry the count past the total, which tqdm would then drop.
-    total = seconds + 1e-3 if seconds else None
-    return tqdm(desc=title, total=total, bar_format=layout, disable=None, leave=False)
 
 
 def clock(seconds: float) -> str:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,7 +14,10 @@ import torch.nn.functional as F
 from rapidfuzz.distance import Levenshtein
 
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+from w2v_plugin.decode.acoustic import Progress
+from w2v_plugin.decode.recognizer import Recognizer
+from w2v_plugin.decode.scoring import Errors, Overlap, character_errors, total, word_errors
+from w2v_plugin.decode.transcript import table_row
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i
@@ -29,13 +31,11 @@ from w2v_plugin.text.vocabulary import (
     post_process_of_labels,
 )
 
-if TYPE_CHECKING:
-    from w2v_plugin.decode.acoustic import Progress
-    from w2v_plugin.decode.recognizer import Recognizer
-
 logger = logging.getLogger(__name__)
 
 _MARKS = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]|_EOW")  # symbols such as <unk>, which are not letters
+_COLUMNS = ("words", "substitutions", "deletions", "insertions", "reference", "hypothesis")
+_ENOUGH_NEW = 20  # sentences to tune on, unless fewer are half of the split
 
 _FLOOR = -12.0  # a network is far surer of absent symbols than its errors warrant
 _LARGEST_TABLE = 25_000_000  # frames times states, of which torch's CTC holds a table
@@ -44,7 +44,7 @@ _BAND_FRAMES = 128  # frames, after which the band moves on
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredClip:
     where: str
     location: str
     reference: str
@@ -58,7 +58,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Evaluation:
-    clips: list[Scored]
+    clips: list[ScoredClip]
     phones: bool  # if so, each phone counts as a word
     unknown_words: int | None = None  # of the references, to a language model
 
@@ -78,27 +78,40 @@ class Evaluation:
         """Returns the scores of the other clips."""
         return Evaluation([x for row, x in enumerate(self.clips) if row not in rows], self.phones)
 
-    def worst(self, count: int) -> list[Scored]:
+    def worst(self, count: int) -> list[ScoredClip]:
         """The clips that add most to the word error rate."""
         wrong = (clip for clip in self.clips if clip.words.count and not clip.fault)
         return sorted(wrong, key=lambda c: (-c.words.count, -c.characters.percent))[:count]
 
-    def suspects(self, count: int) -> list[Scored]:
+    def suspect_labels(self, count: int) -> list[ScoredClip]:
         """The clips whose text the model most disbelieves."""
         doubted = (clip for clip in self.clips if clip.doubt and clip.characters.count)
         return sorted(doubted, key=lambda clip: -(clip.doubt or 0))[:count]
 
+    def table(self, overlap: Overlap) -> Iterator[str]:
+        """Yields the lines of `--hypotheses`: a header, then each clip's result."""
+        doubts = any(clip.doubt is not None for clip in self.clips)
+        places = {"training": overlap.in_training or (), "lm": overlap.in_lm or ()}
+        yield table_row("audio", *_COLUMNS, *["doubt"] * doubts, "seen", "unreadable")
+        for row, clip in enumerate(self.clips):
+            cells = [*astuple(clip.words), clip.reference, clip.hypothesis]
+            cells += ["" if clip.doubt is None else f"{clip.doubt:.3f}"] * doubts
+            seen = ",".join(place for place, rows in places.items() if row in rows)
+            yield table_row(clip.location, *cells, seen, clip.fault or "")
+
 
 def evaluate(
-    recognizer: Recognizer, split: Split, progress: Progress | None = None, doubts: bool = False
+    recognizer: Recognizer,
+    split: Split,
+    progress: Progress | None = None,
+    suspect_labels: bool = False,
 ) -> Evaluation:
     """Scores every clip as validation does. All words of an unreadable clip count as deleted."""
     vocabulary, decoder = recognizer.vocabulary, recognizer.decoder
     references, respell = _references(split, recognizer)
     alphabet, clips = Alphabet(vocabulary, has_turkish_i(references)), []
-    results = _emissions(
-        recognizer, split, doubts or decoder is not None, progress, range(len(split))
-    )
+    needs_log_probs = suspect_labels or decoder is not None
+    results = _emissions(recognizer, split, needs_log_probs, progress, range(len(split)))
     for index, (best, _, log_probs, _) in enumerate(results):
         reference = references[index]
         text = respell(vocabulary.text(collapse(best, vocabulary.blank)))
@@ -108,10 +121,12 @@ def evaluate(
             words = word_errors(reference, text)
         errors = words, character_errors(reference, text), greedy
         doubted = None
-        if doubts and log_probs is not None:
+        if suspect_labels and log_probs is not None:
             doubted = label_mismatch(log_probs, reference, split.symbols(index), alphabet)
         place = split.where(index), split.location(index)
-        clips.append(Scored(*place, reference, text, *errors, doubted, split.unreadable.get(index)))
+        clips.append(
+            ScoredClip(*place, reference, text, *errors, doubted, split.unreadable.get(index))
+        )
     phones = are_phones(vocabulary, split.label_kind)
     if decoder is None or not decoder.known_words:
         return Evaluation(clips, phones)
@@ -159,12 +174,35 @@ def tune(
 
     best = (decoder.weight, decoder.word_score)
     for steps in decoder.tuning_steps:
-        while (better := min(_around(best, *steps), key=cost)) != best:
+        while (better := min(_neighbours(best, *steps), key=cost)) != best:
             best = better
     return decoder.reweighted(*best)
 
 
-def _around(point: tuple[float, float], across: float, up: float) -> list[tuple[float, float]]:
+def rows_left_out_of_tuning(split: Split, seen: frozenset[int], prompts: bool) -> frozenset[int]:
+    """Returns the rows whose sentences the models have `seen`, if enough others remain.
+
+    A corpus of fixed prompts has too few others. With `prompts`, which says that most scored
+    sentences have been seen too, all rows then count. Without it the split is refused.
+    """
+    worded = worded_rows(split)
+    if (new := len(worded - seen)) >= min(_ENOUGH_NEW, len(worded) / 2):
+        return seen
+    if prompts:
+        return frozenset()
+    raise InputError(
+        f"Only {new:,} of the {len(worded):,} sentences of {split.name} are new to the training "
+        "text and the language model, so weights that suit it would not suit the scored ones. "
+        f"Build the language model without the text of {split.name}, or tune on another split."
+    )
+
+
+def worded_rows(split: Split) -> set[int]:
+    """Returns the rows whose label is not empty."""
+    return {row for row in range(len(split)) if split.symbols(row)}
+
+
+def _neighbours(point: tuple[float, float], across: float, up: float) -> list[tuple[float, float]]:
     """The point comes first, so that it wins a tie.
 
     A heavier LM writes fewer words and a higher word score more, so the valley runs diagonally.
@@ -285,18 +323,18 @@ def _ctc_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
 
 
 def _banded_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
-    """CTC's forward pass with one row of states at a time, near those that `_guide` expects."""
+    """CTC's forward pass with one row of states at a time, near those that `_band_centre` expects."""
     states = np.full(2 * len(labels) + 1, blank)
     states[1::2] = labels
     leaps = np.full(len(states), -np.inf)  # over a blank, between two labels that differ
     leaps[3::2][states[3::2] != states[1:-2:2]] = 0
-    guide = _guide(log_probs.argmax(1), labels, blank)
+    centre = _band_centre(log_probs.argmax(1), labels, blank)
     row = np.full(2 + len(states), -np.inf)  # after two states that nothing reaches
     row[2] = 0
     for begin in range(0, len(log_probs), _BAND_FRAMES):
         block = log_probs[begin : begin + _BAND_FRAMES]
-        first = 2 * max(guide[begin] - _BAND_LABELS, 0)
-        stop = min(2 * (guide[begin + len(block)] + _BAND_LABELS) + 1, len(states))
+        first = 2 * max(centre[begin] - _BAND_LABELS, 0)
+        stop = min(2 * (centre[begin + len(block)] + _BAND_LABELS) + 1, len(states))
         own, allowed = row[first : stop + 2], leaps[first:stop]
         own[:2] = -np.inf
         for scores in np.maximum(block[:, states[first:stop]], _FLOOR):
@@ -304,7 +342,7 @@ def _banded_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
     return -float(np.logaddexp(*row[-2:]))
 
 
-def _guide(best: np.ndarray, labels: list[int], blank: int) -> np.ndarray:
+def _band_centre(best: np.ndarray, labels: list[int], blank: int) -> np.ndarray:
     """(T + 1,): the labels that are done after each frame, on a path that CTC allows if any is.
 
     It follows the fewest edits between the labels and what the model hears.

@@ -19,7 +19,7 @@ from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
 from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
 from w2v_plugin.decode.alignment import align, typed_words
-from w2v_plugin.decode.transcript import Alignment, Transcript, Word, may_be_cut
+from w2v_plugin.decode.transcript import Alignment, Transcript, UnspacedWord, Word
 from w2v_plugin.decode.viterbi import likeliest
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError
@@ -27,7 +27,7 @@ from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import Search, Span, collapse, path_words
 from w2v_plugin.search.spelling import Alphabet
-from w2v_plugin.text.vocabulary import SPACED
+from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
 
 _Bytes = bytes | bytearray | memoryview
 Audio = str | os.PathLike | _Bytes | IO[bytes] | np.ndarray | torch.Tensor | Mapping[str, Any]
@@ -83,10 +83,8 @@ class Recognizer:
         for the closed search. `encoding` is the lexicon's, if that is not UTF-8.
         """
         phrases = [hot_words] if isinstance(hot_words, str) else list(hot_words or ())
-        options = SearchOptions(
-            lm, lexicon, beam, lm_weight, word_score, open_vocabulary, phrases, hot_word_score
-        )
-        options = replace(options, encoding=encoding)
+        search = lm, lexicon, beam, lm_weight, word_score, open_vocabulary
+        options = SearchOptions(*search, phrases, hot_word_score, encoding)
         backends = open_backends(device)
         checkpoint = load_checkpoint(os.fspath(model), blank, language)
         vocabulary = require_vocabulary(checkpoint, model)
@@ -156,15 +154,13 @@ class Recognizer:
         (result,) = self.acoustic.emissions(sources, True, progress, thin=likeliest)
         if isinstance(result, InputError):
             raise result
-        return align(
-            result, text, words, alphabet, self.acoustic.architecture.hop, self.sample_rate
-        )
+        hop = self.acoustic.architecture.hop
+        return align(result, text, words, alphabet, hop, self.sample_rate)
 
     def _sources(self, audio: Iterable[Audio], sample_rate: int | None) -> Iterator[Source]:
         if sample_rate is not None and sample_rate <= 0:
             raise InputError(f"The sample rate is {sample_rate}. It must be above 0.")
-        rates = sample_rate, self.sample_rate
-        return (source_of(item, index, *rates) for index, item in enumerate(audio))
+        return (source_of(x, n, sample_rate, self.sample_rate) for n, x in enumerate(audio))
 
     def _transcript(self, emissions: Emissions) -> Transcript:
         best, scores, log_probs, samples = emissions
@@ -177,12 +173,12 @@ class Recognizer:
         hop, rate = self.acoustic.architecture.hop, self.sample_rate
 
         def timed(span: Span) -> Word:
-            return Word(span.text, span.start * hop / rate, span.stop * hop / rate, span.confidence)
+            fields = span.text, span.start * hop / rate, span.stop * hop / rate, span.confidence
+            if span.parts and UNSPACED_SCRIPT.search(span.text):
+                return UnspacedWord(*fields, tuple(map(timed, span.parts)))
+            return Word(*fields)
 
-        parts = {n: tuple(map(timed, x.parts)) for n, x in enumerate(spans) if may_be_cut(x.text)}
-        transcript = Transcript(text, tuple(map(timed, spans)), samples / rate)
-        object.__setattr__(transcript, "_parts", parts)
-        return transcript
+        return Transcript(text, tuple(map(timed, spans)), samples / rate)
 
 
 def is_one(audio: object) -> bool:

@@ -7,6 +7,7 @@ its errors there say little about new speech.
 
 from __future__ import annotations
 
+import operator
 import os
 import unicodedata
 from collections import Counter, defaultdict
@@ -42,6 +43,7 @@ _BANDS = {
     30: "is poor, and fit only for getting the gist",
     60: "is bad, and correcting it takes longer than typing anew",
 }
+_FEW_PERCENT = 5  # of unknown words, or of an alignment's text or recording without a match
 
 _NOT_OF_A_WORD = regex.compile(r"[^\p{L}\p{M}\p{N} ]+")
 # With fewer possible n-grams of letters or phones than this, a model lists nearly all that occur.
@@ -67,12 +69,7 @@ class Errors:
         return 100 * self.count / max(self.length, 1)
 
     def __add__(self, other: Errors) -> Errors:
-        return Errors(
-            self.length + other.length,
-            self.substitutions + other.substitutions,
-            self.deletions + other.deletions,
-            self.insertions + other.insertions,
-        )
+        return Errors(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 def word_errors(reference: str, hypothesis: str) -> Errors:
@@ -100,6 +97,26 @@ def describe_error_rate(cer: float) -> str:
             band = f"of {low}% to {high}%" if low else f"under {high}%"
             return f"As a rule of thumb, text with a CER {band} {_BANDS[high]}."
     return f"As a rule of thumb, text with a CER of {max(_BANDS)}% or more is of no use."
+
+
+def describe_unknown_words(percent: float) -> str:
+    """Returns a sentence on whether a language model that lacks this share of words will do."""
+    if percent < _FEW_PERCENT:
+        return f"As a rule of thumb, under {_FEW_PERCENT}% of unknown words is fine."
+    return (
+        f"As a rule of thumb, {_FEW_PERCENT}% or more of unknown words is many: the language model "
+        "would help more with more text like the speech."
+    )
+
+
+def describe_mismatch(percent: float) -> str:
+    """Returns a sentence on an alignment that leaves this share of text or speech unmatched."""
+    if percent < _FEW_PERCENT:
+        return f"As a rule of thumb, under {_FEW_PERCENT}% of each is fine."
+    return (
+        f"As a rule of thumb, {_FEW_PERCENT}% or more of either calls for a look: check that the "
+        "text is this recording's, in the spoken order, and that the model knows the language."
+    )
 
 
 def interval(clips: Sequence[Errors], baseline: Sequence[Errors] = ()) -> tuple[float, float]:

@@ -8,15 +8,14 @@ markup and has no escape for them.
 from __future__ import annotations
 
 import html
-import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from w2v_plugin.errors import UNPRINTABLE, printable
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
@@ -45,15 +44,19 @@ class Word:
 
 
 @dataclass(frozen=True)
+class UnspacedWord(Word):
+    """A run of text in a script without spaces, with timed symbols at which to cut subtitles."""
+
+    symbols: tuple[Word, ...]
+
+
+@dataclass(frozen=True)
 class Transcript:
     """The text of one recording, its words with their times, and its length in seconds."""
 
     text: str
     words: tuple[Word, ...]
     duration: float
-    # By a word's place, its timed symbols. A script without spaces needs them for subtitles.
-    # It is no field, so that `asdict` and `astuple` give the three above.
-    _parts: ClassVar[Mapping[int, tuple[Word, ...]]] = {}
 
     def __str__(self) -> str:
         return self.text
@@ -82,6 +85,22 @@ class Alignment(Transcript):
     extra: tuple[tuple[float, float], ...]
 
 
+def render(kind: str, path: str, transcript: Transcript) -> str:
+    """Returns the transcript or alignment of the recording at `path` in a command's `--format`."""
+    match kind, transcript:
+        case "text", Alignment() as alignment:
+            return word_table(alignment)
+        case "textgrid", Alignment() as alignment:
+            return textgrid(alignment)
+        case "ctm", Alignment() as alignment:
+            return ctm(path, alignment)
+        case "text", _:
+            return table_row(path, transcript.text)
+        case "jsonl", _:
+            return json_line(path, transcript)
+    return {"srt": subrip, "vtt": webvtt}[kind](transcript)
+
+
 def table_row(path: str, *cells: object) -> str:
     """A line of tab-separated cells, none of which a spreadsheet reads as a formula."""
     guarded = [_guarded(path, "./"), *(_guarded(str(cell), "'") for cell in cells)]
@@ -93,22 +112,21 @@ def _guarded(cell: str, prefix: str) -> str:
 
 
 def word_table(alignment: Alignment) -> str:
-    rows = (
-        table_row(f"{x.start:.2f}", f"{x.end:.2f}", f"{x.confidence:.3f}", x.text, *notes)
-        for x in alignment.words
-        for notes in [[] if x.spoken else ["not spoken"]]
-    )
+    """Returns a row for each word: start, end, confidence, text, and perhaps "not spoken"."""
+    rows = []
+    for word in alignment.words:
+        cells = f"{word.start:.2f}", f"{word.end:.2f}", f"{word.confidence:.3f}", word.text
+        rows.append(table_row(*cells) if word.spoken else table_row(*cells, "not spoken"))
     return "".join(rows)
 
 
 def json_line(path: str, transcript: Transcript) -> str:
-    words: list[dict[str, Any]] = [
-        {
-            "word": word.text,
-            "start": round(word.start, 3),
-            "end": round(word.end, 3),
-            "confidence": round(word.confidence, 3),
-        }
+
+    def rounded(**numbers: float) -> dict[str, Any]:
+        return {name: round(number, 3) for name, number in numbers.items()}
+
+    words = [
+        {"word": word.text} | rounded(start=word.start, end=word.end, confidence=word.confidence)
         for word in transcript.words
     ]
     record: dict[str, Any] = {
@@ -121,7 +139,7 @@ def json_line(path: str, transcript: Transcript) -> str:
     if isinstance(transcript, Alignment):
         for entry, word in zip(words, transcript.words, strict=True):
             entry["spoken"] = word.spoken
-        record["extra"] = [{"start": round(a, 3), "end": round(b, 3)} for a, b in transcript.extra]
+        record["extra"] = [rounded(start=start, end=end) for start, end in transcript.extra]
     line = json.dumps(record, ensure_ascii=False)
     return UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n"
 
@@ -153,10 +171,8 @@ def textgrid(alignment: Alignment) -> str:
     lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', ""]
     lines += [*_fields(0, xmin=0, xmax=end), "tiers? <exists> ", "size = 3 ", "item []: "]
     for number, (kind, name, items, entries) in enumerate(tiers, 1):
-        lines += [
-            f"    item [{number}]:",
-            *_fields(2, **{"class": kind}, name=name, xmin=0, xmax=end),
-        ]
+        lines.append(f"    item [{number}]:")
+        lines += _fields(2, **{"class": kind}, name=name, xmin=0, xmax=end)
         lines.append(f"        {items}: size = {len(entries)} ")
         for place, entry in enumerate(entries, 1):
             lines += [f"        {items} [{place}]:", *_fields(3, **entry)]
@@ -217,10 +233,10 @@ class _Piece(NamedTuple):
 def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
     """Up to two lines at a time. A cue stays a moment after its last word if there is room."""
     groups: list[list[_Piece]] = []
-    for place, (before, word) in enumerate(transcript.spaced()):
+    for before, word in transcript.spaced():
         if isinstance(word, AlignedWord) and not word.spoken:
             continue
-        first, *rest = _pieces(word, transcript._parts.get(place, ()))
+        first, *rest = _pieces(word)
         for piece in (first._replace(before=before), *rest):
             if groups and _fits(groups[-1], piece):
                 groups[-1].append(piece)
@@ -231,15 +247,12 @@ def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
         yield group[0].start, min(group[-1].end + _LINGER, limit), _lines(group)
 
 
-def may_be_cut(text: str) -> bool:
-    """Whether a word is really a run of words, in a script without spaces."""
-    return bool(UNSPACED_SCRIPT.search(text))
-
-
-def _pieces(word: Word, parts: Sequence[Word]) -> list[_Piece]:
+def _pieces(word: Word) -> list[_Piece]:
+    """Returns the word whole, or its letters if it is an unspaced run that no cue can hold."""
+    parts = word.symbols if isinstance(word, UnspacedWord) else ()
     whole = _width(word.text) <= _LINE_WIDTH and word.end - word.start <= _LONGEST_CUE
-    if not may_be_cut(word.text) or (
-        whole and all(b.start - a.end < _PAUSE for a, b in itertools.pairwise(parts))
+    if not UNSPACED_SCRIPT.search(word.text) or (
+        whole and all(b.start - a.end < _PAUSE for a, b in pairwise(parts))
     ):
         return [_Piece(word.text, word.start, word.end, " ")]
     pieces: list[_Piece] = []

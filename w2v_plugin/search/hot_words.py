@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import heapq
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,7 @@ from w2v_plugin.search.greedy import (
     symbol_texts,
 )
 from w2v_plugin.search.spelling import Alphabet
+from w2v_plugin.text.files import read_text
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
 
 _CLEAR = 0.9  # the probability of a letter that was clearly spoken
@@ -271,3 +274,17 @@ def _forms(phrase: str, alphabets: Sequence[Alphabet]) -> list[str]:
             "the model's letters."
         )
     return writable
+
+
+def read_hot_words(path: Path, encoding: str | None) -> list[str]:
+    """Reads a file with one word or phrase on each line."""
+    phrases = [line.strip() for line in read_text(path, encoding).split("\n")]
+    for number, phrase in enumerate(phrases, 1):
+        if re.search(r"\S\s*[,;\t]\s*[^\s,;]", phrase):
+            raise InputError(
+                f"{path}:{number}: {phrase[:80]!r} looks like several hot words, or one with a "
+                "weight. Put one word or phrase on each line, with no comma, semicolon or tab."
+            )
+    if not (phrases := [phrase for phrase in phrases if phrase.strip(",;")]):
+        raise InputError(f"{path} holds no hot word. Put one word or phrase on each line.")
+    return phrases

@@ -23,6 +23,7 @@ import numpy as np
 import regex
 
 from w2v_plugin.errors import MAX_TEXT_BYTES, InputError
+from w2v_plugin.outputs import replacing
 from w2v_plugin.prepare import TextOptions
 from w2v_plugin.prepare.cleaning import cleaner_for
 from w2v_plugin.prepare.report import Findings
@@ -38,6 +39,33 @@ _NOT_TEXT |= dict.fromkeys([".gz", ".bz2", ".xz", ".zst", ".zip"], "compressed")
 
 _FALLBACK = (0.5, 1.0, 1.5)  # lmplz's, for a text too small to show its own discounts
 _LINES = 1 << 16  # written at once
+
+
+class LmSummary(NamedTuple):
+    """The sizes of a built model and of its text."""
+
+    ngrams: int
+    order: int
+    sentences: int
+    words: int
+    different_words: int
+    unknown_percent: float  # of the words in new text of the same kind
+
+
+def build_lm(text: Sentences, order: int, out: Path) -> LmSummary:
+    """Estimates a model and writes it to `out`.
+
+    By Good and Turing, new words will come as often as those that were seen once.
+    """
+    levels = estimate(text, order)
+    with replacing(out) as temporary, temporary.open("w", encoding="utf-8") as file:
+        write_arpa(levels, text.words, file)
+    counts = np.bincount(text.tokens)
+    own, sentences = counts[len(MARKS) :], int(counts[END])
+    words = len(text.tokens) - 2 * sentences
+    unknown = 100 * int((own == 1).sum() + counts[UNKNOWN]) / words
+    ngrams = sum(len(level.words) for level in levels)
+    return LmSummary(ngrams, len(levels), sentences, words, len(own), unknown)
 
 
 class Sentences(NamedTuple):

@@ -13,12 +13,7 @@ import regex
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import TextOptions
 from w2v_plugin.prepare.cleaning import Cleaner
-from w2v_plugin.text.vocabulary import (
-    SPACED,
-    TAG,
-    Vocabulary,
-    written,
-)
+from w2v_plugin.text.vocabulary import SPACED, TAG, Vocabulary, written
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """`w2v align` and `Recognizer.align`, against transformers' word times and other tools' readers."""
 
 import json
+import re
 
 import pysubs2
 import pytest
@@ -35,6 +36,19 @@ def test_the_models_own_text_gets_its_own_times(w2v, oracle, audio, tmp_path):
     assert [(word, float(start), float(end)) for start, end, _, word in rows] == expected
     words = Recognizer.load(oracle.folder).align(audio.read_bytes(), text).words
     assert [(x.text, round(x.start, 2), round(x.end, 2)) for x in words] == expected
+
+
+def test_the_unmatched_shares_get_a_verdict(w2v, oracle, audio, caplog):
+    w2v("align", oracle.folder, audio, oracle.text(audio))
+    assert caplog.messages[-2:] == [
+        "Unmatched: 0.0% of the words, and 0.0% of the recording.",
+        "As a rule of thumb, under 5% of each is fine.",
+    ]
+    first_words = " ".join(oracle.text(audio).split()[:2])
+    for text, figures in ((first_words, r"0.0% .* \d\d.\d%"), ("abc " * 100, r"\d\d.\d% of the w")):
+        w2v("align", oracle.folder, audio, text)
+        assert re.match(f"Unmatched: {figures}", caplog.messages[-2])
+        assert "calls for a look" in caplog.messages[-1]
 
 
 def test_text_that_cannot_fit_is_reported(w2v, oracle, audio, caplog):

@@ -190,3 +190,17 @@ def test_the_open_search_is_tuned_and_compared_with_greedy(w2v, oracle, clips, l
     assert "Without the language model and hot words: WER 0.00%" in both
     tuned = w2v("evaluate", oracle.folder, data, *options, "--tune", "valid")[1]
     assert figures(tuned, "WER")[0] < figures(usual, "WER")[0]
+
+
+def test_each_figure_says_how_to_read_it(w2v, oracle, clips, lm):
+    texts = [oracle.text(clip) for clip in clips]
+    command = "evaluate", oracle.folder, write_split(clips, texts)
+    assert re.search(r"^CER 0.00%.*\n  As a rule of thumb.* is good", w2v(*command)[1], re.M)
+    out = w2v(*command, "--lm", lm, "--no-open-vocabulary", "--word-score", -50)[1]
+    assert "points\n  That is a clear loss from the language model." in out
+    assert re.search(r"Out of its vocabulary.*\n.* is many: .* more text", out)
+    write_split(clips, "ABCA")
+    assert "60% or more is of no use" in w2v(*command)[1]
+    write_split(clips, ["A", "AB", "CA", "BCB"])
+    out = w2v(*command, "--lm", lm, "--no-open-vocabulary", "--word-score", -50)[1]
+    assert "a clear gain from the language model" in out and "unknown words is fine" in out

@@ -38,7 +38,7 @@ def test_every_form_gives_the_files_transcript(recognizer, tmp_path):
     assert recognizer.transcribe(content).duration == 1 and recognizer.transcribe(content).text
 
 
-def test_a_transcript_has_the_fields_of_the_first_release(recognizer):
+def test_a_transcript_has_the_documented_fields(recognizer):
     assert list(asdict(recognizer.transcribe(noise(1), 16000))) == ["text", "words", "duration"]
 
 

@@ -122,6 +122,15 @@ def test_several_texts_make_one_model_and_the_next_command_is_shown(w2v, tmp_pat
     assert "2 sentences with 4 words, 3 of them" in output and output.endswith("my lm.arpa'\n")
 
 
+@pytest.mark.parametrize(
+    ("repeats", "share", "verdict"), [(4, "20.0%", "is many"), (49, "2.0%", "is fine")]
+)
+def test_the_summary_says_whether_the_text_is_enough(w2v, tmp_path, repeats, share, verdict):
+    (tmp_path / "text").write_text("common " * repeats + "rare")
+    _, estimate, advice, _ = w2v("lm", tmp_path / "text", tmp_path / "lm.arpa")[1].splitlines()
+    assert f"lack about {share} of the words" in estimate and verdict in advice
+
+
 def test_html_is_not_counted_as_words(tmp_path):
     text = "<p>fish &amp; <b>chi</b>ps<br>caf&eacute;</p> <unk>"
     assert words_of(build(tmp_path, text)) == {"fish", "&", "chips", "café"}

@@ -23,8 +23,8 @@ def arpa(tmp_path, lm):
 def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, weight, word_score):
     """KenLM scores whole sentences, and a new word's score follows docs/language-models.md."""
     kenlm = pytest.importorskip("kenlm")
-    monkeypatch.setattr(open_search, "margin_for", lambda _: 1e3)
-    monkeypatch.setattr(open_search.OpenLm, "suits", lambda *_: True)
+    monkeypatch.setattr(open_search, "beam_threshold", lambda _: 1e3)
+    monkeypatch.setattr(open_search.OpenVocabularyLm, "suits", lambda *_: True)
     vocabulary, words = Vocabulary(("<s>", "|", "a", "b")), {"a": -0.6, "ab": -0.7, "bab": -1.1}
     path = write_arpa(tmp_path / "lm.arpa", words, {"a ab": -0.1, "ab </s>": -0.3})
     model, chances = kenlm.Model(str(path)), 10 ** np.array(list(words.values()))

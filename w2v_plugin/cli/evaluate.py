@@ -136,7 +136,7 @@ def _tune(recognizer: Recognizer, split: Split, overlap: Overlap, scores_prompts
 
 
 def _usual_labels(args: argparse.Namespace, vocabulary: Vocabulary) -> str:
-    """A model of phones is scored on phones, unless a lexicon makes words of them."""
+    """Returns the default --labels: phones for a model of phones that has no lexicon."""
     kinds = PHONE_KINDS if vocabulary.post_process in SPACED and args.lexicon is None else ()
     return next((x for x in kinds if (args.data / f"{args.split}.{x}").exists()), "ltr")
 

@@ -91,8 +91,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _find(arguments: list[str]) -> tuple[list[_Recording], int]:
-    """The recordings, and the number of folders that gave none."""
-    from w2v_plugin.audio.files import find_recordings
+    """Returns the recordings, and the number of folders that gave none."""
+    from w2v_plugin.audio.folders import find_recordings
 
     recordings = []
     failures = 0
@@ -110,7 +110,7 @@ def _find(arguments: list[str]) -> tuple[list[_Recording], int]:
 
 
 def _targets(recordings: list[_Recording], kind: str, folder: Path | None) -> list[Path | None]:
-    """The file for each recording's output; None stands for standard output."""
+    """Returns the file for each recording's output; None stands for standard output."""
     if folder is None:
         if kind in _SUBTITLES and len(recordings) > 1:
             raise InputError(
@@ -228,6 +228,7 @@ def add_blank_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
+    """Loads the model that the options of `add_model_arguments` name."""
     from w2v_plugin.backends import has_tpu
     from w2v_plugin.decode.recognizer import Recognizer
 
@@ -240,7 +241,7 @@ def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
 
 
 def load_recognizer(args: argparse.Namespace) -> Recognizer:
-    """With the search that the options ask for."""
+    """Loads the model with the search that the options ask for."""
     if args.open_vocabulary is False and args.lm is None:
         raise InputError("--no-open-vocabulary keeps to a language model's words. Give --lm.")
     names = "lm", "lexicon", "beam", "lm_weight", "word_score", "open_vocabulary", "hot_word_score"
@@ -257,10 +258,11 @@ def load_recognizer(args: argparse.Namespace) -> Recognizer:
 
 
 def set_output_encoding(kind: str) -> None:
-    """Every format but the plain table is UTF-8, in any locale."""
+    """Makes standard output UTF-8 in any locale, for every format but the plain table."""
     if kind != "text" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
 
 
 def clock(seconds: float) -> str:
+    """Returns a length of time as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))

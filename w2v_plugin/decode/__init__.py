@@ -1,1 +1,1 @@
-"""From audio to text: recognition, language-model search, output formats and scoring."""
+"""From audio to text: recognition, long recordings, alignment, output formats and scoring."""

@@ -41,11 +41,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at the model's rate
-
 Progress = Callable[[float], object]  # is told the seconds of audio in each finished batch
 Thinning = Callable[[np.ndarray], np.ndarray]  # keeps less of each frame's log-probabilities
-
-_Plan = tuple[Shape, list[list[int]]]  # the clips of each row
+_Plan = tuple[Shape, list[list[int]]]  # a batch's shape, and the clips of each row
 
 # Frames in a batch, and in the pool of clips that batches are chosen from. A CPU gains nothing
 # from batches beyond its caches.
@@ -53,8 +51,7 @@ _CPU_BATCH, _CPU_POOL = 1000, 30_000
 _DEVICE_BATCH, _DEVICE_POOL = 8192, 100_000
 _SMALL_MEMORY = 8e9  # bytes, below which a device gets half a batch
 _SPARE_POOL, _SPARE_FRAMES = 300_000, 90_000  # the second repays starting the spare device
-_WILD = 2.0**16  # a sample beyond this may overflow, and a NaN would spread along its row
-
+_HUGE_SAMPLE = 2.0**16  # a sample beyond this may overflow, and a NaN would spread along its row
 _READERS = 4  # threads, for each device
 
 # A batch ends before a clip that would be more than this share of padding, and these few frames.
@@ -68,34 +65,34 @@ _ATTENTION_WIDTH = 5000  # of a row whose attention is reckoned to cost as much 
 _SHAPE_PRICE = 1000  # frames, for choosing kernels and allocating memory for one more shape
 
 
-class End(NamedTuple):
+class _End(NamedTuple):
     """Follows the last window of a recording."""
 
     samples: int
     error: InputError | None = None
 
 
-Piece = Window | End
+_Item = Window | _End
 
 
-class _Collated(NamedTuple):
+class _CollatedBatch(NamedTuple):
     audio: PackedAudio
     places: list[int]  # of its clips in the pool, row by row
     seconds: float
 
 
-class _Mark(NamedTuple):
+class _WindowInfo(NamedTuple):
     """What is kept of a window once its samples are in a batch."""
 
     start: int
     muted: bool
 
 
-_Pool = tuple[list[End | _Mark], list[_Collated]]
+_Pool = tuple[list[_End | _WindowInfo], list[_CollatedBatch]]
 
 
 class AcousticModel:
-    """Recordings in, the network's output for each of them out, in order."""
+    """Turns recordings into the network's output for each of them, in order."""
 
     def __init__(
         self, checkpoint: Checkpoint, backends: Sequence[Backend], bf16: bool | None
@@ -118,37 +115,37 @@ class AcousticModel:
         progress: Progress | None = None,
         thin: Thinning | None = None,
     ) -> Iterator[Emissions | InputError]:
-        """One result for each source. A recording that cannot be read gives its error."""
+        """Yields one result for each source. A recording that cannot be read gives its error."""
         pools = self._read(sources)
         windows: list[Emissions] = []
         starts: list[int] = []
-        collated = prefetched(map(self._collate, pools))
-        for ends, outputs in self._run_pools(collated, log_probs, progress):
-            for place, end in enumerate(ends):
-                if isinstance(end, End):
-                    windows = windows or [self._nothing(log_probs, thin)]
-                    yield end.error or self._whole(windows, starts or [0], end.samples)
+        collated = _prefetched(map(self._collate, pools))
+        for items, outputs in self._run_pools(collated, log_probs, progress):
+            for place, item in enumerate(items):
+                if isinstance(item, _End):
+                    windows = windows or [self._no_frames(log_probs, thin)]
+                    yield item.error or self._joined(windows, starts or [0], item.samples)
                     windows, starts = [], []
                     continue
                 window = outputs.pop(place)
-                after_silence = bool(windows) and starts[-1] + len(windows[-1].best) == end.start
-                correct(window, self._vocabulary, end.muted, after_silence)
+                after_silence = bool(windows) and starts[-1] + len(windows[-1].best) == item.start
+                correct(window, self._vocabulary, item.muted, after_silence)
                 if thin and window.log_probs is not None:
                     window = window._replace(log_probs=thin(window.log_probs))
                 windows.append(window)
-                starts.append(end.start)
+                starts.append(item.start)
 
-    def _read(self, sources: Iterable[Source]) -> Iterator[list[Piece]]:
-        """The pools. If the first is large, the spare device takes over before any is collated."""
+    def _read(self, sources: Iterable[Source]) -> Iterator[list[_Item]]:
+        """Returns the pools. If the first is large, the spare device takes over at once."""
         devices = self.replicas.device_count
         if self.spare_device is None:
             size = _CPU_POOL if self.replicas.backend.is_host else _DEVICE_POOL
             if devices > 1:
                 size = max(size, (BATCHES_A_DEVICE * devices + 1) * _DEVICE_BATCH)
-            return read_pools(sources, self.architecture, size, devices)
-        pools = read_pools(sources, self.architecture, _SPARE_POOL)
+            return _read_pools(sources, self.architecture, size, devices)
+        pools = _read_pools(sources, self.architecture, _SPARE_POOL)
         first = next(pools, [])
-        samples = sum(len(piece.audio) for piece in first if isinstance(piece, Window))
+        samples = sum(len(item.audio) for item in first if isinstance(item, Window))
         if samples >= _SPARE_FRAMES * self.architecture.hop:
             self._move_to(self.spare_device)
             self.spare_device = None
@@ -164,57 +161,55 @@ class AcousticModel:
             self.replicas = Replicas(self.replicas.network, backends, self._bf16, self._blank)
 
     def _plan(self, frames: np.ndarray) -> Iterable[_Plan]:
-        backend, gap, stride = (
-            self.replicas.backend,
-            self.architecture.gap,
-            self.architecture.stride,
-        )
+        backend = self.replicas.backend
+        gap, stride = self.architecture.gap, self.architecture.stride
         if backend.compiles_shapes:
-            return static_batches(
-                frames, gap, backend.frame_multiple, stride, backend.device_count()
-            )
+            devices = backend.device_count()
+            return static_batches(frames, gap, backend.frame_multiple, stride, devices)
         if backend.is_host:
             return fitted_batches(frames, gap, _CPU_BATCH // stride)
         small = (backend.memory() or _SMALL_MEMORY) < _SMALL_MEMORY
         return fixed_batches(frames, gap, _DEVICE_BATCH // (2 if small else 1), stride)
 
-    def _collate(self, pool: list[Piece]) -> _Pool:
-        clips = {place: piece for place, piece in enumerate(pool) if isinstance(piece, Window)}
-        wild = {place for place, clip in clips.items() if np.abs(clip.audio).max() > _WILD}
+    def _collate(self, pool: list[_Item]) -> _Pool:
+        clips = {place: item for place, item in enumerate(pool) if isinstance(item, Window)}
+        huge = {place for place, clip in clips.items() if np.abs(clip.audio).max() > _HUGE_SAMPLE}
         plan = []
-        for group in ([place for place in clips if place not in wild], *([x] for x in wild)):
+        for group in ([place for place in clips if place not in huge], *([x] for x in huge)):
             sizes = np.array([len(clips[place].audio) for place in group], np.int64)
             for shape, rows in self._plan(self.architecture.frames(sizes)):
                 plan.append((shape, [[group[clip] for clip in row] for row in rows]))
 
-        def collate(batch: _Plan) -> _Collated:
+        def collate(batch: _Plan) -> _CollatedBatch:
             shape, rows = batch
             arrays = [[clips[place].audio for place in row] for row in rows]
             audio = collate_audio(arrays, shape, self.architecture, self._normalize)
             places = [place for row in rows for place in row]
-            return _Collated(audio, places, sum(clips[x].fresh for x in places) / self.sample_rate)
+            return _CollatedBatch(
+                audio, places, sum(clips[x].fresh for x in places) / self.sample_rate
+            )
 
         devices = self.replicas.device_count
         batches = list(map_ahead(collate, plan, threads=devices if devices > 1 else 0))
-        marks = [x if isinstance(x, End) else _Mark(x.start, is_muted(x.audio)) for x in pool]
-        return marks, batches
+        kept = [x if isinstance(x, _End) else _WindowInfo(x.start, is_muted(x.audio)) for x in pool]
+        return kept, batches
 
     def _run_pools(
         self, pools: Iterator[_Pool], log_probs: bool, progress: Progress | None
-    ) -> Iterator[tuple[list[End | _Mark], dict[int, Emissions]]]:
-        """Where it can, the device works on the next pool while the caller decodes this one."""
+    ) -> Iterator[tuple[list[_End | _WindowInfo], dict[int, Emissions]]]:
+        """Yields each pool's outputs. Where it can, the device meanwhile works on the next."""
         if not self.replicas.backend.runs_from_any_thread:
-            for ends, batches in pools:
-                yield ends, dict(self._run(batches, log_probs, progress))
+            for items, batches in pools:
+                yield items, dict(self._run(batches, log_probs, progress))
             return
         finished = ((pool, dict(self._run(pool[1], log_probs, None))) for pool in pools)
-        for (ends, batches), outputs in prefetched(finished):
+        for (items, batches), outputs in _prefetched(finished):
             if progress:  # in the caller's thread
                 progress(sum(batch.seconds for batch in batches))
-            yield ends, outputs
+            yield items, outputs
 
     def _run(
-        self, batches: list[_Collated], log_probs: bool, progress: Progress | None
+        self, batches: list[_CollatedBatch], log_probs: bool, progress: Progress | None
     ) -> Iterator[tuple[int, Emissions]]:
         outputs = self.replicas.run([batch.audio for batch in batches], log_probs)
         for batch, clips in zip(batches, outputs, strict=True):
@@ -222,13 +217,13 @@ class AcousticModel:
             if progress:
                 progress(batch.seconds)
 
-    def _nothing(self, log_probs: bool, thin: Thinning | None) -> Emissions:
-        """For a recording that is shorter than a frame."""
+    def _no_frames(self, log_probs: bool, thin: Thinning | None) -> Emissions:
+        """Returns the output for a recording that is shorter than a frame."""
         empty = np.empty((0, self._symbols), np.float32)
         kept = thin(empty) if thin else empty
         return Emissions(np.empty(0, int), empty[:, 0], kept if log_probs else None)
 
-    def _whole(
+    def _joined(
         self, windows: list[Emissions], starts: list[int], samples: int
     ) -> Emissions | InputError:
         emissions = join(windows, starts)
@@ -240,23 +235,32 @@ class AcousticModel:
         return emissions._replace(samples=samples)
 
 
-def read_pools(
+def _read_pools(
     sources: Iterable[Source], architecture: EncoderSpec, frames: int, devices: int = 1
-) -> Iterator[list[Piece]]:
-    """The pieces of all recordings in order, in pools of about so many frames."""
-    pool: list[Piece] = []
+) -> Iterator[list[_Item]]:
+    """Yields the windows and ends of all recordings in order, in pools of about so many frames.
+
+    Threads decode several recordings at once, but of a long one only its start.
+    """
+
+    def begin(source: Source) -> Iterator[_Item]:
+        items = _read_windows(source, architecture)
+        return chain([next(items)], items)
+
+    readers = max(_READERS, min(_READERS * devices, os.cpu_count() or 1))
+    pool: list[_Item] = []
     held = 0
-    for piece in _read_ahead(sources, architecture, devices):
-        if isinstance(piece, Window) and held >= frames:
+    for item in chain.from_iterable(map_ahead(begin, sources, readers, 2 * readers)):
+        if isinstance(item, Window) and held >= frames:
             yield pool
             pool, held = [], 0
-        pool.append(piece)
-        held += 1 if isinstance(piece, End) else len(piece.audio) // architecture.hop
+        pool.append(item)
+        held += 1 if isinstance(item, _End) else len(item.audio) // architecture.hop
     if pool:
         yield pool
 
 
-def prefetched(items: Iterator[T]) -> Iterator[T]:
+def _prefetched(items: Iterator[T]) -> Iterator[T]:
     """Makes the next item in another thread while the caller works on this one."""
     for ready in map_ahead(lambda _: list(islice(items, 1)), count(), threads=1):
         if not ready:
@@ -264,20 +268,7 @@ def prefetched(items: Iterator[T]) -> Iterator[T]:
         yield ready.pop()
 
 
-def _read_ahead(
-    sources: Iterable[Source], architecture: EncoderSpec, devices: int
-) -> Iterator[Piece]:
-    """Decodes several recordings at once, but of a long one only its start."""
-
-    def begin(source: Source) -> Iterator[Piece]:
-        pieces = _pieces(source, architecture)
-        return chain([next(pieces)], pieces)
-
-    readers = max(_READERS, min(_READERS * devices, os.cpu_count() or 1))
-    return chain.from_iterable(map_ahead(begin, sources, readers, 2 * readers))
-
-
-def _pieces(source: Source, architecture: EncoderSpec) -> Iterator[Piece]:
+def _read_windows(source: Source, architecture: EncoderSpec) -> Iterator[_Item]:
     samples = 0
     try:
         for window in cut(source(), architecture):
@@ -285,13 +276,13 @@ def _pieces(source: Source, architecture: EncoderSpec) -> Iterator[Piece]:
             if architecture.frames(len(window.audio)):
                 yield window
     except InputError as error:
-        yield End(samples, error)
+        yield _End(samples, error)
     else:
-        yield End(samples)
+        yield _End(samples)
 
 
 def fitted_batches(frames: np.ndarray, gap: int, budget: int) -> Iterator[_Plan]:
-    """Clips of nearly equal length, one a row, each batch in a shape of its own.
+    """Yields batches of clips of nearly equal length, one a row, each in a shape of its own.
 
     Where a new shape costs nothing, this spends least on padding and on attention.
     """
@@ -306,7 +297,7 @@ def fitted_batches(frames: np.ndarray, gap: int, budget: int) -> Iterator[_Plan]
 
 
 def fixed_batches(frames: np.ndarray, gap: int, budget: int, stride: int = 1) -> list[_Plan]:
-    """Clips packed end to end into a few of a fixed set of shapes, for an eager accelerator.
+    """Packs clips end to end into a few of a fixed set of shapes, for an eager accelerator.
 
     Narrow rows cost padding and wide ones attention, so each width is priced as the narrowest.
     `budget` is the most of the layers' frames in a batch.
@@ -317,9 +308,8 @@ def fixed_batches(frames: np.ndarray, gap: int, budget: int, stride: int = 1) ->
 
     def price(batches: list[_Plan]) -> float:
         used = [shape for shape, _ in batches]
-        work = (
-            x.rows * x.frames * stride * (1 + x.frames * stride / _ATTENTION_WIDTH) for x in used
-        )
+        sizes = ((shape.rows, shape.frames * stride) for shape in used)
+        work = (rows * width * (1 + width / _ATTENTION_WIDTH) for rows, width in sizes)
         return sum(work) + _SHAPE_PRICE * len(set(used))
 
     plans = (_packed(frames, shapes[first:], gap) for first in range(narrowest, len(shapes)))
@@ -327,7 +317,7 @@ def fixed_batches(frames: np.ndarray, gap: int, budget: int, stride: int = 1) ->
 
 
 def _trimmed(batch: _Plan) -> _Plan:
-    """The batch with one row, or a quarter of its rows, if that holds its clips."""
+    """Returns the batch with one row, or a quarter of its rows, if that holds its clips."""
     shape, rows = batch
     count = min(n for n in (1, -(-shape.rows // 4), shape.rows) if n >= len(rows))
     return shape._replace(rows=count), rows
@@ -341,7 +331,7 @@ def _packed(frames: np.ndarray, shapes: list[Shape], gap: int) -> list[_Plan]:
 def static_batches(
     frames: np.ndarray, gap: int, multiple: int, stride: int = 1, devices: int = 1
 ) -> Iterator[_Plan]:
-    """Clips packed end to end into two shapes, as XLA compiles each. The devices share the rows."""
+    """Packs clips end to end into two shapes, as XLA compiles each. The devices share the rows."""
     window, longest = WINDOW // stride, LONGEST_WHOLE // stride
     short = frames <= window
     for shape, chosen in (

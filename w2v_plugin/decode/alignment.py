@@ -12,7 +12,7 @@ it out. One that gets none was not spoken.
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
@@ -23,21 +23,21 @@ import regex
 from w2v_plugin.decode.anchors import find_passages, stretches
 from w2v_plugin.decode.transcript import AlignedWord, Alignment
 from w2v_plugin.decode.viterbi import (
-    NOBODY,
+    NO_WORD,
     OTHER_WORD,
     PUNCTUATION,
     SPACE,
     FramePath,
-    Silent,
+    SilentSymbols,
     best_path,
     scores_of,
 )
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import MARK, unquoted
-from w2v_plugin.search.greedy import run_starts
+from w2v_plugin.search.greedy import run_starts, symbol_texts
 from w2v_plugin.search.spelling import FOREIGN, Alphabet
-from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT, Vocabulary, written
+from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT, Vocabulary
 
 # In a script without spaces each letter is a word, and keeps the marks around it.
 _LETTER = UNSPACED_SCRIPT.pattern
@@ -47,7 +47,7 @@ _WORD = regex.compile(
 )
 _UNSPOKEN = regex.compile(r"(?![°℃℉№])[\p{So}\p{Emoji_Modifier}\ufe0f<>]")  # such as ♪ and >>
 
-UNSPELLED = (FOREIGN,)  # the symbols of a word whose sound the model's letters cannot tell
+_UNSPELLED = (FOREIGN,)  # the symbols of a word whose sound the model's letters cannot tell
 
 _FEWEST_EXTRA = 4  # letters that count as speech, and not as a slip of the model
 _PAUSE = 0.6  # seconds without a letter
@@ -68,12 +68,14 @@ _LARGEST_TABLE = 4_000_000  # words times edges
 
 
 class TypedWord(NamedTuple):
+    """A word of the text, and how the model would spell it."""
+
     text: str
     written: str  # in the model's letters
     symbols: tuple[int, ...]  # none for bare punctuation
 
 
-class _Heard(NamedTuple):
+class _HeardSymbols(NamedTuple):
     """The symbols that the model wrote, without blanks and separators."""
 
     symbols: np.ndarray
@@ -91,30 +93,29 @@ def align(
     hop: int,
     rate: int,
 ) -> Alignment:
-    """Times the words. The emissions' log-probabilities are `lattice.likeliest`'s."""
+    """Times the words. The emissions' log-probabilities are those that `top_symbols` keeps."""
     best, _, frames, samples = emissions
     assert frames is not None
     vocabulary, step = alphabet.vocabulary, hop / rate
     blanks = [n for n in range(len(vocabulary)) if not vocabulary.is_spoken(n)]
     separators = [] if alphabet.separator is None else [alphabet.separator]
-    silent = Silent(np.array(blanks, int), np.array(separators, int))
+    silent = SilentSymbols(np.array(blanks, int), np.array(separators, int))
     if alphabet.has_pieces:
-        words = as_heard(words, _spellings(best[run_starts(best)].tolist(), alphabet))
-    heard = _heard(best, silent, vocabulary)
+        words = _respelled(words, best[run_starts(best)].tolist(), alphabet)
+    heard = _heard_symbols(best, silent, vocabulary)
 
-    path = _search(frames, words, heard, silent)
+    path = _find_path(frames, words, heard, silent)
     _place_unspelled(path, words, heard, max(_PAUSE / step, _FLUENT + 1))
-    extra = tuple((first * step, stop * step) for first, stop in _extra(path, heard))
-    return Alignment(
-        text, _with_marks(list(_timed(words, path, frames, step)), words), samples / rate, extra
-    )
+    extra = tuple((first * step, stop * step) for first, stop in _extra_speech(path, heard))
+    timed = _attach_punctuation(list(_timed_words(words, path, frames, step)), words)
+    return Alignment(text, timed, samples / rate, extra)
 
 
 def typed_words(text: str, alphabet: Alphabet) -> list[TypedWord]:
     """Splits a text into words. Raises an error unless the model can write most of it."""
     vocabulary = alphabet.vocabulary
     is_spaced = vocabulary.post_process in SPACED
-    words = text.split() if is_spaced else list(_split(text))
+    words = text.split() if is_spaced else list(_split_words(text))
 
     @cache
     def write(word: str) -> str:
@@ -126,7 +127,7 @@ def typed_words(text: str, alphabet: Alphabet) -> list[TypedWord]:
         return tuple(x for part in write(word).split() for x in alphabet.spell(part))
 
     def is_unspelled(word: str) -> bool:
-        """A lacking letter stands for one sound, but a digit or a sign may stand for several."""
+        """Tells if its sound is unknown. A lacking letter is one sound, but a sign may be many."""
         has_sign = not all(_is_letter(x) or alphabet.can_write(x) for x in write(word))
         return has_sign or 2 * spell(word).count(FOREIGN) > len(spell(word))
 
@@ -141,10 +142,10 @@ def typed_words(text: str, alphabet: Alphabet) -> list[TypedWord]:
             f"include {' '.join(list(own)[-8:])}. Use a model for the text's script, or write the "
             "text in these, with numbers as words."
         )
-    return [TypedWord(x, write(x), UNSPELLED if is_unspelled(x) else spell(x)) for x in words]
+    return [TypedWord(x, write(x), _UNSPELLED if is_unspelled(x) else spell(x)) for x in words]
 
 
-def _split(text: str) -> Iterator[str]:
+def _split_words(text: str) -> Iterator[str]:
     """Yields the words. A mark with spaces, such as `[background noise]`, stays whole."""
     start = 0
     for mark in MARK.finditer(text):
@@ -154,59 +155,57 @@ def _split(text: str) -> Iterator[str]:
     yield from _WORD.findall(text[start:])
 
 
-def as_heard(words: Sequence[TypedWord], heard: Mapping[str, tuple[int, ...]]) -> list[TypedWord]:
-    """Pieces can spell a word in several ways. Where the model wrote it, its own way is taken."""
-    return [word._replace(symbols=heard.get(word.written, word.symbols)) for word in words]
+def _respelled(words: Sequence[TypedWord], heard: list[int], alphabet: Alphabet) -> list[TypedWord]:
+    """Returns the words, each in the model's own pieces where it wrote that word.
 
-
-def _spellings(heard: list[int], alphabet: Alphabet) -> dict[str, tuple[int, ...]]:
-    vocabulary = alphabet.vocabulary
-    words: list[list[int]] = [[]]
+    Pieces can spell a word in several ways.
+    """
+    vocabulary, texts = alphabet.vocabulary, symbol_texts(alphabet.vocabulary)
+    groups: list[list[int]] = [[]]
     for symbol in filter(vocabulary.is_spoken, heard):
-        text = written(vocabulary.symbols[symbol], vocabulary.post_process)
-        if text.startswith(" "):
-            words.append([])
-        if text != " ":
-            words[-1].append(symbol)
-        if text.endswith(" "):
-            words.append([])
-    return {vocabulary.text(word): tuple(word) for word in words if word}
+        if texts[symbol].startswith(" "):
+            groups.append([])
+        if texts[symbol] != " ":
+            groups[-1].append(symbol)
+        if texts[symbol].endswith(" "):
+            groups.append([])
+    spellings = {vocabulary.text(group): tuple(group) for group in groups if group}
+    return [word._replace(symbols=spellings.get(word.written, word.symbols)) for word in words]
 
 
-def _heard(best: np.ndarray, silent: Silent, vocabulary: Vocabulary) -> _Heard:
+def _heard_symbols(
+    best: np.ndarray, silent: SilentSymbols, vocabulary: Vocabulary
+) -> _HeardSymbols:
     starts = run_starts(best)
     runs, stops = best[starts], np.append(starts, len(best))[1:]
     kept, parts = ~np.isin(runs, np.concatenate(silent)), np.isin(runs, silent.separators)
-    letters = np.array(
-        [max(_letters_in(written(x, vocabulary.post_process)), 1) for x in vocabulary.symbols]
-    )
+    letters = np.array([max(_letters_in(text), 1) for text in symbol_texts(vocabulary)])
     if vocabulary.post_process in SPACED:  # a phone is one sound, whatever its name
         letters[:] = 1
     begins_word = (np.diff(np.cumsum(parts)[kept], prepend=-1) > 0) | (not parts.any())
-    return _Heard(runs[kept], starts[kept], stops[kept], letters[runs[kept]], begins_word)
+    return _HeardSymbols(runs[kept], starts[kept], stops[kept], letters[runs[kept]], begins_word)
 
 
-def _search(
-    frames: np.ndarray, words: Sequence[TypedWord], heard: _Heard, silent: Silent
+def _find_path(
+    frames: np.ndarray, words: Sequence[TypedWord], heard: _HeardSymbols, silent: SilentSymbols
 ) -> FramePath:
-    """The best path through the words that the model can spell."""
-    spelled = np.flatnonzero([word.symbols not in ((), UNSPELLED) for word in words])
+    """Returns the best path through the words that the model can spell."""
+    spelled = np.flatnonzero([word.symbols not in ((), _UNSPELLED) for word in words])
     spellings = [words[n].symbols for n in spelled.tolist()]
-    boundaries = np.array([_boundary(words, *x) for x in pairwise([-1, *spelled, len(words)])])
+    boundaries = np.array([_boundary_kind(words, *x) for x in pairwise([-1, *spelled, len(words)])])
     passages = find_passages([x for word in spellings for x in word], heard.symbols.tolist())
 
-    count = len(frames)
-    path = FramePath(np.full(count, NOBODY), np.zeros(count, int), np.zeros(count, bool))
+    path = FramePath.empty(count := len(frames))
     for times, own, band in stretches(spellings, heard.symbols, heard.starts, count, passages):
         kinds = boundaries[own.start : own.stop + 1]
         part = best_path(frames[times], spellings[own], silent, band, kinds, passages.trust)
-        path.words[times] = np.append(spelled[own], NOBODY)[part.words]
+        path.words[times] = np.append(spelled[own], NO_WORD)[part.words]
         path.places[times], path.filled[times] = part.places, part.filled
     return path
 
 
-def _boundary(words: Sequence[TypedWord], before: int, after: int) -> int:
-    """What the text has between two words that the search looks for, or at one of its ends."""
+def _boundary_kind(words: Sequence[TypedWord], before: int, after: int) -> int:
+    """Returns what the text has between two words that are searched for, or at one of its ends."""
     if any(word.symbols for word in words[before + 1 : after]):
         return OTHER_WORD
     if before < 0 or after == len(words) or after > before + 1:
@@ -216,11 +215,11 @@ def _boundary(words: Sequence[TypedWord], before: int, after: int) -> int:
     )
 
 
-def _timed(
+def _timed_words(
     words: Sequence[TypedWord], path: FramePath, frames: np.ndarray, step: float
 ) -> Iterator[AlignedWord]:
-    """A word without frames gets no length, at the end of the word before."""
-    used = np.flatnonzero(path.words != NOBODY)
+    """Yields the timed words. One without frames has no length, at the end of the word before."""
+    used = np.flatnonzero(path.words != NO_WORD)
     bounds = np.searchsorted(path.words[used], np.arange(len(words) + 1)).tolist()
     end = 0.0
     for number, (text, _, symbols) in enumerate(words):
@@ -235,8 +234,10 @@ def _timed(
         yield AlignedWord(text, int(own[0]) * step, end, float(np.exp(least)), spoken=True)
 
 
-def _with_marks(timed: list[AlignedWord], words: Sequence[TypedWord]) -> tuple[AlignedWord, ...]:
-    """Bare punctuation goes with the word before it, or with the next if it opens something."""
+def _attach_punctuation(
+    timed: list[AlignedWord], words: Sequence[TypedWord]
+) -> tuple[AlignedWord, ...]:
+    """Gives bare punctuation the time of the word before it, or of the next if it is an opening."""
     for is_word, run in groupby(range(len(words)), lambda n: bool(words[n].symbols)):
         if is_word:
             continue
@@ -250,8 +251,8 @@ def _with_marks(timed: list[AlignedWord], words: Sequence[TypedWord]) -> tuple[A
     return tuple(timed)
 
 
-def _extra(path: FramePath, heard: _Heard) -> Iterator[tuple[int, int]]:
-    """The frames of the speech between two words that the filler took. No word has any of them."""
+def _extra_speech(path: FramePath, heard: _HeardSymbols) -> Iterator[tuple[int, int]]:
+    """Yields the frames of each stretch of speech that the filler took, and that no word has."""
     words_before = np.maximum.accumulate(path.words)[heard.starts]
     for _, run in groupby(np.flatnonzero(path.filled[heard.starts]), words_before.__getitem__):
         if heard.letters[own := list(run)].sum() >= _FEWEST_EXTRA:
@@ -260,25 +261,25 @@ def _extra(path: FramePath, heard: _Heard) -> Iterator[tuple[int, int]]:
             yield int(heard.starts[own[0]]), int(last.start + length)
 
 
-class _Unspelled(NamedTuple):
+class _UnspelledWord(NamedTuple):
     written: str  # cleaned
     stop_before: bool  # whether punctuation parts it from the word before
     stop_after: bool
 
 
 def _place_unspelled(
-    path: FramePath, words: Sequence[TypedWord], heard: _Heard, pause: float
+    path: FramePath, words: Sequence[TypedWord], heard: _HeardSymbols, pause: float
 ) -> None:
     """Moves frames from the filler to the unspelled words beside a word that was found."""
-    used = np.flatnonzero(path.words != NOBODY)
+    used = np.flatnonzero(path.words != NO_WORD)
     owners, free = path.words[used], np.flatnonzero(path.filled[heard.starts])
     free_starts = heard.starts[free]
 
     def is_open(number: int) -> bool:
-        return words[number].symbols in ((), UNSPELLED)
+        return words[number].symbols in ((), _UNSPELLED)
 
     def has_stop(number: int) -> bool:
-        """Whether one comes before this word."""
+        """Returns whether one comes before this word."""
         return number in (0, len(words)) or bool(_STOP.search(words[number - 1].text))
 
     for before, after in pairwise([-1, *np.unique(owners).tolist(), len(words)]):
@@ -298,8 +299,8 @@ def _place_unspelled(
         silences = np.maximum(gaps - _FLUENT, 0) / (pause - _FLUENT)
         firsts = np.union1d(0, np.flatnonzero(heard.begins_word[own] | (silences[:-1] >= 1)))
         edges = np.append(firsts, len(own))
-        shares = _share_out(
-            [_Unspelled(words[n].written, has_stop(n), has_stop(n + 1)) for n in numbers],
+        shares = _assign_speech(
+            [_UnspelledWord(words[n].written, has_stop(n), has_stop(n + 1)) for n in numbers],
             np.add.reduceat(heard.letters[own], firsts),
             silences[edges],
         )
@@ -310,24 +311,25 @@ def _place_unspelled(
                 path.words[taken], path.filled[taken] = number, False
 
 
-def _share_out(
-    words: Sequence[_Unspelled], sizes: np.ndarray, silences: np.ndarray
+def _assign_speech(
+    words: Sequence[_UnspelledWord], sizes: np.ndarray, silences: np.ndarray
 ) -> list[slice | None]:
-    """For each word, the heard words that it takes, in order.
+    """Returns, for each unspelled word, the heard words that it takes, in order.
 
-    `sizes` has those of the heard words. `silences` has the one at each edge; 1 is a pause.
+    `sizes` has the letters of each heard word. An edge lies before each and after the last, and
+    `silences` has the silence at each edge; 1 is a pause.
     """
     if len(words) > 1 and len(words) * len(silences) > _LARGEST_TABLE:
         half, middle = len(words) // 2, len(sizes) * (len(words) // 2) // len(words)
-        later = _share_out(words[half:], sizes[middle:], silences[middle:])
-        return _share_out(words[:half], sizes[:middle], silences[: middle + 1]) + [
+        later = _assign_speech(words[half:], sizes[middle:], silences[middle:])
+        return _assign_speech(words[:half], sizes[:middle], silences[: middle + 1]) + [
             own and slice(own.start + middle, own.stop + middle) for own in later
         ]
     edges, fluency = np.arange(len(silences)), 1 - np.minimum(silences, 1)
     cuts = _MID_PHRASE * fluency
 
     def passing(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The best score at each edge if speech may be passed over first, and from which edge."""
+        """Returns each edge's best score if speech may be passed over first, and from where."""
         leaving = np.maximum.accumulate(scores - cuts)
         origins = np.maximum.accumulate(np.where(scores - cuts == leaving, edges, 0))
         return np.maximum(scores, leaving - cuts), np.where(scores < leaving - cuts, origins, edges)
@@ -357,7 +359,7 @@ def _share_out(
 def _gains(
     written: str, sizes: np.ndarray, silences: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """For each count of heard words, how well so many from each edge on would suit the word."""
+    """Yields each count of heard words, and how well so many from each edge on suit the word."""
     letters = _letters_in("".join(filter(_is_letter, written)))
     signs = sum(not _is_letter(x) for x in written if x != " ")
     usual, most = letters + _USUAL * signs, 1.5 * letters + _MOST * signs + _SPARE

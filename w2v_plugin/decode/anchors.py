@@ -44,6 +44,8 @@ _ACCURACIES, _TRUSTS, _UNRELATED_TRUST = (0.6, 0.9), (0.6, 1.0), 2.0
 
 
 class Stretch(NamedTuple):
+    """Some frames and words that are searched together."""
+
     frames: slice
     words: slice
     band: list[Block]  # counted from the stretch's start
@@ -80,13 +82,13 @@ def stretches(
         if size > _LARGEST:
             corners = np.array([(begin, starts[first]), (end, starts[stop])])
             between = guide[((corners[0] < guide) & (guide < corners[1])).all(1)]
-            limits = _limits(np.vstack([corners[0], between, corners[1]]), times)
+            limits = _band_limits(np.vstack([corners[0], between, corners[1]]), times)
             band = list(_blocks(*limits, starts[first : stop + 1]))
         yield Stretch(slice(begin, end), slice(first, stop), band)
 
 
-def _limits(points: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The band's first and last symbol at each frame, through `points` of (frame, symbol)."""
+def _band_limits(points: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the band's first and last symbol at each frame. `points` are (frame, symbol)."""
     frames, symbols = points.T
     each = np.arange(frames[0], frames[-1] + 1)
     clock = np.searchsorted(times, each) + each / 1000  # which all but stops in a silence
@@ -115,7 +117,7 @@ def _blocks(lowest: np.ndarray, highest: np.ndarray, starts: np.ndarray) -> Iter
 def _matches(
     text: list[int], starts: np.ndarray, heard: list[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The most words that can be found in order by their first symbols, and where in `heard`."""
+    """Returns the most words that are found in order by their starts, and where in `heard`."""
     shares = np.unique(text, return_counts=True)[1] / len(text)
     size = math.ceil(_CHANCE / max(-float((shares * np.log(shares)).sum()), 1.0))
     grams = [tuple(heard[n : n + size]) for n in range(len(heard) - size + 1)]
@@ -139,7 +141,7 @@ def _matches(
 
 
 def _support(in_text: np.ndarray, in_heard: np.ndarray) -> np.ndarray:
-    """For each match, how many are in step with it on the side that has fewer."""
+    """Returns how many matches are in step with each one, on the side that has fewer."""
     ours, theirs = np.diff(in_text), np.diff(in_heard)
     breaks = np.flatnonzero(np.abs(ours - theirs) > 2 + 0.2 * ours) + 1
     bounds, matches = np.array([0, *breaks, len(in_text)]), np.arange(len(in_text))
@@ -158,8 +160,8 @@ class Passages(NamedTuple):
 
 
 def find_passages(text: Sequence[int], heard: Sequence[int]) -> Passages:
-    """The passages that together beat chance by most, in the order of the text."""
-    ours, theirs = _string(text), _string(heard)
+    """Returns the passages that together beat chance by most, in the order of the text."""
+    ours, theirs = _as_string(text), _as_string(heard)
     length = min(_PASSAGE, len(ours))
     if min(length, len(theirs)) < _SHORTEST:
         return Passages(np.empty(0, int), np.empty(0, int), 1.0)
@@ -182,12 +184,12 @@ def find_passages(text: Sequence[int], heard: Sequence[int]) -> Passages:
     return Passages(starts[rows] + length // 2, middles, float(trust))
 
 
-def _string(symbols: Sequence[int]) -> str:
+def _as_string(symbols: Sequence[int]) -> str:
     return "".join(chr(symbol + 1) for symbol in symbols)  # a foreign one is -1
 
 
 def _best_chain(gains: np.ndarray) -> tuple[list[int], list[int]]:
-    """The rows and columns with the highest sum, each half a passage or more after the last."""
+    """Returns the rows and columns with the highest sum, each half a passage or more apart."""
     apart = _PASSAGE // _STEP // 2
     # Entry (r, apart + c) is the highest sum of r rows, in the columns up to c.
     sums = np.zeros((len(gains) + 1, apart + gains.shape[1]), np.float32)
@@ -204,7 +206,7 @@ def _best_chain(gains: np.ndarray) -> tuple[list[int], list[int]]:
 
 
 def _accuracy(pairs: Iterable[tuple[str, str]]) -> float:
-    """The share of right symbols in the better phrases, which a faulty text does not lower."""
+    """Returns the share of right symbols in the better phrases, which a faulty text leaves high."""
     shares: list[float] = []
     for passage, window in pairs:
         right = np.zeros(len(passage))

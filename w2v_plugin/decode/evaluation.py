@@ -45,6 +45,8 @@ _BAND_FRAMES = 128  # frames, after which the band moves on
 
 @dataclass(frozen=True)
 class ScoredClip:
+    """One clip's reference, hypothesis and errors."""
+
     where: str
     location: str
     reference: str
@@ -58,6 +60,8 @@ class ScoredClip:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores of a split's clips."""
+
     clips: list[ScoredClip]
     phones: bool  # if so, each phone counts as a word
     unknown_words: int | None = None  # of the references, to a language model
@@ -79,12 +83,12 @@ class Evaluation:
         return Evaluation([x for row, x in enumerate(self.clips) if row not in rows], self.phones)
 
     def worst(self, count: int) -> list[ScoredClip]:
-        """The clips that add most to the word error rate."""
+        """Returns the clips that add most to the word error rate."""
         wrong = (clip for clip in self.clips if clip.words.count and not clip.fault)
         return sorted(wrong, key=lambda c: (-c.words.count, -c.characters.percent))[:count]
 
     def suspect_labels(self, count: int) -> list[ScoredClip]:
-        """The clips whose text the model most disbelieves."""
+        """Returns the clips whose text the model most disbelieves, the worst first."""
         doubted = (clip for clip in self.clips if clip.doubt and clip.characters.count)
         return sorted(doubted, key=lambda clip: -(clip.doubt or 0))[:count]
 
@@ -142,10 +146,10 @@ def tune(
     progress: Progress | None = None,
     seen: Collection[int] = (),
 ) -> Search:
-    """The recogniser's decoder with the weights that make the fewest word errors on the split.
+    """Returns the recognizer's search with the weights that make the fewest word errors.
 
-    The network runs once. The search walks downhill from the present weights in halving steps.
-    The rows in `seen` have no say, as a sentence that a model knows by heart favours that model.
+    The network runs once. The weights walk downhill from the present ones in halving steps. The
+    rows in `seen` have no say, as a sentence that a model knows by heart favours that model.
     """
     decoder = recognizer.decoder
     assert decoder is not None
@@ -203,7 +207,7 @@ def worded_rows(split: Split) -> set[int]:
 
 
 def _neighbours(point: tuple[float, float], across: float, up: float) -> list[tuple[float, float]]:
-    """The point comes first, so that it wins a tie.
+    """Returns the point, first so that it wins a tie, and the points one step from it.
 
     A heavier LM writes fewer words and a higher word score more, so the valley runs diagonally.
     """
@@ -244,14 +248,14 @@ def _emissions(
 
 
 def _references(split: Split, recognizer: Recognizer) -> tuple[Sequence[str], Callable[[str], str]]:
-    """The split's texts, and the function that puts a hypothesis in their form and letter case."""
+    """Returns the split's texts, and a function that puts a hypothesis in their form and case."""
     vocabulary, respell = recognizer.vocabulary, recognizer.vocabulary.scored
     post_process = post_process_of_labels(split.alphabet, split.label_kind, vocabulary)
     texts = [respell(join_symbols(split.symbols(i), post_process)) for i in range(len(split))]
     words = frozenset() if recognizer.decoder is None else recognizer.decoder.known_words
     if vocabulary.post_process in SPACED and words.issubset(vocabulary.symbols):  # no lexicon
         _require_same_units(split, texts, vocabulary)
-    ours, theirs = _case(vocabulary.symbols), _case(texts)
+    ours, theirs = _letter_case(vocabulary.symbols), _letter_case(texts)
     if ours is None or theirs is None or ours == theirs:
         return texts, respell
     logger.info(
@@ -272,7 +276,7 @@ def _require_same_units(split: Split, texts: Sequence[str], vocabulary: Vocabula
         )
 
 
-def _case(texts: Iterable[str]) -> str | None:
+def _letter_case(texts: Iterable[str]) -> str | None:
     letters = _MARKS.sub("", " ".join(texts))
     return "upper" if letters.isupper() else "lower" if letters.islower() else None
 
@@ -280,11 +284,13 @@ def _case(texts: Iterable[str]) -> str | None:
 def label_mismatch(
     log_probs: np.ndarray, text: str, symbols: Sequence[str], alphabet: Alphabet
 ) -> float:
-    """ln P(what the model hears) - ln P(text), for each symbol of the longer of the two.
+    """Returns how strongly the model disbelieves a clip's text: the `doubt` that is reported.
+
+    It is ln P(what the model hears) - ln P(text), for each symbol of the longer of the two. A clip
+    that is merely hard to hear scores low, as the model is unsure of its own reading too. The
+    result is infinite if the text cannot fit into the frames.
 
     `symbols` is the label line, which spells the text if the model has them all.
-    A clip that is merely hard to hear scores low, as the model is unsure of its own reading too.
-    The result is infinite if the text cannot fit into the frames.
     """
     vocabulary, ids = alphabet.vocabulary, alphabet.vocabulary.ids
     between = [] if alphabet.separator is None else [alphabet.separator]
@@ -313,7 +319,7 @@ def label_mismatch(
 
 
 def _ctc_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
-    """CTC's loss: over all paths for a short clip, and over those in a band for a long one."""
+    """Returns CTC's loss: over all paths for a short clip, and over a band for a long one."""
     if len(log_probs) * (2 * len(labels) + 1) > _LARGEST_TABLE:
         return _banded_loss(log_probs, labels, blank)
     scores = torch.from_numpy(np.maximum(log_probs, _FLOOR))[:, None]
@@ -323,7 +329,7 @@ def _ctc_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
 
 
 def _banded_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
-    """CTC's forward pass with one row of states at a time, near those that `_band_centre` expects."""
+    """Runs CTC's forward pass a row of states at a time, near those of `_band_centre`."""
     states = np.full(2 * len(labels) + 1, blank)
     states[1::2] = labels
     leaps = np.full(len(states), -np.inf)  # over a blank, between two labels that differ
@@ -343,9 +349,9 @@ def _banded_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
 
 
 def _band_centre(best: np.ndarray, labels: list[int], blank: int) -> np.ndarray:
-    """(T + 1,): the labels that are done after each frame, on a path that CTC allows if any is.
+    """Returns (T + 1,) counts of the labels done after each frame, on a path that CTC allows.
 
-    It follows the fewest edits between the labels and what the model hears.
+    The path, if there is any, follows the fewest edits between the labels and what is heard.
     """
     times = run_starts(best)
     times = times[best[times] != blank]

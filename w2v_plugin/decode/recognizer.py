@@ -20,7 +20,7 @@ from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
 from w2v_plugin.decode.alignment import align, typed_words
 from w2v_plugin.decode.transcript import Alignment, Transcript, UnspacedWord, Word
-from w2v_plugin.decode.viterbi import likeliest
+from w2v_plugin.decode.viterbi import top_symbols
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
@@ -47,7 +47,7 @@ class Recognizer:
         bf16: bool | None,
         decoder: Search | None,
     ) -> None:
-        """Use `load`."""
+        """Takes a model that is loaded already. Programs call `load`."""
         assert checkpoint.vocabulary is not None
         self.vocabulary = checkpoint.vocabulary
         self.sample_rate = checkpoint.sample_rate
@@ -102,13 +102,13 @@ class Recognizer:
     def transcribe(
         self, audio: Audio | Iterable[Audio], sample_rate: int | None = None
     ) -> Transcript | list[Transcript]:
-        """The transcript of a recording, or a list of them for a list.
+        """Returns the transcript of a recording, or a list of them for a list.
 
         A recording is a path, a file's bytes, an open binary file, an array, or a dict of `array`
         and `sampling_rate`. `sample_rate` is that of bare arrays and tensors, which need it.
         Raises `InputError` at the first recording that cannot be read.
         """
-        if is_one(audio):
+        if _is_one_recording(audio):
             return self.transcribe([audio], sample_rate)[0]
         transcripts = []
         for result in self.stream(cast(Iterable[Audio], audio), sample_rate):
@@ -123,8 +123,8 @@ class Recognizer:
         sample_rate: int | None = None,
         progress: Progress | None = None,
     ) -> Iterator[Transcript | InputError]:
-        """For each of any number of recordings, in order, its transcript or why it has none."""
-        if is_one(audio):
+        """Yields, for each of any number of recordings, its transcript or why it has none."""
+        if _is_one_recording(audio):
             raise TypeError("stream takes several recordings; give one to transcribe")
         sources = self._sources(audio, sample_rate)
         for result in self.acoustic.emissions(sources, self.decoder is not None, progress):
@@ -137,8 +137,8 @@ class Recognizer:
         sample_rate: int | None = None,
         progress: Progress | None = None,
     ) -> Alignment:
-        """The times of a known text's words in one recording, which is as for `transcribe`."""
-        if not is_one(audio) or not isinstance(text, str):
+        """Returns the times of a known text's words in one recording, given as to `transcribe`."""
+        if not _is_one_recording(audio) or not isinstance(text, str):
             raise TypeError("align takes one recording, and its text as a string")
         if len(text) > MAX_ALIGNED_CHARACTERS:
             raise InputError(
@@ -151,7 +151,7 @@ class Recognizer:
         alphabet = Alphabet(self.vocabulary, has_turkish_i([text]))
         words = typed_words(text, alphabet)
         sources = self._sources([audio], sample_rate)
-        (result,) = self.acoustic.emissions(sources, True, progress, thin=likeliest)
+        (result,) = self.acoustic.emissions(sources, True, progress, thin=top_symbols)
         if isinstance(result, InputError):
             raise result
         hop = self.acoustic.architecture.hop
@@ -160,7 +160,7 @@ class Recognizer:
     def _sources(self, audio: Iterable[Audio], sample_rate: int | None) -> Iterator[Source]:
         if sample_rate is not None and sample_rate <= 0:
             raise InputError(f"The sample rate is {sample_rate}. It must be above 0.")
-        return (source_of(x, n, sample_rate, self.sample_rate) for n, x in enumerate(audio))
+        return (_source_of(x, n, sample_rate, self.sample_rate) for n, x in enumerate(audio))
 
     def _transcript(self, emissions: Emissions) -> Transcript:
         best, scores, log_probs, samples = emissions
@@ -181,13 +181,13 @@ class Recognizer:
         return Transcript(text, tuple(map(timed, spans)), samples / rate)
 
 
-def is_one(audio: object) -> bool:
-    """Most of these can be iterated, as a list of recordings can."""
+def _is_one_recording(audio: object) -> bool:
+    """Tells a recording from a list of them. Most of its forms can be iterated too."""
     kinds = str | os.PathLike | _Bytes | np.ndarray | torch.Tensor | Mapping
     return isinstance(audio, kinds) or hasattr(audio, "read")
 
 
-def source_of(audio: Any, index: int, rate: int | None, sample_rate: int) -> Source:
+def _source_of(audio: Any, index: int, rate: int | None, sample_rate: int) -> Source:
     """Returns what reads a recording at `sample_rate`. `rate` is that of a bare array, if known.
 
     An open file is read at once: its owner may close it.

@@ -33,7 +33,7 @@ _HOST_CHECK_FRAMES, _DEVICE_CHECK_FRAMES, _COMPILED_CHECK_FRAMES = 4000, 16_000,
 
 # Of `disagreement`. On clear speech in bf16, wav2vec2-base-960h has about 0.6%, and about 2% if its
 # keys are not centred.
-TOLERANCE = 0.015
+_TOLERANCE = 0.015
 _LEAST_SYMBOLS = 100  # that a batch must hold for the check to mean anything
 _OVERFLOWS = 3  # batches, and a quarter of all, after which half precision no longer pays
 
@@ -63,7 +63,7 @@ class Replicas:
         return self.backend.device_count() * (len(self._replicas) + len(self._unused))
 
     def run(self, batches: Sequence[PackedAudio], log_probs: bool) -> Iterator[list[Emissions]]:
-        """For each batch in order, the output of each of its clips, row by row."""
+        """Yields, for each batch in order, the output of each of its clips, row by row."""
         self._frames += sum(int(audio.lengths.sum()) for audio in batches)
         waiting = deque(batches)
         while waiting and self._check_is_due(waiting[0]):
@@ -84,7 +84,7 @@ class Replicas:
         return enough and self.precision.candidate is not None
 
     def _run_and_check(self, audio: PackedAudio, log_probs: bool) -> list[Emissions]:
-        """The batch's outputs in fp32, with which half precision is compared."""
+        """Returns the batch's outputs in fp32, with which half precision is compared."""
         first, half = self._replicas[0], self.precision.candidate
         clips = _clips(audio, first.launch(audio, torch.float32, True)())
         if half is not None and self.precision.can_check(exact := _all_log_probs(clips)):
@@ -114,7 +114,7 @@ class Replicas:
     def _launch(
         self, replica: _Replica, audio: PackedAudio, dtype: torch.dtype, log_probs: bool
     ) -> Callable[[], list[Tensor]]:
-        """A device that fails is given up, and the first one takes its batch."""
+        """Starts a batch. A device that fails is given up, and the first takes its batch."""
         first = self._replicas[0]
         if replica in self._replicas[1:]:
             try:
@@ -154,7 +154,7 @@ class _Replica(NamedTuple):
 
 
 def _clips(audio: PackedAudio, outputs: list[Tensor]) -> list[Emissions]:
-    """Each clip's part of a batch's outputs, row by row."""
+    """Returns each clip's part of a batch's outputs, row by row."""
     best, scores, *rest = (output.numpy() for output in outputs)
     starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
     places = (
@@ -173,7 +173,7 @@ def _is_finite(clips: list[Emissions]) -> bool:
 
 
 def _copy_to(network: CtcNetwork, device: torch.device) -> CtcNetwork:
-    """A copy on `device`, made without a second copy on the network's own."""
+    """Returns a copy on `device`, made without a second copy on the network's own."""
     moved = {
         id(weight): torch.nn.Parameter(weight.to(device), requires_grad=False)
         for weight in network.parameters()
@@ -182,7 +182,7 @@ def _copy_to(network: CtcNetwork, device: torch.device) -> CtcNetwork:
 
 
 class Precision:
-    """The type for the next batch. `bf16` is as in `Recognizer.load`.
+    """Chooses the type for the next batch. `bf16` is as in `Recognizer.load`.
 
     Left to choose, it starts in fp32, with the device's half type as a candidate for `check`.
     """
@@ -196,14 +196,14 @@ class Precision:
         self._batches = self._overflows = 0
 
     def can_check(self, exact: np.ndarray) -> bool:
-        """Whether a batch with these fp32 log-probabilities holds enough speech."""
-        return symbols_in(exact, self._blank) >= _LEAST_SYMBOLS
+        """Returns whether a batch with these fp32 log-probabilities holds enough speech."""
+        return _expected_symbols(exact, self._blank) >= _LEAST_SYMBOLS
 
     def check(self, found: np.ndarray, exact: np.ndarray) -> None:
         """Adopts or drops the candidate, from one batch's log-probabilities in it and in fp32."""
         assert self.candidate is not None
         error, name = disagreement(found, exact, self._blank), type_name(self.candidate)
-        if error <= TOLERANCE:
+        if error <= _TOLERANCE:
             self.dtype = self.candidate
             logger.info(f"Computing in {name}, which is within {error:.1%} of fp32.")
         else:
@@ -221,16 +221,16 @@ class Precision:
             self.dtype = torch.float32
 
 
-def symbols_in(log_probs: np.ndarray, blank: int) -> float:
-    """The expected number of the (frames, symbols) frames that are not blank."""
+def _expected_symbols(log_probs: np.ndarray, blank: int) -> float:
+    """Returns the expected number of the (frames, symbols) frames that are not blank."""
     return float((1 - np.exp(log_probs[:, blank])).sum())
 
 
 def disagreement(found: np.ndarray, exact: np.ndarray, blank: int) -> float:
-    """The probability that moved between two (frames, symbols) outputs, for each spoken symbol.
+    """Returns the probability that moved between two outputs, for each spoken symbol.
 
     It is the total variation summed over the frames. Dividing by the frames instead would let
     pauses hide a fault.
     """
     moved = float(np.abs(np.exp(found) - np.exp(exact)).sum()) / 2
-    return moved / symbols_in(exact, blank) if np.isfinite(moved) else np.inf
+    return moved / _expected_symbols(exact, blank) if np.isfinite(moved) else np.inf

@@ -7,7 +7,6 @@ its errors there say little about new speech.
 
 from __future__ import annotations
 
-import operator
 import os
 import unicodedata
 from collections import Counter, defaultdict
@@ -65,11 +64,16 @@ class Errors:
 
     @property
     def percent(self) -> float:
-        """Against an empty reference, each insertion counts as 100%, as in jiwer."""
+        """The error rate. Against an empty reference an insertion is 100%, as in jiwer."""
         return 100 * self.count / max(self.length, 1)
 
     def __add__(self, other: Errors) -> Errors:
-        return Errors(*map(operator.add, vars(self).values(), vars(other).values()))
+        return Errors(
+            self.length + other.length,
+            self.substitutions + other.substitutions,
+            self.deletions + other.deletions,
+            self.insertions + other.insertions,
+        )
 
 
 def word_errors(reference: str, hypothesis: str) -> Errors:
@@ -77,7 +81,7 @@ def word_errors(reference: str, hypothesis: str) -> Errors:
 
 
 def character_errors(reference: str, hypothesis: str) -> Errors:
-    """The single space between two words counts as a character."""
+    """Counts the edits in characters. The single space between two words is one of them."""
     return edit_errors(" ".join(reference.split()), " ".join(hypothesis.split()))
 
 
@@ -120,7 +124,7 @@ def describe_mismatch(percent: float) -> str:
 
 
 def interval(clips: Sequence[Errors], baseline: Sequence[Errors] = ()) -> tuple[float, float]:
-    """The 95% bootstrap interval of the error rate, in per cent (Bisani and Ney, 2004).
+    """Returns the 95% bootstrap interval of the error rate, in per cent (Bisani and Ney, 2004).
 
     With the same clips' errors in a baseline, it is that of the change from there, in points.
     Whole clips are drawn with replacement, since the errors within one are not independent.
@@ -163,17 +167,22 @@ def find_overlaps(
     lm: str | os.PathLike | None,
     search: Search | None,
 ) -> dict[str, Overlap]:
-    """Compares each split with the label files in `training` and with the search's model, `lm`."""
+    """Compares each split with the label files in `training` and with the search's model, `lm`.
+
+    Sentences are compared by their words, without case or punctuation.
+    """
     if not splits:
         return {}
     keys = {}
     for split in splits:
         lines = map(split.symbols, range(len(split)))
-        keys[split.name] = list(_keys(lines, split.alphabet, split.label_kind, vocabulary))
+        keys[split.name] = list(_sentence_keys(lines, split.alphabet, split.label_kind, vocabulary))
     scored = {key for own in keys.values() for key in own if key}
     trained = held = None
     if training:
-        trained = {key for path in training for key in _read(path, vocabulary) if key in scored}
+        trained = {
+            key for path in training for key in _keys_in_file(path, vocabulary) if key in scored
+        }
     if lm and search:
         # The closed search's copy of the model does not tell which n-gram gave a score.
         finder = _SentenceFinder(search.ngrams or load_ngrams(Path(lm)), vocabulary)
@@ -186,22 +195,22 @@ def find_overlaps(
     return {name: Overlap(rows(x, trained), rows(x, held)) for name, x in keys.items()}
 
 
-def _read(path: Path, vocabulary: Vocabulary) -> Iterator[str]:
+def _keys_in_file(path: Path, vocabulary: Vocabulary) -> Iterator[str]:
     labels = Labels(path, None)
     lines = map(labels.symbols, range(len(labels.counts)))
-    return _keys(lines, list(labels.frequencies), path.suffix[1:], vocabulary)
+    return _sentence_keys(lines, list(labels.frequencies), path.suffix[1:], vocabulary)
 
 
-def _keys(
+def _sentence_keys(
     lines: Iterable[list[str]], alphabet: list[str], kind: str, vocabulary: Vocabulary
 ) -> Iterator[str]:
     """Yields the key of each line of labels."""
     post_process = post_process_of_labels(alphabet, kind, vocabulary)
     texts = {symbol: written(symbol, post_process) for symbol in alphabet}
-    return (_key("".join(map(texts.__getitem__, symbols))) for symbols in lines)
+    return (_sentence_key("".join(map(texts.__getitem__, symbols))) for symbols in lines)
 
 
-def _key(text: str) -> str:
+def _sentence_key(text: str) -> str:
     """Returns the words in one case, each followed by a space. A Chinese character is a word."""
     if not text.isascii():
         # By way of upper case, and with no dot on an i, Turkish folds as other languages do.
@@ -227,7 +236,7 @@ class _SentenceFinder:
         self._units = units_of(words, vocabulary)
         self._words: dict[str, list[str]] = defaultdict(list)  # by key, which is "" for a comma
         for word in words:
-            self._words[self._spaced(_key(self._units.get(word, word)))].append(word)
+            self._words[self._spaced(_sentence_key(self._units.get(word, word)))].append(word)
         self._longest = max(map(len, self._words))
 
     def _spaced(self, key: str) -> str:
@@ -238,7 +247,7 @@ class _SentenceFinder:
         return not (self._units or phones) or self._size**self._model.order >= _FEWEST_NGRAMS
 
     def holds(self, key: str) -> bool:
-        """Whether the sentence can be cut into the model's words so that no n-gram is missing."""
+        """Returns whether the sentence can be cut into the model's words with no n-gram missing."""
         text, start = self._spaced(key), self._new_state()
         self._model.BeginSentenceWrite(start)
         # Each path has its place in the text, KenLM's state, and the length of its next n-gram.

@@ -35,7 +35,7 @@ _LINGER = 0.5
 
 @dataclass(frozen=True)
 class Word:
-    """Times are in seconds. The confidence is the probability of the word's least sure symbol."""
+    """A word with its times in seconds. The confidence is its least sure symbol's probability."""
 
     text: str
     start: float
@@ -62,7 +62,7 @@ class Transcript:
         return self.text
 
     def spaced(self) -> Iterator[tuple[str, Word]]:
-        """Each word, after what parts it from the one before in the text: a space or nothing."""
+        """Yields each word, after what parts it from the one before: a space or nothing."""
         place = 0
         for word in self.words:
             found = self.text.find(word.text, place)
@@ -85,24 +85,21 @@ class Alignment(Transcript):
     extra: tuple[tuple[float, float], ...]
 
 
-def render(kind: str, path: str, transcript: Transcript) -> str:
+def render(kind: str, path: str, result: Transcript) -> str:
     """Returns the transcript or alignment of the recording at `path` in a command's `--format`."""
-    match kind, transcript:
-        case "text", Alignment() as alignment:
-            return word_table(alignment)
-        case "textgrid", Alignment() as alignment:
-            return textgrid(alignment)
-        case "ctm", Alignment() as alignment:
-            return ctm(path, alignment)
-        case "text", _:
-            return table_row(path, transcript.text)
-        case "jsonl", _:
-            return json_line(path, transcript)
-    return {"srt": subrip, "vtt": webvtt}[kind](transcript)
+    if kind in ("srt", "vtt"):
+        return subrip(result) if kind == "srt" else webvtt(result)
+    if kind == "jsonl":
+        return json_line(path, result)
+    if not isinstance(result, Alignment):
+        return table_row(path, result.text)
+    if kind == "ctm":
+        return ctm(path, result)
+    return textgrid(result) if kind == "textgrid" else word_table(result)
 
 
 def table_row(path: str, *cells: object) -> str:
-    """A line of tab-separated cells, none of which a spreadsheet reads as a formula."""
+    """Returns a line of tab-separated cells, none of which a spreadsheet reads as a formula."""
     guarded = [_guarded(path, "./"), *(_guarded(str(cell), "'") for cell in cells)]
     return "\t".join(guarded) + "\n"
 
@@ -121,6 +118,7 @@ def word_table(alignment: Alignment) -> str:
 
 
 def json_line(path: str, transcript: Transcript) -> str:
+    """Returns one line of JSON, with the words and their times."""
 
     def rounded(**numbers: float) -> dict[str, Any]:
         return {name: round(number, 3) for name, number in numbers.items()}
@@ -145,7 +143,7 @@ def json_line(path: str, transcript: Transcript) -> str:
 
 
 def ctm(path: str, alignment: Alignment) -> str:
-    """NIST's format. Spaces part its fields, and it has no place for a word without a length."""
+    """Returns NIST's CTM, whose fields hold no space, and whose words all have a length."""
     name = printable(re.sub(r"\s|^;", "_", Path(path).stem))
     return "".join(
         f"{name} 1 {x.start:.2f} {x.end - x.start:.2f} {printable(x.text)} {x.confidence:.3f}\n"
@@ -155,7 +153,7 @@ def ctm(path: str, alignment: Alignment) -> str:
 
 
 def textgrid(alignment: Alignment) -> str:
-    """Praat's long text format. Punctuation that stands alone has no length, and no interval."""
+    """Returns Praat's long text format. Punctuation that stands alone gets no interval."""
     end = round(alignment.duration, 6)
     missing = groupby((x for x in alignment.words if not x.spoken), lambda word: word.start)
     points = [
@@ -180,7 +178,7 @@ def textgrid(alignment: Alignment) -> str:
 
 
 def _intervals(labelled: Sequence[tuple[float, float, str]], end: float) -> list[dict[str, Any]]:
-    """A tier has no holes, so empty intervals fill them."""
+    """Returns a tier's intervals, with empty ones in its holes, as Praat allows none."""
     entries, time = [], 0.0
     for start, stop, text in [*labelled, (end, end, "")]:
         for limit, label in ((round(start, 6), ""), (round(stop, 6), text)):
@@ -198,6 +196,7 @@ def _fields(depth: int, **values: Any) -> list[str]:
 
 
 def subrip(transcript: Transcript) -> str:
+    """Returns the subtitles as an .srt file."""
     blocks = []
     for number, (start, end, lines) in enumerate(cues(transcript), 1):
         text = _SUBRIP_MARKUP.sub(
@@ -208,6 +207,7 @@ def subrip(transcript: Transcript) -> str:
 
 
 def webvtt(transcript: Transcript) -> str:
+    """Returns the subtitles as a .vtt file."""
     blocks = ["WEBVTT\n\n"]
     for start, end, lines in cues(transcript):
         text = html.escape("\n".join(map(printable, lines)), quote=False)
@@ -231,7 +231,7 @@ class _Piece(NamedTuple):
 
 
 def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
-    """Up to two lines at a time. A cue stays a moment after its last word if there is room."""
+    """Yields each cue's start, end and one or two lines. It lingers a moment if there is room."""
     groups: list[list[_Piece]] = []
     for before, word in transcript.spaced():
         if isinstance(word, AlignedWord) and not word.spoken:
@@ -265,14 +265,14 @@ def _pieces(word: Word) -> list[_Piece]:
 
 
 def _spread(word: Word) -> Iterator[Word]:
-    """The letters of a word whose symbols have no times, at an even pace."""
+    """Yields the letters of a word whose symbols have no times, at an even pace."""
     step = (word.end - word.start) / len(word.text)
     for n, letter in enumerate(word.text):
         yield Word(letter, word.start + n * step, word.start + (n + 1) * step, word.confidence)
 
 
 def _belong_together(last: str, first: str) -> bool:
-    """A mark stays with its letter, and a Latin name or a number stays whole."""
+    """Returns whether no cut may fall here: before a mark, or inside a Latin name or number."""
     return unicodedata.category(first)[0] in "MP" or (last + first).isascii()
 
 

@@ -1,4 +1,4 @@
-"""The best path through a stretch of text and audio, where either may have what the other lacks.
+"""Finds the best path through some text and audio, where either may have what the other lacks.
 
 It is CTC's Viterbi search with two more moves at each boundary between words: a filler state takes
 any speech, and a skip passes over words in no time. Both cost something to begin, so that one long
@@ -34,31 +34,14 @@ _PAUSE_IN_PHRASE, _PAUSE_IN_WORD, _PAUSE_FRAMES = 4.0, 8.0, range(20, 50)
 _KEPT = 32  # symbols of a frame; the rest are too unlikely to matter
 
 FRAME = np.dtype([("symbols", np.int32, _KEPT), ("scores", np.float32, _KEPT)])
-NOBODY = -1
+NO_WORD = -1
 # The columns of a block's scores, before those of its symbols.
 _GAP, _PHRASE_GAP, _BLANK, _WILD_SYMBOL, _SPECIAL = range(5)
 # What the text has at a boundary: punctuation, only a space, or a word that the search leaves out.
 PUNCTUATION, SPACE, OTHER_WORD = range(3)
 
 
-def likeliest(log_probs: np.ndarray) -> np.ndarray:
-    """(T,) of `FRAME`, so that memory does not grow with the alphabet."""
-    lacking = max(_KEPT - log_probs.shape[1], 0)
-    log_probs = np.pad(log_probs, [(0, 0), (0, lacking)], constant_values=-np.inf)
-    frames = np.empty(len(log_probs), FRAME)
-    frames["symbols"] = np.argpartition(-log_probs, _KEPT - 1, axis=1)[:, :_KEPT]
-    frames["scores"] = np.take_along_axis(log_probs, frames["symbols"], 1)
-    return frames
-
-
-def scores_of(frames: np.ndarray, symbols: np.ndarray) -> np.ndarray:
-    """(T,): the best of the given symbols, which are (N,) for all frames or (T, 1) for each."""
-    own = frames["symbols"]
-    found = np.isin(own, symbols) if symbols.ndim == 1 else own == symbols
-    return frames["scores"].max(1, where=found, initial=-np.inf)
-
-
-class Silent(NamedTuple):
+class SilentSymbols(NamedTuple):
     """The symbols that write no letter."""
 
     blanks: np.ndarray  # padding and sentence marks too
@@ -66,15 +49,19 @@ class Silent(NamedTuple):
 
 
 class FramePath(NamedTuple):
-    """(T,) each."""
+    """What each frame is aligned with, in arrays of shape (T,)."""
 
-    words: np.ndarray  # the word whose symbol a frame is, or NOBODY
+    words: np.ndarray  # the word whose symbol a frame is, or NO_WORD
     places: np.ndarray  # that symbol's place in its word
     filled: np.ndarray  # whether the filler took the frame
 
+    @classmethod
+    def empty(cls, frames: int) -> FramePath:
+        return cls(np.full(frames, NO_WORD), np.zeros(frames, int), np.zeros(frames, bool))
+
 
 class Block(NamedTuple):
-    """Its frames follow those of the block before, and its words start within that one's."""
+    """A part of a band. Its frames follow the last block's, and its words start within that one."""
 
     frames: slice
     words: slice
@@ -99,7 +86,7 @@ _Place = tuple[int, bool]  # a state, and whether it is the filler at that gap
 def best_path(
     frames: np.ndarray,
     words: Sequence[Sequence[int]],
-    silent: Silent,
+    silent: SilentSymbols,
     band: Sequence[Block] = (),
     boundaries: np.ndarray | None = None,
     trust: float = 1.0,
@@ -112,7 +99,7 @@ def best_path(
     band = band or [Block(slice(0, len(frames)), slice(0, len(words)))]
     kinds = np.full(len(words) + 1, PUNCTUATION) if boundaries is None else boundaries
     best = frames["symbols"][np.arange(len(frames)), frames["scores"].argmax(1)]
-    edges, pauses = _edges(best, silent), _pauses(best, silent)
+    edges, pauses = _filler_edge_costs(best, silent), _pause_shares(best, silent)
 
     def search(block: Block, start: _Row) -> _Lattice:
         times, own = block
@@ -124,25 +111,24 @@ def best_path(
     for block, shift in zip(band, shifts, strict=False):
         starts.append(search(block, starts[-1]).last_row(shift))
 
-    count = len(frames)
-    path = FramePath(np.full(count, NOBODY), np.zeros(count, int), np.zeros(count, bool))
+    path = FramePath.empty(len(frames))
     place, shifts = (0, False), [*shifts, len(words) - band[-1].words.start]
     for block, start, shift in reversed(list(zip(band, starts, shifts, strict=True))):
         part = FramePath(*(values[block.frames] for values in path))
         place = search(block, start).trace(part, shift, place)
-        part.words[part.words != NOBODY] += block.words.start
+        part.words[part.words != NO_WORD] += block.words.start
     return path
 
 
 class _Lattice:
-    """The states are a gap, a word's symbols with a blank between each two, a gap, and so on."""
+    """One block's scores. Its states are a gap, a word's symbols with blanks between, a gap, ..."""
 
     def __init__(
         self,
         frames: np.ndarray,
         words: Sequence[Sequence[int]],
         boundaries: np.ndarray,
-        silent: Silent,
+        silent: SilentSymbols,
         costs: _Costs,
         start: _Row,
     ) -> None:
@@ -162,7 +148,7 @@ class _Lattice:
         self.leaps[3::2][(columns[3::2] != columns[1:-2:2]) | (columns[3::2] == _WILD_SYMBOL)] = 0
         self.edges = costs.edges
         self.openings = np.where(boundaries == OTHER_WORD, _OTHER_START, _FILL_START).astype("f4")
-        self._fill(_table(frames, symbols, silent, costs), columns, start)
+        self._fill(_score_table(frames, symbols, silent, costs), columns, start)
 
     def _fill(self, table: np.ndarray, columns: np.ndarray, start: _Row) -> None:
         """Computes the rows; row t has the best scores after t frames."""
@@ -181,26 +167,26 @@ class _Lattice:
             self.fillers[time + 1] = filling + max(scores[_GAP], -_FILL)
 
     def last_row(self, boundary: int) -> _Row:
-        """The start of the next block, whose first gap is this one's at `boundary`."""
+        """Returns the start of the next block, whose first gap is this one's at `boundary`."""
         states = self.states[-1, self.gaps[boundary] :].copy()
         states[0] = self._entries(len(self.states) - 1)[boundary]
         return _Row(states - states.max(), self.fillers[-1, boundary:] - states.max())
 
     def _boundaries(self, time: int) -> np.ndarray:
-        """(W + 1,): the best score with so many words done."""
+        """Returns the best score with each number of words done, as (W + 1,)."""
         states = self.states[time]
         done = np.maximum(states[self.gaps], self.fillers[time] - self.edges[time])
         np.maximum(done[1:], states[self.gaps[1:] - 1], out=done[1:])
         return done
 
     def _entries(self, time: int) -> np.ndarray:
-        """The same, if words may be skipped first."""
+        """Returns the same as `_boundaries`, if words may be skipped first."""
         done = self._boundaries(time)
         skipping = np.maximum.accumulate(done + self.skipped) - self.skipped - _SKIP_START
         return np.maximum(done, skipping)
 
     def _before_entry(self, time: int, boundary: int) -> _Place:
-        """Where an entry came from."""
+        """Returns the place that an entry came from."""
         scores = self._boundaries(time)[: boundary + 1] + self.skipped[: boundary + 1]
         scores[:-1] -= _SKIP_START
         origin = int(scores.argmax())
@@ -233,28 +219,28 @@ class _Lattice:
         return state, filling
 
 
-def _pauses(best: np.ndarray, silent: Silent) -> np.ndarray:
-    """(T,): each frame's share of the cost of a pause."""
+def _pause_shares(best: np.ndarray, silent: SilentSymbols) -> np.ndarray:
+    """Returns each frame's share of the cost of a pause."""
     times = np.arange(len(best))
     since = times - np.maximum.accumulate(np.where(np.isin(best, np.concatenate(silent)), 0, times))
     return np.isin(since, _PAUSE_FRAMES) / len(_PAUSE_FRAMES)
 
 
-def _edges(best: np.ndarray, silent: Silent) -> np.ndarray:
-    """(T + 1,): what it costs to start or end the filler before each frame."""
+def _filler_edge_costs(best: np.ndarray, silent: SilentSymbols) -> np.ndarray:
+    """Returns what it costs to start or end the filler before each frame, as (T + 1,)."""
     times = np.flatnonzero(~np.isin(best, silent.blanks))
     parts = np.isin(best[times], silent.separators)
     if not parts.any():  # a script without spaces, or pieces
         return np.zeros(len(best) + 1, np.float32)
-    parts, following = (
-        np.array([True, *parts, True]),
-        np.searchsorted(times, np.arange(len(best) + 1)),
-    )
+    parts = np.array([True, *parts, True])
+    following = np.searchsorted(times, np.arange(len(best) + 1))
     return np.where(parts[following] | parts[following + 1], 0, _MID_WORD).astype(np.float32)
 
 
-def _table(frames: np.ndarray, symbols: Sequence[int], silent: Silent, costs: _Costs) -> np.ndarray:
-    """(T, columns)."""
+def _score_table(
+    frames: np.ndarray, symbols: Sequence[int], silent: SilentSymbols, costs: _Costs
+) -> np.ndarray:
+    """Returns each frame's score in each column: the special ones, then those of `symbols`."""
     best = frames["scores"].max(1)
     table = np.full((len(frames), _SPECIAL + len(symbols)), -np.inf, np.float32)
     times, kept = np.nonzero(np.isin(frames["symbols"], symbols))
@@ -269,3 +255,20 @@ def _table(frames: np.ndarray, symbols: Sequence[int], silent: Silent, costs: _C
     table[:, _PHRASE_GAP] = table[:, _GAP] - _PAUSE_IN_PHRASE * costs.pauses
     table[:, _BLANK] -= _PAUSE_IN_WORD * costs.pauses
     return table
+
+
+def top_symbols(log_probs: np.ndarray) -> np.ndarray:
+    """Keeps each frame's likeliest symbols, so that memory does not grow with the alphabet."""
+    lacking = max(_KEPT - log_probs.shape[1], 0)
+    log_probs = np.pad(log_probs, [(0, 0), (0, lacking)], constant_values=-np.inf)
+    frames = np.empty(len(log_probs), FRAME)
+    frames["symbols"] = np.argpartition(-log_probs, _KEPT - 1, axis=1)[:, :_KEPT]
+    frames["scores"] = np.take_along_axis(log_probs, frames["symbols"], 1)
+    return frames
+
+
+def scores_of(frames: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+    """Returns each frame's best score among `symbols`: (N,) for all frames, or (T, 1) for each."""
+    own = frames["symbols"]
+    found = np.isin(own, symbols) if symbols.ndim == 1 else own == symbols
+    return frames["scores"].max(1, where=found, initial=-np.inf)

@@ -21,14 +21,12 @@ from w2v_plugin.text.vocabulary import Vocabulary
 LONGEST_WHOLE = 3000
 WINDOW = 1000
 OVERLAP = 200
-_AGREEMENT = 9
-_NEVER = -100.0  # a log-probability
-
-# In the layers' frames, of which published models have 50 a second.
+_AGREEMENT = 9  # over which two windows are compared, to place their seam
 LONG_SILENCE = 250
 _SILENCE_MARGIN = 25  # of a silence, which stays with the speech
 _SPAN = 11  # whose median is a frame's loudness, so that a click does not count as speech
 _QUIET = 10 ** (-25 / 10)  # of the loudest frame's power
+_NEVER = -100.0  # a log-probability
 
 
 class Emissions(NamedTuple):
@@ -49,7 +47,7 @@ class Window(NamedTuple):
 
 
 def cut(blocks: Iterable[np.ndarray], architecture: EncoderSpec) -> Iterator[Window]:
-    """The audio whole if it can be, else its windows, which lie on one grid of frames.
+    """Yields the audio whole if it can be, else its windows, which lie on one grid of frames.
 
     Windows meet at the edges of a long silence, and elsewhere they overlap.
     """
@@ -66,7 +64,7 @@ def cut(blocks: Iterable[np.ndarray], architecture: EncoderSpec) -> Iterator[Win
             held = np.concatenate([held, block]) if len(held) else block
         while (too_long := architecture.frames(len(held)) > limit) or block is None:
             audio, limit = (first(window), window) if too_long else (held, limit)
-            if edge := first_edge(audio, hop // stride, shared * stride):
+            if edge := _silence_edge(audio, hop // stride, shared * stride):
                 audio = first(edge // stride)
             yield Window(audio, start, len(audio) - (shared * hop + beyond) * bool(start))
             if not (edge or too_long):
@@ -75,8 +73,8 @@ def cut(blocks: Iterable[np.ndarray], architecture: EncoderSpec) -> Iterator[Win
             held, start = held[step * hop :], start + step
 
 
-def first_edge(audio: np.ndarray, hop: int, earliest: int) -> int | None:
-    """The first frame, from `earliest` on, at which to part a long silence from its neighbour."""
+def _silence_edge(audio: np.ndarray, hop: int, earliest: int) -> int | None:
+    """Returns the first frame, from `earliest` on, at which to part a long silence off."""
     count = len(audio) // hop
     if count < LONG_SILENCE:
         return None
@@ -93,6 +91,7 @@ def first_edge(audio: np.ndarray, hop: int, earliest: int) -> int | None:
 
 
 def is_muted(audio: np.ndarray) -> bool:
+    """Returns whether the samples never change."""
     return bool(-1 <= audio.min() == audio.max() <= 1)
 
 
@@ -115,7 +114,7 @@ def correct(window: Emissions, vocabulary: Vocabulary, muted: bool, after_silenc
 
 
 def join(windows: Sequence[Emissions], starts: Sequence[int]) -> Emissions:
-    """The output for a whole recording, from the output for its windows and their first frames."""
+    """Returns a whole recording's output, from that of its windows and their first frames."""
     seams = [
         _seam(left.best[second - first :], right.best[: first + len(left.best) - second])
         for (left, first), (right, second) in pairwise(zip(windows, starts, strict=True))
@@ -134,7 +133,7 @@ def join(windows: Sequence[Emissions], starts: Sequence[int]) -> Emissions:
 
 
 def _seam(left: np.ndarray, right: np.ndarray) -> int:
-    """The frame of the overlap at which the later window takes over.
+    """Returns the frame of the overlap at which the later window takes over.
 
     Two windows may put the same letter a frame or two apart, and a seam between the two would
     lose it or double it. So it goes where they agree best, and as near the middle as that allows.

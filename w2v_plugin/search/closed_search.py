@@ -18,7 +18,7 @@ from w2v_plugin.search.greedy import (
     Search,
     Sentence,
     Span,
-    joined,
+    join_spans,
     run_starts,
     spoken_runs,
 )
@@ -49,6 +49,8 @@ _HOMOPHONES = 6  # flashlight's limit on words with one spelling
 
 
 class LexiconEntry(NamedTuple):
+    """A word with one of its spellings."""
+
     word: str  # as the language model has it
     text: str  # as a transcript shows it, with a space if one always follows
     spelling: tuple[int, ...]
@@ -81,7 +83,7 @@ class LexiconSearch(Search):
             from flashlight.lib.text.dictionary import Dictionary
 
         def load(file: Path, words: list[str]) -> tuple[Any, list[LexiconEntry], list[str]]:
-            entries = _entries(words, vocabulary, lexicon, encoding)
+            entries = _lexicon_for(words, vocabulary, lexicon, encoding)
             names = list(dict.fromkeys([*(entry.word for entry in entries), UNKNOWN]))
             return KenLM(str(file), Dictionary(names)), entries, names
 
@@ -124,18 +126,18 @@ class LexiconSearch(Search):
         parts: list[Span] = []
         for text, first, last, confidence, _ in self._decode(log_probs):
             if text.startswith(" ") and parts:
-                yield joined(parts)
+                yield join_spans(parts)
                 parts = []
             if text.strip():
                 parts.append(Span(text.strip(), bounds[first], bounds[last], confidence))
             if text.endswith(" ") and parts:
-                yield joined(parts) if parts[1:] else parts[0]
+                yield join_spans(parts) if parts[1:] else parts[0]
                 parts = []
         if parts:
-            yield joined(parts)
+            yield join_spans(parts)
 
     def _decode(self, log_probs: np.ndarray) -> Iterator[Span]:
-        """The language model's words. Their texts have a space where the path has a separator."""
+        """Yields the language model's words, with a space where the path has a separator."""
         from flashlight.lib.text.decoder import CriterionType, LexiconDecoder, LexiconDecoderOptions
 
         frames, symbols = log_probs.shape
@@ -176,23 +178,19 @@ class LexiconSearch(Search):
                 start = stop
 
 
-def _entries(
+def _lexicon_for(
     words: list[str], vocabulary: Vocabulary, lexicon: Path | None, encoding: str | None
 ) -> list[LexiconEntry]:
+    """Returns the lexicon: the file's, or else one of the language model's units or words."""
     if lexicon is not None:
-        return read_lexicon(Path(lexicon), words, vocabulary, encoding)
+        return _read_lexicon(Path(lexicon), words, vocabulary, encoding)
     if units := units_of(words, vocabulary):
-        return unit_lexicon(units, vocabulary)
-    return generate_lexicon(words, vocabulary)
+        ids = {written(x, vocabulary.post_process): n for x, n in symbol_ids(vocabulary).items()}
+        return [LexiconEntry(unit, x, (ids[x],)) for unit, x in units.items() if x in ids]
+    return _generate_lexicon(words, vocabulary)
 
 
-def unit_lexicon(units: dict[str, str], vocabulary: Vocabulary) -> list[LexiconEntry]:
-    """For the result of `units_of`. An entry's text has a space where it ends a word."""
-    ids = {written(x, vocabulary.post_process): n for x, n in symbol_ids(vocabulary).items()}
-    return [LexiconEntry(word, text, (ids[text],)) for word, text in units.items() if text in ids]
-
-
-def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[LexiconEntry]:
+def _generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[LexiconEntry]:
     """Spells each word in whichever case the alphabet has; leaves out those that it cannot.
 
     In a script without spaces, a word needs no separator after it.
@@ -225,7 +223,7 @@ def generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Lexic
     return entries
 
 
-def read_lexicon(
+def _read_lexicon(
     path: Path, words: Iterable[str], vocabulary: Vocabulary, encoding: str | None = None
 ) -> list[LexiconEntry]:
     """Reads fairseq's format: on each line a word, then its symbols. Case is matched both ways."""

@@ -25,6 +25,8 @@ _LONGEST_SEARCH = 3000  # frames; a search keeps what every frame's beam held
 
 
 class Defaults(NamedTuple):
+    """A beam search's default settings."""
+
     beam: int
     weight: float
     word_score: float
@@ -52,20 +54,20 @@ class Span(NamedTuple):
 
 
 def collapse(best: np.ndarray, blank: int) -> list[int]:
-    """The labels that a path stands for: repeats merged, then blanks dropped."""
+    """Returns the labels that a path stands for: repeats merged, then blanks dropped."""
     labels = best[run_starts(best)]
     return labels[labels != blank].tolist()
 
 
 def run_starts(path: np.ndarray) -> np.ndarray:
-    """The first frame of each run of equal values."""
+    """Returns the first frame of each run of equal values."""
     changed = np.ones(len(path), dtype=bool)
     changed[1:] = path[1:] != path[:-1]
     return np.flatnonzero(changed)
 
 
 def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> list[Span]:
-    """The words that a path spells. `scores` holds the log-probability of each of its frames."""
+    """Returns the words that a path spells. `scores` has the log-probability of each frame."""
     words: list[list[Span]] = [[]]
     for index, start, stop, confidence in spoken_runs(path, scores, vocabulary):
         share = written(vocabulary.symbols[index], vocabulary.post_process)
@@ -74,11 +76,11 @@ def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> 
                 words.append([])
             else:
                 words[-1].append(Span(part, start, stop, confidence))
-    return [joined(parts) for parts in words if parts]
+    return [join_spans(parts) for parts in words if parts]
 
 
-def joined(parts: list[Span]) -> Span:
-    """One word of these parts."""
+def join_spans(parts: list[Span]) -> Span:
+    """Returns one word of these parts."""
     text, least = "".join(x.text for x in parts), min(x.confidence for x in parts)
     return Span(text, parts[0].start, parts[-1].stop, least, tuple(parts))
 
@@ -86,7 +88,7 @@ def joined(parts: list[Span]) -> Span:
 def spoken_runs(
     path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary
 ) -> Iterator[tuple[int, int, int, float]]:
-    """Each spoken symbol of a path, its first frame, its end, and its highest probability."""
+    """Yields each spoken symbol of a path, with its first frame, end and highest probability."""
     if not len(path):
         return
     starts = run_starts(path)
@@ -107,13 +109,13 @@ class Sentence(NamedTuple):
     prior: Callable[[str], float] | None = None  # the language model's part in a text's score
 
 
-def margin_for(beam: int) -> float:
-    """How far a symbol may lie behind its frame's best, or a hypothesis behind the best one."""
+def beam_threshold(beam: int) -> float:
+    """Returns how far a symbol may lie behind its frame's best, or a hypothesis behind the best."""
     return _MARGIN + _WIDENING * max(math.log2(beam / OPEN.beam), 0)
 
 
 def symbol_texts(vocabulary: Vocabulary) -> list[str]:
-    """What each symbol adds to a text."""
+    """Returns what each symbol adds to a text."""
     return [
         written(symbol, vocabulary.post_process) if vocabulary.is_spoken(index) else ""
         for index, symbol in enumerate(vocabulary.symbols)
@@ -121,7 +123,7 @@ def symbol_texts(vocabulary: Vocabulary) -> list[str]:
 
 
 class Search(ABC):
-    """From one recording's log-probabilities, of shape (frames, symbols), to its words."""
+    """Finds the words in one recording's log-probabilities, of shape (frames, symbols)."""
 
     tuning_steps: Sequence[tuple[float, float]]  # of the weight and the word score, ever smaller
 
@@ -141,7 +143,7 @@ class Search(ABC):
         self.ngrams: Any = None  # `ngram.files.Ngrams`, if it has loaded them so
 
     def reweighted(self: Self, weight: float, word_score: float) -> Self:
-        """A search with other weights that shares this one's language model."""
+        """Returns a search with other weights that shares this one's language model."""
         other = copy.copy(self)
         other.weight, other.word_score = weight, word_score
         return other
@@ -150,6 +152,7 @@ class Search(ABC):
         return " ".join(word.text for word in self.words(log_probs))
 
     def words(self, log_probs: np.ndarray) -> list[Span]:
+        """Returns the timed words. A long recording is searched a sentence at a time."""
         if log_probs.ndim != 2 or log_probs.shape[1] != len(self.vocabulary):
             raise ValueError(f"expected (frames, {len(self.vocabulary)}), not {log_probs.shape}")
         words: list[Span] = []
@@ -164,7 +167,7 @@ class Search(ABC):
         return words
 
     def _next_pause(self, log_probs: np.ndarray) -> int:
-        """Where to end one search: in the longest pause of the last half that it can hold."""
+        """Returns where to end a search: in the longest pause of the last half that it holds."""
         if len(log_probs) <= _LONGEST_SEARCH:
             return len(log_probs)
         # Looking further shows whether a silence at the limit lies inside a word.
@@ -177,7 +180,7 @@ class Search(ABC):
         return int(starts[longest] + stops[longest]) // 2
 
     def _read(self, path: np.ndarray, log_probs: np.ndarray) -> Sentence:
-        """The sentence that a path spells."""
+        """Returns the sentence that a path spells."""
         scores = log_probs[np.arange(len(path)), path]
         return Sentence(path_words(path, scores, self.vocabulary), path)
 

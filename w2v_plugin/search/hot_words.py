@@ -23,8 +23,8 @@ from w2v_plugin.search.greedy import (
     SYMBOLS_TRIED,
     Sentence,
     Span,
-    joined,
-    margin_for,
+    beam_threshold,
+    join_spans,
     path_words,
     symbol_texts,
 )
@@ -34,7 +34,7 @@ from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
 
 _CLEAR = 0.9  # the probability of a letter that was clearly spoken
 _CONTEXT = 6  # units on each side, which is as far as a language model looks
-_REMEMBERED = 1024  # frames
+_CACHED_FRAMES = 1024  # frames
 
 _Trail = tuple[int, int, Any] | None  # a frame, its symbol, and the trail before it
 _Beam = dict[tuple[str, int], tuple[float, _Trail]]  # by the text so far and the last symbol
@@ -66,15 +66,15 @@ class HotWords:
         if not 0 <= score < math.inf:
             raise InputError(f"The hot word score is {score}. It must be finite, and 0 or more.")
         self._vocabulary, self._texts = vocabulary, symbol_texts(vocabulary)
-        self._score, self._beam, self._margin = score, beam, margin_for(beam)
+        self._score, self._beam, self._margin = score, beam, beam_threshold(beam)
         # A word is too short to show which i its language has.
         alphabets = [Alphabet(vocabulary, turkish_i) for turkish_i in (False, True)]
-        self._phrases = {form for phrase in phrases for form in _forms(phrase, alphabets)}
+        self._phrases = {form for phrase in phrases for form in _written_forms(phrase, alphabets)}
         beginnings = (f"{x} "[:size] for x in self._phrases for size in range(len(x) + 2))
         self._bonus = {text: score * len(_unspaced(text)) for text in beginnings}
 
     def write_into(self, sentence: Sentence, log_probs: np.ndarray) -> list[Span]:
-        """The sentence's words, with the phrases that gain by it. Of rivals, the best is taken."""
+        """Returns the words with the phrases that gain by it. Of rivals, the best is taken."""
         units = list(_units(sentence.words))
         chosen: list[_Match] = []
         for match in sorted(self._matches(sentence, units, log_probs), key=lambda x: -x.gain):
@@ -87,11 +87,11 @@ class HotWords:
     def _matches(
         self, sentence: Sentence, units: list[_Unit], log_probs: np.ndarray
     ) -> Iterator[_Match]:
-        """Each replacement that is allowed and raises the score."""
+        """Yields each replacement that is allowed and raises the score."""
         best, frames = log_probs.argmax(1), np.arange(len(log_probs))
         lost = log_probs[frames, best] - log_probs[frames, sentence.path]
         earned = self._earned(units)
-        symbols = lru_cache(_REMEMBERED)(partial(self._likely_symbols, log_probs))
+        symbols = lru_cache(_CACHED_FRAMES)(partial(self._likely_symbols, log_probs))
         # A phrase may use the silence on both sides of the units that it replaces.
         starts = [0, *(unit.span.stop for unit in units)]
         stops = [*(unit.span.start for unit in units), len(log_probs)]
@@ -115,7 +115,7 @@ class HotWords:
                     yield _Match(first, stop, words, gain)
 
     def _earned(self, units: Sequence[_Unit]) -> list[float]:
-        """Each unit's bonus for being part of a phrase already, which a replacement forfeits."""
+        """Returns each unit's bonus for being in a phrase already, which a replacement forfeits."""
         earned = [0.0] * len(units)
         for first in range(len(units)):
             for stop in range(first + 1, len(units) + 1):
@@ -157,7 +157,7 @@ class HotWords:
                     yield stop, path, score
 
     def _advance(self, beam: _Beam, frame: int, symbols: _Symbols) -> _Beam:
-        """The beam one frame on. Each letter's bonus counts at once, to keep it in the beam."""
+        """Returns the beam one frame on. A letter's bonus counts at once, to keep it there."""
         blank = self._vocabulary.blank
         found: _Beam = {}
         for (text, last), (before, trail) in beam.items():
@@ -175,7 +175,7 @@ class HotWords:
 
 
 def _may_replace(phrase: list[Span], old: Sequence[_Unit], heard: list[Span]) -> bool:
-    """Whether the old units can be a near miss of the phrase, and are not the phrase and more.
+    """Returns whether the old units can be a near miss of the phrase, and are not it and more.
 
     `heard` is the greedy reading of the same frames.
     """
@@ -195,21 +195,21 @@ def _may_replace(phrase: list[Span], old: Sequence[_Unit], heard: list[Span]) ->
         clear = (x for x in theirs if x.confidence >= _CLEAR)
         if any(x.start >= word.stop or x.stop <= word.start for x in clear):
             return False
-        if _goes_on(theirs, ours[-1]) or _goes_on(theirs[::-1], ours[0]):
+        if _has_affix(theirs, ours[-1]) or _has_affix(theirs[::-1], ours[0]):
             return False
     return True
 
 
 def _overrules(word: Span, heard: Sequence[Span]) -> bool:
-    """Whether every heard letter is clear, and `word` does more than add some that nearly won."""
+    """Tells if all heard letters are clear, and `word` does more than add some that nearly won."""
     if not heard or min(letter.confidence for letter in heard) < _CLEAR:
         return False
     letters = iter(word.text)
     return word.confidence < 1 - _CLEAR or not all(x.text in letters for x in heard)
 
 
-def _goes_on(heard: Sequence[Span], edge: Span) -> bool:
-    """Whether a word's outermost letter was heard, and a clear one beyond it: an affix.
+def _has_affix(heard: Sequence[Span], edge: Span) -> bool:
+    """Returns whether a word's outermost letter was heard, and a clear one beyond it: an affix.
 
     Times alone do not show one that shares a piece with that letter, or that the letter runs over.
     """
@@ -231,7 +231,7 @@ def _units(words: Sequence[Span]) -> Iterator[_Unit]:
     for word in words:
         cuts = [n for n, pair in enumerate(pairwise(word.parts), 1) if _may_part(*pair)]
         for first, stop in pairwise([0, *cuts, len(word.parts)]):
-            yield _Unit(joined(list(word.parts[first:stop])) if cuts else word, first == 0)
+            yield _Unit(join_spans(list(word.parts[first:stop])) if cuts else word, first == 0)
 
 
 def _may_part(left: Span, right: Span) -> bool:
@@ -244,14 +244,14 @@ def _in_place_of(first: _Unit, words: Sequence[Span]) -> list[_Unit]:
 
 
 def _words(units: Sequence[_Unit]) -> list[Span]:
-    """The inverse of `_units`."""
+    """Joins units into words, which undoes `_units`."""
     words: list[list[Span]] = []
     for span, starts_word in units:
         if starts_word:
             words.append([])
         words[-1].append(span)
     return [
-        joined([part for span in spans for part in span.parts]) if spans[1:] else spans[0]
+        join_spans([part for span in spans for part in span.parts]) if spans[1:] else spans[0]
         for spans in words
     ]
 
@@ -264,7 +264,7 @@ def _unspaced(text: str) -> str:
     return text.replace(" ", "")
 
 
-def _forms(phrase: str, alphabets: Sequence[Alphabet]) -> list[str]:
+def _written_forms(phrase: str, alphabets: Sequence[Alphabet]) -> list[str]:
     alphabet, texts = alphabets[0], [alphabet.write(phrase) for alphabet in alphabets]
     if not (writable := [text for text in texts if text and alphabet.can_write(text)]):
         foreign = [letter for letter in texts[0] if not alphabet.can_write(letter)]

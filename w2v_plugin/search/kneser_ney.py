@@ -69,6 +69,8 @@ def build_lm(text: Sentences, order: int, out: Path) -> LmSummary:
 
 
 class Sentences(NamedTuple):
+    """A text as numbered words."""
+
     words: list[str]  # by number, with the marks first
     tokens: np.ndarray  # every sentence, from its START to its END
 
@@ -76,8 +78,11 @@ class Sentences(NamedTuple):
 def read_sentences(
     paths: Sequence[Path], options: TextOptions, encoding: str | None, findings: Findings
 ) -> Sentences:
-    """A line is a sentence. In a script without spaces, each character counts as a word."""
-    _check(paths)
+    """Reads a sentence from each line, cleaned as `w2v prepare` cleans transcripts.
+
+    In a script without spaces, each character counts as a word.
+    """
+    _check_texts(paths)
     way_out = ONE_OF_SEVERAL if len(paths) > 1 else NAME_THE_ENCODING
     texts = [read_text(path, encoding, way_out=way_out).splitlines() for path in paths]
     clean = cleaner_for(list(chain(*texts)), options, findings)
@@ -106,7 +111,7 @@ def _words(text: str) -> Iterator[str]:
     return (word.lower() if word.lower() in MARKS else word for word in text.split())
 
 
-def _check(paths: Sequence[Path]) -> None:
+def _check_texts(paths: Sequence[Path]) -> None:
     for path in paths:
         if not path.is_file():
             cause = "is not a file" if path.exists() else "does not exist"
@@ -133,11 +138,12 @@ class Level:
     words: np.ndarray  # that last word
     suffixes: np.ndarray  # the gram without its first word, in the level below
     counts: np.ndarray  # `a` above
-    chances: np.ndarray = field(init=False)
+    probs: np.ndarray = field(init=False)
     backoffs: np.ndarray | None = None  # the top level has none
 
 
 def estimate(sentences: Sentences, order: int) -> list[Level]:
+    """Returns the smoothed n-grams of each length, the shortest first."""
     levels = _count(sentences, order)
     below = np.array([1 / (len(sentences.words) - 1)])  # <s> is never predicted
     for size, level in enumerate(levels):
@@ -145,17 +151,17 @@ def estimate(sentences: Sentences, order: int) -> list[Level]:
         totals = np.bincount(level.contexts, level.counts, len(below))
         spare = np.bincount(level.contexts, taken, len(below))
         backoffs = np.divide(spare, totals, out=np.ones(len(below)), where=totals > 0)
-        chances = (level.counts - taken) / totals[level.contexts]
-        chances += backoffs[level.contexts] * below[level.suffixes]
-        level.chances = below = chances.astype(np.float32)
+        probs = (level.counts - taken) / totals[level.contexts]
+        probs += backoffs[level.contexts] * below[level.suffixes]
+        level.probs = below = probs.astype(np.float32)
         if size:
             levels[size - 1].backoffs = backoffs.astype(np.float32)
-    levels[0].chances[START] = 0
+    levels[0].probs[START] = 0
     return levels
 
 
 def _count(sentences: Sentences, order: int) -> list[Level]:
-    """Stops below `order` if no sentence is so long."""
+    """Counts the n-grams of each length. It stops below `order` if no sentence is so long."""
     tokens, size = sentences.tokens, len(sentences.words)
     nothing = np.zeros(size, np.int32)
     levels = [Level(nothing, np.arange(size, dtype=np.int32), nothing, nothing)]
@@ -178,7 +184,7 @@ def _count(sentences: Sentences, order: int) -> list[Level]:
 
 
 def _discounts(counts: np.ndarray) -> np.ndarray:
-    """For the counts 0, 1, 2 and more, from how many grams have each of 1 to 4."""
+    """Returns D for the counts 0, 1, 2 and more, from how many grams have each of 1 to 4."""
     n = np.bincount(np.minimum(counts, 5), minlength=6).astype(float)
     if n[1:4].all():
         k = np.arange(1, 4)
@@ -200,13 +206,13 @@ def write_arpa(levels: Sequence[Level], words: Sequence[str], file: TextIO) -> N
             for below in reversed(levels[:size]):
                 parts.insert(0, names[below.words[grams]].tolist())
                 grams = below.contexts[grams]
-            columns = [_logs(level.chances[own]), map(" ".join, zip(*parts, strict=True))]
+            columns = [_logs(level.probs[own]), map(" ".join, zip(*parts, strict=True))]
             if level.backoffs is not None:
                 columns.append(_logs(level.backoffs[own]))
             file.write("\n".join(map("\t".join, zip(*columns, strict=True))) + "\n")
     file.write("\n\\end\\\n")
 
 
-def _logs(chances: np.ndarray) -> Iterable[str]:
-    logs = np.log10(np.maximum(chances.astype(float), 10**NEVER))
+def _logs(probs: np.ndarray) -> Iterable[str]:
+    logs = np.log10(np.maximum(probs.astype(float), 10**NEVER))
     return map("{:.6g}".format, np.minimum(logs, 0).tolist())

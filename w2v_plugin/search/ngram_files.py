@@ -48,6 +48,8 @@ _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd
 
 
 class Ngrams(NamedTuple):
+    """A loaded language model and its words."""
+
     model: Any  # a `kenlm.Model`
     words: list[str]
 
@@ -62,11 +64,11 @@ def load_ngrams(source: Path) -> Ngrams:
 
 
 def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list[str]]:
-    """What `load` makes of a file that KenLM reads and of its words, and those words.
+    """Returns what `load` makes of a file that KenLM reads and of its words, and those words.
 
     KenLM's bindings do not list the words. A file that it takes as it is, is not copied.
     """
-    path = _find(source)
+    path = _find_model(source)
     with path.open("rb") as file:
         head = file.read(32)
         if any(magic in head for magic in _SPHINX):
@@ -76,7 +78,7 @@ def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list
             )
         file.seek(0)
         binary = head.startswith(_KENLM)
-        found = _binary_words(path, file) if binary else plain_words(file)
+        found = _binary_words(path, file) if binary else _plain_words(file)
     try:
         if found is not None:
             try:
@@ -86,7 +88,9 @@ def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list
                     raise
         with scratch(Path(tempfile.gettempdir())) as folder:
             copy = folder / "lm.arpa"
-            return load(copy, words := _decoded(rewrite(_lines(path), path, copy), path)), words
+            return load(
+                copy, words := _decoded(_rewrite_arpa(_lines(path), path, copy), path)
+            ), words
     except InputError:
         raise
     except (RuntimeError, ValueError, OSError) as error:
@@ -97,7 +101,7 @@ def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list
 
 @contextmanager
 def lm_extra() -> Iterator[None]:
-    """Goes around the imports of the `lm` extra."""
+    """Turns a failed import of the `lm` extra into the advice to install it."""
     try:
         yield
     except ImportError as error:
@@ -108,10 +112,10 @@ def lm_extra() -> Iterator[None]:
         ) from None
 
 
-def _find(source: Path) -> Path:
+def _find_model(source: Path) -> Path:
     if source.is_file():
         return source
-    names, fetch = _bundle(str(source))
+    names, fetch = _folder_files(str(source))
     models = list(filter(_MODEL_NAME.fullmatch, names))
     # A binary loads faster than the ARPA file that it was made from.
     if len({name.partition(".")[0] for name in models}) == 1:
@@ -134,8 +138,8 @@ def _find(source: Path) -> Path:
     return path
 
 
-def _bundle(source: str) -> tuple[list[str], Callable[[str], Path | None]]:
-    """The names of the files in a folder, here or on the hub, and a way to get each."""
+def _folder_files(source: str) -> tuple[list[str], Callable[[str], Path | None]]:
+    """Returns the names of the files in a folder, here or on the hub, and a way to get each."""
     # These import torch, which `w2v lm` and the commands' help do not wait for.
     from w2v_plugin.checkpoints.folders import LANGUAGE_MODEL, hub_folder
     from w2v_plugin.checkpoints.load import is_hub_name
@@ -188,8 +192,8 @@ def _lines(path: Path) -> Iterator[bytes]:
         raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
 
 
-def plain_words(lines: Iterable[bytes]) -> list[bytes] | None:
-    """The words of a file whose start is as KenLM wants it, or else None."""
+def _plain_words(lines: Iterable[bytes]) -> list[bytes] | None:
+    """Returns the words of a file whose start is as KenLM wants it, or else None."""
     words, inside = [], False
     for line in lines:
         if b"\r" in line or b"\0" in line:
@@ -210,23 +214,23 @@ def plain_words(lines: Iterable[bytes]) -> list[bytes] | None:
 
 
 def _mark(word: bytes) -> bytes:
-    """CMU's tools write the marks in capitals."""
+    """Puts <s>, </s> and <unk> in lower case, as CMU's tools write them in capitals."""
     return word.lower() if word[:1] == b"<" and word.lower() in _MARKS else word
 
 
-class _Entry(NamedTuple):
+class _ArpaEntry(NamedTuple):
     line: int
     score: float
     words: list[bytes]
     backoff: float
 
 
-def rewrite(lines: Iterable[bytes], where: Path, target: Path) -> list[bytes]:
+def _rewrite_arpa(lines: Iterable[bytes], where: Path, target: Path) -> list[bytes]:
     """Writes the same model in KenLM's layout, and returns its words."""
     counts, words = [], []
     with tempfile.TemporaryFile(dir=target.parent) as body:
         for size, entries in groupby(_entries(lines, where), lambda entry: len(entry.words)):
-            kept: Iterable[_Entry] = entries
+            kept: Iterable[_ArpaEntry] = entries
             if size == 1:
                 kept = _unigrams(kept, where)
                 words = [entry.words[0] for entry in kept]
@@ -257,8 +261,8 @@ def arpa_header(counts: Iterable[int]) -> str:
     return "\\data\\\n" + "".join(f"ngram {n}={count}\n" for n, count in enumerate(counts, 1))
 
 
-def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_Entry]:
-    """Comments may come before the data. Orders above KenLM's highest are left out."""
+def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_ArpaEntry]:
+    """Yields the n-grams, less those above KenLM's highest order. Comments may come first."""
     stated: dict[int, int] = {}
     found: dict[int, int] = {}
     size, top, started = 0, MAX_ORDER, False
@@ -289,7 +293,7 @@ def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_Entry]:
         logger.warning("%s has %d-grams. KenLM uses those up to %d.", where, size, MAX_ORDER)
 
 
-def _entry(text: bytes, size: int, backs_off: bool, where: Path, number: int) -> _Entry:
+def _entry(text: bytes, size: int, backs_off: bool, where: Path, number: int) -> _ArpaEntry:
     fields = text.split()
     try:
         if not size or len(fields) - size not in (1, 2):
@@ -305,15 +309,15 @@ def _entry(text: bytes, size: int, backs_off: bool, where: Path, number: int) ->
         ) from None
     # IRSTLM rounds some scores to just above 0.
     score, backoff = min(max(score, NEVER), 0.0), max(backoff, NEVER) * backs_off
-    return _Entry(number, score, list(map(_mark, fields[1 : size + 1])), backoff)
+    return _ArpaEntry(number, score, list(map(_mark, fields[1 : size + 1])), backoff)
 
 
-def _unigrams(entries: Iterable[_Entry], where: Path) -> list[_Entry]:
-    """Of a word's entries the first counts, unless it is a copy of <s>'s placeholder.
+def _unigrams(entries: Iterable[_ArpaEntry], where: Path) -> list[_ArpaEntry]:
+    """Keeps one entry of each word: the first, unless that is a copy of <s>'s placeholder.
 
     A popular recipe adds a second </s> in that way.
     """
-    kept: dict[bytes, _Entry] = {}
+    kept: dict[bytes, _ArpaEntry] = {}
     repeats = []
     for entry in entries:
         first = kept.setdefault(entry.words[0], entry)
@@ -330,5 +334,5 @@ def _unigrams(entries: Iterable[_Entry], where: Path) -> list[_Entry]:
             f" {more} more entries repeat a word." * bool(more),
         )
     for mark, score in _MISSING_MARKS.items():
-        kept.setdefault(mark, _Entry(0, score, [mark], 0.0))
+        kept.setdefault(mark, _ArpaEntry(0, score, [mark], 0.0))
     return list(kept.values())

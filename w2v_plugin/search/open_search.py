@@ -1,7 +1,7 @@
 """Open-vocabulary beam search: a word that the language model lacks is spelled out.
 
-`OpenLm` extends an n-gram model to every word, and scores a text letter by letter. A word that the
-model lacks gets the chance of meeting a new word there, times that which `SpellingModel` gives it.
+`OpenVocabularyLm` extends an n-gram model to every word, and scores a text letter by letter. A word
+that it lacks gets the probability of a new word there, times that which `SpellingModel` gives it.
 
 Scores are log10 of a text's probability over that of its letters drawn one by one by their
 frequencies. A probability alone falls with every letter, fastest for a model of another domain,
@@ -27,7 +27,7 @@ from w2v_plugin.search.greedy import (
     Search,
     Sentence,
     Span,
-    margin_for,
+    beam_threshold,
     symbol_texts,
 )
 from w2v_plugin.search.ngram_files import load_ngrams
@@ -46,18 +46,22 @@ _LAST_LETTER = chr(0x10FFFF)
 
 _CONTEXT = 3  # letters
 _SPELLING_WORDS = 30_000  # the commonest; more take longer and teach little
-EDGE = "\n"  # before and after a word
+_EDGE = "\n"  # before and after a word
 _FEW_WORDS = 100  # with so many, a letter's own frequency counts half, and the usual one half
 _SMOOTHING = 4.0  # times Witten and Bell's weight for a shorter context, as the words may be few
 
 
 class Prefix(NamedTuple):
+    """What the language model knows of a text that is being spelled."""
+
     history: Any  # KenLM's state after the finished words
     letters: str  # of the word under way
     is_new: bool = False  # if no known word starts so; then only the last letters are kept
 
 
-Way = tuple[Prefix, float, int]  # where some text leads, its score, and the words that it finishes
+_Reading = tuple[
+    Prefix, float, int
+]  # where some text leads, its score, and the words that it finishes
 
 
 class _State:
@@ -79,7 +83,7 @@ class OpenSearch(Search):
 
         ln P(path) + weight * log10 (P_lm(words) / P_letters(words)) + word_score * len(words).
 
-    `OpenLm` explains the ratio. A sentence that the language model does not suit is read greedily.
+    A sentence that the language model does not suit is read greedily.
     """
 
     tuning_steps = ((0.5, 1.0), (0.25, 0.5))
@@ -93,8 +97,8 @@ class OpenSearch(Search):
         word_score: float = OPEN.word_score,
     ) -> None:
         super().__init__(vocabulary, beam, weight, word_score)
-        self._margin = margin_for(beam)
-        self._lm = OpenLm(Path(lm), vocabulary)
+        self._margin = beam_threshold(beam)
+        self._lm = OpenVocabularyLm(Path(lm), vocabulary)
         self.known_words, self.joins_words = self._lm.known_words, self._lm.joins_words
         self.ngrams = self._lm.ngrams
         self._texts, self._alphabet = symbol_texts(vocabulary), Alphabet(vocabulary)
@@ -112,7 +116,7 @@ class OpenSearch(Search):
         return self._read(log_probs.argmax(1), log_probs)
 
     def _prior(self, text: str) -> float:
-        """All of a text's score but that of its path."""
+        """Returns all of a text's score but that of its path."""
         alphabet, symbols = self._alphabet, []
         for word in text.split():
             symbols += alphabet.spell(word)
@@ -148,7 +152,7 @@ class OpenSearch(Search):
         return path
 
     def _candidates(self, log_probs: np.ndarray) -> list[list[tuple[int, float]]]:
-        """Each frame's symbols that are worth trying, with their scores, the best first."""
+        """Returns each frame's symbols that are worth trying, with their scores, the best first."""
         count = min(SYMBOLS_TRIED, log_probs.shape[1])
         symbols = np.argpartition(-log_probs, count - 1, axis=1)[:, :count]
         order = np.argsort(-np.take_along_axis(log_probs, symbols, 1), axis=1, kind="stable")
@@ -159,7 +163,7 @@ class OpenSearch(Search):
         return [list(zip(own[:size], values, strict=False)) for own, values, size in rows]
 
     def _advance(self, beam: _Beam, symbols: list[tuple[int, float]]) -> _Beam:
-        """The beam one frame on, the best first."""
+        """Returns the beam one frame on, the best first."""
         blank, floor, margin = self.vocabulary.blank, -math.inf, self._margin
         found: _Beam = {}
         for (state, last), (before, trail) in beam.items():
@@ -183,7 +187,7 @@ class OpenSearch(Search):
         return {key: value for key, value in best if value[0] >= floor}
 
     def _moves(self, state: _State, symbol: int) -> list[tuple[_State, float]]:
-        """More than one in a script without spaces, where a word may end at any letter."""
+        """Returns where a symbol leads. Without spaces a word may end anywhere, so it forks."""
         moves = []
         for prefix, ratio, words in self._lm.after(state.prefix, self._texts[symbol]):
             if (following := self._states.get(prefix)) is None:
@@ -196,7 +200,9 @@ class OpenSearch(Search):
         return self.weight * ratio + self.word_score * words
 
 
-class OpenLm:
+class OpenVocabularyLm:
+    """An n-gram model that gives any word a score, also one that is only begun."""
+
     def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
         self.ngrams = self._model, words = load_ngrams(path)
         import kenlm  # which `load_ngrams` has found
@@ -223,7 +229,7 @@ class OpenLm:
         rare = np.sort(chances)[: (len(chances) + 1) // 2].sum()
         self._new_word = math.log10(np.clip(rare, *_NEW_WORDS))
         self._unknown = self._score(nothing, UNKNOWN)[0]
-        self._promise = lru_cache(_CACHED_PREFIXES)(self._best_case)
+        self._lookahead = lru_cache(_CACHED_PREFIXES)(self._score_ahead)
 
     def _score(self, history: Any, word: str) -> tuple[float, Any]:
         following = self._new_state()
@@ -233,8 +239,8 @@ class OpenLm:
         score, following = self._score(history, UNKNOWN)
         return score - self._unknown + self._new_word, following
 
-    def _best_case(self, letters: str) -> float | None:
-        """What the beginning of a known word is credited with, until the word's score is known."""
+    def _score_ahead(self, letters: str) -> float | None:
+        """Returns the credit for a known word's beginning, or None if no word begins so."""
         if not letters:
             return 0.0
         first, stop = (bisect_left(self._sorted, x) for x in (letters, letters + _LAST_LETTER))
@@ -245,7 +251,7 @@ class OpenLm:
         return math.log10(share + 10 ** (self._new_word + spelt) + _TINY) - by_chance
 
     def _word(self, history: Any, text: str) -> tuple[float, Any]:
-        """A known word never scores less than it would as a new one."""
+        """Scores a whole word. A known one never scores less than it would as a new one."""
         spelt, by_chance = self._spelling.whole(text)
         new, following = self._new_word_after(history)
         if (word := self._words.get(text)) is None:
@@ -253,57 +259,59 @@ class OpenLm:
         known, following = self._score(history, word)
         return max(known, new + spelt) - by_chance, following
 
-    def _end_word(self, way: Way) -> Way:
-        (history, letters, is_new), score, words = way
+    def _end_word(self, reading: _Reading) -> _Reading:
+        (history, letters, is_new), score, words = reading
         if is_new:
-            spelt, by_chance = self._spelling.next(letters, EDGE)
+            spelt, by_chance = self._spelling.next(letters, _EDGE)
             return Prefix(history, ""), score + spelt - by_chance, words + 1
         if not letters:
-            return way
+            return reading
         own, history = self._word(history, letters)
-        return Prefix(history, ""), score + own - (self._promise(letters) or 0), words + 1
+        return Prefix(history, ""), score + own - (self._lookahead(letters) or 0), words + 1
 
-    def _add_letter(self, way: Way, letter: str) -> Way:
-        (history, letters, is_new), score, words = way
+    def _add_letter(self, reading: _Reading, letter: str) -> _Reading:
+        (history, letters, is_new), score, words = reading
         longer = letters + letter
         if is_new:
             spelt, by_chance = self._spelling.next(letters, letter)
         else:
-            score -= self._promise(letters) or 0
-            if (promise := self._promise(longer)) is not None:
-                return Prefix(history, longer), score + promise, words
+            score -= self._lookahead(letters) or 0
+            if (ahead := self._lookahead(longer)) is not None:
+                return Prefix(history, longer), score + ahead, words
             new, history = self._new_word_after(history)
             score, (spelt, by_chance) = score + new, self._spelling.beginning(longer)
-        return Prefix(history, context_of(longer), True), score + spelt - by_chance, words
+        return Prefix(history, _context_of(longer), True), score + spelt - by_chance, words
 
-    def after(self, prefix: Prefix, text: str) -> list[Way]:
-        """The ways to read one symbol's text."""
-        ways = [(prefix, 0.0, 0)]
+    def after(self, prefix: Prefix, text: str) -> list[_Reading]:
+        """Returns the ways to read one symbol's text."""
+        readings = [(prefix, 0.0, 0)]
         if not self._units:
             for letter in text:
-                ways = [following for way in ways for following in self._read(way, letter)]
+                readings = [
+                    following for reading in readings for following in self._read(reading, letter)
+                ]
         elif text and (text != " " or text in self._words):
             score, history = self._word(prefix.history, text)
-            ways = [(Prefix(history, ""), score, 1)]
-        return ways
+            readings = [(Prefix(history, ""), score, 1)]
+        return readings
 
-    def _read(self, way: Way, letter: str) -> list[Way]:
-        """In a script without spaces a word may end at any letter, and a new one always does."""
+    def _read(self, reading: _Reading, letter: str) -> list[_Reading]:
+        """Adds a letter. Without spaces a word may end at any letter, and a new one does."""
         if letter == " ":
-            return [self._end_word(way)]
-        ways, last = [self._add_letter(way, letter)], way[0].letters[-1:]
+            return [self._end_word(reading)]
+        readings, last = [self._add_letter(reading, letter)], reading[0].letters[-1:]
         if self.joins_words and last and UNSPACED_SCRIPT.search(last + letter):
-            known = [longer for longer in ways if not longer[0].is_new]
-            return [*known, self._add_letter(self._end_word(way), letter)]
-        return ways
+            known = [longer for longer in readings if not longer[0].is_new]
+            return [*known, self._add_letter(self._end_word(reading), letter)]
+        return readings
 
     def at_end(self, prefix: Prefix) -> tuple[float, int]:
-        """The score of ending the sentence here, and the words that this finishes."""
+        """Returns the score of ending the sentence here, and the words that this finishes."""
         last, score, words = self._end_word((prefix, 0.0, 0))
         return score + max(self._score(last.history, "</s>")[0], _LEAST_END), words
 
     def suits(self, found: Sequence[Span]) -> bool:
-        """Whether to trust a search's result over the greedy one.
+        """Returns whether to trust a search's result over the greedy one.
 
         A model of another language or domain would only bend the spelling. It shows itself in that
         even the text that it chose has new words, and is little likelier than by chance.
@@ -330,7 +338,7 @@ class SpellingModel:
         running: defaultdict[str, float] = defaultdict(float)
         longest: Counter[str] = Counter()
         for index in np.argsort(-chances, kind="stable")[:_SPELLING_WORDS].tolist():
-            padded, chance = EDGE * _CONTEXT + words[index] + EDGE, float(chances[index])
+            padded, chance = _EDGE * _CONTEXT + words[index] + _EDGE, float(chances[index])
             longest.update(padded[n : n + _CONTEXT + 1] for n in range(len(padded) - _CONTEXT))
             for letter in padded[_CONTEXT:]:
                 running[letter] += chance
@@ -346,7 +354,7 @@ class SpellingModel:
         self.beginning = lru_cache(_CACHED_PREFIXES)(self._beginning)
 
     def _next(self, context: str, letter: str) -> tuple[float, float]:
-        """One letter, or `EDGE` for the word's end, after what `context_of` gives."""
+        """Scores one letter, or `_EDGE` for the word's end, after what `_context_of` gives."""
         chance, alone = self._anything, 0.0
         for start in range(_CONTEXT, -1, -1):
             if not (seen := self._followers.get(context[start:])):
@@ -360,16 +368,14 @@ class SpellingModel:
     def _beginning(self, letters: str) -> tuple[float, float]:
         if not letters:
             return 0.0, 0.0
-        before, last = (
-            self.beginning(letters[:-1]),
-            self.next(context_of(letters[:-1]), letters[-1]),
-        )
+        before = self.beginning(letters[:-1])
+        last = self.next(_context_of(letters[:-1]), letters[-1])
         return before[0] + last[0], before[1] + last[1]
 
     def whole(self, word: str) -> tuple[float, float]:
-        return self.beginning(word + EDGE)
+        return self.beginning(word + _EDGE)
 
 
-def context_of(letters: str) -> str:
-    """All of a word's beginning that bears on its next letter."""
-    return letters[-_CONTEXT:].rjust(_CONTEXT, EDGE)
+def _context_of(letters: str) -> str:
+    """Returns all of a word's beginning that bears on its next letter."""
+    return letters[-_CONTEXT:].rjust(_CONTEXT, _EDGE)

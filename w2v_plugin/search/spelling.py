@@ -25,8 +25,10 @@ _ONE_CHARACTER = regex.compile(r"\X|#\d+")  # or one of Kaldi's marks
 
 
 class Alphabet:
+    """Writes text as people type it in a model's own letters, and spells it in its symbols."""
+
     def __init__(self, vocabulary: Vocabulary, turkish_i: bool = False) -> None:
-        """`turkish_i` is about the text, and counts only if the model has those letters."""
+        # `turkish_i` is about the text, and counts only if the model has those letters.
         self.vocabulary, self._respell = vocabulary, vocabulary.respell
         # Each symbol's text has a space wherever it ends a word.
         self._ids = {
@@ -49,7 +51,7 @@ class Alphabet:
         self._clean = Cleaner(TextOptions(case, keep=marks), turkish_i)
 
     def write(self, text: str) -> str:
-        """Cleaned as `w2v prepare` cleans, in the model's case, less marks that it lacks."""
+        """Cleans a text as `w2v prepare` does, into the model's case and the marks it has."""
         if self.vocabulary.post_process in SPACED:  # a phone's case and marks are part of its name
             return " ".join(self._respell(text).split())
         return " ".join("".join(map(self._nearest, self._respell(self._clean(text)))).split())
@@ -67,7 +69,7 @@ class Alphabet:
         return self._letters.issuperset(text)
 
     def spell(self, word: str) -> list[int]:
-        """The longest symbol first, as alphabets hold digraphs or pieces. It has no separator."""
+        """Returns a word's symbols with no separator. The longest digraph or piece goes first."""
         text, symbols = " " * self._marks_starts + word + " " * self._marks_ends, []
         while text:
             sizes = range(min(self._longest, len(text)), 0, -1)
@@ -79,9 +81,10 @@ class Alphabet:
 
 
 def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
-    """If the language model is over the model's own characters or pieces, the text of each.
+    """Returns each word's text if the language model is over the model's characters or pieces.
 
-    Such a model may have more characters than the alphabet, and its own name for the space.
+    Otherwise the result is empty. Such a model may have more characters than the alphabet, and its
+    own name for the space.
     """
     if vocabulary.post_process in SPACED:
         return {}
@@ -97,17 +100,14 @@ def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
 
 
 def spellable(words: Sequence[str], vocabulary: Vocabulary, lm: Path) -> dict[str, str]:
-    """Each word in whichever case the alphabet has; leaves out those that it cannot write."""
+    """Returns each word in whichever case the alphabet has, less those that it cannot write."""
     symbols = symbol_ids(vocabulary).keys()
-    fits = (
-        symbols.__contains__
-        if vocabulary.post_process in SPACED
-        else Alphabet(vocabulary).can_write
-    )
+    is_spaced = vocabulary.post_process in SPACED
+    fits = symbols.__contains__ if is_spaced else Alphabet(vocabulary).can_write
     texts = {
         x: text for x in words if (text := next(filter(fits, case_forms(x, vocabulary)), None))
     }
-    if vocabulary.post_process in SPACED and 2 * len(set(texts.values())) < len(symbols):
+    if is_spaced and 2 * len(set(texts.values())) < len(symbols):
         raise InputError(
             f"{lm} lacks most of the model's symbols, which are phones or whole words. To turn "
             "phones into its words, give a lexicon. To write only the symbols that it has, ask "
@@ -118,6 +118,7 @@ def spellable(words: Sequence[str], vocabulary: Vocabulary, lm: Path) -> dict[st
 
 
 def check_spelt(words: Sequence[str], spelt: Collection[str], source: Path) -> None:
+    """Warns of the words that could not be spelt, and raises an error if none could."""
     if not spelt:
         raise InputError(
             f"{source} holds no word that the model's symbols can spell. "
@@ -131,10 +132,11 @@ def check_spelt(words: Sequence[str], spelt: Collection[str], source: Path) -> N
 
 
 def symbol_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    """Returns the number of each spoken symbol."""
     symbols = enumerate(map(vocabulary.respell, vocabulary.symbols))
     return {symbol: index for index, symbol in symbols if vocabulary.is_spoken(index)}
 
 
 def case_forms(word: str, vocabulary: Vocabulary) -> Iterator[str]:
-    """The forms to try, in their order."""
+    """Returns the word as it is, in lower case and in upper case: the order to try them in."""
     return map(vocabulary.respell, (word, word.lower(), word.upper()))

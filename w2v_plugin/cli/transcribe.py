@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _find(arguments: list[str]) -> tuple[list[_Recording], int]:
     """Returns the recordings, and the number of folders that gave none."""
-    from w2v_plugin.audio.folders import find_recordings
+    from w2v_plugin.audio.files import find_recordings
 
     recordings = []
     failures = 0

@@ -1,4 +1,4 @@
-"""Finds clips that hold the same sound: repeated lines, links, copies and conversions.
+"""Finds clips that hold the same sound: repeated lines, links, copies and equal samples.
 
 Three ever dearer tests each see only the clips that the one before could not tell apart: the
 length, which is known already; an excerpt, as many corpora have clips of one length; and all the

@@ -20,7 +20,7 @@ from w2v_plugin.corpus.selection import describe_excess, describe_left_out, desc
 from w2v_plugin.corpus.split import Clips, Split, find_splits, inspect_split, role_of, subset_of
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.text.files import quoted, tidy
+from w2v_plugin.text.files import quoted
 from w2v_plugin.text.labels import scan_dictionary
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary
 
@@ -110,9 +110,10 @@ def guess_labels(data: Path) -> str:
 
 def training_mistakes(splits: Sequence[Split], vocabulary: Vocabulary) -> Iterator[Mistake]:
     """Yields what is wrong only in training. A held-out split may well have unseen symbols."""
-    known = set(map(tidy, vocabulary.symbols))
     for split in splits:
-        unknown = {x: n for x, n in split.frequencies.most_common() if x not in known}
+        unknown = {
+            x: n for x, n in split.frequencies.most_common() if x not in vocabulary.label_ids
+        }
         labels = sum(unknown.values())
         share = labels / max(1, split.frequencies.total())
         if share > _MANY_SHARE and (labels >= _MANY_LABELS or len(unknown) >= _MANY_SYMBOLS):

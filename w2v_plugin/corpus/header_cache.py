@@ -149,7 +149,7 @@ class HeaderCache:
         return cache_folder(f"headers-v{version}") / self._name
 
     def _load(self) -> np.ndarray:
-        """Returns the entries of the newest format that has a sound file."""
+        """Returns the entries of the newest format that has an undamaged file."""
         for version in range(FORMAT, 0, -1):
             with contextlib.suppress(OSError, ValueError):
                 content = upgrade_header_cache(self._path(version).read_bytes(), version)

@@ -13,7 +13,7 @@ import numpy as np
 
 from w2v_plugin.corpus.manifest import BLANK, Manifest
 from w2v_plugin.corpus.report import Check, Report, counted, listed
-from w2v_plugin.text.files import quoted, tidy
+from w2v_plugin.text.files import quoted
 from w2v_plugin.text.labels import Labels
 from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, WORD_BOUNDARIES, Vocabulary
 
@@ -80,7 +80,7 @@ def check_pairing(manifest: Manifest, labels: Labels, report: Report) -> bool:
 
 def check_symbols(labels: Labels, vocabulary: Vocabulary, report: Report) -> None:
     """Reports reserved symbols, missing word breaks, and symbols that the dictionary lacks."""
-    known = {tidy(symbol): index for index, symbol in enumerate(vocabulary.symbols)}
+    known = vocabulary.label_ids
     for symbol, line in labels.first_lines.items():
         if symbol in known and not vocabulary.is_spoken(known[symbol]):
             report.errors.append(

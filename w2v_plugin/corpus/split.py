@@ -171,7 +171,7 @@ class Clips:
 
     def __init__(self, manifest: Manifest, samples: np.ndarray, sample_rate: int) -> None:
         self.manifest, self.samples, self.sample_rate = manifest, samples, sample_rate
-        self.layouts: dict[tuple[int, int], int] = {}  # clips by rate and channels, where read
+        self.layouts: dict[tuple[int, int], int] = {}  # clips by rate and channels
 
     def decode(self, row: int) -> tuple[np.ndarray, str | None]:
         """Returns the clip, and a warning about it if there is one."""

@@ -106,9 +106,7 @@ class Labels:
         self.first_lines: dict[str, int] = {}
         self.checksum = 0  # the same however the file is spaced or encoded
         self._file = LineFile(path)
-        self._ids = None
-        if vocabulary is not None:
-            self._ids = {tidy(symbol): index for index, symbol in enumerate(vocabulary.symbols)}
+        self._ids = None if vocabulary is None else vocabulary.label_ids
         codes = _SymbolCodes()
         totals, unknown = np.zeros(0, np.int64), np.zeros(0, bool)  # by code
         counts, repeats = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]

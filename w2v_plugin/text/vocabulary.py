@@ -66,6 +66,11 @@ class Vocabulary:
         """Each symbol's index. Of a symbol that is there twice, labels mean the later."""
         return {symbol: index for index, symbol in enumerate(self.symbols)}
 
+    @cached_property
+    def label_ids(self) -> dict[str, int]:
+        """As `ids`, with the symbols composed as those of a label file are when it is read."""
+        return {tidy(symbol): index for index, symbol in enumerate(self.symbols)}
+
     @property
     def bar(self) -> int | None:
         """The index of the `|` that stands between words, if there is one."""
@@ -130,7 +135,7 @@ def post_process_of_labels(symbols: Collection[str], kind: str, model: Vocabular
     """Returns the `post_process` of references, which need not be in the model's units."""
     if kind == WORDS:
         return "none"
-    if set(symbols) - {UNKNOWN} <= set(map(tidy, model.symbols)):
+    if set(symbols) - {UNKNOWN} <= model.label_ids.keys():
         return model.post_process
     marks = symbols if kind == "ltr" else set(symbols) - set(model.symbols)  # phones have bars too
     if model.post_process in SPACED and not _post_process_by_marks(marks):

@@ -6,8 +6,8 @@ from argparse import Namespace
 import numpy as np
 import torch
 
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.checkpoints import build_network
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 

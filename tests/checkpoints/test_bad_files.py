@@ -16,10 +16,10 @@ from tests.checkpoints.builders import (
     write_pretrained,
     write_transformers,
 )
-from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import read_state
 from w2v_plugin.checkpoints.pickles import read_pickle
-from w2v_plugin.encoders.settings import Settings
+from w2v_plugin.encoders.conversion import ForeignConfig
 from w2v_plugin.errors import InputError
 
 
@@ -122,7 +122,7 @@ terms = st.tuples(
 def test_expressions_mean_what_python_says(parts, flipped):
     text = " + ".join(f"{n} * {layers}" if flipped else f"{layers}*{n}" for layers, n in parts)
     expected = tuple(layer for layers, times in parts for layer in layers * times)
-    assert Settings({"key": text}, "file").convolutions("key", "") == expected
+    assert ForeignConfig({"key": text}, "file").convolutions("key", "") == expected
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_expressions_mean_what_python_says(parts, flipped):
 )
 def test_other_expressions_are_refused(text):
     with pytest.raises(InputError, match="file: key is"):
-        Settings({"key": text}, "file").convolutions("key", "")
+        ForeignConfig({"key": text}, "file").convolutions("key", "")
 
 
 @pytest.mark.parametrize("old", [False, True])

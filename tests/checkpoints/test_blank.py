@@ -11,7 +11,7 @@ from tests.checkpoints.builders import edit_json, write_transformers
 from tests.plugin.helpers import NO_RANDOMNESS
 from tests.support import LETTERS, train
 from w2v_plugin import InputError, Recognizer, load_model
-from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.cli.main import main
 
 TOKENS = ("<s>", "<pad>", "</s>", "<unk>", *LETTERS)

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants, file_download, hf_api
 
-from w2v_plugin.checkpoints.folders import hub_folder
+from w2v_plugin.checkpoints.hub import hub_folder
 from w2v_plugin.errors import InputError
 
 NAME, COMMIT = "someone/model", "0123abcd" * 5

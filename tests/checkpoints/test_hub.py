@@ -10,8 +10,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from tests.checkpoints.builders import CLIP, assert_close, edit_json, our_output, write_transformers
 from tests.support import train
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.load import read_architecture
+from w2v_plugin.checkpoints.load import load_checkpoint, read_architecture
 from w2v_plugin.errors import InputError
 
 NAME, COMMIT = "someone/model", "0123abcd" * 5

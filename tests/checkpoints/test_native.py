@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from tests.checkpoints.builders import assert_close, edit_state, our_output, write_finetuned
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.model import load_model
+from w2v_plugin.checkpoints.load import load_checkpoint, load_model
 from w2v_plugin.checkpoints.native import read_state, write_state
 from w2v_plugin.errors import InputError
 

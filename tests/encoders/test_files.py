@@ -11,14 +11,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.builders import CLIP, edit_json
-from tests.checkpoints.test_export import export
 from tests.encoders.models import KINDS, PIECES, TURKISH, Theirs
 from tests.encoders.test_numbers import TOLERANCE, clips
+from tests.export.test_write import export
 from tests.support import speak
 from w2v_plugin import InputError, Recognizer, Regularisation, load_model
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.changes import Changes
-from w2v_plugin.checkpoints.languages import fingerprint
+from w2v_plugin.checkpoints import fingerprint
+from w2v_plugin.checkpoints.load import Changes, load_checkpoint
 from w2v_plugin.cli.main import main
 
 

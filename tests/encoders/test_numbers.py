@@ -14,9 +14,9 @@ from w2v_plugin.backends import backend_of, cpu
 from w2v_plugin.backends.biases import BandBias, GatedBias
 from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.encoders.families import renames_of
+from w2v_plugin.checkpoints import build_network
+from w2v_plugin.checkpoints.load import load_checkpoint
+from w2v_plugin.encoders.families import converter_for
 from w2v_plugin.encoders.w2v_bert.filterbank import filterbanks
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
@@ -59,7 +59,7 @@ def assert_same_numbers(folder, device="cpu"):
     torch.testing.assert_close(logits.cpu()[used], torch.cat(expected), rtol=0, atol=TOLERANCE)
     gradients = {name: x.grad.cpu() for name, x in network.named_parameters() if x.grad is not None}
     torch.testing.assert_close(
-        renames_of(network.architecture).their_weights(gradients),
+        converter_for(network.architecture).their_weights(gradients),
         {
             name.replace("parametrizations.weight.original0", "weight_g").replace(
                 "parametrizations.weight.original1", "weight_v"

@@ -9,15 +9,15 @@ import pytest
 import torch
 
 from benchmarks import hlo
-from tests.checkpoints.test_export import export
 from tests.encoders.models import KINDS, Theirs
 from tests.encoders.test_files import assert_close, babble
+from tests.export.test_write import export
 from tests.plugin.helpers import ALL_RANDOMNESS, NO_RANDOMNESS, all_finite, column, distance, on_xla
 from tests.plugin.test_captured import DROPOUTS, announce_tracing, collectives
 from tests.plugin.test_resume import KEEP_EACH, SHARDED, stopped_copy
 from tests.support import train
 from w2v_plugin import Regularisation, load_model
-from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.cli.main import main
 
 slow = pytest.mark.slow

@@ -5,8 +5,8 @@ import pytest
 import torch
 from fairseq.data.data_utils import compute_mask_indices
 
+from w2v_plugin.encoders.encoder import channel_mask, time_mask
 from w2v_plugin.nn.layout import Layout
-from w2v_plugin.nn.masking import channel_mask, time_mask
 
 DRAWS = 400
 

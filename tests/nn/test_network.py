@@ -12,12 +12,11 @@ from tests.support import speak, tiny_architecture
 from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.batch import collate_audio, collate_targets, standardise
 from w2v_plugin.batching.packing import Shape
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.checkpoints import build_network
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.ctc.packed import packed_ctc_loss
-from w2v_plugin.encoders.network import CtcNetwork
+from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers
 from w2v_plugin.nn.regularisation import Regularisation
-from w2v_plugin.nn.transforms import checkpoint_layers
 
 SHAPE = Shape(rows=3, frames=120, slots=4, labels=16)
 EVERYTHING = Regularisation(

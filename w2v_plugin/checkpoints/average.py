@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.checkpoints.checkpoint import Checkpoint
+from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, from_native, read_state, write_state
 from w2v_plugin.checkpoints.record import corpora_of
 from w2v_plugin.errors import InputError
@@ -15,7 +15,7 @@ _KEPT = (HEADER, "cfg", "task_state", "optimizer_history")  # `fairseq-validate`
 
 
 def average(paths: Sequence[Path], out: Path) -> None:
-    """Holds one file at a time. The result has the first one's settings, and no scores."""
+    """Writes the mean to `out`, with the first file's settings. It holds one file at a time."""
     state = read_state(paths[0])
     first = from_native(state, paths[0])
     sums = {name: weight.double() for name, weight in first.weights.items()}
@@ -49,6 +49,7 @@ def _origin(state: dict[str, Any]) -> str | None:
 
 
 def _difference(one: Checkpoint, other: Checkpoint, *origins: str | None) -> str | None:
+    """Returns why two models have no mean, or None."""
     if one.architecture != other.architecture:
         return "are different networks"
     if one.vocabulary != other.vocabulary:

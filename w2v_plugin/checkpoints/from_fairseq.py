@@ -5,24 +5,23 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from w2v_plugin.checkpoints.checkpoint import (
-    PRETRAINING,
+from w2v_plugin.checkpoints import (
+    NOT_FOR_CTC,
     Checkpoint,
+    check_shapes,
     checked_weights,
+    drop_weights,
     output_size,
-    without,
 )
 from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
-from w2v_plugin.checkpoints.published import published_architecture
-from w2v_plugin.encoders.renames import plain_weight_norm
-from w2v_plugin.encoders.settings import Settings, unsupported
+from w2v_plugin.encoders.conversion import ForeignConfig, plain_weight_norm, unsupported
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.labels import read_dictionary
@@ -35,58 +34,36 @@ _FINETUNED = ("wav2vec_ctc", "hubert_ctc")
 _PRETRAINING_ONLY = re.compile(
     r"w2v_model\.(quantizer|project_q|final_proj|target_glu|label_embs_concat|_ema)(\.|$)"
 )
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_fast": "gelu_tanh",
-    "gelu_accurate": "gelu_tanh",
-    "relu": "relu",
+ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_accurate", "relu": "relu"}  # ours to fairseq's
+_MEANINGS = {"gelu_fast": "gelu_tanh", **{theirs: ours for ours, theirs in ACTIVATIONS.items()}}
+
+# The fields of `Architecture` that are positive whole numbers, each with its key in fairseq.
+SIZE_KEYS = {
+    "dim": "encoder_embed_dim",
+    "ffn_dim": "encoder_ffn_embed_dim",
+    "layers": "encoder_layers",
+    "heads": "encoder_attention_heads",
+    "pos_kernel": "conv_pos",
+    "pos_groups": "conv_pos_groups",
+}
+
+_LARGE = Architecture(dim=1024, ffn_dim=4096, layers=24, heads=16)
+_PRE_NORM = replace(_LARGE, extractor_norm="layer", pre_norm=True)
+PUBLISHED = {
+    "wav2vec 2.0 or HuBERT base": Architecture(),
+    "wav2vec 2.0 large (LibriSpeech)": _LARGE,
+    "large (LV-60, XLSR-53, XLS-R or MMS 300M, HuBERT)": _PRE_NORM,
+    "XLS-R or MMS 1B, or HuBERT extra large": replace(_PRE_NORM, dim=1280, ffn_dim=5120, layers=48),
+    "XLS-R 2B": replace(_PRE_NORM, dim=1920, ffn_dim=7680, layers=48),
 }
 
 
-@dataclass(frozen=True)
-class _Config:
-    """A run's settings. Old files have one flat `args` in place of the sections of `cfg`."""
-
-    name: str
-    model: Settings
-    task: Settings
-    criterion: Settings
-
-    @classmethod
-    def parse(cls, saved: Any, where: Path) -> _Config:
-        top = fields(saved)
-        nested = bool(fields(top.get("model")))
-        model, task, criterion = (
-            Settings(fields(top.get(section)) if nested else top, where)
-            for section in ("model", "task", "criterion")
-        )
-        return cls(model.get("_name", "") or model.get("arch", ""), model, task, criterion)
-
-    @classmethod
-    def of(cls, state: Any, where: Path) -> _Config:
-        state = fields(state)
-        return cls.parse(fields(state.get("args")) or state.get("cfg"), where)
-
-
-def fairseq_architecture(state: dict[str, Any], path: Path) -> tuple[Architecture, str | None]:
-    """Returns the encoder's architecture, and a warning if that had to be assumed."""
-    config = _Config.of(state, path)
-    if config.name not in _PRETRAINED + _FINETUNED:
-        raise unsupported(
-            path, f"the architecture {config.name or 'that this file leaves unnamed'}"
-        )
-    if encoder := _encoder_config(config, path) if config.name in _FINETUNED else config:
-        return _architecture(encoder), None
-    weights = _renamed(fields(state["model"]), finetuned=True)
-    used = {name: x for name, x in weights.items() if not _PRETRAINING_ONLY.match(name)}
-    return published_architecture(used, path, config.model.get("w2v_path", ""))
-
-
 def from_fairseq(state: dict[str, Any], path: Path) -> Checkpoint:
+    """Returns the model in the content of a fairseq file."""
     architecture, warning = fairseq_architecture(state, path)
-    config = _Config.of(state, path)
+    config = _RunConfig.of(state, path)
     weights = _renamed(fields(state["model"]), config.name in _FINETUNED)
-    weights = without(weights, _PRETRAINING_ONLY.match, PRETRAINING, path)
+    weights = drop_weights(weights, _PRETRAINING_ONLY.match, NOT_FOR_CTC, path)
     if warning:
         logger.warning("%s", warning)
     weights = checked_weights(weights, architecture, None, path)
@@ -106,7 +83,26 @@ def from_fairseq(state: dict[str, Any], path: Path) -> Checkpoint:
     return Checkpoint(architecture, weights, vocabulary, normalize, rate)
 
 
+class _RunConfig:
+    """A run's settings. Old files have one flat `args` in place of the sections of `cfg`."""
+
+    def __init__(self, saved: Any, where: Path) -> None:
+        top = fields(saved)
+        nested = bool(fields(top.get("model")))
+        self.model, self.task, self.criterion = (
+            ForeignConfig(fields(top.get(section)) if nested else top, where)
+            for section in ("model", "task", "criterion")
+        )
+        self.name = self.model.get("_name", "") or self.model.get("arch", "")
+
+    @classmethod
+    def of(cls, state: Any, where: Path) -> _RunConfig:
+        state = fields(state)
+        return cls(fields(state.get("args")) or state.get("cfg"), where)
+
+
 def _renamed(saved: dict[str, Any], finetuned: bool) -> dict[str, Any]:
+    """Returns the weights under our names, with old files' fused projections split."""
     weights = {}
     for name, value in saved.items():
         name = name.removeprefix("w2v_encoder.") if finetuned else f"w2v_model.{name}"
@@ -119,20 +115,45 @@ def _renamed(saved: dict[str, Any], finetuned: bool) -> dict[str, Any]:
     return weights
 
 
-def _encoder_config(config: _Config, path: Path) -> _Config | None:
-    """The pre-training settings, which a fine-tuned file either holds or only points to."""
+def _fold_blank_weight(weights: dict[str, Tensor], model: ForeignConfig) -> None:
+    """Moves into the output layer what fairseq does to the blank's logit after it."""
+    if amount := model.get("blank_weight", 0.0):
+        weight, bias = weights["proj.weight"], weights["proj.bias"]  # copies of the file's
+        if model.choice("blank_mode", "add", {"add": "add", "set": "set"}) == "set":
+            weight[0], bias[0] = 0, 0
+        bias[0] += amount
+
+
+# The architecture
+
+
+def fairseq_architecture(state: dict[str, Any], path: Path) -> tuple[Architecture, str | None]:
+    """Returns the encoder's architecture, and a warning if that had to be assumed."""
+    config = _RunConfig.of(state, path)
+    if config.name not in _PRETRAINED + _FINETUNED:
+        name = config.name or "that this file leaves unnamed"
+        raise unsupported(path, f"the architecture {name}")
+    if encoder := _encoder_config(config, path) if config.name in _FINETUNED else config:
+        return _architecture(encoder), None
+    weights = _renamed(fields(state["model"]), finetuned=True)
+    used = {name: x for name, x in weights.items() if not _PRETRAINING_ONLY.match(name)}
+    return _published_architecture(used, path, config.model.get("w2v_path", ""))
+
+
+def _encoder_config(config: _RunConfig, path: Path) -> _RunConfig | None:
+    """Returns the pre-training settings, which a fine-tuned file holds or only points to."""
     if held := fields(config.model.values.get("w2v_args")):
-        return _Config.parse(held, path)
+        return _RunConfig(held, path)
     pointer = Path(config.model.get("w2v_path", ""))
     for candidate in (path.parent / pointer.name, pointer):
         if os.path.isfile(candidate):
-            found = _Config.of(read_pickle(candidate, weights=False), candidate)
+            found = _RunConfig.of(read_pickle(candidate, weights=False), candidate)
             if found.name not in _FINETUNED:  # both runs may have saved a checkpoint_best.pt
                 return found
     return None
 
 
-def _architecture(config: _Config) -> Architecture:
+def _architecture(config: _RunConfig) -> Architecture:
     model = config.model
     if config.name not in _PRETRAINED:
         raise unsupported(model.where, f"the encoder {config.name or 'without a name'}")
@@ -140,39 +161,53 @@ def _architecture(config: _Config) -> Architecture:
         layer_type="transformer", pos_conv_depth=1, quantize_input=False, crop_seq_to_multiple=1
     )
     convolutions = model.convolutions("conv_feature_layers", str(list(STANDARD_CONVOLUTIONS)))
-    dim = model.size("encoder_embed_dim", 768)
+    sizes = {ours: model.size(key, getattr(Architecture, ours)) for ours, key in SIZE_KEYS.items()}
+    norm = model.choice("extractor_mode", "default", {"default": "group", "layer_norm": "layer"})
     return model.architecture(
         Architecture,
         conv_layers=convolutions,
-        extractor_norm=model.choice(
-            "extractor_mode", "default", {"default": "group", "layer_norm": "layer"}
-        ),
+        extractor_norm=norm,
         conv_bias=model.get("conv_bias", False),
-        project=not convolutions or convolutions[-1][0] != dim,
-        dim=dim,
-        ffn_dim=model.size("encoder_ffn_embed_dim", 3072),
-        layers=model.size("encoder_layers", 12),
-        heads=model.size("encoder_attention_heads", 12),
+        project=not convolutions or convolutions[-1][0] != sizes["dim"],
         pre_norm=model.get("layer_norm_first", False),
-        activation=model.choice("activation_fn", "gelu", _ACTIVATIONS),
-        pos_kernel=model.size("conv_pos", 128),
-        pos_groups=model.size("conv_pos_groups", 16),
+        activation=model.choice("activation_fn", "gelu", _MEANINGS),
+        **sizes,
     )
 
 
-def _fold_blank_weight(weights: dict[str, Tensor], model: Settings) -> None:
-    """fairseq adjusts the blank's logit after the output layer; the layer can do it itself."""
-    if amount := model.get("blank_weight", 0.0):
-        weight, bias = weights["proj.weight"].clone(), weights["proj.bias"].clone()
-        if model.choice("blank_mode", "add", {"add": "add", "set": "set"}) == "set":
-            weight[0], bias[0] = 0, 0
-        bias[0] += amount
-        weights.update({"proj.weight": weight, "proj.bias": bias})
+def _published_architecture(
+    weights: Mapping[str, Any], path: Path, pointer: str
+) -> tuple[Architecture, str]:
+    """Returns the published encoder that has these weights' sizes, and a warning that says so.
+
+    A fine-tuned file may describe its encoder only by a path on someone else's machine. Weights do
+    not show the strides, the heads or the order of the norms, so only an exact match is accepted.
+    """
+    conv_bias = "w2v_model.feature_extractor.conv_layers.0.0.bias" in weights
+    way_out = f"put that file beside this one, named {Path(pointer).name or 'as in w2v_path'}"
+    for name, published in PUBLISHED.items():
+        architecture = replace(published, conv_bias=conv_bias)
+        try:
+            check_shapes(weights, architecture, None, path)
+        except InputError:
+            continue
+        return architecture, (
+            f"{path}: its pre-trained file {pointer} is not here. The weights have the sizes of "
+            f"{name}, so that is assumed. If it was pre-trained with other settings, {way_out}."
+        )
+    raise InputError(
+        f"{path}: its encoder is described only in the pre-trained file {pointer}, which is not "
+        f"here, and its weights match no published model that is supported. To load it, {way_out}."
+    )
+
+
+# The alphabet
 
 
 def _vocabulary(
-    state: dict[str, Any], config: _Config, outputs: int, path: Path
+    state: dict[str, Any], config: _RunConfig, outputs: int, path: Path
 ) -> Vocabulary | None:
+    """Returns the alphabet that the file holds, or else the likeliest dictionary of its size."""
     criterion = config.criterion
     post_process = criterion.get("post_process", "") or criterion.get("remove_bpe", "") or "letter"
     if post_process not in POST_PROCESSES:
@@ -201,14 +236,14 @@ def _vocabulary(
                 f"{path}: its alphabet could be {' or '.join(map(str, fitting.values()))}. "
                 "Keep only the right one there."
             )
-        for vocabulary, file in fitting.items():
+        for vocabulary, file in fitting.items():  # the only one
             logger.info("%s: the alphabet comes from %s", path, file)
             return vocabulary
     return None
 
 
-def _dictionaries(task: Settings, path: Path) -> Iterator[list[Path]]:
-    """Groups of equally likely dictionary files, the likeliest first."""
+def _dictionaries(task: ForeignConfig, path: Path) -> Iterator[list[Path]]:
+    """Yields groups of equally likely dictionary files, the likeliest first."""
     name = f"dict.{first_text(task.values.get('labels')) or 'ltr'}.txt"
     if os.path.isfile(path.parent / name):
         yield [path.parent / name]

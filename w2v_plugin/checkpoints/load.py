@@ -1,26 +1,65 @@
-"""Tells the kinds of model apart."""
+"""Loads a model from one of our files, a fairseq file, a transformers folder or the hub.
+
+`load_checkpoint` gives plain data, and `read_architecture` only the sizes. `load_model` gives an
+`nn.Module` for a training loop of one's own, and `Changes` reshapes a model before fine-tuning.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.checkpoints.checkpoint import Checkpoint
-from w2v_plugin.checkpoints.folders import Folder, hub_folder, local_folder
+import torch
+from torch import Tensor, nn
+
+from w2v_plugin.checkpoints import (
+    Checkpoint,
+    build_network,
+    check_code,
+    checked_weights,
+    drop_weights,
+    is_language_weight,
+    no_such_language,
+    normalizes,
+    require_vocabulary,
+    with_base,
+)
 from w2v_plugin.checkpoints.from_fairseq import fairseq_architecture, from_fairseq
 from w2v_plugin.checkpoints.from_transformers import from_transformers, read_config
-from w2v_plugin.checkpoints.languages import no_such_language
-from w2v_plugin.checkpoints.native import HEADER, from_native, parse_header
-from w2v_plugin.checkpoints.pickles import read_pickle
+from w2v_plugin.checkpoints.hub import (
+    TRANSFORMERS_SUFFIXES,
+    ModelFolder,
+    hub_folder,
+    is_hub_name,
+    local_folder,
+)
+from w2v_plugin.checkpoints.native import (
+    HEADER,
+    PREFIX,
+    from_native,
+    make_header,
+    parse_header,
+    write_state,
+)
+from w2v_plugin.checkpoints.pickles import fields, read_pickle
 from w2v_plugin.encoders.architecture import BaseArchitecture
+from w2v_plugin.encoders.families import FAMILIES
+from w2v_plugin.encoders.mms.config import MmsArchitecture
+from w2v_plugin.encoders.network import checkpoint_layers
+from w2v_plugin.encoders.w2v_bert.config import BertArchitecture
+from w2v_plugin.encoders.w2v_bert.model import ADAPTER
+from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
+from w2v_plugin.nn.regularisation import Regularisation
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary, choose_post_process
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@\S+)?", re.ASCII)
-_TRANSFORMERS_SUFFIXES = (".safetensors", ".bin", ".json")
-_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", *_TRANSFORMERS_SUFFIXES)
+logger = logging.getLogger(__name__)
 
 
 def load_checkpoint(
@@ -30,7 +69,7 @@ def load_checkpoint(
     *,
     shared: bool = False,
 ) -> Checkpoint:
-    """Read one of our files, a fairseq file, a transformers folder or a hub name.
+    """Returns the model at `source`, with its weights checked.
 
     `blank` names the blank of a transformers model, by its token or its number.
     `language` chooses among its adapters. With `shared`, only the encoder that they share matters,
@@ -66,24 +105,22 @@ def read_architecture(source: str | Path) -> BaseArchitecture:
     return fairseq_architecture(state, path)[0]
 
 
-def is_hub_name(source: str | Path) -> bool:
-    """A mistyped path should not be sent to the hub."""
-    match = _HUB_NAME.fullmatch(str(source))
-    if match is None:
-        return False
-    name = Path(match[1])
-    return name.suffix not in _FILE_SUFFIXES and not name.parent.is_dir()
+def read_own_file(source: str | Path) -> dict[str, Any]:
+    """Returns all that a model's file holds if we wrote it, and for any other model nothing."""
+    path = Path(os.path.expanduser(source))
+    state = fields(read_pickle(path, weights=False)) if path.is_file() else {}
+    return state if HEADER in state else {}
 
 
 def model_files(source: str | Path) -> list[Path]:
     """Returns the local files that make up a model, which no command that reads it may replace."""
     path = Path(os.path.expanduser(source))
     if path.is_dir():
-        return [file for file in path.iterdir() if file.suffix in _TRANSFORMERS_SUFFIXES]
+        return [file for file in path.iterdir() if file.suffix in TRANSFORMERS_SUFFIXES]
     return [path]
 
 
-def _locate(source: str | Path) -> tuple[str | Path, Folder | None, str | None]:
+def _locate(source: str | Path) -> tuple[str | Path, ModelFolder | None, str | None]:
     """Returns the model's name or path, its folder unless it is one file, and any hub commit."""
     if not str(source):
         raise InputError("no model was given. Give a .pt file, a folder or a hub name.")
@@ -105,7 +142,7 @@ def _locate(source: str | Path) -> tuple[str | Path, Folder | None, str | None]:
 
 
 def _read_model_file(path: Path, weights: bool = True) -> dict[str, Any]:
-    if path.suffix in _TRANSFORMERS_SUFFIXES and path.with_name("config.json").is_file():
+    if path.suffix in TRANSFORMERS_SUFFIXES and path.with_name("config.json").is_file():
         raise InputError(f"{path}: this is part of a transformers model. Give {path.parent}.")
     state = read_pickle(path, weights=weights)
     if not isinstance(state, dict) or "model" not in state:
@@ -114,3 +151,203 @@ def _read_model_file(path: Path, weights: bool = True) -> dict[str, Any]:
             "Bare weights need a transformers folder with their config.json."
         )
     return state
+
+
+# The model as a module
+
+
+def load_model(
+    source: str | Path,
+    symbols: Sequence[str] | None = None,
+    regularisation: Regularisation | None = None,
+    *,
+    blank: str | int | None = None,
+    language: str | None = None,
+) -> CtcModel:
+    """Returns any supported checkpoint as an `nn.Module` on the CPU, in evaluation mode.
+
+    With `symbols`, the outputs are fairseq's four special symbols, of which the first is the
+    blank, and then those symbols; the ones that the checkpoint also has keep their weights.
+    `regularisation` sets the masking and dropout that act after `train()`.
+    `blank` names a transformers model's blank, which is otherwise found from its output.
+    `language` chooses among an MMS model's adapters.
+    """
+    vocabulary = None if symbols is None else _vocabulary(symbols)
+    checkpoint = load_checkpoint(source, blank, language)
+    if vocabulary is None:
+        vocabulary = require_vocabulary(checkpoint, source)
+    return CtcModel(checkpoint, vocabulary, normalizes(checkpoint, source), regularisation).eval()
+
+
+def _vocabulary(symbols: Sequence[str]) -> Vocabulary:
+    own = [symbol for symbol in symbols if symbol not in FAIRSEQ_SPECIALS]
+    if not own:
+        raise InputError("symbols is empty. List the alphabet, or pass None for the model's own.")
+    for symbol, count in Counter(own).items():
+        if not isinstance(symbol, str) or symbol.split() != [symbol]:
+            raise InputError(f"the symbol {symbol!r} is not text without spaces. A space is '|'.")
+        if count > 1:
+            raise InputError(f"symbols has {symbol!r} {count} times. List each symbol once.")
+    return Vocabulary((*FAIRSEQ_SPECIALS, *own), 0, choose_post_process(own))
+
+
+class CtcModel(nn.Module):
+    """A network with its alphabet and its audio settings, for padded batches."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        vocabulary: Vocabulary,
+        normalize: bool,
+        regularisation: Regularisation | None,
+    ) -> None:
+        super().__init__()
+        self.w2v_encoder = build_network(checkpoint, vocabulary, regularisation)
+        if self.w2v_encoder.regularisation.checkpoint_activations:
+            checkpoint_layers(self.w2v_encoder.layers)
+        self._architecture = checkpoint.architecture
+        self._adapters = checkpoint.language, with_base(checkpoint).base
+        self.vocabulary = vocabulary
+        self.normalize = normalize
+        self.sample_rate = checkpoint.sample_rate
+
+    def forward(self, source: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns logits (batch, frames, symbols), and the frames of each clip (batch,).
+
+        `source` (batch, samples) is audio at `sample_rate`, as decoded. `padding_mask` has the
+        same shape and is True after each clip's end.
+        """
+        if source.ndim != 2 or not source.is_floating_point():
+            raise InputError(
+                f"source must be floating-point audio of shape (batch, samples), "
+                f"not {source.dtype} of shape {tuple(source.shape)}."
+            )
+        if source.shape[1] < self._architecture.receptive_field:
+            raise InputError(
+                f"source has {source.shape[1]} samples a clip, and one frame needs "
+                f"{self._architecture.receptive_field}. Pad the batch, or leave such clips out."
+            )
+        if padding_mask is not None and (
+            padding_mask.shape != source.shape or padding_mask.dtype != torch.bool
+        ):
+            raise InputError(
+                f"padding_mask must be bool of shape {tuple(source.shape)}, True on padding, "
+                f"not {padding_mask.dtype} of shape {tuple(padding_mask.shape)}."
+            )
+        if self.normalize:
+            source = _standardised(source, padding_mask)
+        return self.w2v_encoder.on_padded(source, padding_mask)
+
+    def save(self, path: str | Path) -> None:
+        """Writes a file that every `w2v` command and `model.w2v_path` take."""
+        saved = self.w2v_encoder.state_dict()
+        if any(value.numel() == 0 for value in saved.values()):
+            raise InputError(
+                f"{path}: the weights are sharded. Save inside "
+                "`with deepspeed.zero.GatheredParameters(model.parameters())`."
+            )
+        weights = checked_weights(saved, self._architecture, len(self.vocabulary), path)
+        header = make_header(
+            self._architecture, self.vocabulary, self.normalize, self.sample_rate, *self._adapters
+        )
+        named = {PREFIX + name: value for name, value in weights.items()}
+        write_state({HEADER: header, "model": named}, path)
+
+
+def _standardised(source: Tensor, padding_mask: Tensor | None) -> Tensor:
+    """Scales each clip's own samples to zero mean and unit variance, as fairseq's datasets do."""
+    source = source.float()
+    padding = torch.zeros_like(source, dtype=torch.bool) if padding_mask is None else padding_mask
+    count = (~padding).sum(1, keepdim=True).clamp(min=1)
+    mean = source.masked_fill(padding, 0).sum(1, keepdim=True) / count
+    centred = (source - mean).masked_fill(padding, 0)
+    return centred * torch.rsqrt(centred.square().sum(1, keepdim=True) / count + 1e-5)
+
+
+# Changes before fine-tuning
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """Fewer layers, or new adapters, for a model to fine-tune. Each field is a `model.` option."""
+
+    keep_layers: int | None = None
+    add_adapter: bool | None = None
+    new_adapters: bool = False
+    language: str | None = None  # whose adapters to load, or the name of the new ones
+
+    def given(self) -> dict[str, object]:
+        """Returns the options that are set."""
+        usual = asdict(Changes())
+        return {key: value for key, value in asdict(self).items() if value is not usual[key]}
+
+    def load(self, source: str, blank: str | None) -> Checkpoint:
+        """Loads the model for `apply`."""
+        language = None if self.new_adapters else self.language
+        return load_checkpoint(source, blank, language, shared=self.new_adapters)
+
+    def apply(self, model: Checkpoint, where: object) -> Checkpoint:
+        """Returns the changed model. New weights are left out, for `build_network` to draw."""
+        if self.new_adapters:
+            model = _with_new_bottlenecks(model, self.language, where)
+        model = with_base(model)
+        if self.add_adapter is not None:
+            model = _with_adapter(model, self.add_adapter, where)
+        if self.keep_layers is not None:
+            model = _with_lowest_layers(model, self.keep_layers, where)
+        return model
+
+
+def _with_lowest_layers(model: Checkpoint, count: int, where: object) -> Checkpoint:
+    layers = model.architecture.layers
+    if not 1 <= count <= layers:
+        raise InputError(
+            f"model.keep_layers={count}, but {where} has {layers} layers. Give 1 to {layers}."
+        )
+
+    def is_above(name: str) -> bool:
+        found = re.match(r"w2v_model\.encoder\.layers\.(\d+)", name)
+        return found is not None and int(found[1]) >= count
+
+    reason = f"model.keep_layers={count} keeps {count} of its {layers} layers"
+    weights = drop_weights(model.weights, is_above, reason, where)
+    return replace(model, architecture=replace(model.architecture, layers=count), weights=weights)
+
+
+def _with_adapter(model: Checkpoint, wanted: bool, where: object) -> Checkpoint:
+    sizes = model.architecture
+    if not isinstance(sizes, BertArchitecture):
+        if wanted:
+            raise InputError(
+                f"model.add_adapter is for w2v-BERT, and {where} is "
+                f"{FAMILIES[sizes.family].title}. Leave it out; for bottleneck adapters, set "
+                "model.new_adapters=true."
+            )
+        return model
+    if wanted == bool(sizes.adapter_layers):
+        return model
+    if wanted:
+        logger.info("A new adapter halves the frame rate, and starts from the seed.")
+    reason = "model.add_adapter=false"
+    weights = drop_weights(model.weights, lambda name: name.startswith(ADAPTER), reason, where)
+    return replace(model, architecture=replace(sizes, adapter_layers=int(wanted)), weights=weights)
+
+
+def _with_new_bottlenecks(model: Checkpoint, language: str | None, where: object) -> Checkpoint:
+    sizes, model = model.architecture, replace(model, language=language and check_code(language))
+    if isinstance(sizes, MmsArchitecture):
+        reason = "model.new_adapters=true starts a language anew"
+        weights = drop_weights(model.weights, is_language_weight, reason, where)
+        return replace(model, weights=weights, vocabulary=None, base=None)
+    try:
+        if type(sizes) is not Architecture:
+            title = FAMILIES[sizes.family].title
+            raise InputError(f"transformers has no such adapters for {title}")
+        adapted = MmsArchitecture(**asdict(sizes))
+    except InputError as error:
+        raise InputError(
+            f"model.new_adapters does not suit {where}: {error}. To train fewer weights, set "
+            "model.freeze_layers."
+        ) from None
+    logger.info("New adapters follow each layer, and start as the identity.")
+    return replace(model, architecture=adapted)

@@ -3,6 +3,9 @@
 fairseq's files hold objects of argparse, omegaconf, numpy and fairseq, which `weights_only`
 refuses. Each is rebuilt as a `StandIn` that merely keeps its fields, so the real classes are
 neither imported nor called. A file that names anything else is refused.
+
+fairseq's first models have the layout of before torch 1.6, which newer torch reads only by running
+what it names. They are first repacked as torch's zip, by listing opcodes and copying bytes.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import re
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
@@ -21,7 +25,6 @@ from typing import IO, Any
 import torch
 from torch.serialization import skip_data
 
-from w2v_plugin.checkpoints.legacy_layout import repack
 from w2v_plugin.errors import InputError
 
 _REPLACED = re.compile(
@@ -37,20 +40,9 @@ _REPLACED = re.compile(
 _PYTHON2 = {"__builtin__.long": "builtins.int", "__builtin__.unicode": "builtins.str"}
 _ZIP_MAGIC = b"PK\x03\x04"
 
-
-class StandIn:
-    """Takes any arguments and any state, and does nothing with them."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        if isinstance(state, dict):
-            vars(self).update(state)
-
-
-def _empty_dict(*_: Any) -> dict[Any, Any]:
-    return {}
+_STORAGES = {1: "Bool Byte Char", 2: "BFloat16 Half Short", 4: "Float Int", 8: "Double Long"}
+_ELEMENT_BYTES = {f"torch {x}Storage": n for n, names in _STORAGES.items() for x in names.split()}
+_BLOCK = 1 << 24  # bytes copied at once
 
 
 def read_pickle(path: Path, *, weights: bool = True) -> Any:
@@ -67,7 +59,7 @@ def read_pickle(path: Path, *, weights: bool = True) -> Any:
             if not start.startswith(b"\x80"):
                 raise InputError(f"{path}: {_not_a_pickle(start)}")
             with tempfile.TemporaryFile() as repacked, nullcontext() if weights else skip_data():
-                repack(file, repacked, weights)
+                _repack(file, repacked, weights)
                 return _load(repacked, None)
     except (InputError, MemoryError):
         raise
@@ -79,61 +71,32 @@ def read_pickle(path: Path, *, weights: bool = True) -> Any:
 
 def _load(archive: IO[bytes], mapped: Path | None) -> Any:
     """Loads an open zip of torch's, by mapping the file at `mapped` if that is given."""
-    names = _names_in_zip(archive)
+    names = _named_globals(archive)
     archive.seek(0)
     allowed: list[Any] = [(StandIn, name) for name in names if _REPLACED.fullmatch(name)]
-    allowed.append((_empty_dict, "collections.defaultdict"))
+    allowed.append((lambda *_: {}, "collections.defaultdict"))
     with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected pickle protocol")
         return torch.load(mapped or archive, "cpu", weights_only=True, mmap=bool(mapped))
 
 
-def fields(value: Any) -> dict[str, Any]:
-    """A dict, Namespace, omegaconf node or other saved object as a dict, one level deep."""
-    value = _content(value)
-    if isinstance(value, StandIn | argparse.Namespace):
-        value = vars(value)
-    if not isinstance(value, dict):
-        return {}
-    return {key: _item(item) for key, item in value.items() if isinstance(key, str)}
-
-
-def first_text(value: Any) -> str:
-    """A saved setting that is text, or as in HuBERT's task a list of it. Empty if it is neither."""
-    value = value[0] if isinstance(value, list) and value else value
-    return value if isinstance(value, str) else ""
-
-
-def _item(value: Any) -> Any:
-    value = _content(value)
-    return [_content(item) for item in value] if isinstance(value, list) else value
-
-
-def _content(value: Any) -> Any:
-    """What an omegaconf node wraps: `_val` in a leaf and `_content` in a container."""
-    if isinstance(value, StandIn):
-        return vars(value).get("_val", vars(value).get("_content", value))
-    return value
-
-
-def _names(file: IO[bytes]) -> set[str]:
-    names = set()
-    for opcode, argument, _position in pickletools.genops(file):
-        if opcode.name == "GLOBAL":
-            name = str(argument).replace(" ", ".")
-            names.add(_PYTHON2.get(name, name.replace("__builtin__.", "builtins.")))
-        elif opcode.name == "FRAME":
-            raise NotImplementedError
-    return names
-
-
-def _names_in_zip(file: IO[bytes]) -> set[str]:
+def _named_globals(file: IO[bytes]) -> set[str]:
+    """Returns the classes and functions that the pickle in a zip of torch's names."""
     with zipfile.ZipFile(file) as archive:
-        for name in archive.namelist():
-            if name.partition("/")[2] == "data.pkl":
-                with archive.open(name) as content:
-                    return _names(content)
-    raise ValueError("a zip archive that torch did not write; unpack it")
+        member = next((x for x in archive.namelist() if x.partition("/")[2] == "data.pkl"), None)
+        if member is None:
+            raise ValueError("a zip archive that torch did not write; unpack it")
+        with archive.open(member) as content:
+            names = {str(x).replace(" ", ".") for op, x, _ in _opcodes(content) if op == "GLOBAL"}
+    return {_PYTHON2.get(name, name.replace("__builtin__.", "builtins.")) for name in names}
+
+
+def _opcodes(file: IO[bytes]) -> Iterator[tuple[str, Any, int]]:
+    """Yields the name, argument and position of each opcode of one pickle."""
+    for opcode, argument, position in pickletools.genops(file):
+        if opcode.name == "FRAME":  # of protocol 4 and later
+            raise NotImplementedError
+        yield opcode.name, argument, position or 0
 
 
 def _not_a_pickle(start: bytes) -> str:
@@ -160,3 +123,111 @@ def _explain(error: Exception) -> str:
         )
     cause = "" if "weights_only" in str(error) else f" ({str(error).partition('. ')[0][:120]})"
     return f"the file is damaged or cut short{cause}. Fetch it again, or use an earlier checkpoint."
+
+
+# Looking into what was read
+
+
+class StandIn:
+    """Takes any arguments and any state, and does nothing with them."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """Returns a dict, Namespace, omegaconf node or other saved object as a dict, one level deep."""
+    value = _content(value)
+    if isinstance(value, StandIn | argparse.Namespace):
+        value = vars(value)
+    if not isinstance(value, dict):
+        return {}
+    return {key: _item(item) for key, item in value.items() if isinstance(key, str)}
+
+
+def first_text(value: Any) -> str:
+    """Returns a saved text, the first of a list as in HuBERT's task, or else the empty string."""
+    value = value[0] if isinstance(value, list) and value else value
+    return value if isinstance(value, str) else ""
+
+
+def _item(value: Any) -> Any:
+    value = _content(value)
+    return [_content(item) for item in value] if isinstance(value, list) else value
+
+
+def _content(value: Any) -> Any:
+    """Returns what an omegaconf node wraps: `_val` in a leaf and `_content` in a container."""
+    if isinstance(value, StandIn):
+        return vars(value).get("_val", vars(value).get("_content", value))
+    return value
+
+
+# The old layout
+
+
+def _repack(old: IO[bytes], new: IO[bytes], weights: bool) -> None:
+    """Writes `old`'s content to `new` in the zip layout. Raises if `old` is damaged.
+
+    The old layout is five pickles (a magic number, a version, the platform, the content, and the
+    keys of its storages), and then each storage as a count of 8 bytes and its elements.
+    """
+    for _ in range(3):
+        _scan(old)
+    start = old.tell()
+    _, storages, views = _scan(old)
+    end = old.tell()
+    old.seek(start)
+    content = bytearray(old.read(end - start))
+    for position in reversed(views):
+        del content[position - start]
+    keys, _, _ = _scan(old)
+    with zipfile.ZipFile(new, "w") as archive:
+        archive.writestr("archive/data.pkl", bytes(content))
+        archive.writestr("archive/version", "3\n")
+        for key in keys if weights else ():
+            left = int.from_bytes(_read(old, 8), "little") * storages[key]
+            with archive.open(f"archive/data/{key}", "w", force_zip64=True) as member:
+                while left:
+                    left -= member.write(_read(old, min(left, _BLOCK)))
+
+
+def _read(file: IO[bytes], size: int) -> bytes:
+    if len(content := file.read(size)) < size:
+        raise EOFError("its weights end early")
+    return content
+
+
+def _scan(file: IO[bytes]) -> tuple[list[Any], dict[str, int], list[int]]:
+    """Returns one pickle's plain values, each storage's element size, and the places to cut.
+
+    Those are of the `None` that ends each reference to a storage, which the zip layout lacks.
+    """
+    values: list[Any] = []
+    memo: dict[Any, Any] = {}
+    storages: dict[str, int] = {}
+    views: list[int] = []
+    last_none = 0
+    for opcode, argument, position in _opcodes(file):
+        if opcode.endswith("PUT"):
+            memo[argument] = values[-1] if values else None
+        elif opcode.endswith("GET"):
+            values.append(memo[argument])
+        elif opcode == "NONE":
+            values.append(None)
+            last_none = position
+        elif opcode == "BINPERSID":
+            if "module" in values[-4:-3]:  # a whole module's class, which torch refuses by name
+                continue
+            kind, key, _device, _count, view = values[-5:]
+            if view is not None:
+                raise ValueError("it has views of storages, as before torch 1.0")
+            storages[key] = _ELEMENT_BYTES[kind]
+            views.append(last_none)
+        elif argument is not None and opcode != "PROTO":
+            values.append(argument)
+    return values, storages, views

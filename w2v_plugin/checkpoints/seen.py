@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.checkpoints.native import HEADER
-from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
+from w2v_plugin.checkpoints.load import read_own_file
+from w2v_plugin.checkpoints.pickles import fields, first_text
 from w2v_plugin.checkpoints.record import error_rates
 from w2v_plugin.text.files import LineFile
 
@@ -23,9 +23,8 @@ def training_labels(model: str | Path, data: Path, kinds: Sequence[str]) -> list
     in `data`. Folders get moved and reused, so one is ruled out only if the other has exactly the
     number of clips that the run recorded.
     """
-    path = Path(os.path.expanduser(model))
-    state = fields(read_pickle(path)) if path.is_file() else {}
-    config = fields(state.get("cfg")) if HEADER in state else {}
+    state = read_own_file(model)
+    config = fields(state.get("cfg"))
     task, dataset = fields(config.get("task")), fields(config.get("dataset"))
     names = [x.strip() for x in (first_text(dataset.get("train_subset")) or "train").split(",")]
     recorded = first_text(task.get("label_dir")) or first_text(task.get("data"))

@@ -1,5 +1,6 @@
-"""A folder for each family of networks, each with `config`, `model` and `renames`.
+"""The speech encoders, a folder for each family. To add one, see `families`.
 
-`families` lists them, and the files beside it hold what they share. A `config` is usable without
-loading torch, so no `__init__` here imports anything.
+A family's `config` holds its `BaseArchitecture` (from `architecture`) and its `Converter` (from
+`conversion`), and its `model` holds its `Encoder` (from `encoder`). `network` puts a CTC output
+layer on any of them. A `config` loads without torch, so no `__init__` here imports anything.
 """

@@ -1,5 +1,9 @@
 """What every family's encoder does: mask its input, and run its layers with LayerDrop.
 
+SpecAugment's spans are drawn on the device, for each clip on its own. As in fairseq, a sequence of
+n positions gets `prob * n / length` spans, rounded at random. Their starts are distinct and drawn
+from the first `n - length` positions; spans may overlap.
+
 A step has no in-place edit, host read or data-dependent shape. Letters are those of `nn.layout`.
 """
 
@@ -8,13 +12,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v_plugin.backends import Kernels, kernels_for
 from w2v_plugin.nn.layers import dropout
-from w2v_plugin.nn.layout import Layout, PackedAudio
-from w2v_plugin.nn.masking import channel_mask, time_mask
+from w2v_plugin.nn.layout import Layout, PackedAudio, count_to
 from w2v_plugin.nn.regularisation import Regularisation
+
+_FEWEST_TIME_SPANS = 2
 
 
 class Encoder(nn.Module):
@@ -37,26 +43,26 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def regions(self) -> list[tuple[nn.Module, str]]:
-        """The methods that hold the computation outside the layers."""
+        """Returns the methods that hold the computation outside the layers."""
         raise NotImplementedError
 
     def extractor_weights(self) -> list[nn.Parameter]:
         return []
 
     def weights_on_top(self) -> list[nn.Parameter]:
-        """The pre-trained weights that act after the last layer."""
+        """Returns the pre-trained weights that act after the last layer."""
         return []
 
     def output_adapter_weights(self) -> list[nn.Parameter]:
-        """Those of an adapter between the layers and the output layer."""
+        """Returns the weights of an adapter between the layers and the output layer."""
         return []
 
     def bottleneck_weights(self) -> list[nn.Parameter]:
-        """Those of adapters inside the layers."""
+        """Returns the weights of adapters inside the layers."""
         return []
 
     def run_layers(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
-        """`shared` goes to every layer, apart from `layout` so that it can have a gradient."""
+        """Runs all layers. Each gets `shared`, which unlike `layout` can have a gradient."""
         run = (kernels_for(x) if self.rolls_layers else Kernels()).run_layers
         layers, frozen = list(self.encoder.layers), self.regularisation.freeze_layers
         # Compiled layers share graphs, and Dynamo tells a frozen one only by this mode.
@@ -65,7 +71,7 @@ class Encoder(nn.Module):
         return run(self._run_layer, layers[frozen:], x, layout, *shared)
 
     def _run_layer(self, layer: nn.Module, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
-        """One layer with LayerDrop."""
+        """Runs one layer, with LayerDrop."""
         rate, keep = self.regularisation.layerdrop if self.training else 0.0, None
         if rate and not self.skips_dropped_layers:
             keep = kernels_for(x).uniform((), x.device) >= rate
@@ -74,7 +80,7 @@ class Encoder(nn.Module):
         return layer(x, layout, keep, *shared)
 
     def masked(self, x: Tensor, layout: Layout) -> Tensor:
-        """The projected features after dropout and SpecAugment, with zeros on unused frames."""
+        """Applies dropout and SpecAugment to the projected features, and zeroes unused frames."""
         x = dropout(x.to(self.mask_emb.dtype), self.regularisation.dropout_input, self.training)
         if self.training:
             x = self._mask(x, layout)
@@ -95,3 +101,44 @@ class Encoder(nn.Module):
                 masked = masked & (kernels.uniform(masked.shape, x.device) >= settings.mask_dropout)
             x = torch.where(masked[..., None], self.mask_emb, x)
         return x if kept is None else (x * kept).to(x.dtype)
+
+
+def time_mask(layout: Layout, prob: float, length: int) -> Tensor:
+    """Draws an (R, T) mask that is true on masked frames."""
+    device, kernels = layout.slot.device, kernels_for(layout.slot)
+    rounding = kernels.uniform(layout.lengths.shape, device)
+    spans = (layout.lengths * (prob / length) + rounding).floor().clamp(min=_FEWEST_TIME_SPANS)
+    # Only starts whose span ends inside the clip count, so no span reaches a neighbour, and a
+    # clip no longer than one span is left as it is.
+    last = layout.per_frame(layout.starts + layout.lengths - length)
+    may_start = layout.used & (count_to(layout.slot.shape[1], last) < last)
+    rivals = (layout.slot[:, :, None] == layout.slot[:, None, :]) & may_start[:, None, :]
+    scores = kernels.uniform(layout.slot.shape, device)
+    return _widen(may_start & _lowest(scores, rivals, layout.per_frame(spans)), length)
+
+
+def channel_mask(layout: Layout, channels: int, prob: float, length: int) -> Tensor:
+    """Draws an (R, S, channels) mask that is true on each clip's masked channels."""
+    shape, device = layout.lengths.shape, layout.slot.device
+    kernels = kernels_for(layout.slot)
+    spans = (prob * channels / length + kernels.uniform((*shape, 1), device)).floor()
+    most = int(prob * channels / length) + 1
+    places = min(channels, max(channels - length, most + 1))
+    scores = kernels.uniform((*shape, places), device)
+    # Spans are few, so the highest scores that can count are found without ranking them all.
+    best = scores.topk(min(most, places)).indices.int()[..., None]
+    wanted = (count_to(best.shape[2], best) < spans)[..., None]
+    starts = (wanted & (best == count_to(channels, best))).any(2)
+    return _widen(starts, length)
+
+
+def _widen(starts: Tensor, length: int) -> Tensor:
+    """Returns a mask that is true on the `length` positions from each start."""
+    count = F.pad(starts.float(), (length, 0)).cumsum(-1)
+    return count[..., length:] > count[..., :-length]
+
+
+def _lowest(scores: Tensor, rivals: Tensor, count: Tensor) -> Tensor:
+    """Returns where fewer than `count` of a position's rivals score lower than it does."""
+    lower = (scores[..., None, :] < scores[..., :, None]) & rivals
+    return lower.sum(-1, dtype=count.dtype) < count

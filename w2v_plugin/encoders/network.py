@@ -1,24 +1,30 @@
-"""Any family's encoder with a CTC output layer. Letters are those of `nn.layout`."""
+"""Any family's encoder with a CTC output layer, and what is applied to that from outside.
+
+Freezing, activation checkpointing and compiling all work in place, and keep the weights' names.
+Letters are those of `nn.layout`.
+"""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.layers import Linear, dropout
+from w2v_plugin.nn.layers import Layer, Linear, dropout
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
-from w2v_plugin.nn.transforms import train_only
 
 logger = logging.getLogger(__name__)
 
 
 class CtcNetwork(nn.Module):
-    """PackedAudio to (R, T, symbols) logits. A clip's logits depend on that clip alone."""
+    """Maps PackedAudio to (R, T, symbols) logits. A clip's logits depend on that clip alone."""
 
     def __init__(
         self,
@@ -40,27 +46,28 @@ class CtcNetwork(nn.Module):
         return self.classify(self.w2v_model(audio.to(self.proj.weight.device)))
 
     def classify(self, x: Tensor) -> Tensor:
+        """Returns the logits for the encoder's output."""
         return self.proj(dropout(x, self.regularisation.final_dropout, self.training))
 
     def on_padded(self, source: Tensor, padding_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Logits (batch, frames, symbols) and each clip's frames, for (batch, samples) audio."""
+        """Returns logits (batch, frames, symbols) and each clip's frames, for padded audio."""
         hop, field = self.architecture.hop, self.architecture.receptive_field
         audio = PackedAudio.from_padded(source, padding_mask, hop, field)
         return self(audio)[:, : (source.shape[1] - field) // hop + 1], audio.lengths[:, 0]
 
-    # The parts that `nn.transforms`, sharding and the optimizer work on.
+    # The parts that freezing, compiling, sharding and the optimizer work on.
 
     @property
     def layers(self) -> nn.ModuleList:
         return self.w2v_model.encoder.layers
 
     def regions(self) -> list[tuple[nn.Module, str]]:
-        """The methods that between them hold the whole computation."""
+        """Returns the methods that between them hold the whole computation."""
         layers = [(layer, "forward") for layer in self.layers]
         return [*layers, *self.w2v_model.regions(), (self, "classify")]
 
     def backward_order(self) -> list[Tensor]:
-        """All weights, about as the backward pass reaches them."""
+        """Returns all weights, in about the order in which the backward pass reaches them."""
         on_top = [*self.w2v_model.weights_on_top(), *self.trained_weights(frozen=True)]
         upwards = [*self.layers.parameters(), *on_top]
         return list(dict.fromkeys([*reversed(upwards), *self.parameters()]))
@@ -71,11 +78,11 @@ class CtcNetwork(nn.Module):
         return bool(self.w2v_model.bottleneck_weights()) if wanted is None else wanted
 
     def new_weights(self) -> list[nn.Parameter]:
-        """Those that pre-training does not make: the output layer's and any adapter's."""
+        """Returns the weights that pre-training does not make: the output layer's and adapters'."""
         return [*self.trained_weights(frozen=True), *self.w2v_model.bottleneck_weights()]
 
     def trained_weights(self, frozen: bool) -> list[nn.Parameter]:
-        """Those after the encoder while that is frozen, and else all that the settings train."""
+        """Returns the weights to train: while the encoder is `frozen`, only those after it."""
         encoder, settings = self.w2v_model, self.regularisation
         after = [*encoder.output_adapter_weights(), *self.proj.parameters()]
         if frozen:
@@ -127,3 +134,35 @@ class CtcNetwork(nn.Module):
                     f"feature_grad_mult={settings.feature_grad_mult} would train the extractor, "
                     f"and {cause}. Set it to 0."
                 )
+
+
+def train_only(network: nn.Module, weights: Iterable[nn.Parameter]) -> None:
+    """Freezes every other weight."""
+    trained = set(weights)
+    for weight in network.parameters():
+        weight.requires_grad_(weight in trained)
+
+
+def checkpoint_layers(layers: Iterable[nn.Module]) -> None:
+    """Makes each layer keep only its input, and run again in the backward pass."""
+    for layer in layers:
+        assert isinstance(layer, Layer)
+        layer.recomputed = True
+
+
+def compile_regions(regions: Iterable[tuple[Any, str]]) -> None:
+    """Compiles each (module, method). Layers of one class share a compilation.
+
+    The hooks of DDP and FSDP, and checkpointing, stay outside the graphs.
+    """
+    # Or Dynamo would miss an unfreeze, and go on with graphs that train nothing.
+    torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+    # It would cut graphs at DDP's buckets. The sums overlap with the backward pass between regions.
+    torch._dynamo.config.optimize_ddp = False
+    for owner, name in regions:
+        setattr(owner, name, torch.compile(getattr(owner, name), fullgraph=True, dynamic=False))
+
+
+def uncompile_regions(regions: Iterable[tuple[Any, str]]) -> None:
+    for owner, name in regions:
+        setattr(owner, name, getattr(owner, name).__wrapped__)

@@ -1,1 +1,1 @@
-"""What the families of encoders share: the layout, attention, masking and small layers."""
+"""What the families of encoders share: packed batches, layers, and the settings of training."""

@@ -1,14 +1,21 @@
-"""Small layers that run on the back end's kernels."""
+"""The layers that the encoders are built from, each run by the back end's kernels.
+
+Dimension letters are those of `layout`.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v_plugin.backends import kernels_for
-from w2v_plugin.backends.kernels import Activation
+from w2v_plugin.backends import flex, kernels_for
+from w2v_plugin.backends.biases import Bias
+from w2v_plugin.backends.kernels import Activation, compute_type
+from w2v_plugin.nn.layout import Layout
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": F.gelu,
@@ -19,6 +26,7 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 def dropout(x: Tensor, p: float, training: bool) -> Tensor:
+    """Applies dropout with the back end's own random numbers."""
     return kernels_for(x).dropout(x, p) if training and p else x
 
 
@@ -28,7 +36,7 @@ class Linear(nn.Linear):
 
 
 class ActivatedLinear(nn.Linear):
-    """Takes its input before the activation and the dropout, so that a back end can fuse them."""
+    """An activation, dropout and a linear layer as one, so that a back end can fuse them."""
 
     def __init__(self, inputs: int, outputs: int, activation: Activation, p: float) -> None:
         super().__init__(inputs, outputs)
@@ -44,3 +52,67 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels_for(x).layer_norm(x.to(self.weight.dtype), self.weight, self.bias, self.eps)
+
+
+class SelfAttention(nn.Module):
+    """Multi-head attention within each clip of a row."""
+
+    def __init__(self, dim: int, heads: int, dropout_rate: float) -> None:
+        super().__init__()
+        self.heads, self.dropout_rate = heads, dropout_rate
+        self.k_proj, self.v_proj = _Keys(dim, dim), Linear(dim, dim)
+        self.q_proj, self.out_proj = Linear(dim, dim), Linear(dim, dim)
+
+    def forward(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
+        """Maps (R, T, D) to the same shape. `layout` is from `Layout.for_attention`."""
+        rounded = x.to(compute_type(x))  # once, not in each projection
+        parts = self.q_proj(rounded), self.k_proj(x, layout), self.v_proj(rounded)
+        query, key, value = (part.unflatten(2, (self.heads, -1)) for part in parts)
+        rate, kernels = self.dropout_rate if self.training else 0.0, kernels_for(x)
+        bias = self.bias(rounded, query, *shared)
+        if isinstance(layout.mask, flex.Blocks):
+            assert not rate, "flex attention has no dropout"
+            mixed = kernels.attend_in_blocks(query, key, value, layout.mask, bias)
+        elif bias is None:
+            mixed = kernels.attend(query, key, value, layout.mask, rate)
+        else:
+            mixed = kernels.attend_biased(query, key, value, layout.segments(), rate, bias)
+        return self.out_proj(mixed.flatten(2))
+
+    def bias(self, x: Tensor, query: Tensor, *shared: Tensor) -> Bias | None:
+        """Returns what a family adds to the scores."""
+        return None
+
+    def random_bias(self, rows: int, frames: int, draw: Callable[..., Tensor]) -> Bias | None:
+        """Makes a `bias` to check a kernel with. `draw` takes a tensor's sizes."""
+        return None
+
+
+class _Keys(Linear):
+    """The key projection, which keeps its accuracy in half precision.
+
+    A clip's keys share a large part: in wav2vec2-base-960h it takes the scores to -18,000. Softmax
+    ignores that part, but half precision rounds the rest away beside it. So where products are
+    rounded, the keys are made without their bias and from an input that is centred on each clip.
+    In exact arithmetic that changes nothing.
+    """
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:  # type: ignore[override]
+        kernels, dtype = kernels_for(x), compute_type(x)
+        if dtype.itemsize >= 4 and not kernels.rounds_fp32_products:
+            return super().forward(x)
+        # Any vector that a clip's frames share will do, so it needs no precision and no gradient.
+        centred = x - layout.clip_means(x.detach().to(dtype))
+        # The bias stays a weight, for exports, and DDP wants each to have a part in the result.
+        return kernels.linear(centred.to(dtype), self.weight, 0 * self.bias)
+
+
+class Layer(nn.Module):
+    """A layer that activation checkpointing can act on. Its first argument is the residual."""
+
+    recomputed = False
+
+    def __call__(self, x: Tensor, *rest: Any) -> Tensor:
+        if self.recomputed and x.requires_grad:
+            return kernels_for(x).recompute(super().__call__, x, *rest)
+        return super().__call__(x, *rest)

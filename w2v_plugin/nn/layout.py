@@ -16,7 +16,7 @@ from w2v_plugin.backends import flex, kernels_for
 
 
 def count_to(end: int, like: Tensor) -> Tensor:
-    """`arange` in the type of `like`: on XLA indices are int32, as a TPU only emulates int64."""
+    """Returns `arange` in the type of `like`, which on XLA is int32: a TPU only emulates int64."""
     return torch.arange(end, dtype=like.dtype, device=like.device)
 
 
@@ -47,7 +47,7 @@ class PackedAudio(NamedTuple):
     def from_padded(
         source: Tensor, padding_mask: Tensor | None, hop: int, receptive_field: int
     ) -> PackedAudio:
-        """One clip a row, from (batch, samples) audio and a mask that is true on its padding."""
+        """Packs one clip a row, from (batch, samples) audio and a mask that is true on padding."""
         if source.dim() != 2 or (padding_mask is not None and padding_mask.shape != source.shape):
             raise ValueError("source must be (batch, samples), and padding_mask the same shape")
         rows, width = source.shape
@@ -73,6 +73,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(starts: Tensor, lengths: Tensor, frames: int) -> Layout:
+        """Returns the layout of rows of so many frames."""
         time = count_to(frames, starts)[:, None]
         begun = (time >= starts[:, None]) & (lengths[:, None] > 0)
         used = (begun & (time < (starts + lengths)[:, None])).any(-1)
@@ -82,17 +83,17 @@ class Layout(NamedTuple):
         return self.slot[..., None] == count_to(self.starts.shape[1], self.slot)
 
     def per_frame(self, values: Tensor) -> Tensor:
-        """(R, S) values, one for each clip, as (R, T)."""
+        """Spreads (R, S) values, one for each clip, over the (R, T) frames."""
         return (values[:, None] * self._in_slot()).sum(-1, dtype=values.dtype)
 
     def clip_means(self, x: Tensor) -> Tensor:
-        """For each frame of (R, T, D), the mean over its clip; zero on unused frames."""
+        """Returns the mean of (R, T, D) over each frame's clip, and zero on unused frames."""
         members = (self._in_slot() & self.used[..., None]).to(x.dtype)
         shares = members / self.lengths.clamp(min=1)[:, None].to(x.dtype)
         return torch.bmm(members, torch.bmm(shares.transpose(1, 2), x))
 
     def segments(self) -> Tensor:
-        """(R, T) numbers that rise along a row. Frames that share one attend to each other.
+        """Returns (R, T) numbers that rise along a row. Frames that share one attend to each other.
 
         The unused frames after a clip are a segment too, so that no frame sees nothing.
         """

@@ -9,11 +9,12 @@ from w2v_plugin.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Regularisation:
-    """All off by default. `feature_grad_mult=0` freezes the convolutional extractor.
+    """The dropout, masking and freezing of a network in training. All are off by default.
 
-    `freeze_layers` freezes the lowest so many layers and all beneath them. `adapters_only` trains
-    just the adapters and the output layer, and is by default true for a model with bottleneck
-    adapters. `conv_dropout` is for w2v-BERT's convolution blocks.
+    `feature_grad_mult=0` freezes the convolutional extractor, and `freeze_layers` the lowest so
+    many layers and all beneath them. `adapters_only` trains just the adapters and the output layer,
+    and is by default true for a model with bottleneck adapters. `conv_dropout` is for w2v-BERT's
+    convolution blocks.
     """
 
     dropout_input: float = 0.0

@@ -1,4 +1,4 @@
-"""The layers with their adapters. Letters are those of `nn.layout`."""
+"""wav2vec 2.0's layers, each followed by an adapter. Letters are those of `nn.layout`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v_plugin.encoders.mms.config import MmsArchitecture
-from w2v_plugin.encoders.wav2vec2.model import Wav2Vec
-from w2v_plugin.encoders.wav2vec2.transformer import TransformerLayer
+from w2v_plugin.encoders.wav2vec2.model import TransformerLayer, Wav2Vec
 from w2v_plugin.nn.layers import LayerNorm, Linear
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
@@ -16,7 +15,7 @@ ADAPTER = ".adapter_layer."  # in the name of each adapter's weights, here and i
 
 
 class Bottleneck(nn.Module):
-    """Acts on each frame alone. A new one changes nothing, so training starts from the model."""
+    """A residual adapter on each frame. A new one is the identity, so it changes no output."""
 
     def __init__(self, dim: int, width: int) -> None:
         super().__init__()

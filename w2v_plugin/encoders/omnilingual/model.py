@@ -1,12 +1,11 @@
-"""Its positional convolution has a plain weight."""
+"""Omnilingual's encoder: wav2vec 2.0's, with a plain weight in the positional convolution."""
 
 from __future__ import annotations
 
 from torch import Tensor, nn
 
 from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.encoders.wav2vec2.model import Wav2Vec
-from w2v_plugin.encoders.wav2vec2.transformer import PositionalConv
+from w2v_plugin.encoders.wav2vec2.model import PositionalConv, Wav2Vec
 
 
 class PlainConv(PositionalConv):

@@ -1,14 +1,16 @@
-"""The sizes of a w2v-BERT encoder. The defaults are those of w2v-BERT 2.0."""
+"""w2v-BERT's sizes, and their names in transformers. The defaults are those of w2v-BERT 2.0."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from w2v_plugin.encoders.architecture import BaseArchitecture, Kept
-from w2v_plugin.encoders.w2v_bert.filterbank import HOP, STACKED, WINDOW, filterbanks
+from w2v_plugin.encoders.architecture import BaseArchitecture, SavedActivations
+from w2v_plugin.encoders.conversion import Converter, ForeignConfig, NameTable, activation_name
+from w2v_plugin.encoders.w2v_bert.filterbank import HOP, RATE, STACKED, WINDOW, filterbanks
 from w2v_plugin.errors import InputError
 
 _MOST_ADAPTER_LAYERS = 3  # they leave 6 frames a second
@@ -19,7 +21,7 @@ class BertArchitecture(BaseArchitecture):
     family: ClassVar[str] = "w2v_bert"
     biased: ClassVar[bool] = True
     has_extractor: ClassVar[bool] = False
-    kept: ClassVar[Kept] = Kept(15, 6, 2)
+    kept: ClassVar[SavedActivations] = SavedActivations(15, 6, 2)
 
     dim: int = 1024
     ffn_dim: int = 4096
@@ -50,7 +52,7 @@ class BertArchitecture(BaseArchitecture):
 
     @property
     def receptive_field(self) -> int:
-        """The adapter pads, so one frame of the layers is enough for one of its own."""
+        """That of one inner frame: the adapter pads, so that is enough for one of its own."""
         return WINDOW + (STACKED - 1) * HOP
 
     @property
@@ -66,3 +68,71 @@ class BertArchitecture(BaseArchitecture):
         attention = self.dim * 4.0 * frames * attended  # the bias doubles the products' cost
         spaced = frames + slots * (self.taps - 1)
         return frames + (frames * attention + spaced * self.dim * self.taps) / linear
+
+
+class BertConverter(Converter):
+    model_types, prefixes = ("wav2vec2-bert",), ("wav2vec2_bert.",)
+    processor = "Wav2Vec2BertProcessor"
+    size_keys: Mapping[str, str] = {**Converter.size_keys, "taps": "conv_depthwise_kernel_size"}
+
+    @classmethod
+    def read(cls, config: ForeignConfig) -> BertArchitecture:
+        usual = BertArchitecture()
+        sizes, adapted = cls.read_sizes(config, BertArchitecture), config.get("add_adapter", False)
+        config.require(position_embeddings_type="relative_key")
+        config.require(use_intermediate_ffn_before_adapter=False)
+        if adapted:
+            config.require(adapter_kernel_size=3, adapter_stride=2, output_hidden_size=sizes["dim"])
+        return config.architecture(
+            BertArchitecture,
+            **sizes,
+            bands=config.size("feature_projection_input_dim", usual.feature_dim) // STACKED,
+            left=config.get("left_max_position_embeddings", usual.left),
+            right=config.get("right_max_position_embeddings", usual.right),
+            adapter_layers=config.size("num_adapter_layers", 1) if adapted else 0,
+            adapter_activation=config.activation("adapter_act", usual.adapter_activation),
+        )
+
+    def read_normalize(self, audio: ForeignConfig) -> bool:
+        audio.require(num_mel_bins=self.architecture.bands, stride=STACKED, sampling_rate=RATE)
+        return False
+
+    def config(self) -> dict[str, Any]:
+        sizes = self.architecture
+        return {
+            "model_type": "wav2vec2-bert",
+            "architectures": ["Wav2Vec2BertForCTC"],
+            **self.write_sizes(),
+            "feature_projection_input_dim": sizes.feature_dim,
+            "position_embeddings_type": "relative_key",
+            "left_max_position_embeddings": sizes.left,
+            "right_max_position_embeddings": sizes.right,
+            "add_adapter": sizes.adapter_layers > 0,
+            "num_adapter_layers": max(sizes.adapter_layers, 1),
+            "adapter_act": activation_name(sizes.adapter_activation),
+        }
+
+    def feature_extractor(self, normalize: bool) -> dict[str, Any]:
+        return {
+            "feature_extractor_type": "SeamlessM4TFeatureExtractor",
+            "feature_size": self.architecture.bands,
+            "num_mel_bins": self.architecture.bands,
+            "stride": STACKED,
+            "padding_value": 1,
+            "return_attention_mask": True,
+        }
+
+    def names(self) -> NameTable:
+        layers = [("encoder.layers.{}", "encoder.layers.{}"), ("adapter.{}", "adapter.layers.{}")]
+        projections = [
+            (f"{ours}.self_attn.{part}_proj", f"{theirs}.self_attn.linear_{part}")
+            for ours, theirs in layers
+            for part in ("q", "k", "v", "out")
+        ]
+        return [
+            ("layer_norm", "feature_projection.layer_norm"),
+            ("post_extract_proj", "feature_projection.projection"),
+            ("mask_emb", "masked_spec_embed"),
+            *projections,
+            *layers,
+        ]

@@ -22,7 +22,7 @@ _AT_ONCE = 256  # windows, which then stay in the processor's cache
 
 
 def spectra(windows: np.ndarray) -> np.ndarray:
-    """A linear map from (n, WINDOW) samples to (n, 257) complex amplitudes."""
+    """Maps (n, WINDOW) samples linearly to (n, 257) complex amplitudes."""
     windows = windows - windows.mean(1, np.float64, keepdims=True)
     windows[:, 1:] -= _PREEMPHASIS * windows[:, :-1]  # the taper is zero on the first sample
     return np.fft.rfft(windows * _TAPER, _FFT)
@@ -30,14 +30,14 @@ def spectra(windows: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def triangles(bands: int) -> np.ndarray:
-    """(257, bands) weights, which are triangular on the mel scale."""
+    """Returns the (257, bands) filters, which are triangular on the mel scale."""
     mels = np.log1p(np.fft.rfftfreq(_FFT, 1 / RATE) / 700)
     edges, width = np.linspace(np.log1p(_LOWEST / 700), mels[-1], bands + 2, retstep=True)
     return np.maximum(0, 1 - np.abs(mels[:, None] - edges[1:-1]) / width)
 
 
 def filterbanks(clip: np.ndarray, bands: int) -> np.ndarray:
-    """(frames, STACKED * bands), each band standardised over the clip.
+    """Returns (frames, STACKED * bands) features, each band standardised over the clip.
 
     An odd last window counts in the statistics, and is then dropped.
     """

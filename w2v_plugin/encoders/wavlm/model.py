@@ -17,17 +17,15 @@ from torch import Tensor, nn
 from w2v_plugin.backends import kernels_for
 from w2v_plugin.backends.biases import GatedBias
 from w2v_plugin.backends.kernels import without_autocast
-from w2v_plugin.encoders.wav2vec2.model import Wav2Vec
-from w2v_plugin.encoders.wav2vec2.transformer import TransformerLayer
+from w2v_plugin.encoders.wav2vec2.model import TransformerLayer, Wav2Vec
 from w2v_plugin.encoders.wavlm.config import WavLmArchitecture
-from w2v_plugin.nn.attention import SelfAttention
-from w2v_plugin.nn.layers import Linear
+from w2v_plugin.nn.layers import Linear, SelfAttention
 from w2v_plugin.nn.layout import count_to
 from w2v_plugin.nn.regularisation import Regularisation
 
 
 def _bucket_starts(count: int, farthest: int) -> list[int]:
-    """The least distance of each bucket after the first, for one direction.
+    """Returns the least distance of each bucket after the first, for one direction.
 
     Half of the buckets hold one distance, and the rest widen geometrically. The published code
     rounds a logarithm in fp32; a device's `log` may differ, so the host does it once.
@@ -40,7 +38,9 @@ def _bucket_starts(count: int, farthest: int) -> list[int]:
     return [*range(1, exact), *far.tolist()]
 
 
-class Distances(nn.Module):
+class RelativePositionBias(nn.Module):
+    """A learnt value for each head and each bucket of distances."""
+
     def __init__(self, architecture: WavLmArchitecture) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(architecture.buckets, architecture.heads))
@@ -48,7 +48,7 @@ class Distances(nn.Module):
         self.starts = _bucket_starts(self.count, architecture.farthest)
 
     def forward(self, slot: Tensor) -> Tensor:
-        """(H, 2T - 1) values, for keys from T - 1 frames before a query to as many after it."""
+        """Returns (H, 2T - 1) values, for keys from T - 1 frames before a query to T - 1 after."""
         frames = slot.shape[1]
         offset = count_to(2 * frames - 1, slot) - (frames - 1)
         bucket, distance = offset.clamp(0, 1) * self.count, offset.abs()
@@ -65,7 +65,7 @@ class GatedAttention(SelfAttention):
         self.gru_rel_pos_linear = Linear(dim // heads, 8)
 
     def bias(self, x: Tensor, query: Tensor, *shared: Tensor) -> GatedBias:
-        """The gate is a function of the layer's input, not of its queries."""
+        """Gates the shared bias by a function of the layer's input, not of its queries."""
         parts = self.gru_rel_pos_linear(x.unflatten(2, (self.heads, -1))).float()
         update, reset = F.sigmoid(parts.unflatten(3, (2, 4)).sum(-1)).chunk(2, -1)
         gate = update * (reset * self.gru_rel_pos_const[..., 0] - 1) + 2
@@ -84,7 +84,7 @@ class WavLm(Wav2Vec):
 
     def __init__(self, architecture: WavLmArchitecture, regularisation: Regularisation) -> None:
         super().__init__(architecture, regularisation)
-        self.rel_attn_embed = Distances(architecture)
+        self.rel_attn_embed = RelativePositionBias(architecture)
 
     def embed(self, features: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Any, ...]:
         x, layout = super().embed(features, starts, lengths)

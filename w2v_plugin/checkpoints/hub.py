@@ -1,4 +1,4 @@
-"""A transformers model's files by name, from a disk or from the hub.
+"""A transformers model's files by name, from the Hugging Face hub or from a folder.
 
 Files are fetched one by one as the reader asks for them, so an unsupported model is refused after
 its config.json, and only one kind of weights is ever downloaded.
@@ -23,6 +23,12 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LANGUAGE_MODEL = "language_model"  # the folder in which transformers saves one beside a model
+
+VOCABULARIES = "vocab.json"  # an alphabet for each language, by its code
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@\S+)?", re.ASCII)
+TRANSFORMERS_SUFFIXES = (".safetensors", ".bin", ".json")
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", *TRANSFORMERS_SUFFIXES)
 _TIMEOUT_SECONDS = 10
 _BUSY = (429, *range(500, 600))
 _WAITS = (1, 2, 4, 8, 8)  # seconds before each retry, as in huggingface_hub's `http_backoff`
@@ -31,53 +37,52 @@ _PATIENCE_IF_CACHED = 5
 
 
 @dataclass(frozen=True)
-class Folder:
+class ModelFolder:
+    """The files of one model, wherever they are."""
+
     fetch: Callable[[str], Path | None]
     language_model: list[str]  # the names of the files in that folder
 
     def __call__(self, name: str) -> Path | None:
-        """The file's local path, or None if it is absent."""
+        """Returns the file's local path, or None if it is absent."""
         return self.fetch(name)
 
+    def json(self, name: str) -> dict[str, Any]:
+        """Returns the object in a JSON file, which is empty if the file is absent."""
+        path, mend = self(name), "Mend it or fetch it again."
+        try:
+            values = json.loads(path.read_bytes()) if path else {}
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}: not valid JSON ({error}). {mend}") from None
+        if not isinstance(values, dict):
+            raise InputError(f"{path}: not a JSON object. {mend}")
+        return values
 
-def local_folder(path: Path) -> Folder:
+
+def adapter_file(language: str, suffix: str = "safetensors") -> str:
+    return f"adapter.{language}.{suffix}"
+
+
+def local_folder(path: Path) -> ModelFolder:
     inside = sorted(file.name for file in path.glob(f"{LANGUAGE_MODEL}/*"))
-    return Folder(lambda name: path / name if (path / name).is_file() else None, inside)
+    return ModelFolder(lambda name: path / name if (path / name).is_file() else None, inside)
 
 
-def hub_folder(name: str) -> tuple[Folder, str | None]:
-    """The files of `owner/model` or `owner/model@revision`, and the commit that they are from."""
+def is_hub_name(source: str | Path) -> bool:
+    """Whether to look for the model on the hub. A mistyped path is not sent there."""
+    match = _HUB_NAME.fullmatch(str(source))
+    if match is None:
+        return False
+    name = Path(match[1])
+    return name.suffix not in _FILE_SUFFIXES and not name.parent.is_dir()
+
+
+def hub_folder(name: str) -> tuple[ModelFolder, str | None]:
+    """Returns the files of `owner/model` or `owner/model@revision`, and their commit."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import (
-        GatedRepoError,
-        HFValidationError,
-        RepositoryNotFoundError,
-        RevisionNotFoundError,
-    )
 
     repository, _, wanted = name.partition("@")
     revision = wanted or None
-
-    def explain(error: Exception) -> InputError:
-        if isinstance(error, GatedRepoError):
-            cause = "the model is gated. Accept its terms on the hub, then set HF_TOKEN"
-        elif isinstance(error, RevisionNotFoundError):
-            cause = f"the model has no branch, tag or commit {revision}. Check its page on the hub"
-        elif isinstance(error, RepositoryNotFoundError | HFValidationError):
-            cause = (
-                "there is no such folder here and no such model on the hub. Check the spelling, "
-                "or set HF_TOKEN if the model is private"
-            )
-        else:
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            if (response := _busy_response(error)) is not None:
-                reason = f"HTTP {response.status_code}: it is busy, or limits your requests"
-            cause = (
-                f"it is no folder here, and fetching it from the hub failed ({reason}). "
-                "Try again, or download the model elsewhere and give its folder"
-            )
-        return InputError(f"{name}: {cause}.")
-
     ask = partial(hub.model_info, repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     snapshot = None
     # The hub's client has changed its HTTP library, and with that its errors' base classes.
@@ -86,7 +91,7 @@ def hub_folder(name: str) -> tuple[Folder, str | None]:
         info = _retry(ask, name, _PATIENCE_IF_CACHED if snapshot else _PATIENCE)
     except Exception as error:
         if snapshot is None:
-            raise explain(error) from None
+            raise _hub_error(error, name) from None
         logger.info("%s: the hub is not available, so the cached copy is used", name)
         return local_folder(snapshot), snapshot.name  # the cache names it after the commit
     present = {file.rfilename for file in info.siblings or ()}
@@ -100,10 +105,34 @@ def hub_folder(name: str) -> tuple[Folder, str | None]:
         try:
             return Path(_retry(download, name, _PATIENCE))
         except Exception as error:
-            raise explain(error) from None
+            raise _hub_error(error, name) from None
 
     inside = sorted(Path(file).name for file in present if file.startswith(f"{LANGUAGE_MODEL}/"))
-    return Folder(fetch, inside), info.sha
+    return ModelFolder(fetch, inside), info.sha
+
+
+def _hub_error(error: Exception, name: str) -> InputError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        cause = "the model is gated. Accept its terms on the hub, then set HF_TOKEN"
+    elif isinstance(error, errors.RevisionNotFoundError):
+        revision = name.partition("@")[2] or None
+        cause = f"the model has no branch, tag or commit {revision}. Check its page on the hub"
+    elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        cause = (
+            "there is no such folder here and no such model on the hub. Check the spelling, "
+            "or set HF_TOKEN if the model is private"
+        )
+    else:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if (response := _busy_response(error)) is not None:
+            reason = f"HTTP {response.status_code}: it is busy, or limits your requests"
+        cause = (
+            f"it is no folder here, and fetching it from the hub failed ({reason}). "
+            "Try again, or download the model elsewhere and give its folder"
+        )
+    return InputError(f"{name}: {cause}.")
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
@@ -154,13 +183,3 @@ def _wait_asked_for(response: Any) -> int:
     found = re.fullmatch(r"\s*(\d+)\s*", response.headers.get("Retry-After", ""))
     found = found or re.search(r"r=0;\s*t=(\d+)", response.headers.get("RateLimit", ""))
     return int(found[1]) if found else 0
-
-
-def read_json(path: Path | None) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes()) if path else {}
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON ({error}). Mend it or fetch it again.") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: not a JSON object. Mend it or fetch it again.")
-    return values

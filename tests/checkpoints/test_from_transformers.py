@@ -13,8 +13,7 @@ from tests.checkpoints.builders import (
     write_transformers,
 )
 from tests.support import train
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.model import load_model
+from w2v_plugin.checkpoints.load import load_checkpoint, load_model
 from w2v_plugin.errors import InputError
 
 

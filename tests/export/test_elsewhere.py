@@ -21,8 +21,7 @@ from tests.checkpoints.builders import (
     write_pretrained,
 )
 from tests.environments import interpreter, needs_uv, uv
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.model import load_model
+from w2v_plugin.checkpoints.load import load_checkpoint, load_model
 from w2v_plugin.cli.main import main
 
 pytestmark = [pytest.mark.slow, needs_uv]

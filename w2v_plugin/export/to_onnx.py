@@ -15,15 +15,14 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v_plugin.checkpoints import to_transformers
-from w2v_plugin.checkpoints.checkpoint import Checkpoint
+from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.errors import InputError, how_to_install
+from w2v_plugin.export import to_transformers
 from w2v_plugin.text.vocabulary import Vocabulary
 
 # ONNX Runtime reports to Microsoft unless it finds this as it starts. Its own function to switch
@@ -43,7 +42,7 @@ def require_libraries() -> None:
 
 
 class _FromAudio(nn.Module):
-    """(1, samples) as decoded, to logits. Audio that is too short for a frame gets none."""
+    """Maps (1, samples), as decoded, to logits. Audio that is too short for a frame gets none."""
 
     def __init__(self, network: nn.Module, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -71,6 +70,7 @@ class _FromFeatures(nn.Module):
 
 
 def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, probe: Tensor) -> None:
+    """Traces the network on `probe`, and writes the graph and its alphabet."""
     from transformers import AutoModelForCTC
 
     takes_audio = checkpoint.architecture.has_extractor
@@ -97,11 +97,11 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, probe: T
         program.save(folder / MODEL, external_data=size > _LARGEST_FILE)
         if not takes_audio:  # the settings of the filterbanks
             shutil.move(Path(name, "preprocessor_config.json"), folder)
-    to_transformers.write_vocabulary(vocabulary, folder / "vocab.json")
+    to_transformers.write_json(folder / "vocab.json", to_transformers.numbered_tokens(vocabulary))
 
 
 def quantise(folder: Path) -> None:
-    """Only the products with weight matrices. The convolutions stay fp32."""
+    """Turns the products with weight matrices into int8. The convolutions stay fp32."""
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory(dir=folder) as name, _quiet():
@@ -120,7 +120,7 @@ def quantise(folder: Path) -> None:
 
 
 def run(folder: Path, checkpoint: Checkpoint, probes: list[Tensor]) -> Tensor:
-    """onnxruntime's logits (frames, symbols) for one after the other."""
+    """Returns onnxruntime's logits (frames, symbols) for one probe after the other."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(folder / MODEL, providers=["CPUExecutionProvider"])
@@ -130,15 +130,14 @@ def run(folder: Path, checkpoint: Checkpoint, probes: list[Tensor]) -> Tensor:
 
 
 def _input(checkpoint: Checkpoint, audio: Tensor) -> Tensor:
-    architecture: Any = checkpoint.architecture
-    if architecture.has_extractor:
+    if checkpoint.architecture.has_extractor:
         return audio[None]
-    return torch.from_numpy(architecture.features(audio.numpy()))[None]
+    return torch.from_numpy(checkpoint.architecture.features(audio.numpy()))[None]
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The tracer and the quantiser warn of much that the check afterwards settles."""
+    """Hides the warnings of the tracer and the quantiser, which the check afterwards settles."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

@@ -16,9 +16,8 @@ from tests.checkpoints.builders import (
     write_finetuned,
     write_pretrained,
 )
-from w2v_plugin.checkpoints import from_fairseq, load_checkpoint
-from w2v_plugin.checkpoints.load import read_architecture
-from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.checkpoints import build_network, from_fairseq
+from w2v_plugin.checkpoints.load import load_checkpoint, read_architecture
 from w2v_plugin.errors import InputError
 
 KINDS = ["base", "large"]
@@ -217,7 +216,7 @@ def test_another_encoder_under_ctc_is_refused(path):
 def test_loading_imports_neither_library(path):
     write_finetuned(path)
     script = (
-        "import sys; from w2v_plugin.checkpoints import load_checkpoint;"
+        "import sys; from w2v_plugin.checkpoints.load import load_checkpoint;"
         "print(len(load_checkpoint(sys.argv[1]).vocabulary),"
         " {'fairseq', 'omegaconf', 'transformers'} & set(sys.modules))"
     )

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import logging
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 from w2v_plugin import __version__
-from w2v_plugin.checkpoints.folders import hub_folder, local_folder
-from w2v_plugin.checkpoints.load import is_hub_name
-from w2v_plugin.checkpoints.native import HEADER
-from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.checkpoints.hub import hub_folder, is_hub_name, local_folder
+from w2v_plugin.checkpoints.load import read_own_file
+from w2v_plugin.checkpoints.pickles import fields
 from w2v_plugin.checkpoints.record import corpora_of, error_rates, own_validations, updates_of
 from w2v_plugin.checkpoints.seen import describe_seen
 from w2v_plugin.errors import InputError
@@ -21,19 +19,23 @@ logger = logging.getLogger(__name__)
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>|#&!~$]")
-_UNKNOWN = "not recorded"
+_USE = """```python
+from transformers import pipeline
+
+print(pipeline("automatic-speech-recognition", model="THIS_FOLDER")("speech.wav")["text"])
+```
+"""
 
 
 def write_card(source: str | Path, folder: Path) -> None:
-    """A run's own checkpoint has the facts. Any other model counts as its export's base."""
+    """Writes README.md from what our own file records. Any other model counts as the base."""
     from huggingface_hub import ModelCardData
 
-    path = Path(os.path.expanduser(source))
-    state = read_pickle(path) if path.is_file() else {}
-    extra = fields(state.get("extra_state")) if HEADER in state else {}
-    origin = extra.get("origin") or ({} if HEADER in state else {"source": str(source)})
+    state = read_own_file(source)
+    extra = fields(state.get("extra_state"))
+    origin = extra.get("origin") or ({} if state else {"source": str(source)})
     base, revision = origin.get("source"), origin.get("revision")
-    on_hub = bool(revision) or (HEADER not in state and is_hub_name(source))
+    on_hub = bool(revision) or (not state and is_hub_name(source))
     # Any part of a local path, even the last, may name the user or their project.
     name = base and (base.partition("@")[0] if on_hub else "a local file or folder")
     licence = _licence(f"{name}@{revision}" if revision else base, on_hub) if base else {}
@@ -43,7 +45,7 @@ def write_card(source: str | Path, folder: Path) -> None:
     facts = {
         "Base model": f"{name}, at commit {revision}" if revision else name,
         "Its licence": licence.get("license_name") or licence.get("license"),
-        "Training data": "; ".join(map(_corpus, corpora_of(state) if extra else ())),
+        "Training data": "; ".join(map(_describe_corpus, corpora_of(state) if extra else ())),
         "Updates": updates_of(state) if "val_loss" in extra else None,
     }
     if averaged := extra.get("averaged"):
@@ -58,26 +60,18 @@ def write_card(source: str | Path, folder: Path) -> None:
     )
     lines = ["---", data.to_yaml(), "---", "", "# A CTC speech recogniser", ""]
     lines += [f"Exported by w2v_plugin {__version__}.", "", "| | |", "|---|---|"]
-    lines += [f"| {key} | {_text(value or _UNKNOWN)} |" for key, value in facts.items()]
+    lines += [f"| {key} | {_escaped(value or 'not recorded')} |" for key, value in facts.items()]
     lines += ["", "## Scores", "", *_score_lines(scores, state), "", "## Use", "", _USE]
     (folder / "README.md").write_text("\n".join(lines), encoding="utf-8")
 
 
-_USE = """```python
-from transformers import pipeline
-
-print(pipeline("automatic-speech-recognition", model="THIS_FOLDER")("speech.wav")["text"])
-```
-"""
-
-
-def _text(value: object) -> str:
-    """As Markdown that shows it as it is."""
+def _escaped(value: object) -> str:
+    """Returns Markdown that shows the value as it is."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
 def _licence(base: str, on_hub: bool) -> dict[str, Any]:
-    """From the base model's own card, if that can be had."""
+    """Returns the licence in the base model's own card, if that can be had."""
     from huggingface_hub import metadata_load
     from yaml import YAMLError
 
@@ -89,7 +83,7 @@ def _licence(base: str, on_hub: bool) -> dict[str, Any]:
     return {key: found[key] for key in _LICENCE_KEYS if found.get(key)}
 
 
-def _corpus(corpus: dict[str, Any]) -> str:
+def _describe_corpus(corpus: dict[str, Any]) -> str:
     minutes = corpus["seconds"] / 60
     length = f"{minutes / 60:,.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
     return f"{corpus['clips']:,} clips, {length}"
@@ -105,5 +99,5 @@ def _score_lines(scores: dict[str, dict[str, float]], state: dict[str, Any]) -> 
     for split, rates in scores.items():
         figures = ", ".join(f"{rate} {value:.2f}%" for rate, value in rates.items())
         seen = describe_seen(own_validations(state)[split], state)
-        lines.append(f"- {_text(Path(split).name)}: {figures}; {seen}")
+        lines.append(f"- {_escaped(Path(split).name)}: {figures}; {seen}")
     return lines

@@ -11,8 +11,8 @@ import soundfile
 from tests.decode.models import Oracle, noise, write_audio
 from tests.encoders import models
 from tests.support import ROOT
-from w2v_plugin.checkpoints import to_onnx
 from w2v_plugin.cli.main import main
+from w2v_plugin.export import to_onnx
 
 onnxruntime = pytest.importorskip("onnxruntime")
 slow = pytest.mark.slow

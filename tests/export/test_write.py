@@ -13,9 +13,9 @@ from tests.checkpoints.builders import (
     write_pretrained,
     write_transformers,
 )
-from w2v_plugin.checkpoints import load_checkpoint, to_fairseq, to_transformers
-from w2v_plugin.checkpoints.model import load_model
+from w2v_plugin.checkpoints.load import load_checkpoint, load_model
 from w2v_plugin.cli.main import main
+from w2v_plugin.export import to_fairseq, to_transformers
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 

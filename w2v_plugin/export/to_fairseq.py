@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from w2v_plugin.checkpoints.checkpoint import MASK_EMBEDDING, Checkpoint
+from w2v_plugin.checkpoints import MASK_EMBEDDING, Checkpoint
+from w2v_plugin.checkpoints.from_fairseq import ACTIVATIONS, SIZE_KEYS
 from w2v_plugin.checkpoints.native import PREFIX, write_state
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
-_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_accurate", "relu": "relu"}
 _LABELS = {"letter": "ltr", "none": "phn", "silence": "phn"}
 _NEVER = -1e4  # the logit of a special symbol that the model lacks; finite in fp16
 
@@ -38,7 +38,7 @@ torch.save((logits, task.target_dictionary.symbols), exchange)
 
 
 def write(checkpoint: Checkpoint, vocabulary: Vocabulary, staging: Path, out: Path) -> None:
-    """Write into `staging` the files that will become `out` and its dictionary."""
+    """Writes into `staging` the files that will become `out` and its dictionary."""
     labels = _LABELS.get(vocabulary.post_process, "bpe")
     config = _config(checkpoint, vocabulary, labels, out)
     rows = _rows(vocabulary)
@@ -75,7 +75,7 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, staging: Path, out: Pa
 
 
 def run(path: Path, probe: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """Stock fairseq's logits (frames, symbols), in our order of symbols."""
+    """Returns stock fairseq's logits (frames, symbols), in our order of symbols."""
     exchange = path.with_name("probe.tensors")
     torch.save(probe, exchange)
     command = [sys.executable, "-c", _CHECK, str(path.absolute()), exchange.name]
@@ -102,7 +102,7 @@ def run(path: Path, probe: Tensor, vocabulary: Vocabulary) -> Tensor:
 
 
 def _rows(vocabulary: Vocabulary) -> dict[str, int | None]:
-    """fairseq's symbols in order, each with our row. Its blank is <s>, which trades with ours."""
+    """Maps fairseq's symbols, in order, to our rows. Its blank is <s>, which trades with ours."""
     blank = vocabulary.symbols[vocabulary.blank]
     swap = {"<s>": blank, blank: "<s>"}
     ours = {swap.get(symbol, symbol): row for row, symbol in enumerate(vocabulary.symbols)}
@@ -110,37 +110,31 @@ def _rows(vocabulary: Vocabulary) -> dict[str, int | None]:
 
 
 def encoder_config(architecture: Architecture) -> dict[str, Any]:
-    """The sizes, under the keys of fairseq's `Wav2Vec2Config`."""
+    """Returns the sizes, under the keys of fairseq's `Wav2Vec2Config`."""
     return {
         "_name": "wav2vec2",
         "conv_feature_layers": str(list(architecture.conv_layers)),
         "extractor_mode": "layer_norm" if architecture.extractor_norm == "layer" else "default",
         "conv_bias": architecture.conv_bias,
-        "encoder_embed_dim": architecture.dim,
-        "encoder_ffn_embed_dim": architecture.ffn_dim,
-        "encoder_layers": architecture.layers,
-        "encoder_attention_heads": architecture.heads,
         "layer_norm_first": architecture.pre_norm,
-        "conv_pos": architecture.pos_kernel,
-        "conv_pos_groups": architecture.pos_groups,
+        **{key: getattr(architecture, ours) for ours, key in SIZE_KEYS.items()},
     }
 
 
 def _config(
     checkpoint: Checkpoint, vocabulary: Vocabulary, labels: str, out: Path
 ) -> dict[str, Any]:
+    """Returns the file's `cfg`. Refuses a network that stock fairseq cannot build."""
     architecture = checkpoint.architecture
     if type(architecture) is not Architecture:
         title = FAMILIES[architecture.family].title
         raise InputError(f"{out}: stock fairseq has no {title}. Use --to transformers.")
+    square = architecture.feature_dim == architecture.dim
     for lacking, what in (
         (not architecture.feature_norm, "no norm after the extractor"),
-        (
-            architecture.project and architecture.feature_dim == architecture.dim,
-            "a projection between equal widths",
-        ),
+        (architecture.project and square, "a projection between equal widths"),
         (architecture.norm_eps != 1e-5, f"a layer norm epsilon of {architecture.norm_eps}"),
-        (architecture.activation not in _ACTIVATIONS, f"{architecture.activation} activations"),
+        (architecture.activation not in ACTIVATIONS, f"{architecture.activation} activations"),
     ):
         if lacking:
             raise InputError(
@@ -150,11 +144,8 @@ def _config(
     # Stock defaults refer to other sections, such as ${common.tpu}, so those keys are all given.
     shared = {"data": ".", "normalize": checkpoint.normalize}
     task = {**shared, "sample_rate": checkpoint.sample_rate, "tpu": False}
-    encoder = {
-        **encoder_config(architecture),
-        "activation_fn": _ACTIVATIONS[architecture.activation],
-        "feature_grad_mult": 0.0,
-    }
+    encoder = encoder_config(architecture)
+    encoder.update(activation_fn=ACTIVATIONS[architecture.activation], feature_grad_mult=0.0)
     return {
         "task": {"_name": "audio_finetuning", "labels": labels, **task},
         "criterion": {

@@ -37,7 +37,7 @@ def write_pretrained(path: Path, source: str | Architecture) -> Architecture:
     """The encoder of `source`, or a random one of those sizes."""
     import torch
 
-    from w2v_plugin.checkpoints import load_checkpoint
+    from w2v_plugin.checkpoints.load import load_checkpoint
     from w2v_plugin.encoders.network import CtcNetwork
     from w2v_plugin.plugin import stock
 

@@ -126,7 +126,7 @@ def prepare_data(source: Path | None, out: Path) -> Path:
 
 def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> Scores | None:
     """Transcribes the validation clips. Returns None for a model that writes no text."""
-    from w2v_plugin.checkpoints import load_checkpoint
+    from w2v_plugin.checkpoints.load import load_checkpoint
     from w2v_plugin.checkpoints.seen import training_labels
     from w2v_plugin.corpus.split import load_held_out
     from w2v_plugin.decode.evaluation import evaluate

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from w2v_plugin import load_model
-from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import make_header, write_state
 from w2v_plugin.cli.main import main
 from w2v_plugin.encoders.network import CtcNetwork

@@ -10,8 +10,8 @@ import torch
 from w2v_plugin.backends import open_backend
 from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.checkpoints import build_network
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.nn.layout import Layout
 
 _ROWS = 2

@@ -15,7 +15,7 @@ from tests.decode.models import TOKENS, write_audio
 from tests.decode.ngrams import write_arpa
 from tests.support import train, write_corpus
 from w2v_plugin import Recognizer, load_model
-from w2v_plugin.checkpoints import load_checkpoint
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.search.greedy import collapse
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.text.vocabulary import Speller, choose_post_process

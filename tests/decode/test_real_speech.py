@@ -13,7 +13,7 @@ import torch
 from w2v_plugin import Recognizer
 from w2v_plugin.backends.cpu import Cpu
 from w2v_plugin.decode import replicas
-from w2v_plugin.nn import attention
+from w2v_plugin.nn import layers
 from w2v_plugin.nn.layers import Linear
 
 pytestmark = pytest.mark.slow
@@ -151,7 +151,7 @@ def test_the_check_passes_bf16_unless_it_rounds_the_keys_away(monkeypatch, centr
     monkeypatch.setattr(replicas, "_HOST_CHECK_FRAMES", 0)
     monkeypatch.setattr(replicas, "_CHECK_RATIO", 1)
     if not centred:
-        monkeypatch.setattr(attention._Keys, "forward", lambda k, x, _: Linear.forward(k, x))
+        monkeypatch.setattr(layers._Keys, "forward", lambda k, x, _: Linear.forward(k, x))
     speech, choices = np.concatenate([say(text) for text in SENTENCES]), []
     for shift in range(0, 320, 64):  # within one frame
         recognizer = Recognizer.load(MODEL, device="cpu")

@@ -10,8 +10,8 @@ from w2v_plugin.backends import backend_of
 from w2v_plugin.backends.kernel_checks import largest_error
 from w2v_plugin.batching.batch import collate_audio, collate_targets
 from w2v_plugin.batching.packing import Shape
-from w2v_plugin.checkpoints import load_checkpoint
-from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.checkpoints import build_network
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.train.step import clip_losses
 

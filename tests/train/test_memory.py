@@ -12,7 +12,7 @@ from tests.support import ROOT
 from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
-from w2v_plugin.checkpoints.published import PUBLISHED
+from w2v_plugin.checkpoints.from_fairseq import PUBLISHED
 from w2v_plugin.encoders.mms.config import MmsArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.omnilingual.config import OmnilingualArchitecture

@@ -21,7 +21,7 @@ from w2v_plugin.batching.augmentation import Take
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.ctc.packed import PackedTargets
-from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.nn.layout import PackedAudio
 
 Key = tuple[str, int, float]  # a split of the data folder, a clip's index in it, and its speed
@@ -89,7 +89,7 @@ class Uncached(NamedTuple):
 
 
 def collate_audio(
-    rows: Sequence[Sequence[np.ndarray]], shape: Shape, encoder: EncoderSpec, normalize: bool
+    rows: Sequence[Sequence[np.ndarray]], shape: Shape, encoder: BaseArchitecture, normalize: bool
 ) -> PackedAudio:
     """Lays out the clips of each row: as samples, or as features for an encoder without extractor.
 
@@ -141,7 +141,7 @@ def collate_targets(
 
 
 def lay_out(
-    rows: Sequence[Sequence[int]], shape: Shape, encoder: EncoderSpec
+    rows: Sequence[Sequence[int]], shape: Shape, encoder: BaseArchitecture
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the (rows, slots) first frames and lengths of clips with these numbers of frames."""
     starts, lengths = np.zeros((2, shape.rows, shape.slots), np.int64)

@@ -38,7 +38,7 @@ from w2v_plugin.corpus.selection import (
     select_for_training,
 )
 from w2v_plugin.corpus.split import AnySplit, source_of
-from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.host import load_ahead
 from w2v_plugin.nn.layout import PackedAudio
 
@@ -51,7 +51,7 @@ _LONE_MULTIPLE = 256  # of frames, to which a GPU pads an uncached clip: cuDNN t
 class Batching:
     """How to cut a split up. The limits are for one device."""
 
-    encoder: EncoderSpec
+    encoder: BaseArchitecture
     normalize: bool
     max_tokens: int | None
     max_clips: int | None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from w2v_plugin.batching.packing import Packing, Shape, pack
-from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.encoders.architecture import BaseArchitecture
 
 _SAMPLE = 800  # clips
 _ALIGN = 8  # frames and labels; matrix units work in tiles
@@ -47,7 +47,7 @@ def plan_shapes(
     frames: np.ndarray,
     labels: np.ndarray,
     budget: int,
-    encoder: EncoderSpec,
+    encoder: BaseArchitecture,
     max_shapes: int = 1,
     max_clips: int | None = None,
     hardware: Hardware | None = None,
@@ -75,7 +75,7 @@ def plan_shapes(
 def plan_lone_shapes(
     frames: np.ndarray,
     labels: np.ndarray,
-    encoder: EncoderSpec,
+    encoder: BaseArchitecture,
     max_shapes: int,
     hardware: Hardware,
 ) -> list[Shape]:
@@ -107,7 +107,7 @@ def plan_lone_shapes(
 @dataclass(frozen=True)
 class _Limits:
     budget: int  # frames a batch
-    encoder: EncoderSpec
+    encoder: BaseArchitecture
     max_clips: int | None
     hardware: Hardware
 
@@ -148,7 +148,7 @@ def _outliers(frames: np.ndarray, limits: _Limits) -> np.ndarray:
     return frames > lengths[costs.argmin() if len(costs) else -1]
 
 
-def outlier_cost(frames: np.ndarray, encoder: EncoderSpec) -> tuple[np.ndarray, float]:
+def outlier_cost(frames: np.ndarray, encoder: BaseArchitecture) -> tuple[np.ndarray, float]:
     """Returns a mask of the outliers, and the factor on the work if all rows have their width."""
     long = _outliers(frames, _Limits(0, encoder, None, Hardware()))
     widths = np.array([frames.max(), frames[~long].max()], float) + encoder.gap

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from w2v_plugin.checkpoints.checkpoint import Checkpoint, checked_weights
-from w2v_plugin.checkpoints.languages import check_code
+from w2v_plugin.checkpoints import Checkpoint, check_code, checked_weights
 from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.families import FAMILIES

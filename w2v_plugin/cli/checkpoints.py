@@ -62,7 +62,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_export(args: argparse.Namespace) -> int:
-    from w2v_plugin.checkpoints.export import export
+    from w2v_plugin.export.write import export
 
     options = args.blank, args.language, args.int8, args.overwrite
     path, difference = export(args.model, args.out, args.to, *options)

@@ -163,7 +163,7 @@ def _recipe(sizes: BaseArchitecture, hours: float, given: dict[str, str]) -> str
 
 def _architecture(model: str, save_dir: Path, suffix: str) -> BaseArchitecture:
     """A run that resumes may no longer have its first model."""
-    from w2v_plugin.checkpoints import load_checkpoint
+    from w2v_plugin.checkpoints.load import load_checkpoint
     from w2v_plugin.checkpoints.native import HEADER, parse_header
     from w2v_plugin.train.save_dir import SaveDir, read_whole
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from w2v_plugin.corpus.report import EXAMPLES, listed
 from w2v_plugin.corpus.split import AnySplit, JoinedSplits, Split, parts_of
-from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
 
 MOST_LEFT_OUT = 0.25  # of a training split's speech, unless task.max_left_out says otherwise
@@ -73,7 +73,7 @@ def select_for_training(split: AnySplit, reasons: dict[Reason, np.ndarray]) -> S
 
 
 def select_for_scoring(
-    split: ScoredSplit, encoder: EncoderSpec, fitting_samples: int | None
+    split: ScoredSplit, encoder: BaseArchitecture, fitting_samples: int | None
 ) -> Selection:
     """Selects what gives each clip's text, and beside a clip's parts the whole, for its loss."""
     reasons = left_out(split, encoder, None, None)
@@ -98,7 +98,7 @@ def _mask_without(reasons: Mapping[Reason, np.ndarray], size: int) -> np.ndarray
 
 def left_out(
     split: AnySplit,
-    encoder: EncoderSpec,
+    encoder: BaseArchitecture,
     min_samples: int | None,
     max_samples: int | None,
     samples: np.ndarray | None = None,

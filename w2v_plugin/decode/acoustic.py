@@ -19,8 +19,7 @@ from w2v_plugin.backends.kernel_checks import first_line
 from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import round_up
-from w2v_plugin.checkpoints import Checkpoint
-from w2v_plugin.checkpoints.network import build_network
+from w2v_plugin.checkpoints import Checkpoint, build_network
 from w2v_plugin.decode.replicas import BATCHES_A_DEVICE, Replicas
 from w2v_plugin.decode.windows import (
     LONGEST_WHOLE,
@@ -32,7 +31,7 @@ from w2v_plugin.decode.windows import (
     is_muted,
     join,
 )
-from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import map_ahead
 from w2v_plugin.nn.layout import PackedAudio
@@ -236,7 +235,7 @@ class AcousticModel:
 
 
 def _read_pools(
-    sources: Iterable[Source], architecture: EncoderSpec, frames: int, devices: int = 1
+    sources: Iterable[Source], architecture: BaseArchitecture, frames: int, devices: int = 1
 ) -> Iterator[list[_Item]]:
     """Yields the windows and ends of all recordings in order, in pools of about so many frames.
 
@@ -268,7 +267,7 @@ def _prefetched(items: Iterator[T]) -> Iterator[T]:
         yield ready.pop()
 
 
-def _read_windows(source: Source, architecture: EncoderSpec) -> Iterator[_Item]:
+def _read_windows(source: Source, architecture: BaseArchitecture) -> Iterator[_Item]:
     samples = 0
     try:
         for window in cut(source(), architecture):

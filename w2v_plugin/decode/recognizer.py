@@ -15,8 +15,8 @@ import torch
 from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.audio.samples import convert
 from w2v_plugin.backends import Backend, open_backends
-from w2v_plugin.checkpoints import Checkpoint, load_checkpoint
-from w2v_plugin.checkpoints.checkpoint import normalizes, require_vocabulary
+from w2v_plugin.checkpoints import Checkpoint, normalizes, require_vocabulary
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
 from w2v_plugin.decode.alignment import align, typed_words
 from w2v_plugin.decode.transcript import Alignment, Transcript, UnspacedWord, Word

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.text.vocabulary import Vocabulary
 
 # In the layers' frames, of which published models have 50 a second.
@@ -46,7 +46,7 @@ class Window(NamedTuple):
     fresh: int  # samples that the window before did not hold
 
 
-def cut(blocks: Iterable[np.ndarray], architecture: EncoderSpec) -> Iterator[Window]:
+def cut(blocks: Iterable[np.ndarray], architecture: BaseArchitecture) -> Iterator[Window]:
     """Yields the audio whole if it can be, else its windows, which lie on one grid of frames.
 
     Windows meet at the edges of a long silence, and elsewhere they overlap.

@@ -24,7 +24,7 @@ from w2v_plugin.doctor import Finding, fallbacks
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.attention import SelfAttention
+from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.train.kernels import choose_attention
 

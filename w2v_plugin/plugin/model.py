@@ -12,12 +12,11 @@ from fairseq.models import BaseFairseqModel, register_model
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from w2v_plugin.checkpoints.network import build_network
-from w2v_plugin.encoders.network import CtcNetwork
+from w2v_plugin.checkpoints import build_network
+from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers, train_only
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
-from w2v_plugin.nn.transforms import checkpoint_layers, train_only
 from w2v_plugin.plugin.options import MODEL, TASK, ModelConfig, refuse_unsupported
 from w2v_plugin.plugin.resume import changes_of, origin_of
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask

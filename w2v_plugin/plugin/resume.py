@@ -15,8 +15,7 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from w2v_plugin.checkpoints import Checkpoint
-from w2v_plugin.checkpoints.changes import Changes
-from w2v_plugin.checkpoints.load import is_hub_name
+from w2v_plugin.checkpoints.load import Changes, is_hub_name
 from w2v_plugin.checkpoints.native import HEADER, parse_header, read_state
 from w2v_plugin.checkpoints.record import is_a_runs, updates_of
 from w2v_plugin.errors import InputError

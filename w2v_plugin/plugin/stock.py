@@ -14,8 +14,8 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from w2v_plugin.backends import Backend, backend_of
-from w2v_plugin.checkpoints.to_fairseq import encoder_config
 from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.export.to_fairseq import encoder_config
 from w2v_plugin.plugin.trainer import StaticTrainer
 
 

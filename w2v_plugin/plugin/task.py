@@ -17,8 +17,7 @@ from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.epochs import BadClips
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
-from w2v_plugin.checkpoints import Checkpoint
-from w2v_plugin.checkpoints.checkpoint import normalizes
+from w2v_plugin.checkpoints import Checkpoint, normalizes
 from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
 from w2v_plugin.corpus.duplicates import describe_shared_sound
 from w2v_plugin.corpus.folder_check import training_mistakes

@@ -141,7 +141,7 @@ def _find_model(source: Path) -> Path:
 def _folder_files(source: str) -> tuple[list[str], Callable[[str], Path | None]]:
     """Returns the names of the files in a folder, here or on the hub, and a way to get each."""
     # These import torch, which `w2v lm` and the commands' help do not wait for.
-    from w2v_plugin.checkpoints.folders import LANGUAGE_MODEL, hub_folder
+    from w2v_plugin.checkpoints.hub import LANGUAGE_MODEL, hub_folder
     from w2v_plugin.checkpoints.load import is_hub_name
 
     name = source.removesuffix(f"/{LANGUAGE_MODEL}")

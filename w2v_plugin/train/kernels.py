@@ -16,7 +16,7 @@ from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import MOST_SHAPES, Hardware
 from w2v_plugin.ctc.choice import check_ctc
 from w2v_plugin.ctc.packed import MOST_TRITON_LABELS
-from w2v_plugin.nn.attention import SelfAttention
+from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import OneDevice
 

@@ -20,9 +20,9 @@ from torch import Tensor
 from w2v_plugin.backends.base import Graphs, Program
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
-from w2v_plugin.nn.attention import SelfAttention
+from w2v_plugin.encoders.network import compile_regions, train_only, uncompile_regions
+from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.nn.transforms import compile_regions, train_only, uncompile_regions
 from w2v_plugin.train.gradients import (
     BucketedGradients,
     FlatGradients,

@@ -23,7 +23,7 @@ from w2v_plugin.corpus.split import Split
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.decode.scoring import Overlap, character_errors, edit_errors, word_errors
 from w2v_plugin.decode.windows import Emissions, correct, cut, is_muted, join
-from w2v_plugin.encoders.spec import EncoderSpec
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import printable
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.search.greedy import Search, collapse
@@ -41,7 +41,7 @@ _NOTHING = Emissions(np.empty(0, int), np.empty(0), None)
 
 def for_scoring(
     split: Split,
-    encoder: EncoderSpec,
+    encoder: BaseArchitecture,
     rank: int = 0,
     ranks: int = 1,
     gather: Callable[[Any], list[Any]] = lambda item: [item],

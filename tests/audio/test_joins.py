@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from tests.audio.test_whole_recordings import COVER, ID3V1, RATE, encoded, start_of, sweep
+from tests.audio.sounds import COVER, ID3V1, RATE, encoded, start_of, sweep
 from tests.data.folders import ffmpeg, needs_ffmpeg
 from w2v_plugin.audio.reading import decode_audio, read_header, stream_audio
 from w2v_plugin.corpus.header_cache import file_key

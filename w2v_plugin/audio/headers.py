@@ -1,8 +1,9 @@
 """Checks a file's header against its bytes, from a few small reads and without decoding.
 
-libsndfile believes a header, and gives no sign of the audio past its count. FFmpeg does the same
-for WAV, and takes 20 to 200 times as long to find where a file ends. So the few fields that state
-a length are read here, and one that is too low is mended in the bytes that libsndfile gets.
+libsndfile believes a header, and gives no sign of the audio past its count. FFmpeg finds a file's
+end only by reading all its packets, which takes 10 times as long for MP3, 20 for FLAC and 200 for
+WAV. So the fields that state a length are read here, and one that is too low is mended in the bytes
+that libsndfile gets.
 """
 
 from __future__ import annotations
@@ -234,6 +235,7 @@ def mended_mp3(source: Source, start: int) -> Source | None:
     """Returns the file with a table that counts all its frames, or None if they are not one run.
 
     libsndfile stops at the table's count, at a guess where there is none, and at a change of rate.
+    FFmpeg reads on, but gives a file without a table another length, which `hash_excerpt` hashes.
     """
     frame, place, stated, size = xing_table(source, start)
     if stated and size:

@@ -1,8 +1,9 @@
 """Splits files that were joined end to end, in one format or in several.
 
-libsndfile and FFmpeg mostly read the first alone, or turn the rest into noise. Their position does
-not show it: FFmpeg consumes all that follows FLAC, MP3 or a piped WAV. So a file is searched for
-the start of another, unless its header accounts for its size.
+libsndfile and FFmpeg mostly read the first alone, or turn the rest into noise. FFmpeg also loses a
+second FLAC of another rate, and refuses such an Ogg link. The bytes consumed do not show the loss,
+as FFmpeg consumes all that follows FLAC, MP3 or a piped WAV. So a file is searched for the start of
+another, unless its header accounts for its size.
 
 Most formats start with a signature. MP3, MP2, AAC, AC-3 and DTS are bare frames, which a container
 may hold too, so they are another file only after the first one's end.
@@ -97,7 +98,7 @@ def _first_size(source: Source) -> int | None:
         if not format:
             return None
         offset, format = (offset, format) if offset < _STRAY_BYTES else (0, "")
-        own, body = _BROADCASTS | {format} & _FRAMED, offset + 1
+        own, body = _BROADCASTS | ({format} & _FRAMED), offset + 1
         end = body if format in FRAMES else None
     if end is not None and end > body and source.size - end in (0, ID3V1_BYTES):
         return None

@@ -197,7 +197,7 @@ _ON_XLA = """
 import json, sys
 import torch_xla
 from w2v_plugin import Recognizer
-from w2v_plugin.backends.xla.backend import Xla
+from w2v_plugin.backends.xla import Xla
 
 model, device, *paths = sys.argv[1:]
 places, to_host = set(), Xla.to_host

@@ -131,9 +131,8 @@ def quick_gpu(graph=Graph):
     from w2v_plugin.ctc import packed, triton_loss
 
     def losses(scores, targets, blank, normalize):
-        return packed._LossWithGradient.apply(
-            scores.float().log_softmax(-1), blank, False, *targets
-        )
+        log_probs = scores.float().log_softmax(-1)
+        return packed._LossWithGradient.apply(log_probs, blank, False, *targets)
 
     pretend_gpu(graph=graph)
     triton_loss.triton_losses = losses

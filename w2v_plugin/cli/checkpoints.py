@@ -67,5 +67,7 @@ def run_export(args: argparse.Namespace) -> int:
     options = args.blank, args.language, args.int8, args.overwrite
     path, difference = export(args.model, args.out, args.to, *options)
     library = {"fairseq": "fairseq", "onnx": "onnxruntime"}.get(args.to, "transformers")
-    print(f"Wrote {path}. In {library} its logits are within {difference:.1e} of ours.")
+    # An export that differs by more is refused.
+    verdict = "That is normal for 8-bit weights." if args.int8 else "That is only rounding."
+    print(f"Wrote {path}. In {library} its logits are within {difference:.1e} of ours. {verdict}")
     return 0

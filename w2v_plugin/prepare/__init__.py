@@ -1,29 +1,34 @@
-"""What every source layout is read into."""
+"""Turns other people's corpora into fairseq's manifests, labels and dictionary.
+
+`pipeline` runs the steps: `layouts` finds the clips, `long_recordings` cuts them by alignment,
+`cleaning` cleans their texts, `segments` measures their audio, `splits` divides them, `output`
+writes them and `report` describes them. This module has what all the steps share: the `Clip`, and
+the options, each field of which is the flag of the same name.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+RATE = 16_000
+TIME_UNITS = ("s", "ms", "samples")
 
 # Start and end of a part of a recording. No end means the recording's.
 Span = tuple[float, float | None]
-
-TIME_UNITS = ("s", "ms", "samples")
-
-RATE = 16_000
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
-class TimeFormat:
+class TimeFormat(NamedTuple):
     """How the times in one file are to be read."""
 
     file: str
-    # "s", "ms" or "samples"; empty where neither the file nor the user says.
-    unit: str = "s"
-    # Times are rounded, so an end may pass the recording's by this many seconds.
-    slack: float = 0.05
+    unit: str = "s"  # one of TIME_UNITS, or "" where neither the file nor the user says
+    slack: float = 0.05  # times are rounded, so an end may pass the recording's by these seconds
 
 
 class Embedded(NamedTuple):
@@ -37,39 +42,32 @@ class Embedded(NamedTuple):
 class NamedChannel(NamedTuple):
     """A channel as a source names it, before the recording's channels are known."""
 
-    # The cell, field or tier's name, as --channel can refer to it.
-    name: str
-    # The part of it that may be a number or a side; empty if it names no channel.
-    label: str
-    # The number of the first channel, if the format fixes it.
-    first: int | None = 1
-    # The clips of a group count their channels alike.
-    group: str = ""
+    name: str  # the cell, field or tier's name, as --channel can refer to it
+    label: str  # the part of it that may be a number or a side; empty if it names no channel
+    first: int | None = 1  # the number of the first channel, if the format fixes it
+    group: str = ""  # the clips of a group count their channels alike
 
 
 @dataclass(slots=True)
 class Clip:
+    """A recording, or a part of one, and its text. Every layout is read into these."""
+
     audio: str
     text: str
-    where: str
+    where: str  # the file and line, for messages
     speaker: str = ""
     split: str = ""
-    # Names the source, where there are several.
-    corpus: str = ""
-    # In the unit of `timing` until the audio is measured, and in seconds from then on.
-    span: Span | None = None
+    corpus: str = ""  # names the source, where there are several
+    span: Span | None = None  # in the unit of `timing` until measured, and then in seconds
     timing: TimeFormat | None = None
     embedded: Embedded | None = None
-    # Why a filter leaves the clip out, if one does.
-    excluded: str = ""
-    # Whether --replace and --replace-regex have been applied to the text.
-    replaced: bool = False
+    excluded: str = ""  # why a filter leaves the clip out, if one does
+    replaced: bool = False  # whether --replace and --replace-regex have been applied to the text
     samples: int = 0
     rate: int = 0
     named_channel: NamedChannel | None = None
-    # The one to cut from, counted from 0, of the recording's `channels`. None means their mix.
-    channel: int | None = None
-    channels: int = 0
+    channel: int | None = None  # the one to cut from, counted from 0; None for the mix
+    channels: int = 0  # how many the recording has
 
     @property
     def track(self) -> tuple[str, int]:
@@ -79,6 +77,9 @@ class Clip:
     @property
     def seconds(self) -> float:
         return self.samples / self.rate
+
+
+Splits = dict[str, list[Clip]]
 
 
 class Condition(NamedTuple):
@@ -110,8 +111,7 @@ class SourceOptions:
     audio_files: str | None = None
     text_files: str | None = None
     tier: tuple[str, ...] = ()
-    # A tier or speaker, and a pattern for its file.
-    recording: tuple[tuple[str, str], ...] = ()
+    recording: tuple[tuple[str, str], ...] = ()  # a tier or speaker, and a pattern for its file
     # A speaker, tier or channel's name, and its channel from 0, or None for the mix.
     channel: tuple[tuple[str, int | None], ...] = ()
     speaker_pattern: re.Pattern[str] | None = None
@@ -154,3 +154,11 @@ class Options:
     convert: bool = False
     skip_bad: bool = False
     overwrite: bool = False
+
+
+def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
+    """Returns the items of each key, in the order in which they come."""
+    groups: dict[Key, list[Item]] = {}
+    for key, item in pairs:
+        groups.setdefault(key, []).append(item)
+    return groups

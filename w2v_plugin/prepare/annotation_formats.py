@@ -1,4 +1,9 @@
-"""What annotation files hold, and which of it is the transcript."""
+"""Reads SubRip, WebVTT, TextGrid, ELAN and STM files into tiers of timed cues.
+
+The libraries for these name no line in an error. Besides, pysubs2 takes damaged times for text,
+praatio reads a file that is cut short without a word, and pympi-ling refuses sound files that lack
+an optional attribute.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,6 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.audio_index import is_named
 from w2v_plugin.prepare.cleaning import without_html
 
 # Names that say what a tier holds, and not who speaks.
@@ -35,8 +39,7 @@ class Cue:
     text: str
     line: int
     speaker: str = ""
-    # Words that were taken out of the text as markup.
-    removed: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)  # taken out of the text as markup
 
 
 @dataclass
@@ -44,13 +47,8 @@ class Tier:
     name: str
     cues: list[Cue] = field(default_factory=list)
     participant: str = ""
-    # ELAN's linguistic type.
-    kind: str = ""
-    # In an STM file, whose tiers are the channels of its recordings.
-    channel: str = ""
-
-    def is_named(self, pattern: str) -> bool:
-        return is_named(self.name, pattern)
+    kind: str = ""  # ELAN's linguistic type
+    channel: str = ""  # in an STM file, whose tiers are the channels of its recordings
 
     def speaker(self) -> str:
         if self.participant:
@@ -64,10 +62,39 @@ _STAMP = r"(?:(\d+):)?([0-5]?\d):([0-5]?\d)(?:[.,:](\d{1,3}))?"
 _TIMING = re.compile(rf"{_STAMP}\s*-{{1,2}}>\s*{_STAMP}(\s.*)?")
 _LIKE_TIMING = re.compile(r".*-->|\d+:\d+(:\d+)?[.,]\d{3}|\d\d:\d\d:[\d\W]*$")
 _NO_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)\b")
+_VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^>]*)>")
+# What WebVTT adds to HTML's tags: voices, classes, languages and times.
+_TAG = re.compile(r"</?[A-Za-z][^<>]*>|<\d[\d:.]*>")
+_SIGNS = re.compile(r"[♪♫♬]|>>+|^[-\s]*#(?!\d)|#\s*$", re.MULTILINE)
+# `ANA: `, `[Ana]: `, `>> ANA: ` and `Ana (on the radio): `.
+_LABEL = re.compile(
+    r"^[-\s>]*(?:\[([^\]\n]+)\]|([^\W\d][\w.,'’ -]{0,30}?))(?: ?[(\[][^)\]\n]*[)\]])?:(?:\s+|$)",
+    re.MULTILINE,
+)
+# Parentheses hold speech too, so only these count as sounds.
+_SOUND = re.compile(
+    r"^[-\s]*\([^()]*\)|\([^()]*\b(applau|chuckl|cheer|clears|cough|cries|crying|gasp|groan|grunt"
+    r"|inaudible|indistinct|laugh|music|scoff|scream|shout|sigh|sniff|sob|whisper)[^()]*\)",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def read_subtitles(text: str, path: Path) -> list[Cue]:
-    return _clean_captions(list(_subtitle_cues(text, path)))
+    """Reads SubRip or WebVTT, less what is not spoken: tags, sounds, names and repeated lines."""
+    from pysubs2 import SSAEvent
+
+    cues = list(_subtitle_cues(text, path))
+    for cue in cues:
+        voices = {without_html(name.strip()) for name in _VOICE.findall(cue.text)}
+        cue.speaker = " + ".join(sorted(voices))
+        # It knows the {\an8} codes and the escapes that SubRip files have from SubStation.
+        cue.text = SSAEvent(text=_TAG.sub("", without_html(cue.text))).plaintext
+    cues = _drop_repeated_lines(cues)
+    _take_speakers(cues)
+    for cue in cues:
+        cue.removed += (match[0].strip("-\n ") for match in _SOUND.finditer(cue.text))
+        cue.text = _SIGNS.sub(" ", _SOUND.sub(" ", cue.text))
+    return cues
 
 
 def _subtitle_cues(text: str, path: Path) -> Iterator[Cue]:
@@ -104,7 +131,7 @@ def _subtitle_cues(text: str, path: Path) -> Iterator[Cue]:
 
 
 def _is_lost_cue(lines: list[str], index: int, before: Cue) -> bool:
-    """Whether this block is a cue without its times, and not a second paragraph of `before`."""
+    """Returns whether this block is a cue without times, and no second paragraph of `before`."""
     if lines[index].isdecimal():
         return True
     if not lines[before.line]:  # an empty line after every line
@@ -126,45 +153,8 @@ def _stamp_seconds(hours: str | None, minutes: str, seconds: str, fraction: str 
     return 3600 * int(hours or 0) + 60 * int(minutes) + float(f"{seconds}.{fraction or 0}")
 
 
-_VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^>]*)>")
-# What WebVTT adds to HTML's tags: voices, classes, languages and times.
-_TAG = re.compile(r"</?[A-Za-z][^<>]*>|<\d[\d:.]*>")
-_SIGNS = re.compile(r"[♪♫♬]|>>+|^[-\s]*#(?!\d)|#\s*$", re.MULTILINE)
-# `ANA: `, `[Ana]: `, `>> ANA: ` and `Ana (on the radio): `.
-_LABEL = re.compile(
-    r"^[-\s>]*(?:\[([^\]\n]+)\]|([^\W\d][\w.,'’ -]{0,30}?))(?: ?[(\[][^)\]\n]*[)\]])?:(?:\s+|$)",
-    re.MULTILINE,
-)
-# Parentheses hold speech too, so only these count as sounds.
-_SOUND = re.compile(
-    r"^[-\s]*\([^()]*\)|\([^()]*\b(applau|chuckl|cheer|clears|cough|cries|crying|gasp|groan|grunt"
-    r"|inaudible|indistinct|laugh|music|scoff|scream|shout|sigh|sniff|sob|whisper)[^()]*\)",
-    re.IGNORECASE | re.MULTILINE,
-)
-
-
-def _clean_captions(cues: list[Cue]) -> list[Cue]:
-    for cue in cues:
-        voices = {without_html(name.strip()) for name in _VOICE.findall(cue.text)}
-        cue.speaker = " + ".join(sorted(voices))
-        cue.text = _without_styling(cue.text)
-    cues = _unroll(cues)
-    _take_labels(cues)
-    for cue in cues:
-        cue.removed += (match[0].strip("-\n ") for match in _SOUND.finditer(cue.text))
-        cue.text = _SIGNS.sub(" ", _SOUND.sub(" ", cue.text))
-    return cues
-
-
-def _without_styling(text: str) -> str:
-    from pysubs2 import SSAEvent
-
-    # It knows the {\an8} codes and the escapes that SubRip files have from SubStation.
-    return SSAEvent(text=_TAG.sub("", without_html(text))).plaintext
-
-
-def _unroll(cues: list[Cue]) -> list[Cue]:
-    """Automatic and live captions show each line again above the next one."""
+def _drop_repeated_lines(cues: list[Cue]) -> list[Cue]:
+    """Removes the lines that automatic and live captions show again above the next one."""
     lines = [[line.strip() for line in cue.text.splitlines() if line.strip()] for cue in cues]
     repeats = [
         next((n for n in range(len(own), 0, -1) if own[:n] == before[-n:]), 0)
@@ -180,7 +170,7 @@ def _unroll(cues: list[Cue]) -> list[Cue]:
     return [cue for cue, repeated in zip(cues, repeats, strict=True) if cue.text or not repeated]
 
 
-def _take_labels(cues: list[Cue]) -> None:
+def _take_speakers(cues: list[Cue]) -> None:
     """Takes speakers' names out of the text. One holds until the next, as subtitles have it."""
     names, speaker = _speaker_labels(cues), ""
     for cue in cues:
@@ -194,7 +184,7 @@ def _take_labels(cues: list[Cue]) -> None:
 
 
 def _speaker_labels(cues: list[Cue]) -> set[str]:
-    """Speech has colons too, so the words before one are a name only if the file shows it."""
+    """Returns the words before colons that the file shows to be names. Speech has colons too."""
     labels = Counter(m[2] for cue in cues for m in _LABEL.finditer(cue.text) if m[2])
     if labels.total() > max(2, 0.7 * len(cues)):  # as in a meeting's captions
         return set(labels)
@@ -219,6 +209,7 @@ _MEND_TEXTGRID = "Mend it, or save the file again from Praat as a text file."
 
 
 def read_textgrid(text: str, path: Path) -> list[Tier]:
+    """Reads the interval tiers of Praat's TextGrid, in its long or its short text form."""
     values = _TextGridTokens(text, path)
     if not values.take("text").startswith("ooTextFile") or values.take("text") != "TextGrid":
         raise values.error("this is not a TextGrid")
@@ -252,7 +243,7 @@ class _TextGridTokens:
         self.line = 1
 
     def take(self, kind: str | None) -> str:
-        """The next value, which must be of this kind. None stands for the end of the file."""
+        """Returns the next value, which must be of this kind. None stands for the file's end."""
         token = next(self._tokens, None)
         position = token.start() if token else len(self._text.rstrip())
         self.line += self._text.count("\n", self._position, position)
@@ -297,7 +288,7 @@ class Link(NamedTuple):
 
 
 def read_elan(path: Path) -> tuple[list[Tier], list[Link]]:
-    """The tiers, with times on the annotations' own clock, and the linked media files."""
+    """Reads an EAF file's tiers, with times on the annotations' own clock, and its linked media."""
     root = _parse_xml(path)
 
     def error(element: Element, cause: str) -> InputError:
@@ -311,15 +302,15 @@ def read_elan(path: Path) -> tuple[list[Tier], list[Link]]:
 
     if root.tag != "ANNOTATION_DOCUMENT":
         raise error(root, "this is not an ELAN file")
-    links = [
-        Link(
-            _url_path(one.get("RELATIVE_MEDIA_URL") or one.get("MEDIA_URL", "")),
-            milliseconds(one, "TIME_ORIGIN", 0) / 1000,
-            _is_video(one),
-            _url_path(one.get("EXTRACTED_FROM", "")),
-        )
-        for one in root.iterfind("HEADER/MEDIA_DESCRIPTOR")
-    ]
+    links = []
+    for one in root.iterfind("HEADER/MEDIA_DESCRIPTOR"):
+        url, kind = one.get("MEDIA_URL", ""), one.get("MIME_TYPE", "")
+        urls = one.get("RELATIVE_MEDIA_URL") or url, one.get("EXTRACTED_FROM", "")
+        file, original = (unquote(x).replace("\\", "/") for x in urls)
+        # The name decides where the MIME type says neither audio nor video.
+        is_film = url.lower().endswith(_VIDEO_SUFFIXES) and not kind.startswith("audio")
+        origin = milliseconds(one, "TIME_ORIGIN", 0) / 1000
+        links.append(Link(file, origin, kind.startswith("video") or is_film, original))
     slots = {
         slot.get("TIME_SLOT_ID"): milliseconds(slot, "TIME_VALUE", _UNALIGNED)
         for slot in root.iter("TIME_SLOT")
@@ -355,17 +346,6 @@ def read_elan(path: Path) -> tuple[list[Tier], list[Link]]:
     return tiers, [link for link in links if link.url]
 
 
-def _url_path(url: str) -> str:
-    return unquote(url).replace("\\", "/")
-
-
-def _is_video(descriptor: Element) -> bool:
-    """By its MIME type, or by its name where that says neither audio nor video."""
-    kind = descriptor.get("MIME_TYPE", "")
-    is_film = descriptor.get("MEDIA_URL", "").lower().endswith(_VIDEO_SUFFIXES)
-    return kind.startswith("video") or (is_film and not kind.startswith("audio"))
-
-
 def _in_order(annotations: list[Element]) -> list[Element]:
     following = {one.get("PREVIOUS_ANNOTATION"): one for one in annotations}
     ordered = []
@@ -388,10 +368,8 @@ def _parse_xml(path: Path) -> Element:
     try:
         parser.Parse(path.read_bytes().lstrip(b" \r\n"), True)
     except (expat.ExpatError, ValueError, LookupError) as error:
-        cause = str(error).partition(": line")[0]
-        raise InputError(
-            f"{path}:{parser.CurrentLineNumber}: the XML is damaged ({cause}). {_MEND_ELAN}"
-        ) from None
+        line, cause = parser.CurrentLineNumber, str(error).partition(": line")[0]
+        raise InputError(f"{path}:{line}: the XML is damaged ({cause}). {_MEND_ELAN}") from None
     return builder.close()
 
 
@@ -406,7 +384,7 @@ _VARIANT = re.compile(r"(?<=\S)\(\d\)")
 
 
 def read_stm(text: str, path: Path) -> list[Tier]:
-    """A tier for each channel of each recording, named after the recording."""
+    """Reads NIST's segment time marks: a tier for each channel, named after its recording."""
     tiers: dict[tuple[str, str], Tier] = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith(";;"):
@@ -422,7 +400,7 @@ def read_stm(text: str, path: Path) -> list[Tier]:
 
 
 def are_versions(one: Sequence[Tier], other: Sequence[Tier]) -> bool:
-    """Whether two files' tiers of one recording cover mostly the same time on some channel.
+    """Returns whether two STM files cover mostly the same time on some channel of a recording.
 
     One speaker's few words may all fall within another's turns, so where the speakers differ, most
     of both tiers must be covered.

@@ -1,11 +1,14 @@
-"""Finds recordings by id or file name, at any depth of a tree that is indexed once."""
+"""Finds recordings by id or file name, at any depth of a tree of folders that is listed once.
+
+Names recur, as with a `1.wav` for each speaker. The recording whose split and folders are most like
+those of the file that names it is then the one, and a tie is the user's to break.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -17,39 +20,36 @@ from w2v_plugin.audio.files import is_audio
 from w2v_plugin.corpus.manifest import CONVERTED
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
+from w2v_plugin.prepare import grouped
 from w2v_plugin.prepare.report import option
 from w2v_plugin.prepare.splits import splits_of_folders
 
-Parts = tuple[str, ...]
+_Parts = tuple[str, ...]
 # Lower is better: another split, then fewer folders in common, then another file ending.
 _Distance = tuple[bool, int, int, bool]
 # VCTK and others record each utterance with several microphones.
 _CHANNEL = re.compile(r"[._-](mic|ch|channel)\d+$")
 _FEW = 8
-LOSSLESS = (".flac", ".wav")
-
 _SKIPPED_FOLDERS = ("__MACOSX", CONVERTED)
 
 
 class IndexedAudio(NamedTuple):
     path: str
-    folders: Parts
+    folders: _Parts
     split: str
 
 
 class Wanted(NamedTuple):
     """A recording as some file names it."""
 
-    # An id, a file name or a path.
-    name: str
-    # The absolute folder of the file that names it.
-    home: str
+    name: str  # an id, a file name or a path
+    home: str  # the absolute folder of the file that names it
     split: str
     where: str
 
 
 class AudioIndex:
-    def __init__(self, tree: Tree, root: Path, pattern: str | None) -> None:
+    def __init__(self, tree: FolderTree, root: Path, pattern: str | None) -> None:
         self.root = root
         self._top = os.path.abspath(root)
         self._tree, self._pattern = tree, pattern
@@ -67,37 +67,35 @@ class AudioIndex:
 
     @cached_property
     def _by_key(self) -> dict[str, list[IndexedAudio]]:
-        groups: dict[str, list[IndexedAudio]] = {}
-        for recording in self.recordings:
-            groups.setdefault(_key(recording.path), []).append(recording)
-        channels: dict[str, list[IndexedAudio]] = {}
-        for key, group in groups.items():
-            if match := _CHANNEL.search(key):
-                channels.setdefault(key[: match.start()], []).extend(group)
+        groups = grouped((_key(one.path), one) for one in self.recordings)
+        matches = filter(None, map(_CHANNEL.search, groups))
+        channels = grouped(
+            (m.string[: m.start()], one) for m in matches for one in groups[m.string]
+        )
         return channels | groups
 
     def knows(self, name: str) -> bool:
         return _key(name) in self._by_key
 
     def has(self, name: str) -> bool:
-        """Whether a recording has this very name, with no microphone's number after it."""
+        """Returns whether a recording has this very name, with no microphone's number after it."""
         return any(_key(one.path) == _key(name) for one in self._by_key.get(_key(name), ())[:1])
 
     def named_after(self, path: Path) -> list[IndexedAudio]:
-        """The recordings beside `path` whose names go on from its own, one format of each."""
+        """Returns the recordings beside `path` whose names go on from its own, in one format."""
         return list(self._by_start.get(_fold(os.path.abspath(path.with_suffix(""))), {}).values())
 
     @cached_property
     def _by_start(self) -> dict[str, dict[str, IndexedAudio]]:
         groups: dict[str, dict[str, IndexedAudio]] = {}
-        for one in sorted(self.recordings, key=lambda r: not r.path.lower().endswith(LOSSLESS)):
+        for one in sorted(self.recordings, key=lambda one: is_lossy(one.path)):
             folder, key = _fold(os.path.dirname(one.path)), _key(one.path)
             for joint in re.finditer(r"[ ._-]", key):
                 groups.setdefault(f"{folder}/{key[: joint.start()]}", {}).setdefault(key, one)
         return groups
 
     def speaker_of(self, recording: IndexedAudio) -> str:
-        """Corpora file `70_8_0.flac` under `70/8/`, and `BAC009S0002W0122.wav` under `S0002/`."""
+        """Returns the speaker's folder, as in `70/8/70_8_0.flac` or `S0002/BAC009S0002W01.wav`."""
         *folders, name = recording.path[len(self._top) :].split(os.sep)
         stem = name.rpartition(".")[0]
         for folder in folders:
@@ -108,43 +106,44 @@ class AudioIndex:
         return ""
 
     def find(self, wanted: Sequence[Wanted], beside: bool = False) -> list[IndexedAudio | None]:
-        """The recording that each name means. With `beside`, one in the same folder comes first.
+        """Returns each name's recording. With `beside`, one in the same folder comes first.
 
-        Where names recur, as with a `1.wav` for each speaker, the folders decide. A missing
-        recording is not replaced by a namesake that belongs to another entry or another folder.
+        A missing one is not replaced by a namesake that belongs to another entry or folder.
         """
         places = [(item.home, folder_of(item.name)) for item in wanted]
         nearest = [self._nearest(*pair, beside) for pair in zip(wanted, places, strict=True)]
-        bars: dict[object, tuple[bool, int, int]] = {}
-        claims: dict[str, _Distance] = {}
+        limits: dict[object, tuple[bool, int, int]] = {}  # the best distance from each folder
+        claims: dict[str, _Distance] = {}  # the best distance to each recording
         for item, place, (distance, group, contested) in zip(wanted, places, nearest, strict=True):
             if contested:
-                bars[place, item.split] = min(
-                    bars.get((place, item.split), distance[:3]), distance[:3]
-                )
+                origin = place, item.split
+                limits[origin] = min(limits.get(origin, distance[:3]), distance[:3])
             for recording in group:
                 claims[recording.path] = min(claims.get(recording.path, distance), distance)
 
         # Where folders' names carry over for some files, or the files' names say too little, a
         # recording in a folder of another name is someone else's.
-        kinship = [
-            _kinship(_parts("/".join(place)), group[0].folders) if group else None
+        matches = [
+            _folder_match(_parts("/".join(place)), group[0].folders) if group else None
             for place, (_, group, _) in zip(places, nearest, strict=True)
         ]
-        closest = max(filter(None, kinship), default=0)
+        closest = max(filter(None, matches), default=0)
 
         found: list[IndexedAudio | None] = []
-        for item, place, (distance, group, _), kin in zip(
-            wanted, places, nearest, kinship, strict=True
-        ):
+        rows = zip(wanted, places, nearest, matches, strict=True)
+        for item, place, (distance, group, _), match in rows:
             is_named = bool(group) and group[0].folders == _parts(self._top)  # by --audio-root
             says_little = beside and len(item.name) < 5 and not is_named
-            is_foreign = kin is not None and kin < max(closest, says_little)
-            if is_foreign or distance[:3] > bars.get((place, item.split), distance[:3]):
+            is_foreign = match is not None and match < max(closest, says_little)
+            if is_foreign or distance[:3] > limits.get((place, item.split), distance[:3]):
                 group = []
             group = [recording for recording in group if claims[recording.path][:3] >= distance[:3]]
             if len(group) > 1:
-                raise _ambiguity(item, [recording.path for recording in group])
+                paths = sorted((recording.path for recording in group), key=is_lossy)
+                raise InputError(
+                    f"{item.where}: {item.name!r} fits both {paths[0]} and {paths[1]}. "
+                    f"Remove or rename one{or_choose('--audio-files', *paths)}"
+                )
             found.append(group[0] if group else None)
         return found
 
@@ -158,14 +157,13 @@ class AudioIndex:
         if len(rivals) > _FEW:
             rivals = self._narrow(key, folders) or rivals
         if beside and (near := [rival for rival in rivals if rival.folders == folders]):
-            lossless = [rival for rival in near if rival.path.lower().endswith(LOSSLESS)]
+            lossless = [rival for rival in near if not is_lossy(rival.path)]
             rivals = (lossless or near)[:1] if len({_key(r.path) for r in near}) == 1 else near
         name = item.name.replace("\\", "/").rpartition("/")[2]
         groups: dict[_Distance, list[IndexedAudio]] = {}
         for rival in rivals:
-            other_split = bool(item.split and rival.split) and (
-                role_of(item.split) != role_of(rival.split)
-            )
+            has_splits = bool(item.split and rival.split)
+            other_split = has_splits and role_of(item.split) != role_of(rival.split)
             file = rival.path.rpartition(os.sep)[2]
             renamed = name not in (file, file.rpartition(".")[0])
             shared, ordered = _in_common(folders, rival.folders)
@@ -175,32 +173,24 @@ class AudioIndex:
         best = min(groups, default=(True, 0, 0, True))
         return best, groups.get(best, []), contested
 
-    def _narrow(self, key: str, folders: Parts) -> list[IndexedAudio]:
-        """The namesakes that share the rarest folder names, so that not all have to be compared."""
+    def _narrow(self, key: str, folders: _Parts) -> list[IndexedAudio]:
+        """Returns the namesakes that share the rarest folder names, to spare comparing all."""
+        namesakes = self._by_key[key]
         if key not in self._by_folder:
-            self._by_folder[key] = defaultdict(list)
-            for recording in self._by_key[key]:
-                for name in set(recording.folders):
-                    self._by_folder[key][name].append(recording)
-        total = len(self._by_key[key])
+            self._by_folder[key] = grouped((x, one) for one in namesakes for x in set(one.folders))
         groups = sorted((self._by_folder[key].get(name, []) for name in set(folders)), key=len)
-        telling = [group for group in groups if 0 < len(group) < total]
-        chosen = [group for group in telling if len(group) <= _FEW] or telling[:1]
+        rare = [group for group in groups if 0 < len(group) < len(namesakes)]
+        chosen = [group for group in rare if len(group) <= _FEW] or rare[:1]
         return list(dict.fromkeys(recording for group in chosen for recording in group))
-
-
-def _ambiguity(item: Wanted, paths: list[str]) -> InputError:
-    first, *others = sorted(paths, key=lambda path: not path.lower().endswith(LOSSLESS))
-    choice = choosing("--audio-files", first, others)
-    return InputError(
-        f"{item.where}: {item.name!r} fits both {first} and {others[0]}. Remove or rename one"
-        + (f", or choose: {choice}" if choice else ".")
-    )
 
 
 def _key(name: str) -> str:
     name = name.replace("\\", "/").rpartition("/")[2]
     return _fold(name.rpartition(".")[0] if is_audio(name) else name)
+
+
+def home_of(path: Path) -> str:
+    return os.path.dirname(os.path.abspath(path))
 
 
 def folder_of(name: str) -> str:
@@ -212,45 +202,38 @@ def _fold(name: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _parts(folder: str) -> Parts:
+def _parts(folder: str) -> _Parts:
     return tuple(part for part in _fold(folder).split("/") if part not in ("", ".", ".."))
 
 
 @lru_cache(maxsize=4096)
-def _in_common(one: Parts, other: Parts) -> tuple[int, int]:
-    """How many folders two paths share: anywhere, and in order at their starts and ends."""
-    head = _same_start(one, other)
+def _in_common(one: _Parts, other: _Parts) -> tuple[int, int]:
+    """Counts the folders that two paths share: anywhere, and in order at their starts and ends."""
+    head = len(os.path.commonprefix([one, other]))
     one, other = one[head:], other[head:]
-    tail = _same_start(one[::-1], other[::-1])
+    tail = len(os.path.commonprefix([one[::-1], other[::-1]]))
     return head + len(set(one) & set(other)), head + tail
 
 
 @lru_cache(maxsize=4096)
-def _kinship(one: Parts, other: Parts) -> int | None:
-    """2 if two trees' folders have one name, 1 if some above do, 0 if none; None if one is flat."""
-    head = _same_start(one, other)
+def _folder_match(one: _Parts, other: _Parts) -> int | None:
+    """Returns 2 if the last folders match, 1 if others do, else 0; None if a tree is flat."""
+    head = len(os.path.commonprefix([one, other]))
     mine, theirs = ([name for name in p[head + 1 :] if not role_of(name)] for p in (one, other))
     if not mine or not theirs:
         return None
     return 2 if mine[-1] in other[head:] else int(not set(mine).isdisjoint(other[head:]))
 
 
-def _same_start(one: Parts, other: Parts) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
-
-
 @dataclass
 class Folder:
     path: Path
     files: list[str]
-    # Emptying this list keeps the walk out of the folders below.
-    folders: list[str]
-    # Named by this folder or one above it.
-    split: str
+    folders: list[str]  # emptying this list keeps the walk out of the folders below
+    split: str  # named by this folder or one above it
 
 
-class Tree:
+class FolderTree:
     def __init__(self) -> None:
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
 
@@ -268,9 +251,7 @@ class Tree:
             folder = Folder(path, files, list(folders), split)
             yield folder
             splits = splits_of_folders(folder.folders)
-            waiting += [
-                (path / name, split or splits.get(name, "")) for name in folder.folders[::-1]
-            ]
+            waiting += [(path / x, split or splits.get(x, "")) for x in reversed(folder.folders)]
 
     def _list(self, path: str) -> tuple[list[str], list[str]]:
         if path not in self._listings:
@@ -298,15 +279,17 @@ def is_named(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name.casefold(), pattern.casefold())
 
 
-def choosing(flag: str, wanted: str | Path, others: Sequence[str | Path]) -> str:
-    """The option that takes files like `wanted` and none of the others; "" if none does."""
+def or_choose(flag: str, wanted: str | Path, *others: str | Path) -> str:
+    """Ends a message with the option that takes files like `wanted` and no others, if one does."""
     *folders, name = (part.replace("[", "[[]") for part in PurePath(wanted).parts)
     patterns = [
         *("*" + name[cut:] for cut in range(len(name) - 1, 0, -1) if name[cut] in "._-"),
         *(f"{folder}/*" for folder in folders if folder != "/"),
         name,
     ]
-    for pattern in patterns:
-        if not any(fits(other, pattern) for other in others):
-            return option(flag, pattern)
-    return ""
+    choices = (x for x in patterns if not any(fits(other, x) for other in others))
+    return next((f", or choose: {option(flag, pattern)}" for pattern in choices), ".")
+
+
+def is_lossy(path: str) -> bool:
+    return not path.lower().endswith((".flac", ".wav"))

@@ -1,4 +1,9 @@
-"""Cleans transcripts. It takes away only what is not spoken, whatever the script."""
+"""Cleans transcripts. It takes away only what is not spoken, whatever the script.
+
+That is HTML, a transcriber's marks for noises, punctuation, invisible characters and letter case.
+A transcript is not a web page, so no HTML parser is used. One would also take `<noise>` and the
+`<b and c>` of a formula for tags, and read `rock&reggae` as `rock®gae`.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +34,7 @@ _COLOUR_CODE = r"\x1b\[[\d;]*m"  # in text that was copied from a terminal
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}ー]"
 _LETTER = r"[\p{L}\p{M}]"
 _APOSTROPHES = str.maketrans(dict.fromkeys("’‘`´＇", "'"))
-# One --replace or --replace-regex.
-_Rule = tuple[str | re.Pattern[str], str]
+_Rule = tuple[str | re.Pattern[str], str]  # one --replace or --replace-regex
 
 _INLINE = (
     "a|abbr|acronym|b|bdi|bdo|big|blink|cite|code|data|del|dfn|em|font|i|ins|kbd|label|mark|nobr|q"
@@ -75,19 +79,19 @@ MARK = re.compile(
     re.IGNORECASE,
 )
 
-_MARK = "['’‘`´＇]"
-# Common in Italian, English, Dutch, Afrikaans and German. A corpus shows its others itself.
+_APOSTROPHE = "['’‘`´＇]"
+# Words that start or end with an apostrophe in Italian, English, Dutch, Afrikaans and German.
 _STARTS = "sto sta sti ste na nu tis twas Tis Twas em cause cos til bout n s t k ne nen"
 _ENDS = "po be mo fa va di da sta de ca ol nothin somethin goin doin comin talkin lookin gettin"
-_PAIR = regex.compile(rf"(?<!{_LETTER}){_MARK}{_LETTER}.*?{_MARK}(?!{_LETTER})")
+_PAIR = regex.compile(rf"(?<!{_LETTER}){_APOSTROPHE}{_LETTER}.*?{_APOSTROPHE}(?!{_LETTER})")
 _EDGE = regex.compile(
-    rf"(?<!{_LETTER}){_MARK}(?P<start>\p{{Ll}}{_LETTER}*)|(?<=(?P<end>{_LETTER}+)){_MARK}(?!{_LETTER})"
+    rf"(?<!{_LETTER}){_APOSTROPHE}(?P<start>\p{{Ll}}{_LETTER}*)|(?<=(?P<end>{_LETTER}+)){_APOSTROPHE}(?!{_LETTER})"
 )
-_OPEN = regex.compile(rf"{_MARK}(?:(?<!{_LETTER}.)|(?!{_LETTER}))")
+_OPEN = regex.compile(rf"{_APOSTROPHE}(?:(?<!{_LETTER}.)|(?!{_LETTER}))")
 
 
 def cleaner_for(texts: Sequence[str], options: TextOptions, findings: Findings) -> Cleaner:
-    """The texts as a whole show how their i and their apostrophes are meant."""
+    """Returns a cleaner that has learned from the texts how their i and apostrophes are meant."""
     texts = list(map(without_html, texts))
     turkish_i = options.turkish_i
     if turkish_i is None:
@@ -98,6 +102,8 @@ def cleaner_for(texts: Sequence[str], options: TextOptions, findings: Findings) 
 
 
 class Cleaner:
+    """Cleans a text when called. `findings` gets the transcriber's marks that are removed."""
+
     def __init__(
         self,
         options: TextOptions,
@@ -105,17 +111,14 @@ class Cleaner:
         corpus: Iterable[str] = (),
         findings: Findings | None = None,
     ) -> None:
-        """`findings` gets the transcriber's marks that are removed."""
-        self._options = options
-        self._findings = findings
+        self._options, self._turkish_i, self._findings = options, turkish_i, findings
         self._keeps_brackets = not set(options.keep).isdisjoint("<[{")
-        self._turkish_i = turkish_i
         self._rules = [
-            (_composed(old) if isinstance(old, str) else old, new) for old, new in options.replace
+            (_nfc(old) if isinstance(old, str) else old, new) for old, new in options.replace
         ]
         self._html_rules = [rule for rule in self._rules if _names_html(rule)]
         self._word_rules = [rule for rule in self._rules if not _names_html(rule)]
-        self._quotation = quotation_pattern(corpus)
+        self._quotation = _quotation_pattern(corpus)
         self._apostrophes = {k: v for k, v in _APOSTROPHES.items() if chr(k) not in options.keep}
 
         # The bar is the labels' word boundary, so it can never stay.
@@ -162,11 +165,12 @@ class Cleaner:
         return _apply(self._rules, text)
 
     def finish(self, text: str) -> str:
+        """Removes punctuation and invisible characters, and sets the letter case."""
         text = self._invisible.sub("", text.translate(self._apostrophes))
         if "'" in text and "'" not in self._options.keep:
             text = self._quotation.sub(r" \1 ", text)
         text = self._marks.sub(" ", self._marks_in_unspaced.sub("", text))
-        return " ".join(_composed(self._set_case(_composed(text))).split())
+        return " ".join(_nfc(self._set_case(_nfc(text))).split())
 
     def _set_case(self, text: str) -> str:
         if self._options.case == "lower":
@@ -195,13 +199,13 @@ def _names_html(rule: _Rule) -> bool:
 
 
 def _apply(rules: Sequence[_Rule], text: str) -> str:
-    text = " ".join(_composed(text).split())
+    text = " ".join(_nfc(text).split())
     for old, new in rules:
         text = text.replace(old, new) if isinstance(old, str) else old.sub(new, text)
     return text
 
 
-def _composed(text: str) -> str:
+def _nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
@@ -229,7 +233,7 @@ def _character(entity: re.Match[str]) -> str:
     return html.unescape(entity[0])
 
 
-def quotation_pattern(texts: Iterable[str]) -> regex.Pattern[str]:
+def _quotation_pattern(texts: Iterable[str]) -> regex.Pattern[str]:
     """Matches `'words'`, unless a mark belongs to a word that mostly has one without a partner."""
     alone: Counter[tuple[str | None, str | None]] = Counter()
     for text in filter(_OPEN.search, texts):

@@ -93,14 +93,13 @@ def _clips(
     whole: Clip, parts: Sequence[TimedWord], seconds: float, longest: float, findings: Findings
 ) -> list[Clip]:
     if 2 * sum(len(x.text) for x in parts if x.usable) < sum(len(x.text) for x in parts):
-        findings.lists["Under half of the text was found; check that it and the model fit"].append(
-            whole.where
-        )
+        heading = "Under half of the text was found; check that it and the model fit"
+        findings.lists[heading].append(whole.where)
     sounds = [part for part in parts if part.end > part.start]
     starts, ends = [x.start for x in sounds], [x.end for x in sounds]
 
     def span(words: Sequence[TimedWord]) -> tuple[float, float]:
-        """The words' time, with as much of their share of the pauses as the limit allows."""
+        """Returns the words' time, with as much of the pauses around as the limit allows."""
         own = [word for word in words if word.end > word.start]
         start, end = own[0].start, own[-1].end
         before, after = bisect_right(ends, start) - 1, bisect_left(starts, end)
@@ -126,17 +125,10 @@ def _clips(
         elif any(word.end > word.start for word in own):
             for words in _divide(own, room - _BEFORE - _AFTER):
                 (start, end), text = span(words), "".join(word.text for word in words).strip()
-                where, timing = f"{whole.where} {_when(start, end)}", TimeFormat(whole.where)
-                clips.append(
-                    replace(
-                        whole,
-                        text=text,
-                        replaced=True,
-                        where=where,
-                        span=(start, end),
-                        timing=timing,
-                    )
-                )
+                where = f"{whole.where} {_when(start, end)}"
+                clip = replace(whole, text=text, replaced=True, where=where)
+                clip.span, clip.timing = (start, end), TimeFormat(whole.where)
+                clips.append(clip)
     return clips
 
 
@@ -149,11 +141,11 @@ def _lone_numbers(sounds: Sequence[TimedWord]) -> Iterator[TimedWord]:
 
 
 def _divide(words: Sequence[TimedWord], longest: float) -> Iterator[Sequence[TimedWord]]:
-    """Each piece ends at the best pause that leaves it over a third of `longest`, if one does."""
+    """Yields pieces, each ending at the best pause that leaves it over a third of `longest`."""
     sounding = [n for n, word in enumerate(words) if word.end > word.start]
     first = begin = 0  # among the sounding words, and among all
 
-    def merit(place: int) -> tuple[bool, float]:
+    def quality_of_cut(place: int) -> tuple[bool, float]:
         last, following = words[sounding[place - 1]], words[sounding[place]]
         ending = last.text.rstrip(" \n\"'”’»)").endswith(_ENDINGS)
         pause = following.start - last.end + _SENTENCE_END * ending
@@ -163,7 +155,7 @@ def _divide(words: Sequence[TimedWord], longest: float) -> Iterator[Sequence[Tim
     while (
         stop := max(bisect_right(ends, words[sounding[first]].start + longest), first + 1)
     ) < len(ends):
-        first = max(range(first + 1, stop + 1), key=merit)
+        first = max(range(first + 1, stop + 1), key=quality_of_cut)
         yield words[begin : sounding[first]]
         begin = sounding[first]
     yield words[begin:]

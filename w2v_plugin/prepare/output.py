@@ -1,7 +1,9 @@
-"""Decides whether a folder may be written, and puts a finished result in it.
+"""Writes the data folder: manifests, labels, dictionary, and audio that was cut or converted.
 
-Only what an earlier `w2v prepare` wrote is ever replaced or deleted. Its log names its splits, and
-its audio has names of a form that nothing else has."""
+All is written into a hidden folder and then moved into place. Only what an earlier `w2v prepare`
+wrote is ever replaced or deleted: its log names its splits, and its audio has names of a form that
+nothing else has.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +14,9 @@ import re
 import shutil
 import zipfile
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO
@@ -27,29 +30,27 @@ from w2v_plugin.corpus.manifest import CONVERTED, SHARDS, Manifest, prepared_nam
 from w2v_plugin.corpus.report import Report
 from w2v_plugin.errors import UNPRINTABLE, InputError, printable
 from w2v_plugin.outputs import scratch
-from w2v_plugin.prepare import RATE, Clip
+from w2v_plugin.prepare import RATE, Clip, Splits, grouped
 from w2v_plugin.prepare.audio_index import suffix_of
 from w2v_plugin.prepare.report import Findings, first_few, in_parallel
 from w2v_plugin.prepare.tables import stream_cells
 from w2v_plugin.text.labels import write_dictionary
 
-# The top of the log, as every release writes it: a heading, then a line for each split.
-_SPLIT_LINE = re.compile(r"  (\w+) +[\d.]+ (?:min|h), \d+ clip.*\n")
-_LOG_TOP = re.compile(rf"Read [\s\S]*?, and wrote .*:\n((?:{_SPLIT_LINE.pattern})+)")
-_LOG_TOP_BYTES = 1 << 20
-
-SHARD_BYTES = 1 << 30
-# A clip, its file's content and that file's ending.
-_Entry = tuple[Clip, bytes, str]
-
-_RESIDENT_BYTES = 8 << 20  # two minutes
-
 DICTIONARY = "dict.ltr.txt"
 LOG = "prepare.log"
+SHARD_BYTES = 1 << 30
+_RESIDENT_BYTES = 8 << 20  # two minutes
+_THREADS = min(8, os.cpu_count() or 1)
+# The top of the log, as every release writes it: a heading, then a line for each split's files.
+_SPLIT_LINE = re.compile(rb"  ([\w\x80-\xff]+) +[\d.]+ (?:min|h), \d+ clip.*\n")
+_LOG_TOP = re.compile(rb"Read [\s\S]*?, and wrote .*:\r?\n((?:%b)+)" % _SPLIT_LINE.pattern)
+_LOG_TOP_BYTES = 1 << 20
+
+_Entry = tuple[Clip, bytes, str]  # of a shard: a clip, its file's content and that file's ending
 
 
 class Destination:
-    """The folder `OUT`."""
+    """The folder `OUT`: says whether it may be written, and puts a finished result in it."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self._overwrite = Path(os.path.realpath(path)), overwrite
@@ -97,16 +98,13 @@ class Destination:
 
     def others(self) -> list[str]:
         """Returns the names in the folder that are not from an earlier run."""
-        own = set(self._earlier_files())
-        if own:
-            own |= {CONVERTED, SHARDS}
-        else:  # a first run that was killed as it moved its audio in
-            folders = [self.path / name for name in (CONVERTED, SHARDS)]
-            own = {
-                folder.name
-                for folder in folders
-                if folder.is_dir() and all(prepared_name(str(file)) for file in folder.iterdir())
-            }
+        own = self._earlier_files()
+        for folder in (self.path / CONVERTED, self.path / SHARDS):
+            # With no earlier result, these may be of a first run that was killed as it moved them in.
+            if LOG in own or (
+                folder.is_dir() and all(map(prepared_name, map(str, folder.iterdir())))
+            ):
+                own.append(folder.name)
         return [name for name in self._entries() if name not in own]
 
     @contextmanager
@@ -159,14 +157,13 @@ class Destination:
         """Returns the names of the text files that the earlier run wrote, if there was one."""
         if not (self.path / LOG).is_file():
             return []
-        with (self.path / LOG).open(encoding="utf-8", errors="replace") as file:
+        with (self.path / LOG).open("rb") as file:
             top = _LOG_TOP.match(file.read(_LOG_TOP_BYTES))
-        if not top:
-            return []
         # A report that was saved into a corpus must not pass off the corpus's train.tsv as ours.
-        splits = [x for x in _SPLIT_LINE.findall(top[1]) if (self.path / f"{x}.ltr").exists()]
+        named = map(os.fsdecode, _SPLIT_LINE.findall(top[1] if top else b""))
+        splits = [x for x in named if (self.path / f"{x}.ltr").exists()]
         is_alone = set(self._entries()) <= {LOG, DICTIONARY, CONVERTED, SHARDS}
-        return file_names(splits) if splits or is_alone else []
+        return file_names(splits) if splits or (top and is_alone) else []
 
     def _audio_of_other_manifests(self) -> Iterator[str]:
         """Yields the prepared audio that the user's own manifests list, such as a subset's."""
@@ -185,156 +182,120 @@ def file_names(splits: Iterable[str]) -> list[str]:
     return [LOG, *names, DICTIONARY]
 
 
-def write_splits(folder: Path, splits: Mapping[str, Sequence[Clip]], final: Path) -> None:
-    """Writes each split's manifest and labels into `folder`, whose files will move to `final`."""
-    for name, clips in splits.items():
-        folders = {os.path.dirname(clip.audio) for clip in clips}
-        # Only the first line then names the data folder, and audio outside it has whole paths.
-        own = [path for path in folders if Path(path).parent == final]
-        root = os.path.commonpath(own or folders)
-        rows = (f"{_relative(clip.audio, root)}\t{clip.samples}" for clip in clips)
-        write_lines(folder / f"{name}.tsv", [root, *rows])
-        write_lines(folder / f"{name}.ltr", (" ".join(_letters(clip.text)) for clip in clips))
-        write_lines(folder / f"{name}.wrd", (clip.text for clip in clips))
+def write_text_files(
+    staging: Path, final: Path, splits: Splits, letters: Counter[str], clip_count: int, log: str
+) -> None:
+    """Writes the manifests, labels, dictionary and log, which will move to `final`."""
 
+    def write(name: str, lines: Iterable[str]) -> None:
+        with open(staging / name, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{line}\n" for line in lines)
 
-def write_alphabet(folder: Path, letters: Counter[str], clips: int) -> None:
-    """Writes the dictionary. Each space in `letters` is a bar in the labels, as is a clip's end."""
-    counts = Counter({**letters, "|": letters[" "] + clips})
+    for split, clips in splits.items():
+        write(f"{split}.tsv", _manifest_lines(clips, final))
+        # fairseq ends every word with a bar, the last one too.
+        write(f"{split}.ltr", (" ".join(clip.text.replace(" ", "|") + "|") for clip in clips))
+        write(f"{split}.wrd", (clip.text for clip in clips))
+    counts = Counter({**letters, "|": letters[" "] + clip_count})
     del counts[" "]
-    write_dictionary(folder / DICTIONARY, counts)
+    write_dictionary(staging / DICTIONARY, counts)
+    write(LOG, [log])
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.writelines(f"{line}\n" for line in lines)
+def _manifest_lines(clips: Sequence[Clip], final: Path) -> Iterator[str]:
+    folders = {os.path.dirname(clip.audio) for clip in clips}
+    # Only the first line then names the data folder, and audio outside it has whole paths.
+    yield (root := os.path.commonpath([x for x in folders if Path(x).parent == final] or folders))
+    for clip in clips:
+        path = clip.audio.removeprefix(os.path.join(root, ""))
+        # fairseq strips each line, which would take a leading space off the name.
+        yield f"{'./' if path[0].isspace() else ''}{path}\t{clip.samples}"
 
 
-def _letters(text: str) -> str:
-    # fairseq ends every word with a bar, the last one too.
-    return text.replace(" ", "|") + "|"
-
-
-def _relative(path: str, root: str) -> str:
-    relative = path.removeprefix(os.path.join(root, ""))
-    # fairseq strips each line, which would take a leading space off the name.
-    return os.path.join(".", relative) if relative[0].isspace() else relative
-
-
-def write_audio(
-    clips: Sequence[Clip], staging: Path, convert: bool, findings: Findings
-) -> list[Clip]:
+def write_audio(clips: list[Clip], staging: Path, convert: bool, findings: Findings) -> list[Clip]:
     """Writes the audio that cannot stay where it is. Returns the clips that failed to decode."""
-    embedded = [clip for clip in clips if clip.embedded]
     files = [clip for clip in clips if not clip.embedded]
     to_convert = [clip for clip in files if convert or clip.span or UNPRINTABLE.search(clip.audio)]
     if renamed := [clip.audio for clip in to_convert if not (convert or clip.span)]:
         findings.lists[f"Copied to {CONVERTED}, as the path has control characters"] += renamed
-    failed: set[str] = set()
-    if to_convert:
-        failed |= convert_files(to_convert, staging / CONVERTED, staging / CONVERTED, findings)
-    if embedded:
-        failed |= write_shards(embedded, staging / SHARDS, staging / SHARDS, convert, findings)
-    return [clip for clip in clips if clip.audio in failed]
-
-
-def convert_files(
-    clips: Sequence[Clip], staging: Path, final: Path, findings: Findings
-) -> set[str]:
-    """Writes each clip into `staging`, and points it to its place in `final`.
-
-    Returns the recordings that could not be decoded.
-    """
-    groups: dict[str, list[Clip]] = {}
-    for clip in clips:
-        groups.setdefault(clip.audio, []).append(clip)
-    staging.mkdir()
-
-    def parts(path: str) -> Iterator[ClipBuffer]:
-        for channel in dict.fromkeys(clip.channel for clip in groups[path]):
-            own = [clip for clip in groups[path] if clip.channel == channel]
-            yield from cut(stream_audio(path, RATE, channel=channel), own, staging)
-
-    def write(path: str) -> None:
-        written = []
-        try:
-            for part in parts(path):
-                # The hash keeps namesakes from different folders apart.
-                place = f"{part.clip.track}{part.clip.span}"
-                digest = hashlib.sha256(place.encode()).hexdigest()[:12]
-                name = f"{Path(path).stem[:50]}-{digest}.flac"
-                part.write(staging / name)
-                written.append((part.clip, name, part.samples))
-        except InputError:
-            for _, name, _ in written:
-                (staging / name).unlink()
-            raise
-        for clip, name, samples in written:
-            clip.audio, clip.samples, clip.rate = str(final / name), samples, RATE
-
-    failed = set()
-    threads = min(8, os.cpu_count() or 1)
-    # Far ahead, so that one long recording does not idle the other threads.
-    results = in_parallel(write, list(groups), len(groups), "Converting", threads, ahead=512)
-    for path, result in zip(groups, results, strict=True):
-        if isinstance(result, InputError):
-            findings.errors += [f"{clip.where}: {result}" for clip in groups[path]]
-            failed.add(path)
+    failed = convert_files(to_convert, staging / CONVERTED, findings) if to_convert else []
+    if embedded := [clip for clip in clips if clip.embedded]:
+        failed += _write_shards(embedded, staging / SHARDS, convert, findings)
     return failed
 
 
-def write_shards(
-    clips: Sequence[Clip], staging: Path, final: Path, convert: bool, findings: Findings
-) -> set[str]:
-    """Like `cutting.convert`. A recording keeps its bytes unless it is cut or converted."""
-    staging.mkdir()
-    failed = set()
+def convert_files(clips: list[Clip], folder: Path, findings: Findings) -> list[Clip]:
+    """Writes each clip as 16 kHz mono FLAC, and points it there. Returns those that failed."""
+    folder.mkdir()
 
-    def encode(entry: _Entry) -> _Entry:
-        clip, content, _ = entry
+    def write(own: list[Clip]) -> None:
+        source, written = own[0].audio, []
+        for channel, same in grouped((clip.channel, clip) for clip in own).items():
+            for part in cut(stream_audio(source, RATE, channel=channel), same, folder):
+                # `gather_audio` gives the final name, and removes the files that no clip has.
+                part.write(target := folder / f"{Path(source).stem[:50]}-{id(part.clip):x}.flac")
+                written.append((part.clip, str(target), part.samples))
+        for clip, path, samples in written:
+            clip.audio, clip.samples, clip.rate = path, samples, RATE
+
+    recordings, failed = grouped((clip.audio, clip) for clip in clips).values(), []
+    # Far ahead, so that one long recording does not idle the other threads.
+    results = in_parallel(write, recordings, len(recordings), "Converting", _THREADS, ahead=512)
+    for own, result in zip(recordings, results, strict=True):
+        if isinstance(result, InputError):
+            findings.errors += [f"{clip.where}: {result}" for clip in own]
+            failed += own
+    return failed
+
+
+def _write_shards(clips: list[Clip], folder: Path, convert: bool, findings: Findings) -> list[Clip]:
+    """Moves embedded recordings into stored zip files, from which fairseq reads them by offset.
+
+    A recording keeps its bytes unless it is cut or converted. Returns the clips that failed.
+    """
+    folder.mkdir()
+    failed = []
+
+    def encode(item: tuple[Clip, bytes]) -> _Entry:
+        clip, content = item
         if not convert and clip.span is None:
-            return entry
+            return clip, content, suffix_of(clip.audio) if is_audio(clip.audio) else ""
         try:
-            [part] = cut(stream_audio(clip.where, RATE, content, clip.channel), [clip], staging)
+            [part] = cut(stream_audio(clip.where, RATE, content, clip.channel), [clip], folder)
             part.write(flac := io.BytesIO())
         except InputError:
-            failed.add(clip.audio)
+            failed.append(clip)
             raise
         clip.samples, clip.rate = part.samples, RATE
         return clip, flac.getvalue(), ".flac"
 
     def entries() -> Iterator[_Entry]:
-        threads = min(8, os.cpu_count() or 1) if convert else 0
-        for result in in_parallel(
-            encode, _embedded_files(clips), len(clips), "Writing shards", threads
-        ):
+        threads = _THREADS if convert else 0
+        for result in in_parallel(encode, _contents(clips), len(clips), "Writing shards", threads):
             if isinstance(result, InputError):
                 findings.errors.append(str(result))
             else:
                 yield result
 
-    rest = entries()
-    while _write_shard(rest, staging, final):
-        pass
+    for first in (rest := entries()):
+        _fill_shard(chain([first], rest), folder)
     return failed
 
 
-def _embedded_files(clips: Sequence[Clip]) -> Iterator[_Entry]:
-    files: dict[tuple[Path, str], dict[int, Clip]] = {}
-    for clip in clips:
-        if place := clip.embedded:
-            files.setdefault((place.file, place.column), {})[place.row] = clip
-    for (path, column), rows in files.items():
+def _contents(clips: list[Clip]) -> Iterator[tuple[Clip, bytes]]:
+    """Yields the embedded clips with their bytes, reading each Parquet file once."""
+    files = grouped((c.embedded[:2], (c.embedded.row, c)) for c in clips if c.embedded)
+    for (path, column), own in files.items():
+        rows = dict(own)
         for number, content in enumerate(stream_cells(path, column), 1):
-            if own := rows.get(number):
-                yield own, content or b"", suffix_of(own.audio) if is_audio(own.audio) else ""
+            if number in rows:
+                yield rows[number], content or b""
 
 
-def _write_shard(entries: Iterator[_Entry], staging: Path, final: Path) -> bool:
-    """Fills one shard. Returns whether there was anything to put in."""
-    temporary, digest = staging / "shard", hashlib.sha256()
+def _fill_shard(entries: Iterator[_Entry], folder: Path) -> None:
+    unnamed, digest = folder / "shard", hashlib.sha256()
     places: list[tuple[Clip, int, int]] = []
-    with temporary.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+    with unnamed.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for clip, content, suffix in entries:
             info = zipfile.ZipInfo(f"{len(places):07}{suffix}")
             archive.writestr(info, content)
@@ -342,19 +303,14 @@ def _write_shard(entries: Iterator[_Entry], staging: Path, final: Path) -> bool:
             digest.update(f"{info.filename} {info.CRC} {len(content)}\n".encode())
             if file.tell() >= SHARD_BYTES:
                 break
-    if not places:
-        temporary.unlink()
-        return False
     # Named by content, so that a later run never changes a shard that a manifest points into.
-    name = f"{digest.hexdigest()[:16]}.zip"
-    temporary.replace(staging / name)
+    shard = unnamed.rename(folder / f"{digest.hexdigest()[:16]}.zip")
     for clip, offset, length in places:
-        clip.audio = f"{final / name}:{offset}:{length}"
-    return True
+        clip.audio = f"{shard}:{offset}:{length}"
 
 
 class ClipBuffer:
-    """A clip's samples. They are held back until their peak is known, on disk if they are many."""
+    """Holds a clip's samples until their peak is known, on disk if they are many."""
 
     def __init__(self, clip: Clip, folder: Path) -> None:
         self.clip = clip
@@ -388,7 +344,7 @@ class ClipBuffer:
 
 
 def cut(blocks: Iterable[np.ndarray], clips: Sequence[Clip], folder: Path) -> Iterator[ClipBuffer]:
-    """The parts of one recording, each as soon as the stream has passed its end."""
+    """Yields the clips of one recording, each as soon as the stream has passed its end."""
     waiting = deque(
         sorted((ClipBuffer(clip, folder) for clip in clips), key=lambda part: part.start)
     )

@@ -1,43 +1,36 @@
-"""The steps of `w2v prepare`, in order."""
+"""The steps of `w2v prepare` in order, and the filters that leave clips out on the way."""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import (
+    RATE,
     Clip,
     FilterOptions,
     Options,
     SourceOptions,
-    SplitOptions,
+    Splits,
     TextOptions,
 )
 from w2v_plugin.prepare.cleaning import MARK, Cleaner, cleaner_for
 from w2v_plugin.prepare.layouts import read_source
 from w2v_plugin.prepare.long_recordings import USUAL_SECONDS, Aligner, cut_long
-from w2v_plugin.prepare.output import (
-    LOG,
-    Destination,
-    gather_audio,
-    write_alphabet,
-    write_audio,
-    write_lines,
-    write_splits,
-)
+from w2v_plugin.prepare.output import LOG, Destination, gather_audio, write_audio, write_text_files
 from w2v_plugin.prepare.report import (
     Findings,
     Letters,
     as_text,
-    describe_errors,
+    count,
     describe_findings,
     describe_splits,
+    indented,
     note_oddities,
-    note_other_rates,
 )
 from w2v_plugin.prepare.segments import measure
 from w2v_plugin.prepare.source import CorpusSource
@@ -45,9 +38,11 @@ from w2v_plugin.prepare.splits import find_copies, make_splits, merge_splits, na
 
 _EXAMPLES_SHOWN = 5
 _ERRORS_SHOWN = 20
-
+_OVERLAPS = "Overlapping in time (--drop-overlaps leaves them out)"
 # Annotators' boundaries are not exact, so neighbours may share this much.
 _TOUCH_SECONDS = 0.1
+
+_Test = Callable[[Clip, FilterOptions], str]  # returns why the clip is left out, or ""
 
 
 def prepare(
@@ -68,40 +63,48 @@ def prepare(
         # Our own line breaks end a sentence or start a list's item. Others are from a file's name.
         raise InputError(as_text(re.split(r"(?<=\.)\n|\n(?=  )", str(error)))) from None
     clips = _drop_repeats(measure(clips, findings), findings)
-    find_overlaps(clips, options.filters.drop_overlaps, findings)
-    clips = filter_measured(clips, options.filters, findings)
-    _stop_if_unusable(paths, clips, findings, options.skip_bad)
+    for clip in _overlapping(clips):
+        if options.filters.drop_overlaps:
+            clip.excluded = "overlaps another"
+        else:
+            findings.lists[_OVERLAPS].append(clip.where)
+    clips = _filter(clips, _rejected_by_length, options.filters, findings)
+    _require_clips(paths, clips, findings, options.skip_bad)
 
-    is_merger = len({clip.corpus for clip in clips}) > 1
-    divide = merge_splits if is_merger else make_splits
+    divide = merge_splits if len({clip.corpus for clip in clips}) > 1 else make_splits
     splits = divide(clips, options.split, findings)
     destination.check(splits)
     if others := destination.others():
-        heading = f"Left as they are in {out}, and may not fit the new splits"
-        findings.lists[heading] += others
+        findings.lists[f"Left as they are in {out}, and may not fit the new splits"] += others
 
     with destination.staging() as staging:
         planned = list(splits)
         broken = write_audio(clips, staging, options.convert, findings)
         clips, splits = _without(broken, clips, splits)
-        _stop_if_unusable(paths, clips, findings, options.skip_bad)
+        _require_clips(paths, clips, findings, options.skip_bad)
         clips, splits = _without(find_copies(splits, findings), clips, splits)
         if emptied := [name for name in planned if name not in splits]:
             findings.notes.append(f"Every clip of {' and '.join(emptied)} was left out.")
         if "valid" in map(role_of, emptied) and len(splits.get("train", ())) > 1:
-            splits = _divide_again(divide, clips, options.split, findings)
+            # Hold out other clips for validation, and report only what is new.
+            splits = divide(clips, options.split, again := Findings())
+            findings.notes += [note for note in again.notes if note not in findings.notes]
+            findings.lists.update(again.lists)
             clips, splits = _without(find_copies(splits, findings), clips, splits)
         gather_audio(clips, staging, destination.path)
-        note_other_rates(clips, findings)
+        if resampled := sum(clip.rate != RATE for clip in clips):
+            findings.notes.append(
+                f"Not at 16 kHz: {count(resampled, 'clip')}. This plugin resamples as it reads; "
+                "stock fairseq needs the copies that --convert writes."
+            )
         top = [f"Read {' and '.join(titles)}, and wrote {out}:", *describe_splits(splits)]
         letters = Letters(clips)
 
         def describe(limit: int) -> list[str]:
             return [*top, *letters.describe(limit), *describe_findings(findings, limit)]
 
-        write_splits(staging, splits, destination.path)
-        write_alphabet(staging, letters.counts, len(clips))
-        write_lines(staging / LOG, [as_text(describe(sys.maxsize))])
+        log = as_text(describe(sys.maxsize))
+        write_text_files(staging, destination.path, splits, letters.counts, len(clips), log)
     ending = f"The full report is in {out / LOG}."
     return as_text([*describe(_EXAMPLES_SHOWN), ending])
 
@@ -129,13 +132,13 @@ def _read(
                 clip.speaker = f"{corpus}/{clip.speaker}"
         if align is not None:
             own = _cut_long(own, align, options, findings)
-        own = filter_written(own, options.filters, findings)
+        own = _filter(own, _rejected_by_text, options.filters, findings)
         clips += _clean_texts(own, options.text, findings)
     return titles, clips
 
 
 def _cut_long(
-    clips: Sequence[Clip], align: Aligner, options: Options, findings: Findings
+    clips: list[Clip], align: Aligner, options: Options, findings: Findings
 ) -> list[Clip]:
     clean = Cleaner(options.text, turkish_i=False, findings=findings)
     places = {clip.text: clip.where for clip in clips}
@@ -164,76 +167,57 @@ def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings
     return kept
 
 
-def filter_written(clips: Sequence[Clip], options: FilterOptions, findings: Findings) -> list[Clip]:
-    """Applies the filters that need no audio. Patterns see the text as it is written."""
-
-    def cause(clip: Clip) -> str:
-        for pattern in options.drop_matching:
-            if pattern.search(clip.text):
-                return f"matches {pattern.pattern}"
-        if options.only_matching and not any(p.search(clip.text) for p in options.only_matching):
-            return "does not match " + " or ".join(p.pattern for p in options.only_matching)
-        return clip.excluded
-
-    return _leave_out(clips, cause, findings)
-
-
-def filter_measured(
-    clips: Sequence[Clip], options: FilterOptions, findings: Findings
+def _filter(
+    clips: list[Clip], test: _Test, options: FilterOptions, findings: Findings
 ) -> list[Clip]:
-    def cause(clip: Clip) -> str:
-        seconds = clip.seconds
-        pace = (len(clip.text) - clip.text.count(" ")) / seconds
-        if options.max_seconds and seconds > options.max_seconds:
-            return f"longer than {options.max_seconds:g} s"
-        if options.min_seconds and seconds < options.min_seconds:
-            return f"shorter than {options.min_seconds:g} s"
-        if options.max_letters_per_second and pace > options.max_letters_per_second:
-            return f"over {options.max_letters_per_second:g} letters a second"
-        if options.min_letters_per_second and pace < options.min_letters_per_second:
-            return f"under {options.min_letters_per_second:g} letters a second"
-        return clip.excluded
-
-    return _leave_out(clips, cause, findings)
-
-
-def _leave_out(
-    clips: Sequence[Clip], cause: Callable[[Clip], str], findings: Findings
-) -> list[Clip]:
+    """Returns the clips that pass the test and are not excluded already, and lists the others."""
     kept = []
     for clip in clips:
-        if why := cause(clip):
-            findings.left_out[why].append(clip.where)
+        if cause := test(clip, options) or clip.excluded:
+            findings.left_out[cause].append(clip.where)
         else:
             kept.append(clip)
     return kept
 
 
-def find_overlaps(clips: Sequence[Clip], drop: bool, findings: Findings) -> None:
-    """Marks or reports the parts of a recording in which another part's words are heard too."""
-    parts = sorted(
-        ((c.track, c.span[0], c.span[0] + c.seconds, c) for c in clips if c.span is not None),
-        key=lambda part: part[:3],
-    )
-    overlapping: dict[int, Clip] = {}
-    recording, latest, latest_clip = ("", 0), 0.0, None
-    for audio, start, end, clip in parts:
-        if latest_clip and audio == recording and start < latest - _TOUCH_SECONDS:
-            overlapping |= {id(latest_clip): latest_clip, id(clip): clip}
-        if audio != recording or end > latest:
-            recording, latest, latest_clip = audio, end, clip
-    for clip in overlapping.values():
-        if drop:
-            clip.excluded = "overlaps another"
-        else:
-            findings.lists["Overlapping in time (--drop-overlaps leaves them out)"].append(
-                clip.where
-            )
+def _rejected_by_text(clip: Clip, options: FilterOptions) -> str:
+    for pattern in options.drop_matching:
+        if pattern.search(clip.text):
+            return f"matches {pattern.pattern}"
+    if options.only_matching and not any(p.search(clip.text) for p in options.only_matching):
+        return "does not match " + " or ".join(p.pattern for p in options.only_matching)
+    return ""
+
+
+def _rejected_by_length(clip: Clip, options: FilterOptions) -> str:
+    speaking_rate = (len(clip.text) - clip.text.count(" ")) / clip.seconds
+    if options.max_seconds and clip.seconds > options.max_seconds:
+        return f"longer than {options.max_seconds:g} s"
+    if options.min_seconds and clip.seconds < options.min_seconds:
+        return f"shorter than {options.min_seconds:g} s"
+    if options.max_letters_per_second and speaking_rate > options.max_letters_per_second:
+        return f"over {options.max_letters_per_second:g} letters a second"
+    if options.min_letters_per_second and speaking_rate < options.min_letters_per_second:
+        return f"under {options.min_letters_per_second:g} letters a second"
+    return ""
+
+
+def _overlapping(clips: Sequence[Clip]) -> Iterable[Clip]:
+    """Returns the parts of recordings in which another part's words are heard too."""
+    parts = [(c.track, c.span[0], c.span[0] + c.seconds, c) for c in clips if c.span is not None]
+    found: dict[int, Clip] = {}
+    latest_end, latest = 0.0, None
+    for track, start, end, clip in sorted(parts, key=lambda part: part[:3]):
+        if latest and track == latest.track and start < latest_end - _TOUCH_SECONDS:
+            found |= {id(latest): latest, id(clip): clip}
+        if not latest or track != latest.track or end > latest_end:
+            latest_end, latest = end, clip
+    return found.values()
 
 
 def _drop_repeats(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
     seen: dict[object, Clip] = {}
-    doubtful: dict[object, Clip] = {}
+    conflicts: dict[object, Clip] = {}
     for clip in clips:
         earlier = seen.setdefault((clip.track, clip.span), clip)
         if earlier is clip:
@@ -243,9 +227,9 @@ def _drop_repeats(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
         else:
             findings.errors.append(_conflict(clip, earlier))
             if earlier.text != clip.text:
-                doubtful[clip.track, clip.span] = clip
+                conflicts[clip.track, clip.span] = clip
     # Nothing says that the first text is the right one, or that it covers the whole recording.
-    findings.errors += [_conflict(seen.pop(key), other) for key, other in doubtful.items()]
+    findings.errors += [_conflict(seen.pop(key), other) for key, other in conflicts.items()]
     return list(seen.values())
 
 
@@ -256,41 +240,22 @@ def _conflict(clip: Clip, other: Clip) -> str:
     )
 
 
-def _stop_if_unusable(
-    sources: Sequence[Path], clips: Sequence[Clip], findings: Findings, skip_bad: bool
-) -> None:
-    if findings.errors and not (skip_bad and clips):
+def _require_clips(paths: list[Path], clips: list[Clip], findings: Findings, skip: bool) -> None:
+    """Raises if no clip is left, or if some are broken and may not be skipped."""
+    if findings.errors and not (skip and clips):
         skipping = ", or add --skip-bad to leave them out" if clips else ""
         way_out = " ".join([*dict.fromkeys(findings.advice), f"Mend them{skipping}."])
-        listed = describe_errors(findings.errors, _ERRORS_SHOWN)
-        raise InputError(as_text([*listed, way_out]))
+        heading = f"nothing was written, because of {count(len(findings.errors), 'broken clip')}:"
+        raise InputError(as_text([heading, *indented(findings.errors, _ERRORS_SHOWN), way_out]))
     if not clips:
-        causes = describe_findings(findings, _EXAMPLES_SHOWN)
-        names = " and ".join(map(str, sources))
-        heading = f"no clip with audio and text is left of {names}."
-        raise InputError(as_text([heading, *causes]))
+        heading = f"no clip with audio and text is left of {' and '.join(map(str, paths))}."
+        raise InputError(as_text([heading, *describe_findings(findings, _EXAMPLES_SHOWN)]))
     if findings.errors:
         findings.left_out["broken"] += findings.errors
         findings.errors = []
 
 
-def _divide_again(
-    divide: Callable[[Sequence[Clip], SplitOptions, Findings], dict[str, list[Clip]]],
-    clips: Sequence[Clip],
-    options: SplitOptions,
-    findings: Findings,
-) -> dict[str, list[Clip]]:
-    """Holds out clips for a corpus that lost its validation split, and reports what is new."""
-    again = Findings()
-    splits = divide(clips, options, again)
-    findings.notes += [note for note in again.notes if note not in findings.notes]
-    findings.lists.update(again.lists)
-    return splits
-
-
-def _without(
-    gone: Iterable[Clip], clips: Sequence[Clip], splits: Mapping[str, list[Clip]]
-) -> tuple[list[Clip], dict[str, list[Clip]]]:
+def _without(gone: list[Clip], clips: list[Clip], splits: Splits) -> tuple[list[Clip], Splits]:
     ids = set(map(id, gone))
     kept = {name: [clip for clip in own if id(clip) not in ids] for name, own in splits.items()}
     return [clip for clip in clips if id(clip) not in ids], {x: kept[x] for x in kept if kept[x]}

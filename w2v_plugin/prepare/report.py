@@ -1,4 +1,4 @@
-"""What every source layout is read into."""
+"""What `w2v prepare` tells the user: its progress, its findings, and what it wrote."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from w2v_plugin.errors import InputError, printable
-from w2v_plugin.host import map_ahead
-from w2v_plugin.prepare import RATE, Clip
+from w2v_plugin.prepare import Clip, Item, grouped
 from w2v_plugin.progress import counting
 
 # A letter is rare below both limits: too few to learn, and far rarer than the alphabet's others.
@@ -22,7 +21,6 @@ _RARE_COUNT = 10
 _RARE_SHARE = 0.02
 _BRACKETED = re.compile(r"\[[^\[\]]*\]|<[^<>]*>|\{[^{}]*\}")
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -30,23 +28,17 @@ Result = TypeVar("Result")
 class Findings:
     """All that the user has to hear about, so that nothing is dropped or guessed in silence."""
 
-    # Broken clips. They stop the command unless it is told to skip them.
-    errors: list[str] = field(default_factory=list)
-    # What may mend the broken clips all at once.
-    advice: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)  # broken clips: fatal without --skip-bad
+    advice: list[str] = field(default_factory=list)  # what may mend the broken clips all at once
     # Cause -> places, for clips that are whole but of no use.
     left_out: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     notes: list[str] = field(default_factory=list)
     # Heading -> items, for notes that the terminal shows in part and the log in full.
     lists: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    # Words in brackets -> their first place.
-    tags: dict[str, str] = field(default_factory=dict)
-    # What was removed from annotations -> its first place.
-    markup: dict[str, str] = field(default_factory=dict)
-    # Files of the source, which the output must not replace.
-    guarded: list[Path] = field(default_factory=list)
-    # Whether the clips are rows of tables, on which --where has been tested.
-    has_columns: bool = False
+    tags: dict[str, str] = field(default_factory=dict)  # words in brackets -> their first place
+    markup: dict[str, str] = field(default_factory=dict)  # what was removed -> its first place
+    guarded: list[Path] = field(default_factory=list)  # source files, which must not be replaced
+    has_columns: bool = False  # whether the clips are rows of tables, already tested by --where
 
     def add(self, other: Findings) -> None:
         self.errors += other.errors
@@ -63,9 +55,7 @@ class Findings:
 def describe_findings(findings: Findings, limit: int) -> list[str]:
     """Returns the report's lines, which may still hold control characters from names."""
     # A note about one file can recur for thousands. They share the words before the colon.
-    kinds: dict[str, list[str]] = {}
-    for note in findings.notes:
-        kinds.setdefault(note.partition(": ")[0], []).append(note)
+    kinds = grouped((note.partition(": ")[0], note) for note in findings.notes)
     lines = [line for notes in kinds.values() for line in _cut_short(notes, limit)]
     lines += [f"{heading}: {first_few(items, limit)}" for heading, items in findings.lists.items()]
     if findings.markup:
@@ -80,7 +70,7 @@ def describe_findings(findings: Findings, limit: int) -> list[str]:
         )
     for cause, places in findings.left_out.items():
         lines.append(f"Left out {len(places)} ({cause}):")
-        lines += _indented(places, limit)
+        lines += indented(places, limit)
     return lines
 
 
@@ -92,15 +82,8 @@ def note_oddities(text: str, where: str, findings: Findings) -> None:
         findings.tags.setdefault(tag, where)
 
 
-def note_other_rates(clips: Sequence[Clip], findings: Findings) -> None:
-    if others := sum(clip.rate != RATE for clip in clips):
-        findings.notes.append(
-            f"Not at 16 kHz: {count(others, 'clip')}. This plugin resamples as it reads; "
-            "stock fairseq needs the copies that --convert writes."
-        )
-
-
 def describe_splits(splits: Mapping[str, Sequence[Clip]]) -> list[str]:
+    """Returns a line for each split. `Destination` knows an earlier run's log by these lines."""
     width = max(map(len, splits))
     lines = []
     for name, clips in splits.items():
@@ -145,7 +128,7 @@ class Letters:
         ]
         if odd:
             lines.append("Symbols and rare letters (--replace OLD=NEW changes them):")
-            lines += _indented(odd, 2 * limit)
+            lines += indented(odd, 2 * limit)
         return lines
 
 
@@ -154,16 +137,11 @@ def as_text(lines: Sequence[str]) -> str:
     return "\n".join(map(printable, lines))
 
 
-def describe_errors(errors: Sequence[str], limit: int) -> list[str]:
-    heading = f"nothing was written, because of {count(len(errors), 'broken clip')}:"
-    return [heading, *_indented(errors, limit)]
-
-
 def _cut_short(items: Sequence[str], limit: int) -> list[str]:
     return [*items[:limit], *[f"and {len(items) - limit} more"] * (len(items) > limit)]
 
 
-def _indented(items: Sequence[str], limit: int) -> list[str]:
+def indented(items: Sequence[str], limit: int) -> list[str]:
     return [f"  {item}" for item in _cut_short(items, limit)]
 
 
@@ -172,20 +150,15 @@ def _is_letter(symbol: str) -> bool:
 
 
 def first_few(items: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
-    more = [f"and {len(items) - limit} more"] if len(items) > limit else []
-    return separator.join([*items[:limit], *more])
+    return separator.join(_cut_short(items, limit))
 
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def option(flag: str, value: str) -> str:
-    """As the user would type it into a shell."""
+    """Returns the option as the user would type it into a shell."""
     return f"{flag}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
 
 
@@ -198,7 +171,10 @@ def in_parallel(
     ahead: int = 0,
     batch: int = 1,
 ) -> Iterator[Result | InputError]:
-    """The results in order. A thread takes `batch` items at once, for jobs that are very short."""
+    """Yields each item's result or InputError in order, from threads and with a progress bar.
+
+    A thread takes `batch` items at once, for jobs that are very short.
+    """
 
     def attempt(item: Item) -> Result | InputError:
         try:

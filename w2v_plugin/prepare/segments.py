@@ -1,4 +1,8 @@
-"""Measures the audio, and checks each clip's times against it."""
+"""Settles where in its recording each clip lies: its times in seconds, and its channel.
+
+A source seldom says what its times count, or from where it counts its channels, so both are settled
+against the audio's headers. `--time-unit` and `--channel` override; by default channels are mixed.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from statistics import median
 
 from w2v_plugin.audio.reading import read_header
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import RATE, Clip, NamedChannel, SourceOptions, Span, TimeFormat
+from w2v_plugin.prepare import RATE, Clip, NamedChannel, SourceOptions, Span, TimeFormat, grouped
 from w2v_plugin.prepare.audio_index import is_named
 from w2v_plugin.prepare.report import Findings, count, in_parallel, option
 
@@ -33,7 +37,7 @@ _IN_NAME = re.compile(
 
 
 def measure(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
-    """The clips whose audio opens, with their lengths filled in and their spans in seconds."""
+    """Returns the clips whose audio opens, with their lengths set and their spans in seconds."""
     paths = list(dict.fromkeys(clip.audio for clip in clips if not clip.embedded))
     # More threads than cores, because the time goes in waiting for the disk or the network.
     batch = 1 + min(len(paths) // 256, 63)
@@ -48,11 +52,11 @@ def measure(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
         if header is not None:
             clip.samples, clip.rate, clip.channels = header
         opened.append(clip)
-    settle_units(opened, findings)
-    settle_channels(opened)
+    _settle_units(opened, findings)
+    _settle_channels(opened)
     measured = []
     for clip in opened:
-        if problem := missing_channel(clip) or _set_length(clip):
+        if problem := _set_length(clip):
             findings.errors.append(f"{clip.where}: {problem}")
         else:
             measured.append(clip)
@@ -63,6 +67,12 @@ def measure(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
 
 
 def _set_length(clip: Clip) -> str | None:
+    """Sets the clip's own length. Returns what is wrong, if the recording cannot hold the clip."""
+    if clip.channel is not None and clip.channel >= clip.channels:
+        return (
+            f"the clip is on channel {clip.channel + 1}, counted from 1, but {clip.audio} has "
+            f"{count(clip.channels, 'channel')}. Correct it, or mix them with --channel '*=all'."
+        )
     if not clip.embedded and _NOT_IN_MANIFEST.search(clip.audio):
         return f"a manifest cannot hold the name {clip.audio!r}. Rename the file."
     if clip.channels == 1:
@@ -101,7 +111,7 @@ def parse_time(cell: str) -> float:
 
 
 def parse_span(start: str | None, end: str | None, duration: str | None = None) -> Span | None:
-    """The part of a recording that the cells name. A duration alone describes the whole file."""
+    """Returns the span that the cells name. A duration alone describes the whole file."""
     if start == "" and end:
         raise InputError("the clip has an end and no start. Fill it in.")
     if not start:
@@ -113,18 +123,14 @@ def parse_span(start: str | None, end: str | None, duration: str | None = None) 
     return first, last
 
 
-def settle_units(clips: Sequence[Clip], findings: Findings) -> None:
+def _settle_units(clips: Sequence[Clip], findings: Findings) -> None:
     """Turns the spans into seconds. The clips still have their whole recordings' lengths."""
-    files: dict[TimeFormat, list[Clip]] = {}
-    for clip in clips:
-        if clip.span is not None and clip.timing is not None:
-            files.setdefault(clip.timing, []).append(clip)
+    files = grouped((clip.timing, clip) for clip in clips if clip.span and clip.timing)
     for timing, timed in files.items():
         units = [timing.unit] if timing.unit else list(_UNIT_NAMES)
         if any(_are_cut_already(timed, unit) for unit in units):
-            findings.lists["Used whole, as the recordings are as long as their times say"].append(
-                timing.file
-            )
+            heading = "Used whole, as the recordings are as long as their times say"
+            findings.lists[heading].append(timing.file)
             for clip in timed:
                 clip.span = None
             continue
@@ -174,15 +180,12 @@ def _most_fit(clips: list[Clip], unit: str) -> bool:
 
 
 def _speaking_rate(clips: list[Clip], unit: str) -> float:
-    spans = (_in_seconds(clip, unit) for clip in clips)
-    return median(
-        len(clip.text) / max(end - start, 1e-6)
-        for clip, (start, end) in zip(clips, spans, strict=True)
-    )
+    timed = ((len(clip.text), *_in_seconds(clip, unit)) for clip in clips)
+    return median(letters / max(end - start, 1e-6) for letters, start, end in timed)
 
 
 def _are_cut_already(clips: list[Clip], unit: str) -> bool:
-    """Some corpora keep the times that each clip had in the recording that it was cut from."""
+    """Returns whether the times are those that the clips had before they were cut from a recording."""
     if len({clip.audio for clip in clips}) < len(clips) or all(
         _fits_recording(c, unit) for c in clips
     ):
@@ -200,7 +203,7 @@ def _are_cut_already(clips: list[Clip], unit: str) -> bool:
 
 
 def channels_of_tiers(names: Sequence[str]) -> dict[str, NamedChannel]:
-    """For the tiers of one file, the channel that each one's name gives, which may be none."""
+    """Returns the channel that each name of one file's tiers gives, which may be none."""
     labels = {}
     is_pair = {"l", "r"} <= {name.casefold() for name in names}
     for name in names:
@@ -211,17 +214,17 @@ def channels_of_tiers(names: Sequence[str]) -> dict[str, NamedChannel]:
     return {name: NamedChannel(name, label, first) for name, label in labels.items()}
 
 
-def answer_for(clip: Clip, options: SourceOptions) -> tuple[str, int | None] | None:
+def channel_option(clip: Clip, options: SourceOptions) -> tuple[str, int | None] | None:
     """The last --channel that names the clip's speaker, tier or channel."""
     names = clip.speaker, clip.named_channel.name if clip.named_channel else ""
     fitting = [one for one in options.channel if any(is_named(name, one[0]) for name in names)]
     return fitting[-1] if fitting else None
 
 
-def apply_answers(clips: Sequence[Clip], options: SourceOptions) -> None:
+def apply_channel_options(clips: Sequence[Clip], options: SourceOptions) -> None:
     unused = dict(options.channel)
     for clip in clips if unused else ():
-        if answer := answer_for(clip, options):
+        if answer := channel_option(clip, options):
             clip.channel, clip.named_channel = answer[1], None
             unused.pop(answer[0], None)
     if unused:
@@ -231,17 +234,15 @@ def apply_answers(clips: Sequence[Clip], options: SourceOptions) -> None:
         )
 
 
-def settle_channels(clips: Iterable[Clip]) -> None:
+def _settle_channels(clips: Iterable[Clip]) -> None:
     """Turns names into numbers, now that each recording's number of channels is known.
 
     A mono file is taken to be the channel already, as corpora are often split after the fact.
     """
-    groups: dict[str, list[tuple[Clip, NamedChannel]]] = {}
-    for clip in clips:
-        if clip.channels > 1 and clip.named_channel and clip.named_channel.label:
-            groups.setdefault(clip.named_channel.group, []).append((clip, clip.named_channel))
-    for group in groups.values():
-        labels = {named.label: _label(named.label) for _, named in group}
+    names = [(clip, clip.named_channel) for clip in clips if clip.channels > 1]
+    for group in grouped((x.group, (clip, x)) for clip, x in names if x and x.label).values():
+        matches = {named.label: _LABEL.fullmatch(named.label.casefold()) for _, named in group}
+        labels = {written: match[1] if match else "" for written, match in matches.items()}
         numbers = {int(label) for label in labels.values() if label.isdecimal()}
         labels_of: dict[str, str] = {}
         for clip, named in group:
@@ -251,34 +252,19 @@ def settle_channels(clips: Iterable[Clip]) -> None:
             elif label:
                 first = 0 if 0 in numbers else named.first
                 if first is None and not {1, clip.channels} <= numbers:
-                    raise _channel_question(clip, named, "may count from 0 or from 1")
+                    raise _ask_for_channel(clip, named, "may count from 0 or from 1")
                 clip.channel = int(label) - (1 if first is None else first)
             elif re.fullmatch(r"\d+( \d+)+", named.label):  # lhotse's list of channels
                 if len(named.label.split()) < clip.channels:
-                    raise _channel_question(clip, named, "lists several")
+                    raise _ask_for_channel(clip, named, "lists several")
             # Words may be a broadcaster's name, but not if they differ within one recording.
             elif labels_of.setdefault(clip.audio, named.label) != named.label:
-                raise _channel_question(clip, named, "is not a number or a side")
+                raise _ask_for_channel(clip, named, "is not a number or a side")
 
 
-def missing_channel(clip: Clip) -> str | None:
-    """What is wrong if the recording lacks the clip's channel."""
-    if clip.channel is None or clip.channel < clip.channels:
-        return None
-    return (
-        f"the clip is on channel {clip.channel + 1}, counted from 1, but {clip.audio} has "
-        f"{count(clip.channels, 'channel')}. Correct it, or mix them with --channel '*=all'."
-    )
-
-
-def _label(written: str) -> str:
-    match = _LABEL.fullmatch(written.casefold())
-    return match[1] if match else ""
-
-
-def _channel_question(clip: Clip, named: NamedChannel, doubt: str) -> InputError:
+def _ask_for_channel(clip: Clip, named: NamedChannel, cause: str) -> InputError:
     return InputError(
         f"{clip.where}: {clip.audio} has {clip.channels} channels, and the channel {named.name!r} "
-        f"{doubt}. Say which it is, with left, right, a number from 1, or all for their mix: "
+        f"{cause}. Say which it is, with left, right, a number from 1, or all for their mix: "
         + option("--channel", f"{named.name}=left")
     )

@@ -1,11 +1,15 @@
-"""One source as its layout sees it: its files, their text, and the user's options."""
+"""One source as a layout sees it: its files, their text, and the recordings that they mean.
+
+A file means a recording by giving its path (`follow_paths`) or by being named after it
+(`match_files`).
+"""
 
 from __future__ import annotations
 
 import copy
 import os
 import re
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,33 +17,30 @@ from w2v_plugin.audio.files import locate
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, SourceOptions
 from w2v_plugin.prepare.audio_index import (
-    LOSSLESS,
     AudioIndex,
     Folder,
+    FolderTree,
     IndexedAudio,
-    Tree,
     Wanted,
-    choosing,
     fits,
     folder_of,
+    home_of,
+    is_lossy,
+    or_choose,
     suffix_of,
 )
 from w2v_plugin.prepare.report import Findings
 from w2v_plugin.text.files import ENCODING_FLAG, NAME_THE_ENCODING, NotText, read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson", ".json")
-TRANSCRIPT_SUFFIXES = (".txt", ".lab", ".trn")
 ANNOTATION_SUFFIXES = (".srt", ".vtt", ".textgrid", ".eaf", ".stm")
 ONE_OF_SEVERAL = (
     "Save this file as UTF-8. --encoding applies to ALL the files and garbles those in UTF-8, so "
     f"use it only if all are in the same encoding: {ENCODING_FLAG}."
 )
 
-COLUMN_OPTIONS = (
-    *(f"{role}_column" for role in ("audio", "text", "speaker", "split")),
-    *(f"{role}_column" for role in ("start", "end", "duration")),
-    "time_unit",
-)
+_COLUMN_ROLES = ("audio", "text", "speaker", "split", "start", "end", "duration")
+COLUMN_OPTIONS = (*(f"{role}_column" for role in _COLUMN_ROLES), "time_unit")
 
 _AUDIO_FOLDERS = ("clips", "wavs", "wav", "audio")
 _PATHS_TRIED = 50
@@ -63,27 +64,25 @@ class CorpusSource:
             raise InputError(f"--text-files does not let {path} in. Drop the option.")
         self.options = options
         self.findings = Findings()
-        # Files that a layout tried and passed over, with the reason.
-        self.passed_over: list[InputError] = []
+        self.passed_over: list[InputError] = []  # why a layout did not use files that it tried
         # Tables that could not be decoded, and may be about something else. All trials share them.
         self.undecoded: dict[Path, NotText] = {}
-        self._tree = Tree()
+        self._tree = FolderTree()
         self.audio = AudioIndex(self._tree, options.audio_root or self.top, options.audio_files)
 
     @cached_property
     def is_annotated(self) -> bool:
         """Whether most recordings could have subtitles, a TextGrid or an ELAN file."""
-        count = sum(len(self.files(folder, ANNOTATION_SUFFIXES)) for folder in self.folders())
-        return count > 0 and 2 * count > len(self.audio.recordings)
+        return 2 * len(self.all_files(ANNOTATION_SUFFIXES)) > len(self.audio.recordings)
 
     def trial(self) -> CorpusSource:
-        """The same source with findings of its own, for a layout that may not fit."""
+        """Returns the same source with findings of its own, for a layout that may not fit."""
         other = copy.copy(self)
         other.findings, other.passed_over = Findings(), []
         return other
 
     def text(self, path: Path, may_be_unrelated: bool = False) -> str:
-        """The file's text. `may_be_unrelated` says that a layout is only trying the file."""
+        """Returns the file's text. `may_be_unrelated` says that a layout is only trying it."""
         way_out = NAME_THE_ENCODING if self.is_file else ONE_OF_SEVERAL
         if may_be_unrelated and not self.is_file:
             way_out += " If this one holds no transcripts, --layout or --text-files omits it."
@@ -104,78 +103,114 @@ class CorpusSource:
         paths = (folder.path / name for name in folder.files if suffix_of(name) in suffixes)
         return [path for path in paths if fits(path, self.options.text_files)]
 
+    def follow_paths(self, listing: Path, clips: Sequence[Clip], split: str) -> None:
+        """Finds each clip's audio at the path that `listing` gives, or else by its name.
+
+        `split` is the one that the listing's own name or place suggests.
+        """
+        chosen = self.options.audio_root
+        paths = list(dict.fromkeys(clip.audio for clip in clips))
+        root, is_promising = _choose_root(listing, paths, chosen)
+        inside = os.path.join(root, "")
+        # --audio-root with absolute paths says that the corpus has moved, or has been copied.
+        has_moved = chosen is not None and not any(
+            os.path.join(root, path).startswith(inside) for path in paths
+        )
+
+        def direct(paths: list[str]) -> dict[str, str]:
+            places = ((path, *locate(root, path, guess=True)) for path in paths)
+            return {
+                path: os.path.abspath(place)
+                for path, place, status in places
+                if status and fits(place, self.options.audio_files)
+            }
+
+        found = direct(paths) if is_promising and not has_moved else {}
+        # Where a folder has yielded some of its files, the others are missing and not elsewhere.
+        served = {folder_of(path) for path in found} - {""}
+        lost = [c for c in clips if c.audio not in found and folder_of(c.audio) not in served]
+        by_name = _find_by_name(self.audio, listing, lost, split) if lost else {}
+        if found:
+            used = set(found.values())
+            by_name = {
+                path: recording
+                for path, recording in by_name.items()
+                if recording.path not in used and _is_in_place(path, recording, inside)
+            }
+        elif not is_promising or has_moved:
+            found = direct([path for path in paths if path not in by_name])
+
+        for clip in clips:
+            if recording := by_name.get(clip.audio):
+                if not folder_of(clip.audio):
+                    self.adopt(clip, recording._replace(split="") if split else recording)
+                clip.audio = recording.path
+            else:
+                clip.audio = found.get(clip.audio) or os.path.abspath(
+                    os.path.join(root, clip.audio)
+                )
+        if by_name:
+            path, recording = next(iter(by_name.items()))
+            example = f"{listing} ({path} is {recording.path})"
+            self.findings.lists["Audio found by its name"].append(example)
+        if chosen is None and len(found) + len(by_name) < len(paths) / 2:
+            self.findings.advice.append(_ROOT_ADVICE)
+
+    def match_files(self, files: dict[Path, str]) -> dict[Path, IndexedAudio | None]:
+        """Returns the recording that each of some of `all_files` is named after."""
+        wanted = []
+        for path, split in files.items():
+            name = path.name.rpartition(".")[0]
+            if not self.audio.knows(name) and self.audio.knows(short := _VERSION.sub("", name)):
+                name = short
+            wanted.append(Wanted(name, home_of(path), split, str(path)))
+        return dict(zip(files, self.audio.find(wanted, beside=True), strict=True))
+
+    def adopt(self, clip: Clip, recording: IndexedAudio) -> None:
+        """Gives the clip its recording, and the split and speaker that the path shows."""
+        clip.audio = recording.path
+        clip.split = clip.split or recording.split
+        clip.speaker = clip.speaker or self.audio.speaker_of(recording)
+
+    def one_version(self, versions: list[Path], recording: IndexedAudio) -> Path:
+        """Returns the normalised one of a recording's texts, as it has the words as spoken."""
+        if len(versions) == 1:
+            return versions[0]
+        normalised = [x for x in versions if NORMALISED.search(str(x.relative_to(self.top)))]
+        if len(normalised) != 1 and len({path.read_bytes() for path in versions}) > 1:
+            raise InputError(
+                f"{recording.path} has two texts, {versions[0]} and {versions[1]}. "
+                f"Remove one{or_choose('--text-files', *versions)}"
+            )
+        chosen = (normalised or versions)[0]
+        heading = "Other versions of a text, not used (--text-files chooses)"
+        self.findings.lists[heading] += (str(path) for path in versions if path != chosen)
+        return chosen
+
+    def list_unused_audio(self, used: Iterable[str]) -> None:
+        """Reports the recordings that are not among those `used`."""
+        if self.is_file:
+            return
+        paths = set(used)
+        stems = {path.rpartition(".")[0] for path in paths if not is_lossy(path)}
+        for recording in self.audio.recordings:
+            if recording.path not in paths:
+                is_copy = recording.path.rpartition(".")[0] in stems
+                cause = "a copy in another format" if is_copy else "no transcript"
+                self.findings.left_out[cause].append(recording.path)
+
 
 class OtherLayout(Exception):
     """The files fit this layout, but a later one reads them better."""
 
 
-def follow_paths(source: CorpusSource, listing: Path, clips: Sequence[Clip], split: str) -> None:
-    """Finds each clip's audio at the path that `listing` gives, and failing that by its name.
-
-    `split` is the one that the listing's own name or place suggests.
-    """
-    chosen = source.options.audio_root
-    paths = list(dict.fromkeys(clip.audio for clip in clips))
-    root, is_promising = _choose_root(listing, paths, chosen)
-    inside = os.path.join(root, "")
-    # --audio-root with absolute paths says that the corpus has moved, or has been copied.
-    has_moved = chosen is not None and not any(
-        os.path.join(root, path).startswith(inside) for path in paths
-    )
-
-    def direct(paths: list[str]) -> dict[str, str]:
-        places = ((path, *locate(root, path, guess=True)) for path in paths)
-        return {
-            path: os.path.abspath(place)
-            for path, place, status in places
-            if status and fits(place, source.options.audio_files)
-        }
-
-    found = direct(paths) if is_promising and not has_moved else {}
-    # Where a folder has yielded some of its files, the others are missing and not elsewhere.
-    served = {folder_of(path) for path in found} - {""}
-    lost = [c for c in clips if c.audio not in found and folder_of(c.audio) not in served]
-    by_name = _find_by_name(source, listing, lost, split) if lost else {}
-    if found:
-        used = set(found.values())
-        by_name = {
-            path: recording
-            for path, recording in by_name.items()
-            if recording.path not in used and _is_in_place(path, recording, inside)
-        }
-    elif not is_promising or has_moved:
-        found = direct([path for path in paths if path not in by_name])
-
-    for clip in clips:
-        if recording := by_name.get(clip.audio):
-            if not folder_of(clip.audio):
-                adopt(source, clip, recording._replace(split="") if split else recording)
-            clip.audio = recording.path
-        else:
-            clip.audio = found.get(clip.audio) or os.path.abspath(os.path.join(root, clip.audio))
-    if by_name:
-        path, recording = next(iter(by_name.items()))
-        example = f"{listing} ({path} is {recording.path})"
-        source.findings.lists["Audio found by its name"].append(example)
-    if chosen is None and len(found) + len(by_name) < len(paths) / 2:
-        source.findings.advice.append(_ROOT_ADVICE)
-
-
-def adopt(source: CorpusSource, clip: Clip, recording: IndexedAudio) -> None:
-    """Gives the clip its recording, and the split and speaker that the recording's path shows."""
-    clip.audio = recording.path
-    clip.split = clip.split or recording.split
-    clip.speaker = clip.speaker or source.audio.speaker_of(recording)
-
-
 def _find_by_name(
-    source: CorpusSource, listing: Path, clips: list[Clip], split: str
+    audio: AudioIndex, listing: Path, clips: list[Clip], split: str
 ) -> dict[str, IndexedAudio]:
-    home = os.path.dirname(os.path.abspath(listing))
+    home = home_of(listing)
     wanted = {c.audio: Wanted(c.audio, home, c.split or split, c.where) for c in reversed(clips)}
     items = list(wanted.values())[::-1]
-    pairs = zip(items, source.audio.find(items), strict=True)
-    return {item.name: recording for item, recording in pairs if recording}
+    return {item.name: one for item, one in zip(items, audio.find(items), strict=True) if one}
 
 
 def _is_in_place(path: str, recording: IndexedAudio, root: str) -> bool:
@@ -185,12 +220,12 @@ def _is_in_place(path: str, recording: IndexedAudio, root: str) -> bool:
 
 
 def _choose_root(listing: Path, paths: Sequence[str], chosen: Path | None) -> tuple[str, bool]:
-    """The folder that the relative paths start from, and whether any path that was tried exists.
+    """Returns the folder that relative paths start from, and whether any that was tried exists.
 
     One folder serves the whole file, so that a missing clip is never replaced by its namesake
     from somewhere else.
     """
-    home = Path(os.path.abspath(listing)).parent
+    home = Path(home_of(listing))
     # Kaldi's paths start from the recipe's folder, two above wav.scp; NeMo's from the current one.
     roots = [home, *(home / name for name in _AUDIO_FOLDERS), *home.parents[:2], Path.cwd()]
     relative = [path for path in paths if not os.path.isabs(path)] or paths
@@ -202,52 +237,3 @@ def _choose_root(listing: Path, paths: Sequence[str], chosen: Path | None) -> tu
     }
     best = max(hits, key=hits.__getitem__)
     return best, hits[best] > 0
-
-
-def match_files(
-    source: CorpusSource, suffixes: tuple[str, ...], without: Container[Path] = ()
-) -> list[tuple[Path, str, IndexedAudio | None]]:
-    """Each file with one of the endings, its folder's split, and its recording."""
-    paths, wanted = [], []
-    for folder in source.folders():
-        home = os.path.abspath(folder.path)
-        for path in source.files(folder, suffixes):
-            if path in without:
-                continue
-            name = path.name.rpartition(".")[0]
-            if not source.audio.knows(name) and source.audio.knows(short := _VERSION.sub("", name)):
-                name = short
-            paths.append(path)
-            wanted.append(Wanted(name, home, folder.split, str(path)))
-    found = source.audio.find(wanted, beside=True)
-    return list(zip(paths, (item.split for item in wanted), found, strict=True))
-
-
-def one_version(source: CorpusSource, versions: list[Path], recording: IndexedAudio) -> Path:
-    """Of several texts for one recording, the normalised one: it has the words as spoken."""
-    if len(versions) == 1:
-        return versions[0]
-    normalised = [path for path in versions if NORMALISED.search(str(path.relative_to(source.top)))]
-    if len(normalised) != 1 and len({path.read_bytes() for path in versions}) > 1:
-        first, *others = versions
-        choice = choosing("--text-files", first, others)
-        raise InputError(
-            f"{recording.path} has two texts, {first} and {others[0]}. Remove one"
-            + (f", or choose: {choice}" if choice else ".")
-        )
-    chosen = (normalised or versions)[0]
-    heading = "Other versions of a text, not used (--text-files chooses)"
-    source.findings.lists[heading] += (str(path) for path in versions if path != chosen)
-    return chosen
-
-
-def list_unused_audio(source: CorpusSource, used: Iterable[str]) -> None:
-    if source.is_file:
-        return
-    paths = set(used)
-    stems = {path.rpartition(".")[0] for path in paths if path.lower().endswith(LOSSLESS)}
-    for recording in source.audio.recordings:
-        if recording.path not in paths:
-            is_copy = recording.path.rpartition(".")[0] in stems
-            cause = "a copy in another format" if is_copy else "no transcript"
-            source.findings.left_out[cause].append(recording.path)

@@ -1,12 +1,16 @@
-"""Gathers a source's splits, and holds out validation clips where it has none."""
+"""Divides clips into splits, so that no speaker and no sound is both trained on and scored.
+
+A source keeps its own splits, which the names of its files, folders or cells show. Where it has
+none for validation, some clips are held out.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,7 +20,7 @@ from w2v_plugin.audio.samples import resampled_length
 from w2v_plugin.corpus.duplicates import find_same_sound
 from w2v_plugin.corpus.split import ROLES, role_of
 from w2v_plugin.errors import InputError, printable
-from w2v_plugin.prepare import RATE, Clip, SplitOptions
+from w2v_plugin.prepare import RATE, Clip, SplitOptions, Splits, grouped
 from w2v_plugin.prepare.report import Findings, count
 
 VALID_SHARE = 0.1
@@ -39,13 +43,9 @@ _SUBSET = re.compile(
 _COMMON_NAMES = ("data", "metadata", "manifest", "corpus", "list", "text", "transcripts", "wav")
 
 
-def make_splits(
-    clips: Sequence[Clip], options: SplitOptions, findings: Findings
-) -> dict[str, list[Clip]]:
+def make_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings) -> Splits:
     """The source's splits, and `train` and `valid` wherever they can be had."""
-    splits: dict[str, list[Clip]] = {}
-    for clip in clips:
-        splits.setdefault(clip.split or "train", []).append(clip)
+    splits = grouped((clip.split or "train", clip) for clip in clips)
     unnamed = [clip.where for clip in clips if not clip.split]
     if 0 < len(unnamed) < len(clips):
         findings.lists["In no split of the source, so put in train"] += unnamed
@@ -57,9 +57,9 @@ def make_splits(
             splits[role] = [clip for name in parts for clip in splits[name]]
             findings.notes.append(f"`{role}` holds the clips of {' and '.join(parts)}.")
 
-    note_shared_speakers(splits, findings)
+    _note_shared_speakers(splits, findings)
     if "train" in splits and "valid" not in splits:
-        splits["train"], splits["valid"] = hold_out(splits["train"], options, findings)
+        splits["valid"] = _hold_out(splits["train"], options, findings)
         held = set(map(id, splits["valid"]))
         for name in [name for name in splits if role_of(name) == "train"]:
             splits[name] = [clip for clip in splits[name] if id(clip) not in held]
@@ -73,26 +73,27 @@ def make_splits(
             "No split is named train. To divide one split into train and valid, give its folder "
             "or table as the source, or use --split-column none."
         )
-    return in_order(splits)
+    return _in_order(splits)
 
 
-def note_shared_speakers(splits: Mapping[str, Sequence[Clip]], findings: Findings) -> None:
+def _note_shared_speakers(splits: Splits, findings: Findings) -> None:
     trained = {clip.speaker for clip in splits.get("train", ())} - {""}
     for name in ("valid", "test"):
         if heard := sorted(trained & {clip.speaker for clip in splits.get(name, ())}):
             findings.lists[f"Speakers in both train and {name}"] += heard
 
 
-def in_order(splits: Mapping[str, list[Clip]]) -> dict[str, list[Clip]]:
+def _in_order(splits: Splits) -> Splits:
     order = sorted(splits, key=lambda name: (name != "train", name != "valid", name))
     return {name: splits[name] for name in order if splits[name]}
 
 
-def hold_out(
+def _hold_out(
     clips: list[Clip], options: SplitOptions, findings: Findings, of: str = ""
-) -> tuple[list[Clip], list[Clip]]:
-    if options.valid_share == 0:
-        return clips, []
+) -> list[Clip]:
+    """Returns the clips for validation: whole speakers if possible, or else whole sentences."""
+    if options.valid_share == 0 or not clips:
+        return []
     if options.valid_share is None:
         wanted = min(VALID_SHARE * len(clips), MAX_VALID_CLIPS)
     else:
@@ -116,12 +117,12 @@ def hold_out(
             if unit == "speaker" and len(valid) > 2 * max(wanted, 1):
                 note += " Every speaker has many clips; --ignore-speakers holds out fewer."
             findings.notes.append(note)
-            return [clip for clip in clips if key(clip) not in held], valid
+            return valid
     raise InputError("one clip cannot make two splits. Add clips, or use --valid-share 0.")
 
 
 def _choose_groups(sizes: Counter[str], wanted: float, seed: int) -> set[str]:
-    """Some groups, never all, whose sizes add up to about `wanted`."""
+    """Returns some groups, never all, whose sizes add up to about `wanted`."""
     # A hash, unlike a shuffle, depends on neither the order of the rows nor Python's version.
     order = sorted(
         sizes, key=lambda key: hashlib.sha256(f"{seed} {key}".encode(errors="replace")).digest()
@@ -138,15 +139,12 @@ def _choose_groups(sizes: Counter[str], wanted: float, seed: int) -> set[str]:
     return held
 
 
-def merge_splits(
-    clips: Sequence[Clip], options: SplitOptions, findings: Findings
-) -> dict[str, list[Clip]]:
-    """`train_NAME` and `valid_NAME` for each corpus, and `train`, `valid` and `test` for all."""
-    corpora: dict[str, list[Clip]] = defaultdict(list)
+def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings) -> Splits:
+    """Returns `train_NAME` and the like for each corpus, and `train`, `valid` and `test` for all."""
     for clip in clips:
         role = role_of(clip.split or "train")
         clip.split = role if role in ("train", "valid") else clip.split
-        corpora[clip.corpus].append(clip)
+    corpora = grouped((clip.corpus, clip) for clip in clips)
     without_valid = {
         name: own for name, own in corpora.items() if all(clip.split != "valid" for clip in own)
     }
@@ -162,26 +160,22 @@ def merge_splits(
         speakers = {clip.speaker for clip in train} - {""}
         # One speaker's clips would have to be divided, or all be held out.
         if len(train) > 1 and (len(speakers) != 1 or options.ignore_speakers):
-            _move_to_valid(train, options, findings, f" of {name}")
+            for clip in _hold_out(train, options, findings, f" of {name}"):
+                clip.split = "valid"
     if all(clip.split != "valid" for clip in clips):
-        _move_to_valid([clip for clip in clips if clip.split == "train"], options, findings, "")
+        for clip in _hold_out([c for c in clips if c.split == "train"], options, findings):
+            clip.split = "valid"
 
-    splits: dict[str, list[Clip]] = defaultdict(list)
-    for clip in clips:
-        splits[f"{clip.split}_{clip.corpus}"].append(clip)
-        if role := role_of(clip.split):
-            splits[role].append(clip)
+    splits = grouped((f"{clip.split}_{clip.corpus}", clip) for clip in clips)
+    splits |= grouped((role, clip) for clip in clips if (role := role_of(clip.split)))
     if not options.ignore_speakers:
-        note_shared_speakers(splits, findings)
-    return in_order(splits)
+        _note_shared_speakers(splits, findings)
+    return _in_order(splits)
 
 
 def _unite_speakers(clips: Sequence[Clip], findings: Findings) -> set[str]:
     """Gives each speaker of several corpora one role. Returns these speakers."""
-    by_speaker: dict[str, list[Clip]] = defaultdict(list)
-    for clip in clips:
-        if clip.speaker and role_of(clip.split):
-            by_speaker[clip.speaker].append(clip)
+    by_speaker = grouped((c.speaker, c) for c in clips if c.speaker and role_of(c.split))
     shared = {name for name, own in by_speaker.items() if len({c.corpus for c in own}) > 1}
     heading = (
         "Moved, as the speaker is held out in another source "
@@ -196,12 +190,7 @@ def _unite_speakers(clips: Sequence[Clip], findings: Findings) -> set[str]:
     return shared
 
 
-def _move_to_valid(train: list[Clip], options: SplitOptions, findings: Findings, of: str) -> None:
-    for clip in hold_out(train, options, findings, of)[1] if train else []:
-        clip.split = "valid"
-
-
-def find_copies(splits: Mapping[str, Sequence[Clip]], findings: Findings) -> list[Clip]:
+def find_copies(splits: Splits, findings: Findings) -> list[Clip]:
     """Returns the clips to leave out because another split has their sound, and lists each.
 
     Subsets of one role, such as `train_clean` and `train_other`, may share clips. The audio must
@@ -235,7 +224,7 @@ def find_copies(splits: Mapping[str, Sequence[Clip]], findings: Findings) -> lis
 
 @lru_cache(maxsize=1024)
 def split_name(written: str) -> str:
-    """A name fit for a file and for Hydra: `Dev` is `valid`, `dev-other` is `dev_other`."""
+    """Returns a name fit for a file and Hydra: `Dev` is `valid`, `dev-other` is `dev_other`."""
     words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", written).lower())
     name = "_".join([word for word in words if word not in _FILLER] or words)
     return ROLES.get(name, name)
@@ -256,27 +245,24 @@ def splits_of_folders(names: Sequence[str]) -> dict[str, str]:
     return {name: split for name, split in found.items() if has_train or _SUBSET.fullmatch(split)}
 
 
-def split_of_folder(name: str) -> str:
-    return splits_of_folders([name]).get(name, "")
-
-
 def without_shard_number(stem: str) -> str:
-    """The hub names its files like `train-00000-of-00002`."""
+    """Returns `train` for `train-00000-of-00002`, as the Hugging Face hub names its files."""
     return re.sub(r"[-_.]\d+-of-\d+.*|[-_.]\d{4,}$", "", stem)
 
 
 def split_of_file(stem: str) -> str:
-    """The split that a file is named after. The corpus's name may come first: `an4_train`."""
+    """Returns the split that a file is named after, also behind a corpus's name: `an4_train`."""
     name = split_name(stem)
     return name if role_of(name) else ROLES.get(name.rpartition("_")[2], "")
 
 
 def name_sources(paths: Sequence[Path]) -> list[tuple[str, str]]:
-    """Each source's corpus and split. `a/train.csv` and `a/dev.csv` are two splits of `a`."""
+    """Returns each source's corpus and split: `a/train.csv` and `a/dev.csv` are splits of `a`."""
     homes, splits = [], []
     for path in map(Path.absolute, paths):
         stem = without_shard_number(path.stem) if path.suffix == ".parquet" else path.stem
-        split = split_of_folder(path.name) if path.is_dir() else split_of_file(stem)
+        as_folder = splits_of_folders([path.name]).get(path.name, "")
+        split = as_folder if path.is_dir() else split_of_file(stem)
         own = path if path.is_dir() else path.parent / stem
         if part := next((name for name in path.parts if name.startswith("split=")), None):
             # Partitioned Parquet has the split's folder above others: split=dev/language=deu_Latn.

@@ -1,4 +1,7 @@
-"""Finds a table's header, and which column holds what."""
+"""Reads CSV, TSV, JSON and Parquet files as tables, and finds which column holds what.
+
+CleverCSV is not used: it misreads padded cells and LJ Speech's bars, and gives no line numbers.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +23,10 @@ import soundfile
 
 from w2v_plugin.audio.files import AUDIO_SUFFIXES, is_audio
 from w2v_plugin.errors import InputError, how_to_install
-from w2v_plugin.prepare import Condition, SourceOptions
+from w2v_plugin.prepare import Condition, SourceOptions, grouped
 
 Row = tuple[int, list[str]]
-SEPARATORS = "\t,;|"
+_SEPARATORS = "\t,;|"
 _AUDIO_NAME = re.compile(
     rf"\w({'|'.join(map(re.escape, sorted(AUDIO_SUFFIXES)))})(?!\w)", re.IGNORECASE
 )
@@ -59,7 +62,7 @@ class NotATable(InputError):
 
 
 class NoTextColumn(NotATable):
-    """The file does list recordings, so it is likely the one that the user means."""
+    """The file lists recordings but no texts, so it is likely the one that the user means."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,9 @@ class Table:
     path: Path
     header: list[str]
     rows: list[Row]
-    # The lines with text above the header, or above the first clip where there is none.
-    title: list[int]
+    title: list[int]  # the lines with text above the header, or else above the first clip
     has_header: bool = True
-    # Stands between the path and the number of a row.
-    counts: str = ":"
+    counts: str = ":"  # stands between the path and the number of a row
 
     def sample(self, column: int) -> list[str]:
         rows = self.rows[:_ROWS_SEARCHED]
@@ -84,14 +85,15 @@ class Table:
 
 
 def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
-    if is_json(text) or path.suffix.lower() == ".jsonl":
-        return Table(path, *json_rows(text, path), title=[])
+    """Cuts a file's text into a table, finding its separator and its header."""
+    if re.match(r'\s*(\[\s*)?\{\s*["\']', text) or path.suffix.lower() == ".jsonl":
+        return _json_table(text, path)
     lines = text.split("\n")
-    tops = {mark: list(islice(split_rows(lines, mark), _ROWS_SEARCHED)) for mark in SEPARATORS}
+    tops = {mark: list(islice(_split_rows(lines, mark), _ROWS_SEARCHED)) for mark in _SEPARATORS}
     audio_names, text_names = _keys("audio", options), _keys("text", options)
 
     def cut(separator: str, first: int, has_header: bool) -> Table:
-        rows = list(split_rows(lines, separator))
+        rows = list(_split_rows(lines, separator))
         cells = rows[first][1]
         header = cells if has_header else [str(n + 1) for n in range(len(cells))]
         title = [line for line, _ in rows[:first]]
@@ -113,25 +115,22 @@ def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
                 return cut(separator, index - has_header, has_header)
 
     # Ids in place of paths, under a header that says so.
-    id_names = set(map(name_key, _IDS.split()))
+    id_names = _name_keys(_IDS)
     for separator, top in tops.items():
         for index, (_, cells) in enumerate(top):
             if (keys := set(map(name_key, cells))) & id_names and keys & text_names:
                 return cut(separator, index, True)
 
     # No file endings either, as in LJ Speech. Take the separator that gives even rows.
-    known = (
-        audio_names
-        | text_names
-        | set(map(name_key, " ".join([_IDS, *_OTHER_NAMES.values()]).split()))
-    )
+    known = audio_names | text_names | id_names | _name_keys(" ".join(_OTHER_NAMES.values()))
+    is_numbered = all((x or "").isdecimal() for x in (options.audio_column, options.text_column))
     for separator in sorted(tops, key=lambda mark: mark in ",;"):  # prose has those too
         top = tops[separator]
         widths = Counter(len(cells) for _, cells in top)
         if top and len(first := top[0][1]) > 1 and widths[len(first)] > 0.8 * len(top):
             is_named = any(name_key(cell) in known for cell in first)
             # Ids nearly always hold a digit, and the names of columns seldom do.
-            has_id = any(map(str.isdecimal, "".join(first))) or _numbered(options)
+            has_id = any(map(str.isdecimal, "".join(first))) or is_numbered
             return cut(separator, 0, is_named or not has_id)
     raise NotATable(
         f"{path} is not a table of clips. It needs a column of audio paths and a column of texts, "
@@ -139,8 +138,8 @@ def parse_table(text: str, path: Path, options: SourceOptions) -> Table:
     )
 
 
-def split_rows(lines: list[str], separator: str) -> Iterator[Row]:
-    """The rows that hold anything, with the line on which each starts.
+def _split_rows(lines: list[str], separator: str) -> Iterator[Row]:
+    """Yields the rows that hold anything, with the line on which each starts.
 
     Spreadsheets quote cells, which may then span lines. Common Voice quotes nothing, and has
     sentences that open a quotation and never close it; a plain CSV reader swallows the rows that
@@ -177,39 +176,26 @@ def _read_quoted(lines: list[str], start: int, separator: str) -> tuple[list[str
     return cells, reader.line_num
 
 
-def is_json(text: str) -> bool:
-    return re.match(r'\s*(\[\s*)?\{\s*["\']', text) is not None
-
-
-def json_rows(text: str, path: Path) -> tuple[list[str], list[Row]]:
-    """The keys and the rows of JSON Lines, or of one JSON array of objects."""
-    names: dict[str, None] = {}
-    records = []
-    for line, record in _json_values(text, path):
-        if not isinstance(record, dict):
-            raise InputError(f'{path}:{line}: expected an object such as {{"audio": ..., ...}}.')
-        names.update(dict.fromkeys(record))
-        records.append((line, record))
-    return list(names), [
-        (n, [cell_text(record.get(name)) for name in names]) for n, record in records
-    ]
-
-
-def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    # Value by value, to know each one's line, and to take indented objects too.
+def _json_table(text: str, path: Path) -> Table:
+    """Reads JSON Lines, or one JSON array of objects, value by value to know each one's line."""
     decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[^\s,\[\]]")
-    line, start, end = 1, 0, 0
+    records, line, start, end = [], 1, 0, 0
     while found := gap.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
         try:
-            value, end = decoder.raw_decode(text, start)
+            record, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             raise InputError(
                 f"{path}:{line}: not valid JSON ({cause}). Write one object a line."
             ) from None
-        yield line, value
+        if not isinstance(record, dict):
+            raise InputError(f'{path}:{line}: expected an object such as {{"audio": ..., ...}}.')
+        records.append((line, record))
+    names = list(dict.fromkeys(name for _, record in records for name in record))
+    rows = [(n, [cell_text(record.get(name)) for name in names]) for n, record in records]
+    return Table(path, names, rows, title=[])
 
 
 def cell_text(value: Any) -> str:
@@ -227,7 +213,7 @@ def find_columns(
     is_recording: Callable[[str], bool] | None = None,
     audio: int | None = None,
 ) -> dict[str, int]:
-    """Role -> index. Has "audio" and "text", and the other roles where the table does.
+    """Returns the column of "audio" and of "text", and of the other roles that the table has.
 
     With `is_recording`, a column of ids can stand for the audio, and one of prose for the text.
     """
@@ -239,12 +225,11 @@ def find_columns(
         by_content = [i for i in columns if any(map(is_audio, table.sample(i)))]
         if is_recording and not by_content:
             by_content = [i for i in columns if _most(is_recording, table.sample(i))][:1]
-        found["audio"] = (
-            [i for i in found["audio"] if i in by_content] or by_content or found["audio"]
-        )
+        by_both = [i for i in found["audio"] if i in by_content]
+        found["audio"] = by_both or by_content or found["audio"]
     for role in ("text", "speaker"):
         if not found[role] and getattr(options, f"{role}_column") is None:
-            names = set(map(name_key, _OTHER_NAMES[role].split()))
+            names = _name_keys(_OTHER_NAMES[role])
             named = [i for i in columns if name_key(table.header[i]) in names]
             found[role] = [i for i in named if i not in found["audio"]]
     if not found["text"] and not table.has_header:
@@ -281,10 +266,9 @@ def chosen_column(table: Table, flag: str, choice: str, may_be_none: bool = Fals
     if choice.isdecimal() and 1 <= int(choice) <= len(table.header):
         return [int(choice) - 1]
     exact = [i for i, name in enumerate(table.header) if name == choice]
-    if named := exact or [
-        i for i, n in enumerate(table.header) if n and name_key(n) == name_key(choice)
-    ]:
-        return named
+    alike = [i for i, x in enumerate(table.header) if x and name_key(x) == name_key(choice)]
+    if exact or alike:
+        return exact or alike
     if choice == "none" and may_be_none:
         return []
     raise NotATable(
@@ -293,7 +277,7 @@ def chosen_column(table: Table, flag: str, choice: str, may_be_none: bool = Fals
 
 
 def is_prose(cell: str) -> bool:
-    """Whether this could be a sentence: several words, or a script that has no spaces."""
+    """Returns whether this could be a sentence: several words, or a script without spaces."""
     return _PROSE.search(cell) is not None
 
 
@@ -314,33 +298,30 @@ def _keys(role: str, options: SourceOptions) -> set[str]:
     return {name_key(name) for name in names if not name.isdecimal()}
 
 
+def _name_keys(names: str) -> set[str]:
+    return set(map(name_key, names.split()))
+
+
 def name_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _numbered(options: SourceOptions) -> bool:
-    return (options.audio_column or "").isdecimal() and (options.text_column or "").isdecimal()
-
-
 class Where:
-    """All conditions must hold, but several `=` on one column are alternatives."""
+    """Tests rows against --where. All must hold, but several `=` on one column are alternatives."""
 
     def __init__(self, conditions: Sequence[Condition]) -> None:
         self.columns = list(dict.fromkeys(condition.column for condition in conditions))
-        self._groups: dict[object, list[Condition]] = {}
-        for condition in conditions:
-            key = condition.column if condition.operator == "=" else condition
-            self._groups.setdefault(key, []).append(condition)
+        self._groups = grouped((x.column if x.operator == "=" else x, x) for x in conditions)
 
     def fails(self, cells: Mapping[str, str]) -> str:
         """The cause for leaving this row out, or ""."""
         for group in self._groups.values():
-            if not any(_holds(condition, cells[condition.column]) for condition in group):
+            if not any(_is_met(condition, cells[condition.column]) for condition in group):
                 return "not " + " or ".join(map(str, group))
         return ""
 
 
-def _holds(condition: Condition, cell: str) -> bool:
+def _is_met(condition: Condition, cell: str) -> bool:
     number, wanted = _number(cell), _number(condition.value)
     if condition.operator not in _ORDERS:
         # Speaker 007 is not speaker 7, but a spreadsheet's 2.0 is 2.
@@ -365,9 +346,8 @@ def open_parquet(path: Path) -> Iterator[Any]:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise InputError(
-            f"{path}: reading Parquet needs pyarrow. {how_to_install('parquet')}"
-        ) from None
+        way_out = how_to_install("parquet")
+        raise InputError(f"{path}: reading Parquet needs pyarrow. {way_out}") from None
     try:
         # With a buffer and no reading ahead, a page is in memory at a time, and not a row group.
         with pyarrow.parquet.ParquetFile(
@@ -385,17 +365,17 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
 
 def stream_cells(path: Path, column: str) -> Iterator[bytes | None]:
-    """Each row's recording as the bytes of a file, or None where it has none."""
+    """Yields each Parquet row's recording as the bytes of a file, or None where it has none."""
     with open_parquet(path) as file:
         size = sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
         rows = min(256, max(1, _BATCH_BYTES * file.metadata.num_rows // max(size, 1)))
         for group in range(file.num_row_groups):
             for batch in file.iter_batches(rows, [group], [column], use_threads=False):
                 for cell in batch.column(0):
-                    yield _content(cell) if cell.is_valid else None
+                    yield _audio_bytes(cell) if cell.is_valid else None
 
 
-def _content(cell: Any) -> bytes | None:
+def _audio_bytes(cell: Any) -> bytes | None:
     if hasattr(cell.type, "value_type"):  # Omnilingual ASR keeps a file as a list of int8
         return cell.values.to_numpy(zero_copy_only=False).tobytes() or None
     names = [field.name for field in cell.type] if cell.type.num_fields else []

@@ -1,4 +1,8 @@
-"""What annotation files hold, and which of it is the transcript."""
+"""Settles which tiers of an annotation file are transcripts, and their speakers and recordings.
+
+Each speaker may have a microphone of their own. A tier gets the recording that is named for its
+speaker. Where the names leave that open, the user is asked for `--recording`.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from w2v_plugin.errors import InputError
+from w2v_plugin.prepare import SourceOptions
 from w2v_plugin.prepare.annotation_formats import Link, Tier
-from w2v_plugin.prepare.audio_index import LOSSLESS, IndexedAudio, Wanted, fits, is_named
+from w2v_plugin.prepare.audio_index import IndexedAudio, Wanted, fits, home_of, is_lossy, is_named
 from w2v_plugin.prepare.report import option
 from w2v_plugin.prepare.source import CorpusSource
 
@@ -22,34 +28,35 @@ _SPEAKER_TIER = re.compile(r"(speakers?|spk)([ _]?ids?)?", re.IGNORECASE)
 
 
 def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
-    """The tiers that --tier names, or else those that can only be transcripts."""
+    """Returns the tiers that --tier names, or else those that can only be transcripts.
+
+    Each cue gets the speaker that a tier of speakers names, or else that of its own tier.
+    """
     if patterns:
-        chosen = [tier for tier in tiers if any(map(tier.is_named, patterns))]
+        chosen = [tier for tier in tiers if any(is_named(tier.name, x) for x in patterns)]
         if not chosen:
             raise InputError(f"{path} has none of the tiers that --tier names. {offer(tiers)}")
-        return chosen
-    filled = [tier for tier in tiers if any(cue.text.strip() for cue in tier.cues)]
-    filled = [tier for tier in filled if not _SPEAKER_TIER.fullmatch(tier.name)]
-    participants = {tier.participant for tier in filled} - {""}
-    is_one_each = len(participants) == len(filled) and len({tier.kind for tier in filled}) == 1
-    if len(filled) > 1 and not is_one_each:
-        raise InputError(f"{path} has several tiers with text. {offer(filled)}")
-    return filled
-
-
-def name_speakers(chosen: Tier, tiers: Sequence[Tier]) -> None:
-    """Gives each cue the speaker that a tier of speakers names, or else that of its own tier."""
+    else:
+        chosen = [tier for tier in tiers if any(cue.text.strip() for cue in tier.cues)]
+        chosen = [tier for tier in chosen if not _SPEAKER_TIER.fullmatch(tier.name)]
+        participants = {tier.participant for tier in chosen} - {""}
+        is_one_each = len(participants) == len(chosen) and len({tier.kind for tier in chosen}) == 1
+        if len(chosen) > 1 and not is_one_each:
+            raise InputError(f"{path} has several tiers with text. {offer(chosen)}")
     turns = [c for t in tiers if _SPEAKER_TIER.fullmatch(t.name) for c in t.cues if c.text.strip()]
     turns.sort(key=lambda turn: turn.start)
-    starts, own = [turn.start for turn in turns], chosen.speaker()
-    for cue in chosen.cues:
-        middle = (cue.start + cue.end) / 2
-        index = bisect.bisect(starts, middle) - 1
-        is_inside = index >= 0 and middle < turns[index].end
-        cue.speaker = turns[index].text.strip() if is_inside else own
+    for tier in chosen:
+        own = tier.speaker()
+        for cue in tier.cues:
+            middle = (cue.start + cue.end) / 2
+            index = bisect.bisect(turns, middle, key=lambda turn: turn.start) - 1
+            is_inside = index >= 0 and middle < turns[index].end
+            cue.speaker = turns[index].text.strip() if is_inside else own
+    return chosen
 
 
 def offer(tiers: Sequence[Tier]) -> str:
+    """Returns the end of a message, which lists a --tier for each of the tiers."""
     lines = []
     for tier in tiers:
         texts = [" ".join(cue.text.split()) for cue in tier.cues if cue.text.strip()]
@@ -62,44 +69,36 @@ def offer(tiers: Sequence[Tier]) -> str:
 class Medium:
     """One recording, which may exist as a video and as the sound taken from it."""
 
-    # As the annotation file writes it.
-    name: str
-    # None if it is missing, or if --audio-files leaves it out.
-    recording: IndexedAudio | None
-    # The annotations' clock starts this many seconds into the recording.
-    origin: float = 0.0
+    name: str  # as the annotation file writes it
+    recording: IndexedAudio | None  # None if it is missing, or if --audio-files leaves it out
+    origin: float = 0.0  # the annotations' clock starts this many seconds into the recording
     is_video: bool = False
-    # Whether it can only be the recording of a tier that is named for it.
-    is_personal: bool = False
-    # Whether only its name ties it to the annotations, so that the user has to choose it.
-    is_guess: bool = False
-    # The words of its name that may be a speaker's.
-    words: tuple[str, ...] = ()
-    # The paths of all its forms.
-    paths: list[str] = field(default_factory=list)
+    is_personal: bool = False  # it can only be the recording of a tier that is named for it
+    is_guess: bool = False  # only its name ties it to the annotations, so the user must choose it
+    words: tuple[str, ...] = ()  # those of its name, which may be a speaker's
+    paths: list[str] = field(default_factory=list)  # of all its forms
+
+
+class AnnotationFile(NamedTuple):
+    path: Path
+    split: str
+    media: list[Medium]  # the recordings that it names, or else the one that it is named after
+    spare: list[Medium]  # further ones, which only --recording chooses
 
 
 def medium_of(
-    source: CorpusSource,
-    path: Path,
-    tier: Tier,
-    tiers: Sequence[Tier],
-    media: Sequence[Medium],
-    spare: Sequence[Medium],
+    file: AnnotationFile, tier: Tier, tiers: Sequence[Tier], options: SourceOptions
 ) -> tuple[Medium, bool]:
-    """The tier's recording, and whether the tier's own name chose it. Asks if nothing tells.
-
-    Only --recording chooses one of the `spare` ones.
-    """
-    if answers := answers_for(tier, source.options.recording):
+    """Returns the tier's recording, and whether its own name chose it. Asks if nothing tells."""
+    path, _, media, spare = file
+    if answers := answers_for(tier, options.recording):
         name, pattern = answers[-1]
         choices = [medium for medium in media if not medium.is_guess], media, spare
         fitting = next(filter(None, (_fitting(some, pattern) for some in choices)), [])
         if len(fitting) != 1:
-            raise _question(
-                f"{option('--recording', f'{name}={pattern}')} fits {len(fitting)} of the "
-                f"recordings of {path}", path, tier, [*media, *spare],
-            )  # fmt: skip
+            given = option("--recording", f"{name}={pattern}")
+            cause = f"{given} fits {len(fitting)} of the recordings of {path}"
+            raise _ask_for_recording(cause, path, tier, [*media, *spare])
         return fitting[0], False
     # A camera beside a recorder is no second microphone, unless the recorder is one speaker's.
     sounds = [medium for medium in media if not medium.is_video]
@@ -110,39 +109,39 @@ def medium_of(
         named = _named_by(tier, usable)
     if len(named) == 1 and not named[0].is_guess:
         return named[0], len(media) > 1
-    if source.options.audio_files or usable is not sounds:
+    if options.audio_files or usable is not sounds:
         usable = [medium for medium in usable if medium.recording]
     if len(usable) == 1 and not usable[0].is_personal:
         return usable[0], False
-    raise _question(
-        f"{path}: cannot tell which recording the tier {tier.name!r} belongs to", path, tier, media
-    )
+    cause = f"{path}: cannot tell which recording the tier {tier.name!r} belongs to"
+    raise _ask_for_recording(cause, path, tier, media)
 
 
 def answers_for(tier: Tier, answers: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     """Each --recording that names the tier or its speaker."""
-    return [one for one in answers if tier.is_named(one[0]) or is_named(tier.speaker(), one[0])]
+    return [x for x in answers if is_named(tier.name, x[0]) or is_named(tier.speaker(), x[0])]
 
 
 def _named_by(tier: Tier, media: Sequence[Medium]) -> list[Medium]:
-    """Those that hold the name of the tier's speaker, or whose own name the tier's holds."""
-    if not media:
-        return []
+    """Returns the media whose names hold that of the tier's speaker, or are held in the tier's."""
     common = set.intersection(*(set(m.words) for m in media)) if len(media) > 1 else set()
-    own = [tuple(word for word in medium.words if word not in common) for medium in media]
+    pairs = [(m, tuple(word for word in m.words if word not in common)) for m in media]
     for name in filter(None, map(_words, (tier.participant, tier.speaker(), tier.name))):
-        pairs = list(zip(media, own, strict=True))
         found = (
             [m for m, words in pairs if words == name]
-            or [m for m, words in pairs if _holds(m.words, name) and not common.issuperset(name)]
-            or [m for m, words in pairs if _holds(name, _telling(words) or _telling(m.words[-2:]))]
+            or [m for m, words in pairs if _contains(m.words, name) and not common.issuperset(name)]
+            or [
+                m
+                for m, words in pairs
+                if _contains(name, _unless_number(words) or _unless_number(m.words[-2:]))
+            ]
         )
         if found:
             return found
     return []
 
 
-def _question(cause: str, path: Path, tier: Tier, media: Sequence[Medium]) -> InputError:
+def _ask_for_recording(cause: str, path: Path, tier: Tier, media: Sequence[Medium]) -> InputError:
     lines = []
     names = [medium.name.rpartition("/")[2] for medium in media]
     for medium, name in zip(media, names, strict=True):
@@ -176,7 +175,7 @@ def linked_media(
         medium.words = _last_words(medium.name)
         for link in group:
             try:
-                found = _find(source, path, split, link.url)
+                [found] = source.audio.find([Wanted(link.url, home_of(path), split, str(path))])
             except InputError:
                 if not any(one.recording for one in (*media, medium)) or not link.is_video:
                     raise
@@ -190,17 +189,17 @@ def linked_media(
     for medium in media:
         if medium.recording and paths.count(found_path := medium.recording.path) > 1:
             own = _last_words(found_path)
-            medium.recording = medium.recording if _holds(own, medium.words) else None
+            medium.recording = medium.recording if _contains(own, medium.words) else None
     return media
 
 
 def stm_media(source: CorpusSource, path: Path, split: str, tiers: Sequence[Tier]) -> list[Medium]:
-    """For each recording and channel of an STM file, the file of that name."""
+    """Returns, for each recording and channel of an STM file, the file of that name."""
     media = []
     for tier in tiers:
         sides = (tier.name + joint + tier.channel for joint in ("_", "-", ".", "", "_ch", "-ch"))
         name = next(filter(source.audio.has, (tier.name, *sides)), tier.name)
-        found = _find(source, path, split, name, beside=True)
+        [found] = source.audio.find([Wanted(name, home_of(path), split, str(path))], beside=True)
         media.append(Medium(tier.name, found, paths=[found.path] if found else []))
     return media
 
@@ -212,7 +211,7 @@ class Neighbours:
         self._source, self._annotations = source, list(annotations)
 
     def named_after(self, path: Path, linked: IndexedAudio | None = None) -> list[Medium]:
-        """`talk_ana.wav` for `talk.TextGrid`, beside that or beside the recording that it has."""
+        """Returns `talk_ana.wav` for `talk.TextGrid`, from beside that or its recording."""
         audio = self._source.audio
         places = [path, Path(linked.path).with_name(path.name)] if linked else [path]
         return [
@@ -224,15 +223,15 @@ class Neighbours:
         ]
 
     def in_place_of_namesake(self, path: Path, tiers: Sequence[Tier]) -> list[Medium]:
-        """Those named after the file, if there are several or a tier or --recording names one."""
+        """Returns those named after the file, if several, or if a tier or option names one."""
         media, answers = self.named_after(path), self._source.options.recording
-        is_meant = any(_named_by(tier, media) or answers_for(tier, answers) for tier in tiers)
-        return media if is_meant or len(media) > 1 else []
+        is_named_for = any(_named_by(tier, media) or answers_for(tier, answers) for tier in tiers)
+        return media if is_named_for or len(media) > 1 else []
 
     def with_other_microphones(
         self, path: Path, tiers: Sequence[Tier], media: list[Medium], taken: Container[str]
     ) -> list[Medium]:
-        """The linked media and, if their one sound is a speaker's, the sounds named like it.
+        """Returns the linked media and, if their one sound is a speaker's, those named like it.
 
         Those may as well be other sessions, so they make `medium_of` ask about the other speakers.
         `taken` has the paths of the recordings that belong to some annotation file.
@@ -256,18 +255,15 @@ class Neighbours:
         def is_same_speakers(file: str) -> bool:  # `talk_ana_clean.wav` beside `talk_ana.wav`
             return set() < _speakers_in(file, names) <= _speakers_in(linked.path, names)
 
+        origin = sounds[0].origin
         added = [
-            Medium(
-                file, one, sounds[0].origin, is_guess=True, words=_last_words(file), paths=[file]
-            )
+            Medium(file, one, origin, is_guess=True, words=_last_words(file), paths=[file])
             for one in dict.fromkeys(found)
             if (file := one.path) not in taken and _key(file) != (top, words)
             if not is_same_speakers(file)
         ]
-        if not added:
-            return media
         videos = [medium for medium in media if medium.is_video]
-        return [replace(sounds[0], words=words), *added, *videos]
+        return [replace(sounds[0], words=words), *added, *videos] if added else media
 
     @cached_property
     def _owners(self) -> dict[IndexedAudio, int]:
@@ -286,30 +282,23 @@ class Neighbours:
     @cached_property
     def _by_words(self) -> dict[tuple[str, tuple[str, ...]], IndexedAudio]:
         recordings = self._source.audio.recordings
-        best_last = sorted(recordings, key=lambda one: one.path.lower().endswith(LOSSLESS))
+        best_last = sorted(recordings, key=lambda one: not is_lossy(one.path))
         return {_key(one.path): one for one in best_last}
 
 
 def _names(tier: Tier) -> list[tuple[str, ...]]:
-    """What a file's name may call the tier's speaker: the whole name, or a word of it."""
+    """Returns what a file's name may call the tier's speaker: the whole name, or a word of it."""
     speaker = tier.speaker()
-    return [name for part in (speaker, *speaker.split()) if (name := _telling(_words(part)))]
+    return [name for part in (speaker, *speaker.split()) if (name := _unless_number(_words(part)))]
 
 
 def _speakers_in(file: str, names: Iterable[tuple[str, ...]]) -> set[tuple[str, ...]]:
-    """The names that a file's own name holds. Its folder may be named for all the speakers."""
-    return {name for name in names if _holds(_words(Path(file).stem), name)}
-
-
-def _find(
-    source: CorpusSource, path: Path, split: str, name: str, beside: bool = False
-) -> IndexedAudio | None:
-    home = os.path.dirname(os.path.abspath(path))
-    return source.audio.find([Wanted(name, home, split, str(path))], beside)[0]
+    """Returns the names in a file's own name. Its folder may be named for all the speakers."""
+    return {name for name in names if _contains(_words(Path(file).stem), name)}
 
 
 def _is_same(sound: Link, other: Link) -> bool:
-    """Whether these are one recording: a video and its sound, or one file in two formats."""
+    """Returns whether these are a video and its sound, or one file in two formats."""
     names = [link.url.rpartition("/")[2] for link in (sound, other)]
     if sound.is_video != other.is_video:
         is_extracted = sound.extracted_from.rpartition("/")[2] == names[1]
@@ -334,10 +323,10 @@ def _key(path: str) -> tuple[str, tuple[str, ...]]:
     return os.path.dirname(os.path.dirname(path)), _last_words(path)
 
 
-def _telling(words: tuple[str, ...]) -> tuple[str, ...]:
-    """The words, unless they are only a number: speaker 1 need not be on microphone 1."""
+def _unless_number(words: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the words unless they are only a number: speaker 1 need not be on microphone 1."""
     return () if "".join(words).isdecimal() else words
 
 
-def _holds(words: tuple[str, ...], part: tuple[str, ...]) -> bool:
+def _contains(words: tuple[str, ...], part: tuple[str, ...]) -> bool:
     return bool(part) and any(words[n : n + len(part)] == part for n in range(len(words)))

@@ -25,8 +25,8 @@ from w2v_plugin.prepare.layouts.parquet import read_parquet
 from w2v_plugin.prepare.layouts.prepared import read_prepared
 from w2v_plugin.prepare.layouts.table import read_tables
 from w2v_plugin.prepare.layouts.transcripts import read_transcripts
-from w2v_plugin.prepare.report import count, flag
-from w2v_plugin.prepare.segments import apply_answers
+from w2v_plugin.prepare.report import count
+from w2v_plugin.prepare.segments import apply_channel_options
 from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, COLUMN_OPTIONS, CorpusSource, OtherLayout
 from w2v_plugin.prepare.splits import split_name, splits_of_folders
 from w2v_plugin.prepare.tables import NoTextColumn, Where
@@ -69,6 +69,7 @@ class _NothingFits(InputError):
 
 
 def read_source(source: CorpusSource) -> tuple[CorpusLayout, list[Clip]]:
+    """Returns the layout that fits the source, and its clips."""
     readings = _readings(source)
     layout, clips, trial = next(readings)
     if _may_be_samples(trial, layout, clips):
@@ -83,7 +84,8 @@ def read_source(source: CorpusSource) -> tuple[CorpusLayout, list[Clip]]:
     source.findings.add(trial.findings)
     unused = map(str, [*trial.passed_over, *source.undecoded.values()])
     source.findings.notes += [f"Not used: {error}" for error in dict.fromkeys(unused)]
-    _finish(source, layout, clips)
+    _report_unused(source, layout, clips)
+    _apply_options(source, layout, clips)
     if source.undecoded:
         refuse_undecoded(source.undecoded, _lacks_texts(source, layout, clips), clips)
     return layout, clips
@@ -100,7 +102,7 @@ def _lacks_texts(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) 
 
 
 def _may_be_samples(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> bool:
-    """A corpus may show a few recordings with their texts beside them, and keep the rest apart."""
+    """Returns whether the clips may be a few samples of a corpus that keeps the rest apart."""
     if layout.name not in ("pairs", "transcripts"):
         return False
     is_minority = len(source.findings.left_out.get("no transcript", ())) > len(clips)
@@ -108,7 +110,7 @@ def _may_be_samples(source: CorpusSource, layout: CorpusLayout, clips: list[Clip
 
 
 def _readings(source: CorpusSource) -> Iterator[tuple[CorpusLayout, list[Clip], CorpusSource]]:
-    """What each round that fits finds. After the last, raises the likeliest cause of no more."""
+    """Yields what each layout that fits finds. After the last, raises the likeliest cause."""
     options = source.options
     allowed = [layout for layout in LAYOUTS if options.layout in (None, layout.name)]
     rounds = [[layout for layout in allowed if layout.scope != "source"]]
@@ -123,13 +125,13 @@ def _readings(source: CorpusSource) -> Iterator[tuple[CorpusLayout, list[Clip], 
             continue
         except InputError as error:
             # A layout that the options rule out must not stand in the way of one that they fit.
-            if not all(_unused(options, layout) for layout in group):
+            if not all(_ignored_options(options, layout) for layout in group):
                 raise
             misfit = misfit or error
             continue
         passed_over += trial.passed_over
-        if layout and (unused := _unused(options, layout)):
-            misfit = misfit or _refusal(source, layout, unused[0])
+        if layout and (unused := _ignored_options(options, layout)):
+            misfit = misfit or _refuse_option(source, layout, unused[0])
         elif layout:
             yield layout, clips, trial
     likely = [error for error in passed_over if isinstance(error, NoTextColumn)]
@@ -168,8 +170,8 @@ def _walk(
     return next(iter(found), None), clips
 
 
-def _finish(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> None:
-    options, findings = source.options, source.findings
+def _report_unused(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> None:
+    findings = source.findings
     # The walk also passes the folders in which a table or wav.scp keeps its audio.
     if places := findings.left_out.pop("no transcript", []):
         used = {clip.audio for clip in clips}
@@ -178,8 +180,16 @@ def _finish(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> No
     if layout.name in ("pairs", "transcripts") and (files := source.all_files(ANNOTATION_SUFFIXES)):
         findings.lists["Not used (--layout annotations reads these)"] += map(str, files)
     if layout.name not in ("table", "parquet") or any(clip.split for clip in clips):
-        _note_folders_like_splits(source, clips)
+        names = next(source.folders()).folders
+        splits = splits_of_folders(names)
+        if alike := [name for name in names if role_of(split_name(name)) and name not in splits]:
+            heading = "Not taken for splits (rename them to train, dev or test)"
+            findings.lists[heading] += [str(source.path / name) for name in alike]
 
+
+def _apply_options(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> None:
+    """Applies the options that every layout obeys."""
+    options, findings = source.options, source.findings
     for clip in clips if options.audio_files else ():
         if not fits(clip.audio, options.audio_files):
             clip.excluded = clip.excluded or "not among --audio-files"
@@ -192,7 +202,7 @@ def _finish(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> No
                     f"{clip.where}: --speaker-pattern finds nothing in {clip.audio}. Correct it."
                 )
                 clip.excluded = "no speaker"
-    apply_answers(clips, options)
+    apply_channel_options(clips, options)
     if options.where and not findings.has_columns:
         where = Where(options.where)
         if other := set(where.columns) - {"speaker", "split"}:
@@ -208,35 +218,30 @@ def _finish(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> No
             clip.split = ""
 
 
-def _note_folders_like_splits(source: CorpusSource, clips: list[Clip]) -> None:
-    names = next(source.folders()).folders
-    splits = splits_of_folders(names)
-    if alike := [name for name in names if role_of(split_name(name)) and name not in splits]:
-        source.findings.lists["Not taken for splits (rename them to train, dev or test)"] += [
-            str(source.path / name) for name in alike
-        ]
-
-
-def _unused(options: SourceOptions, layout: CorpusLayout) -> list[str]:
+def _ignored_options(options: SourceOptions, layout: CorpusLayout) -> list[str]:
     given = [field.name for field in fields(options) if getattr(options, field.name)]
     obeyed = (*layout.options, *_FOR_ALL, *["split_column"] * (options.split_column == "none"))
     return [name for name in given if name not in obeyed]
 
 
-def _refusal(source: CorpusSource, layout: CorpusLayout, name: str) -> InputError:
+def _refuse_option(source: CorpusSource, layout: CorpusLayout, name: str) -> InputError:
     purpose = "is for TextGrid and ELAN files" if name == "tier" else "has nothing to do"
     purpose = "is for tables" if name in COLUMN_OPTIONS else purpose
     return InputError(
-        f"{flag(name)} {purpose}, but {source.path} is read as {layout.title}. "
+        f"{_flag(name)} {purpose}, but {source.path} is read as {layout.title}. "
         "Drop the option, or give the file that you mean as the source."
     )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _nothing_found(source: CorpusSource) -> InputError:
     options = source.options
     limits = [name for name in ("layout", "audio_files", "text_files") if getattr(options, name)]
     if limits:
-        way_out = f"Check {' and '.join(map(flag, limits))}."
+        way_out = f"Check {' and '.join(map(_flag, limits))}."
     else:
         way_out = (
             "Expected a table, a Kaldi folder, Parquet files, a file of ids and texts, or "

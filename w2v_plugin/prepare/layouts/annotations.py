@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import Clip, NamedChannel, TimeFormat
+from w2v_plugin.prepare import Clip, NamedChannel, TimeFormat, grouped
 from w2v_plugin.prepare.annotation_formats import (
     Cue,
     Tier,
@@ -20,26 +21,19 @@ from w2v_plugin.prepare.annotation_formats import (
     read_subtitles,
     read_textgrid,
 )
-from w2v_plugin.prepare.audio_index import Folder, IndexedAudio, fits, suffix_of
+from w2v_plugin.prepare.audio_index import Folder, IndexedAudio, fits, is_named, suffix_of
 from w2v_plugin.prepare.cleaning import unquoted, without_html
 from w2v_plugin.prepare.report import first_few, option
-from w2v_plugin.prepare.segments import answer_for, channels_of_tiers
-from w2v_plugin.prepare.source import (
-    ANNOTATION_SUFFIXES,
-    CorpusSource,
-    adopt,
-    list_unused_audio,
-    match_files,
-    one_version,
-)
+from w2v_plugin.prepare.segments import channel_option, channels_of_tiers
+from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, CorpusSource
 from w2v_plugin.prepare.tiers import (
+    AnnotationFile,
     Medium,
     Neighbours,
     answers_for,
     choose_tiers,
     linked_media,
     medium_of,
-    name_speakers,
     offer,
     stm_media,
 )
@@ -50,16 +44,6 @@ _LINGER_SECONDS = 2.0
 _REMARK = re.compile(r"\[[^\[\]]*\]|<[^<>\s][^<>]*>|\{[^{}]*\}")
 _ASIDE = re.compile(r"\(+[^()]*\)+")
 _PAUSES = ("sil", "sp", "spn", "#")
-_HAS_NO_SPEECH = "a pause or a remark"
-
-
-class _File(NamedTuple):
-    path: Path
-    split: str
-    # The recordings that the file names, or else the one that it is named after.
-    media: list[Medium]
-    # The further ones that --recording may choose.
-    spare: list[Medium]
 
 
 class _Turn(NamedTuple):
@@ -73,19 +57,16 @@ class _Turn(NamedTuple):
 def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
     files = _find_files(source)
     versions: dict[IndexedAudio, list[Path]] = {}
-    lost = []
+    errors = []
     for file in files.values():
         found = [medium.recording for medium in file.media if medium.recording]
         for recording in dict.fromkeys(found if _is_stm(file.path) else found[:1]):
             versions.setdefault(recording, []).append(file.path)
         if not found:
-            lost.append(file)
-    if lost:
-        errors = [_lost(source, file) for file in lost]
-        if not versions:
-            source.passed_over.append(InputError(errors[0]))
-        source.findings.errors += errors
+            errors.append(_no_recording(source, file))
+    source.findings.errors += errors
     if not versions:
+        source.passed_over += map(InputError, errors[:1])
         return None
 
     tiers_seen: dict[str, Tier] = {}
@@ -97,14 +78,16 @@ def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
     _refuse_unused_options(source, list(tiers_seen.values()))
     linked = {path: None for file in files.values() for m in file.media for path in m.paths}
     cut = {clip.audio for clip in clips}
-    list_unused_audio(source, [*linked, *cut, *(recording.path for recording in versions)])
+    source.list_unused_audio([*linked, *cut, *(recording.path for recording in versions)])
     if spare := [path for path in linked if path not in cut]:
         source.findings.lists["Named by an annotation file, but no clip is cut from it"] += spare
     return clips
 
 
 def _files_to_read(
-    source: CorpusSource, files: dict[Path, _File], versions: dict[IndexedAudio, list[Path]]
+    source: CorpusSource,
+    files: dict[Path, AnnotationFile],
+    versions: dict[IndexedAudio, list[Path]],
 ) -> dict[Path, tuple[Path, set[IndexedAudio]]]:
     """Chooses one version of each recording's text.
 
@@ -114,10 +97,7 @@ def _files_to_read(
     @cache
     def covered(path: Path) -> dict[IndexedAudio | None, list[Tier]]:
         tiers = _tiers(source, path)
-        found: dict[IndexedAudio | None, list[Tier]] = {}
-        for tier, medium in zip(tiers, _for_each(tiers, files[path].media), strict=True):
-            found.setdefault(medium.recording, []).append(tier)
-        return found
+        return grouped((medium.recording, tier) for tier, medium in _with_media(tiers, files[path]))
 
     groups: dict[Path, Path] = {}
     won: dict[Path, set[IndexedAudio]] = {}
@@ -125,17 +105,14 @@ def _files_to_read(
         first = next((groups[path] for path in paths if path in groups), paths[0])
         groups |= dict.fromkeys(paths, first)
         if all(map(_is_stm, paths)):
-            rivals = [
-                list(pair)
-                for pair in combinations(paths, 2)
-                if are_versions(*(covered(path).get(recording, []) for path in pair))
-            ]
+            tiers = {path: covered(path).get(recording, []) for path in paths if paths[1:]}
+            rivals = [[a, b] for a, b in combinations(paths, 2) if are_versions(tiers[a], tiers[b])]
         else:
             rivals = [] if _one_for_each_speaker(source, paths) else [paths]
         dropped: set[Path] = set()
         for rival in rivals:
             if dropped.isdisjoint(rival):
-                dropped |= set(rival) - {one_version(source, rival, recording)}
+                dropped |= set(rival) - {source.one_version(rival, recording)}
         for path in paths:
             if path not in dropped:
                 won.setdefault(path, set()).add(recording)
@@ -146,23 +123,23 @@ def _is_stm(path: Path) -> bool:
     return suffix_of(path.name) == ".stm"
 
 
-def _for_each(tiers: list[Tier], media: list[Medium]) -> list[Medium]:
-    """The recording of each tier of subtitles or of an STM file."""
-    return media if media[1:] else media * len(tiers)
+def _with_media(tiers: list[Tier], file: AnnotationFile) -> Iterator[tuple[Tier, Medium]]:
+    """Pairs each tier of subtitles or of an STM file with its recording."""
+    return zip(tiers, file.media if file.media[1:] else file.media * len(tiers), strict=True)
 
 
-def _one_for_each_speaker(source: CorpusSource, paths: list[Path]) -> list[Path]:
-    """The files, if they divide a recording's speakers among them and are not versions."""
+def _one_for_each_speaker(source: CorpusSource, paths: list[Path]) -> bool:
+    """Returns whether the files divide a recording's speakers among them, and are not versions."""
     if len(paths) < 2 or {suffix_of(path.name) for path in paths} not in ({".eaf"}, {".textgrid"}):
-        return []
+        return False
     speakers: list[str | None] = []
     for path in paths:
-        chosen = _chosen(source, path, _tiers(source.trial(), path))
+        chosen = choose_tiers(path, _tiers(source, path), source.options.tier)
         speakers += {cue.speaker for tier in chosen for cue in tier.cues}
-    return paths if all(speakers) and len(set(speakers)) == len(speakers) else []
+    return all(speakers) and len(set(speakers)) == len(speakers)
 
 
-def _lost(source: CorpusSource, file: _File) -> str:
+def _no_recording(source: CorpusSource, file: AnnotationFile) -> str:
     if len(names := list(dict.fromkeys(medium.name for medium in file.media))) > 1:
         cause = f"is one of those that it names: {first_few(names)}. Add them"
     else:
@@ -176,7 +153,7 @@ def _lost(source: CorpusSource, file: _File) -> str:
 def _refuse_unused_options(source: CorpusSource, tiers: list[Tier]) -> None:
     way_out = offer(tiers) if tiers else "Subtitles and STM files have none."
     for pattern in source.options.tier:
-        if not any(tier.is_named(pattern) for tier in tiers):
+        if not any(is_named(tier.name, pattern) for tier in tiers):
             raise InputError(
                 f"{option('--tier', pattern)} names no tier in {source.path}. {way_out}"
             )
@@ -188,19 +165,15 @@ def _refuse_unused_options(source: CorpusSource, tiers: list[Tier]) -> None:
             )
 
 
-def _find_files(source: CorpusSource) -> dict[Path, _File]:
-    splits = {
-        path: folder.split
-        for folder in source.folders()
-        for path in source.files(folder, ANNOTATION_SUFFIXES)
-    }
+def _find_files(source: CorpusSource) -> dict[Path, AnnotationFile]:
+    splits = source.all_files(ANNOTATION_SUFFIXES)
     neighbours = Neighbours(source, splits)
     files = {
-        path: _File(path, split, _named_media(source, path, split, neighbours), [])
+        path: AnnotationFile(path, split, _named_media(source, path, split, neighbours), [])
         for path, split in splits.items()
     }
-    placed = {path for path, file in files.items() if any(m.recording for m in file.media)}
-    for path, _, recording in match_files(source, ANNOTATION_SUFFIXES, without=placed):
+    rest = {x.path: x.split for x in files.values() if not any(m.recording for m in x.media)}
+    for path, recording in source.match_files(rest).items():
         # A namesake stands in for what the file names only where that is one recording.
         media = files[path].media
         sounds = [medium for medium in media if not medium.is_video] or media
@@ -246,27 +219,19 @@ def _tiers(source: CorpusSource, path: Path) -> list[Tier]:
     return read_textgrid(source.text(path), path)
 
 
-def _chosen(source: CorpusSource, path: Path, tiers: list[Tier]) -> list[Tier]:
-    chosen = choose_tiers(path, tiers, source.options.tier)
-    for tier in chosen:
-        name_speakers(tier, tiers)
-    return chosen
-
-
 def _turns(
-    source: CorpusSource, file: _File, group: Path, tiers_seen: dict[str, Tier]
+    source: CorpusSource, file: AnnotationFile, group: Path, tiers_seen: dict[str, Tier]
 ) -> list[_Turn]:
-    path, media = file.path, file.media
-    tiers = _tiers(source, path)
+    path, tiers = file.path, _tiers(source, file.path)
     placed: list[tuple[Tier, Medium, NamedChannel]] = []
     if suffix_of(path.name) in (*_SUBTITLES, ".stm"):
-        for tier, medium in zip(tiers, _for_each(tiers, media), strict=True):
+        for tier, medium in _with_media(tiers, file):
             placed.append((tier, medium, NamedChannel(tier.channel, tier.channel, 1, str(group))))
     else:
         tiers_seen |= {f"{tier.name}\n{tier.participant}": tier for tier in tiers}
         channels = channels_of_tiers([tier.name for tier in tiers])
-        for tier in _chosen(source, path, tiers):
-            medium, is_by_name = medium_of(source, path, tier, tiers, media, file.spare)
+        for tier in choose_tiers(path, tiers, source.options.tier):
+            medium, is_by_name = medium_of(file, tier, tiers, source.options)
             channel = channels[tier.name]._replace(group=str(path))
             # A tier `left` that has a file `talk_left.wav` means all of that file.
             placed.append((tier, medium, channel._replace(label="") if is_by_name else channel))
@@ -277,9 +242,8 @@ def _turns(
                 cue = replace(cue, start=cue.start + medium.origin, end=cue.end + medium.origin)
                 turns.append(_Turn(cue, medium.recording, named))
         elif not fits(medium.name, source.options.audio_files):
-            source.findings.left_out["not among --audio-files"] += (
-                f"{path}:{cue.line}" for cue in tier.cues
-            )
+            places = [f"{path}:{cue.line}" for cue in tier.cues]
+            source.findings.left_out["not among --audio-files"] += places
         else:
             source.findings.errors += [
                 f"{path}:{cue.line}: its recording {medium.name} is not under {source.audio.root}. "
@@ -291,7 +255,7 @@ def _turns(
     return turns if len(placed) == 1 else sorted(turns, key=lambda turn: turn.cue.start)
 
 
-def _clips(source: CorpusSource, file: _File, turns: list[_Turn]) -> list[Clip]:
+def _clips(source: CorpusSource, file: AnnotationFile, turns: list[_Turn]) -> list[Clip]:
     findings, path = source.findings, file.path
     is_subtitle = suffix_of(path.name) in _SUBTITLES
     timing = TimeFormat(str(path), slack=_LINGER_SECONDS) if is_subtitle else TimeFormat(str(path))
@@ -306,15 +270,14 @@ def _clips(source: CorpusSource, file: _File, turns: list[_Turn]) -> list[Clip]:
                 f"{where}: the text runs from {cue.start:g} s to {cue.end:g} s. Correct the times."
             )
         elif is_aside or not _REMARK.sub("", text).strip(" \n-"):
-            findings.left_out[_HAS_NO_SPEECH if text or cue.removed else "no transcript"].append(
-                where
-            )
+            cause = "a pause or a remark" if text or cue.removed else "no transcript"
+            findings.left_out[cause].append(where)
         else:
             text = _REMARK.sub(" ", text)
             clip = Clip("", text, where, cue.speaker, span=(cue.start, cue.end), timing=timing)
             clip.split, clip.named_channel = file.split, channel
-            adopt(source, clip, recording)
-            answer = answer_for(clip, source.options)
+            source.adopt(clip, recording)
+            answer = channel_option(clip, source.options)
             side = answer[1] if answer else channel.label
             spans.setdefault((clip.audio, side, clip.span), []).append(clip)
     for group in spans.values():

@@ -1,7 +1,8 @@
-"""Reads the file and the channel out of a command in wav.scp. The command is never run.
+"""A Kaldi data folder: wav.scp and text, and the optional files that go with them.
 
-Only commands that decode one whole file, and perhaps pick a channel or change the rate, are known.
-Any other option might cut or alter the sound, so that the file would no longer fit its text."""
+A command in wav.scp is never run. Only those that decode one whole file, and perhaps pick a channel
+or change the rate, are understood: any other might alter the sound, and no longer fit its text.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +16,9 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, NamedChannel, Span, TimeFormat
 from w2v_plugin.prepare.audio_index import Folder
 from w2v_plugin.prepare.segments import parse_span
-from w2v_plugin.prepare.source import CorpusSource, follow_paths
+from w2v_plugin.prepare.source import CorpusSource
 
-# Id -> (file and line, the rest of the line).
-Entries = dict[str, tuple[str, str]]
+Entries = dict[str, tuple[str, str]]  # id -> the file and line, and the rest of the line
 
 # Each word of the command ends in a line break, which no word can hold.
 _FILE = r"(?P<path>[^-\n][^\n]*) "
@@ -60,12 +60,7 @@ def read_kaldi(source: CorpusSource, folder: Folder) -> list[Clip] | None:
         )
     findings = source.findings
     recordings, texts, speakers, segments = map(read, ("wav.scp", "text", "utt2spk", "segments"))
-    files = {
-        key: read_command(rest, where)
-        if "|" in (rest[:1], rest[-1:])
-        else WavEntry(rest.strip("\"'"))
-        for key, (where, rest) in recordings.items()
-    }
+    files = {key: _wav_entry(*entry) for key, entry in recordings.items()}
     sides = {key: _side(*entry) for key, entry in read("reco2file_and_channel").items()}
     timing = TimeFormat(str(folder.path / "segments"))
 
@@ -90,12 +85,12 @@ def read_kaldi(source: CorpusSource, folder: Folder) -> list[Clip] | None:
         elif side := sides.get(recording):
             clip.named_channel = NamedChannel(side, side, 1, str(folder.path))
         clips.append(clip)
-    follow_paths(source, folder.path / "wav.scp", clips, folder.split)
+    source.follow_paths(folder.path / "wav.scp", clips, folder.split)
     return clips
 
 
 def read_entries(source: CorpusSource, path: Path) -> Entries:
-    """The lines of a file in Kaldi's form, `ID rest`, which LibriSpeech's transcripts share."""
+    """Reads a file of lines in Kaldi's form, `ID rest`, which LibriSpeech's transcripts share."""
     entries: Entries = {}
     for number, line in enumerate(source.text(path).split("\n"), 1):
         if line.strip():
@@ -116,7 +111,7 @@ def _side(where: str, rest: str) -> str:
 
 
 def _segment(key: str, segments: Entries) -> tuple[str, Span | None, str | None]:
-    """The recording, the times, and the channel that a fifth field may give, counted from 0."""
+    """Returns the recording, the times, and the channel from 0 that a fifth field may give."""
     if key not in segments:
         raise InputError(f"`segments` has no line for {key!r}. Add it.")
     where, rest = segments[key]
@@ -124,14 +119,13 @@ def _segment(key: str, segments: Entries) -> tuple[str, Span | None, str | None]
         raise InputError(f"write {where} as `UTTERANCE RECORDING START END`.")
     recording, start, end, *channel = rest.split()
     # Kaldi writes -1 for the end of the recording.
-    return (
-        recording,
-        parse_span(start, None if end in ("-1", "-1.0") else end),
-        next(iter(channel), None),
-    )
+    span = parse_span(start, None if end in ("-1", "-1.0") else end)
+    return recording, span, next(iter(channel), None)
 
 
-def read_command(line: str, where: str) -> WavEntry:
+def _wav_entry(where: str, line: str) -> WavEntry:
+    if "|" not in (line[:1], line[-1:]):
+        return WavEntry(line.strip("\"'"))
     try:
         program, *words = shlex.split(line.removesuffix("|"))
     except ValueError:
@@ -146,10 +140,8 @@ def read_command(line: str, where: str) -> WavEntry:
         )
     found = {name: value for name, value in match.groupdict().items() if value}
     channel = None
-    if "from1" in found:
-        channel = int(found["from1"]) - 1
-    elif "side" in found:
+    if "side" in found:
         channel = "LR".index(found["side"])
-    elif number := found.get("from0") or found.get("pan"):
-        channel = int(number)
+    elif number := found.get("from1") or found.get("from0") or found.get("pan"):
+        channel = int(number) - ("from1" in found)
     return WavEntry(found["path"], channel, "mix" in found or "mix2" in found)

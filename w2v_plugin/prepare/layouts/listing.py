@@ -11,18 +11,17 @@ from pathlib import Path
 from w2v_plugin.audio.files import AUDIO_SUFFIXES
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip
-from w2v_plugin.prepare.audio_index import Folder, Wanted, choosing, suffix_of
+from w2v_plugin.prepare.audio_index import Folder, Wanted, home_of, or_choose, suffix_of
 from w2v_plugin.prepare.layouts.kaldi import read_entries
 from w2v_plugin.prepare.layouts.pairs import has_time_cells
 from w2v_plugin.prepare.layouts.table import find_time_columns, read_records, table_text
+from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.source import (
     ANNOTATION_SUFFIXES,
     COLUMN_OPTIONS,
     NORMALISED,
     TABLE_SUFFIXES,
     CorpusSource,
-    adopt,
-    list_unused_audio,
 )
 from w2v_plugin.prepare.splits import split_of_file
 from w2v_plugin.prepare.tables import NotATable, NoTextColumn, find_columns, is_prose, parse_table
@@ -58,8 +57,7 @@ class _Listing:
     path: Path
     split: str
     clips: list[Clip]
-    # The view of the source that read it, so that the faults of an unused file do not count.
-    source: CorpusSource
+    findings: Findings  # its own, so that the faults of an unused file do not count
 
     def rank(self) -> tuple[bool, ...]:
         sample = self.clips[:100]
@@ -78,29 +76,32 @@ def read_listings(source: CorpusSource, top: Folder) -> list[Clip] | None:
         for path in [source.path] if source.is_file else source.files(folder, _SUFFIXES):
             is_chosen = source.is_file or source.options.text_files
             is_output = path.with_suffix(".ltr").name in folder.files or ".ltr." in path.name
-            if is_chosen or not (is_output or _ABOUT_OTHERS.search(path.stem)):
-                trial = source.trial()
-                try:
-                    clips = _read(trial, path)
-                except (NotATable, NotText) as error:
-                    source.passed_over.append(error)
-                    if isinstance(error, NotText) and not source.is_file:
-                        undecoded[path] = error
-                    continue
-                if clips:
-                    if "utt2spk" in folder.files:
-                        _add_speakers(trial, folder.path / "utt2spk", clips)
-                    listings.append(_Listing(path, _split_of(path) or folder.split, clips, trial))
+            if not is_chosen and (is_output or _ABOUT_OTHERS.search(path.stem)):
+                continue
+            try:
+                clips = _read(trial := source.trial(), path)
+            except (NotATable, NotText) as error:
+                source.passed_over.append(error)
+                if isinstance(error, NotText) and not source.is_file:
+                    undecoded[path] = error
+                continue
+            if clips and "utt2spk" in folder.files:
+                speakers = read_entries(source, folder.path / "utt2spk")
+                for clip in clips:
+                    clip.speaker = speakers.get(clip.audio, ("", clip.speaker))[1]
+            if clips:
+                split = _split_of(path) or folder.split
+                listings.append(_Listing(path, split, clips, trial.findings))
     if not listings:
         refuse_undecoded(undecoded, texts_are_missing=True)
         return None
     _find_audio(source, listings)
     chosen = _choose(source, listings)
     for listing in chosen:
-        source.findings.add(listing.source.findings)
+        source.findings.add(listing.findings)
         source.findings.guarded.append(listing.path)
     clips = [clip for listing in chosen for clip in listing.clips]
-    list_unused_audio(source, (clip.audio for clip in clips))
+    source.list_unused_audio((clip.audio for clip in clips))
     refuse_undecoded(undecoded, bool(source.findings.left_out.get("no transcript")), clips)
     return clips
 
@@ -115,7 +116,7 @@ def refuse_undecoded(
 
 
 def _lists_audio(path: Path, clips: Sequence[Clip]) -> bool:
-    """Whether a file names a recording for every second line, or for every second one in use."""
+    """Returns whether a file that cannot be decoded is a list of recordings, by its bytes."""
     stems = {os.fsencode(Path(clip.audio).stem) for clip in clips}
     suffixes = set(map(os.fsencode, AUDIO_SUFFIXES))
     content = path.read_bytes().replace(b"\0", b"")  # UTF-16 has one beside each ASCII letter
@@ -129,20 +130,27 @@ def _lists_audio(path: Path, clips: Sequence[Clip]) -> bool:
         return name in stems or (suffix.lower() in suffixes and not is_prose_or_mail)
 
     lines = sum(bool(line.strip()) for line in content.splitlines())
-    named = sum(map(names_audio, cells | words))
-    return named > 0 and 2 * named >= min(lines, len(stems))
+    return _is_list(sum(map(names_audio, cells | words)), lines, len(stems))
 
 
 def _read(source: CorpusSource, path: Path) -> list[Clip]:
+    """Returns the clips of a file of lines with an id and a text, or of a table with ids."""
     text = table_text(source, path)
-    sample = _sample_lines(text)
+    lines = [line for line in map(str.strip, text.splitlines()) if line]
+    sample = [line[:_LONGEST_LINE] for line in lines[:: len(lines) // _LINES_TRIED + 1]]
+    # Where the sample is only a part of the lines, one id in it is enough.
+    recordings = 0 if 2 * len(sample) > _LINES_TRIED else len(source.audio.recordings)
+    hits = {form: _count_ids(source, form, sample) for form in _FORMS}
+    best = max(hits, key=hits.__getitem__)
+    form = best if _is_list(hits[best], len(sample), recordings) else None
     wants_columns = any(getattr(source.options, name) for name in COLUMN_OPTIONS)
-    form = _line_form(source, sample)
     if form and not wants_columns and not _has_cells(source, sample, path):
         return _read_id_lines(source, path, text, form)
     is_table = suffix_of(path.name) in TABLE_SUFFIXES or has_time_cells(sample)
     has_recording = is_table and source.audio.knows(path.stem)
-    if not (form or has_recording or _mentions_audio(source, sample)):
+    # The ids may be in another column than the first.
+    mentions = (any(map(source.audio.knows, _WORD.findall(line))) for line in sample)
+    if not (form or has_recording or _is_list(sum(mentions), len(sample), recordings)):
         return []
     table = parse_table(text, path, source.options)
     audio = None
@@ -163,12 +171,12 @@ def _read(source: CorpusSource, path: Path) -> list[Clip]:
 
 
 def _find_audio(source: CorpusSource, listings: list[_Listing]) -> None:
-    # All at once, so that a recording goes to the listing that is nearest to it. Versions of one
-    # listing lie in one folder, and are equally near.
+    """Finds the audio of all listings at once, so that each recording goes to the nearest."""
+    # Versions of one listing lie in one folder, and are equally near.
     wanted = [
         Wanted(clip.audio, home, clip.split or listing.split, clip.where)
         for listing in listings
-        for home in [os.path.dirname(os.path.abspath(listing.path))]
+        for home in [home_of(listing.path)]
         for clip in listing.clips
     ]
     found = iter(source.audio.find(wanted))
@@ -178,9 +186,9 @@ def _find_audio(source: CorpusSource, listings: list[_Listing]) -> None:
             if recording:
                 if listing.split:
                     recording = recording._replace(split="" if source.is_file else listing.split)
-                adopt(source, clip, recording)
+                source.adopt(clip, recording)
             elif clip.text and not clip.excluded:
-                listing.source.findings.errors.append(
+                listing.findings.errors.append(
                     f"{clip.where}: no recording under {source.audio.root} fits {clip.audio!r}. "
                     "Add it, or correct the id."
                 )
@@ -190,7 +198,7 @@ def _find_audio(source: CorpusSource, listings: list[_Listing]) -> None:
 
 
 def _choose(source: CorpusSource, listings: list[_Listing]) -> list[_Listing]:
-    """The best listing of each recording. Two that are as good are the user's to choose from."""
+    """Returns the best listing of each recording. Two that are as good are the user's choice."""
     ranks = {listing.path: listing.rank() for listing in listings}
     has_prose = any(rank[0] for rank in ranks.values())
     owners: dict[object, Path] = {}
@@ -200,10 +208,9 @@ def _choose(source: CorpusSource, listings: list[_Listing]) -> list[_Listing]:
         rivals = [owners[key] for key in keys if key in owners]
         is_version = 2 * len(rivals) > len(keys)
         if is_version and ranks[rivals[0]] == ranks[path]:
-            choice = choosing("--text-files", rivals[0], [path])
             raise InputError(
-                f"{rivals[0]} and {path} both give texts for the same recordings. Remove one"
-                + (f", or choose: {choice}" if choice else ".")
+                f"{rivals[0]} and {path} both give texts for the same recordings. "
+                f"Remove one{or_choose('--text-files', rivals[0], path)}"
             )
         # Single words beside sentences are more likely speakers or labels, unless the name says so.
         if is_version or (has_prose and not any(ranks[path])):
@@ -216,12 +223,6 @@ def _choose(source: CorpusSource, listings: list[_Listing]) -> list[_Listing]:
     return [listing for listing in listings if listing.path not in skipped]
 
 
-def _add_speakers(source: CorpusSource, path: Path, clips: list[Clip]) -> None:
-    speakers = read_entries(source, path)
-    for clip in clips:
-        clip.speaker = speakers.get(clip.audio, ("", clip.speaker))[1]
-
-
 def _rank_of_name(path: Path) -> tuple[bool, bool, bool]:
     """Whether the name speaks of normalised text, of a split, and of text at all."""
     name = path.name
@@ -232,36 +233,21 @@ def _split_of(path: Path) -> str:
     return split_of_file(_ABOUT_TEXT.sub("", path.stem))
 
 
-def _sample_lines(text: str) -> list[str]:
-    """Lines from all over the text, in which to look for ids."""
-    lines = [line for line in map(str.strip, text.splitlines()) if line]
-    return [line[:_LONGEST_LINE] for line in lines[:: len(lines) // _LINES_TRIED + 1]]
+def _count_ids(source: CorpusSource, form: _Form, lines: list[str]) -> int:
+    matches = filter(None, map(form.fullmatch, lines))
+    return sum(bool(match["text"]) and source.audio.knows(match["id"]) for match in matches)
 
 
-def _line_form(source: CorpusSource, lines: list[str]) -> _Form | None:
-    def hits(form: _Form) -> int:
-        matches = filter(None, map(form.fullmatch, lines))
-        return sum(bool(m["text"]) and source.audio.knows(m["id"]) for m in matches)
+def _is_list(hits: int, lines: int, recordings: int) -> bool:
+    """Returns whether a file names a recording for every second line, or every second recording.
 
-    counts = {form: hits(form) for form in _FORMS}
-    best = max(counts, key=counts.__getitem__)
-    return best if _is_enough(source, counts[best], lines) else None
-
-
-def _mentions_audio(source: CorpusSource, lines: list[str]) -> bool:
-    """Whether the file has ids in some other column than the first."""
-    hits = sum(any(map(source.audio.knows, _WORD.findall(line))) for line in lines)
-    return _is_enough(source, hits, lines)
-
-
-def _is_enough(source: CorpusSource, hits: int, lines: list[str]) -> bool:
-    # People often download the audio of one part, and the texts of all.
-    is_sampled = 2 * len(lines) > _LINES_TRIED
-    return hits > 0 and (is_sampled or 2 * hits >= min(len(lines), len(source.audio.recordings)))
+    People often download the audio of one part, and the texts of all.
+    """
+    return hits > 0 and 2 * hits >= min(lines, recordings)
 
 
 def _has_cells(source: CorpusSource, lines: list[str], path: Path) -> bool:
-    """Whether the lines that start with an id go on with cells, and not with a text alone."""
+    """Returns whether the lines that start with an id go on with cells, not with a text alone."""
     rows = [line for line in lines if (word := _WORD.search(line)) and source.audio.knows(word[0])]
     rows = rows or lines
     marks, fewest = ("\t,;|", 1) if suffix_of(path.name) in TABLE_SUFFIXES else ("\t|", 2)

@@ -1,4 +1,7 @@
-"""Audio files, each with its transcript beside it in `name.txt` or `name.wav.txt`."""
+"""Audio files, each with its transcript beside it in `name.txt` or `name.wav.txt`.
+
+A transcript may give times before its words, as Audacity's labels and TIMIT's files do.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ from pathlib import Path
 from w2v_plugin.audio.files import is_audio
 from w2v_plugin.audio.reading import read_header
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import Clip, TimeFormat
-from w2v_plugin.prepare.audio_index import LOSSLESS, Folder, fits, suffix_of
+from w2v_plugin.prepare import Clip, TimeFormat, grouped
+from w2v_plugin.prepare.audio_index import Folder, fits, is_lossy
 from w2v_plugin.prepare.segments import is_time, parse_span
 from w2v_plugin.prepare.source import CorpusSource, OtherLayout
 
@@ -48,14 +51,12 @@ def read_pairs(source: CorpusSource, folder: Folder) -> list[Clip] | None:
 
 
 def audio_by_stem(source: CorpusSource, folder: Folder) -> dict[str, str]:
-    """Of a recording's copies in several formats, takes a lossless one if possible."""
-    groups: dict[str, list[str]] = {}
-    pattern = source.options.audio_files
-    for name in folder.files:
-        if is_audio(name) and (pattern is None or fits(folder.path / name, pattern)):
-            groups.setdefault(_stem(name), []).append(name)
+    """Returns the folder's recordings by stem. Of copies in several formats, a lossless one wins."""
+    pattern, names = source.options.audio_files, filter(is_audio, folder.files)
+    allowed = (name for name in names if pattern is None or fits(folder.path / name, pattern))
+    groups = grouped((_stem(name), name) for name in allowed)
     for copies in groups.values():
-        copies.sort(key=lambda name: suffix_of(name) not in LOSSLESS)
+        copies.sort(key=is_lossy)
         for name in copies[1:]:
             source.findings.left_out["a copy in another format"].append(str(folder.path / name))
     return {stem: copies[0] for stem, copies in groups.items()}
@@ -66,6 +67,7 @@ def _stem(name: str) -> str:
 
 
 def read_transcript(source: CorpusSource, path: Path, audio: str) -> list[Clip]:
+    """Returns the clips of one recording's text file: one, or one for each timed line."""
     text = source.text(path)
     if len(text) > _LONG_TEXT and not source.options.layout and source.is_annotated:
         raise OtherLayout
@@ -121,7 +123,7 @@ def _read_timed(source: CorpusSource, path: Path, audio: str, text: str) -> list
 
 
 def _read_sample_numbers(path: Path, audio: str, line: re.Match[str]) -> list[Clip] | None:
-    """`0 46797 She had your dark suit`. The recording's length tells it from spoken numbers."""
+    """Reads `0 46797 She had your dark suit`. The recording's length tells it from speech."""
     start, end = int(line[1]), int(line[2])
     if end - start < _SHORTEST_SAMPLES:
         return None

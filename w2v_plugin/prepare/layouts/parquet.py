@@ -1,4 +1,7 @@
-"""Parquet files of the Hugging Face hub or Omnilingual ASR, with the audio in or beside them."""
+"""Parquet files of the Hugging Face hub or Omnilingual ASR, with the audio in or beside them.
+
+Folders named `column=value`, by which Hive and Arrow partition a data set, count as columns.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from w2v_plugin.prepare import Clip, Embedded
 from w2v_plugin.prepare.audio_index import Folder
 from w2v_plugin.prepare.layouts.table import read_records
 from w2v_plugin.prepare.report import first_few, in_parallel, option
-from w2v_plugin.prepare.source import CorpusSource, follow_paths
+from w2v_plugin.prepare.source import CorpusSource
 from w2v_plugin.prepare.splits import split_name, split_of_file, without_shard_number
 from w2v_plugin.prepare.tables import (
     NAMES,
@@ -42,16 +45,13 @@ _PARTS = {"corpus", *_SPLITS, *map(name_key, NAMES["speaker"].split())}
 
 
 def read_parquet(source: CorpusSource, top: Folder) -> list[Clip] | None:
-    files = {
-        path: split_of_file(without_shard_number(path.stem)) or folder.split
-        for folder in source.folders()
-        for path in source.files(folder, (".parquet",))
-    }
+    found = source.all_files((".parquet",))
+    files = {path: split_of_file(without_shard_number(path.stem)) or found[path] for path in found}
     if not files:
         return None
     folders = list(dict.fromkeys(path.parent for path in files))
     _refuse_several_subsets(source, folders)
-    chosen = choose_folders(source, folders)
+    chosen = _choose_folders(source, folders)
     has_splits = any(files.values())
     clips = []
     for path, split in files.items():
@@ -67,14 +67,13 @@ def read_parquet(source: CorpusSource, top: Folder) -> list[Clip] | None:
 
 
 def _refuse_several_subsets(source: CorpusSource, folders: list[Path]) -> None:
-    """A repository's subsets are other languages, or the same clips again."""
+    """Raises for several subsets of a repository, which are other languages or the same clips."""
     subsets: dict[Path, None] = {}
-    for folder in dict.fromkeys(above_partitions(source, folder) for folder in folders):
-        has_split_beside = folder != source.top and any(
-            role_of(split_name(name))
-            for name in os.listdir(folder.parent)
-            if (folder.parent / name).is_dir()
-        )
+    for folder in folders:
+        while folder != source.top and _PARTITION.fullmatch(folder.name):
+            folder = folder.parent
+        beside = folder.parent.iterdir() if folder != source.top else ()
+        has_split_beside = any(role_of(split_name(x.name)) and x.is_dir() for x in beside)
         subsets[folder.parent if has_split_beside else folder] = None
     if len(subsets) > 1:
         raise InputError(
@@ -84,7 +83,7 @@ def _refuse_several_subsets(source: CorpusSource, folders: list[Path]) -> None:
 
 
 def _read_file(source: CorpusSource, path: Path, split: str) -> list[Clip]:
-    table, kinds = _read_table(path, partition_columns(source, path.parent))
+    table, kinds = _read_table(path, _partition_columns(source, path.parent))
     if source.options.audio_column is not None:
         columns = chosen_column(table, "--audio-column", source.options.audio_column)
     else:  # a list of bytes may as well be a mask, unless its name says audio
@@ -103,7 +102,7 @@ def _read_file(source: CorpusSource, path: Path, split: str) -> list[Clip]:
         return []
     if not holders:
         clips = list(read_records(source, table, find_columns(table, source.options)).values())
-        follow_paths(source, path, clips, split)
+        source.follow_paths(path, clips, split)
         return clips
 
     [holder] = holders
@@ -117,7 +116,7 @@ def _read_file(source: CorpusSource, path: Path, split: str) -> list[Clip]:
 def _measure(
     source: CorpusSource, place: Embedded, rows: dict[int, Clip], names: list[str], split: str
 ) -> list[Clip]:
-    """Reads the headers now, while the file is at hand."""
+    """Returns the clips with their embedded audio's headers read, while the file is at hand."""
 
     def measure(item: tuple[int, bytes | None]) -> None:
         number, content = item
@@ -140,12 +139,12 @@ def _measure(
         if result is not None:
             source.findings.errors.append(f"{rows.pop(number).where}: {result}")
     if outside:
-        follow_paths(source, place.file, outside, split)
+        source.follow_paths(place.file, outside, split)
     return list(rows.values())
 
 
 def _read_table(path: Path, partitions: dict[str, str]) -> tuple[Table, dict[int, Any]]:
-    """All but the bulky columns as text, with those of the folders last, and the file's types."""
+    """Returns all but the bulky columns as text, those of the folders last, and the file's types."""
     with open_parquet(path) as file:
         schema, length = file.schema_arrow, file.metadata.num_rows
         columns = [_read_column(file, field) or [""] * length for field in schema]
@@ -182,7 +181,7 @@ def _members(kind: Any) -> set[str]:
     return {field.name for field in kind} if str(kind).startswith("struct") else set()
 
 
-def partition_columns(source: CorpusSource, folder: Path) -> dict[str, str]:
+def _partition_columns(source: CorpusSource, folder: Path) -> dict[str, str]:
     """The columns that `folder` and those above it give its files.
 
     A source that is one split is divided anew, as in every layout, so its own split is left out.
@@ -197,20 +196,13 @@ def partition_columns(source: CorpusSource, folder: Path) -> dict[str, str]:
     return dict(reversed(columns.items()))
 
 
-def above_partitions(source: CorpusSource, folder: Path) -> Path:
-    """The folder of the whole that `folder` is a part of, within the source."""
-    while folder != source.top and _PARTITION.fullmatch(folder.name):
-        folder = folder.parent
-    return folder
-
-
-def choose_folders(source: CorpusSource, folders: Sequence[Path]) -> set[Path]:
-    """The folders that --where lets in. Refuses several languages that the user did not choose."""
+def _choose_folders(source: CorpusSource, folders: Sequence[Path]) -> set[Path]:
+    """Returns the folders that --where lets in. Refuses several languages that were not chosen."""
     conditions = source.options.where
     chosen: set[Path] = set()
     values: dict[str, dict[str, None]] = {}
     for folder in folders:
-        columns = partition_columns(source, folder)
+        columns = _partition_columns(source, folder)
         cells = {name_key(column): value for column, value in columns.items()}
         where = Where([one for one in conditions if name_key(one.column) in cells])
         if cause := where.fails({column: cells[name_key(column)] for column in where.columns}):

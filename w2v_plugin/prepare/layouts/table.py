@@ -1,4 +1,8 @@
-"""Tables of clips: a spreadsheet, Common Voice, NeMo or Hugging Face metadata."""
+"""Tables of clips: a spreadsheet, Common Voice, NeMo or Hugging Face metadata.
+
+`read_records` turns rows into clips for the `listing` and `parquet` layouts too. The names and the
+values of the columns show which hold times, and in what unit.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,7 @@ from w2v_plugin.prepare import Clip, NamedChannel, SourceOptions, Span, TimeForm
 from w2v_plugin.prepare.audio_index import Folder, suffix_of
 from w2v_plugin.prepare.report import first_few
 from w2v_plugin.prepare.segments import is_time, parse_span, parse_time, unit_of
-from w2v_plugin.prepare.source import (
-    ANNOTATION_SUFFIXES,
-    TABLE_SUFFIXES,
-    CorpusSource,
-    follow_paths,
-)
+from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, TABLE_SUFFIXES, CorpusSource
 from w2v_plugin.prepare.splits import split_name, split_of_file, splits_of_folders
 from w2v_plugin.prepare.tables import (
     NotATable,
@@ -36,16 +35,7 @@ from w2v_plugin.text.files import NotText
 # What a spreadsheet puts in place of a cell that it took for a formula.
 _FORMULA_ERROR = re.compile(r"#(NAME\?|REF!|VALUE!|N/A|DIV/0!)")
 
-_CHANNEL_COLUMNS = (
-    "channel",
-    "chan",
-    "channelid",
-    "channelindex",
-    "channelidx",
-    "channelnumber",
-    "channelselector",
-    "audiochannel",
-)
+_CHANNEL_COLUMN = re.compile(r"chan|audiochannel|channel(id|index|idx|number|selector)?")
 # Tables with one of these columns count from 0, as lhotse and NeMo do.
 _FROM_ZERO = ("channelindex", "channelidx", "channelselector", "recordingid")
 
@@ -76,22 +66,18 @@ _RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
 def read_tables(source: CorpusSource, folder: Folder) -> list[Clip] | None:
     if source.is_file:
         is_other = suffix_of(source.path.name) in (*ANNOTATION_SUFFIXES, ".parquet")
-        return None if is_other else _try(source, [source.path], "").get(source.path)
+        return None if is_other else _read_files(source, [source.path], "").get(source.path)
     if not (tables := source.files(folder, TABLE_SUFFIXES)):
         return None
     recordings = {name.rpartition(".")[0] for name in folder.files if is_audio(name)}
-    tables = [
-        table
-        for table in tables
-        if table.stem not in recordings  # metadata of one clip
-        and not table.with_suffix(".ltr").exists()  # a manifest from an earlier run
-    ]
+    # The others are the metadata of one clip, or manifests from an earlier run.
+    tables = [x for x in tables if x.stem not in recordings and not x.with_suffix(".ltr").exists()]
     named = [table for table in tables if split_of_file(table.stem)]
     # Common Voice's validated.tsv holds all the clips that its other tables would add.
     validated = [table for table in tables if table.name == "validated.tsv"]
     unnamed = sorted(set(tables) - {*named, *validated})
     for group in (named, validated, unnamed):
-        read = _try(source, group, folder.split, may_be_unrelated=group is unnamed)
+        read = _read_files(source, group, folder.split, may_be_unrelated=group is unnamed)
         if len(read) > 1 and group is not named:
             raise InputError(
                 f"{folder.path} holds several tables of clips: "
@@ -106,7 +92,7 @@ def read_tables(source: CorpusSource, folder: Folder) -> list[Clip] | None:
 
 
 def table_text(source: CorpusSource, path: Path) -> str:
-    """The text of a file that may list clips. Raises NotATable for well-known binary files."""
+    """Returns the text of a file that may list clips. Raises NotATable for known binary files."""
     with path.open("rb") as file:
         start = file.read(4)
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1") or start.startswith(b"\x1f\x8b"):
@@ -119,7 +105,7 @@ def table_text(source: CorpusSource, path: Path) -> str:
     return source.text(path, may_be_unrelated=True)
 
 
-def _try(
+def _read_files(
     source: CorpusSource, paths: list[Path], split: str, may_be_unrelated: bool = False
 ) -> dict[Path, list[Clip]]:
     read = {}
@@ -139,8 +125,7 @@ def _try(
         if path.stem.lower() == "metadata" and "split" not in columns:
             _take_splits_from_paths(clips)
         own = "" if source.is_file else split_of_file(path.stem) or split
-        hint = own or split_of_file(path.stem)
-        follow_paths(source, path, clips, hint)
+        source.follow_paths(path, clips, own or split_of_file(path.stem))
         for clip in clips:
             clip.split = clip.split or own
         read[path] = clips
@@ -148,7 +133,7 @@ def _try(
 
 
 def _take_splits_from_paths(clips: list[Clip]) -> None:
-    """One Hugging Face metadata file can list clips in train/ and test/."""
+    """Takes splits from the audio's folders, as Hugging Face metadata can span train/ and test/."""
     folders = [
         [] if Path(clip.audio).is_absolute() else re.split(r"[/\\]", clip.audio)[:-1]
         for clip in clips
@@ -161,7 +146,9 @@ def _take_splits_from_paths(clips: list[Clip]) -> None:
 def read_records(source: CorpusSource, table: Table, columns: dict[str, int]) -> dict[int, Clip]:
     """The clips by their line, with the audio as it is written."""
     times = find_time_columns(table, source.options)
-    channels = channel_column(table)
+    keys = [name_key(name) for name in table.header]
+    channel = next((n for n, key in enumerate(keys) if _CHANNEL_COLUMN.fullmatch(key)), None)
+    first_channel = 0 if any(key in _FROM_ZERO for key in keys) else None
     where = Where(source.options.where)
     tested = {name: chosen_column(table, "--where", name)[0] for name in where.columns}
     findings = source.findings
@@ -173,11 +160,11 @@ def read_records(source: CorpusSource, table: Table, columns: dict[str, int]) ->
 
     audio, text = columns["audio"], columns["text"]
     speaker, split = columns.get("speaker"), columns.get("split")
-    clips = {}
+    clips, folder = {}, str(table.path.parent)
     for line, place, cells in _full_rows(source, table, audio, text):
         clip = Clip(cells[audio], cells[text], place, "" if speaker is None else cells[speaker])
-        if channels and (cell := cells[channels[0]]):
-            clip.named_channel = channels[1]._replace(name=cell, label=cell)
+        if channel is not None and (cell := cells[channel]):
+            clip.named_channel = NamedChannel(cell, cell, first_channel, folder)
         if split is not None:
             clip.split = split_name(cells[split])
         try:
@@ -224,7 +211,7 @@ def _full_rows(
 
 
 def _refuse_shared_recordings(table: Table, clips: list[Clip]) -> None:
-    """Such rows are parts of long recordings, and --skip-bad must not make whole clips of them."""
+    """Raises if untimed rows are parts of long recordings, which --skip-bad would take whole."""
     clips = [clip for clip in clips if not clip.excluded]
     if len({clip.audio for clip in clips}) == len(clips):
         return
@@ -239,29 +226,17 @@ def _refuse_shared_recordings(table: Table, clips: list[Clip]) -> None:
         )
 
 
-def channel_column(table: Table) -> tuple[int, NamedChannel] | None:
-    """The column of channels, and how its cells are to be read."""
-    keys = [name_key(name) for name in table.header]
-    if (column := next((n for n, key in enumerate(keys) if key in _CHANNEL_COLUMNS), None)) is None:
-        return None
-    first = 0 if any(key in _FROM_ZERO for key in keys) else None
-    return column, NamedChannel("", "", first, str(table.path.parent))
-
-
 @dataclass(frozen=True)
 class TimeColumns:
     start: int
     end: int | None
     duration: int | None
     timing: TimeFormat
-    # Turns the duration into the unit of the start.
-    duration_scale: float
+    duration_scale: float  # turns the duration into the unit of the start
 
     def span(self, cells: list[str]) -> Span | None:
-        start, end, duration = (
-            None if column is None else cells[column]
-            for column in (self.start, self.end, self.duration)
-        )
+        columns = self.start, self.end, self.duration
+        start, end, duration = (None if column is None else cells[column] for column in columns)
         unit = self.timing.unit
         for cell in (start or "", end or ""):
             if is_time(cell) and unit_of(cell) not in ("", unit or "s"):
@@ -274,6 +249,7 @@ class TimeColumns:
 
 
 def find_time_columns(table: Table, options: SourceOptions) -> TimeColumns | None:
+    """Returns the columns of times and their unit, or None if the table has no start times."""
     named = {role: _time_candidates(table, role) for role in _TIME_ROLES}
     # Beside an onset or a start, an offset is where the sound stops.
     offsets = [i for i in named["start"] if name_key(table.header[i]).startswith("offset")]

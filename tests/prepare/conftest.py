@@ -1,8 +1,12 @@
 import re
 import shlex
 
+import numpy as np
 import pytest
+import soundfile
 
+from tests.prepare.dialogue import APART
+from tests.prepare.sources import read_rows
 from w2v_plugin.cli.main import main
 
 
@@ -52,3 +56,23 @@ def advised(prepare, refusal):
         return message
 
     return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """An empty folder for a source."""
+    (tmp_path / "in").mkdir()
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def assert_cut(out):
+    """Checks that the training clips are these sounds, by their texts."""
+
+    def check(expected=APART):
+        cut = {text: soundfile.read(p, dtype="int16")[0] for p, _, text in read_rows(out, "train")}
+        assert cut.keys() == expected.keys()
+        for text, sound in expected.items():
+            np.testing.assert_array_equal(cut[text], sound)
+
+    return check

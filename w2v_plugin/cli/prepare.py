@@ -245,9 +245,8 @@ def _condition(word: str) -> prepare.Condition:
         raise argparse.ArgumentTypeError("write COLUMN=VALUE, or such as 'up_votes>=2' in quotes")
     if match[2][0] in "<>":
         _number(match[3])
-    return prepare.Condition(
-        match[1], match[2].replace("==", "="), unicodedata.normalize("NFC", match[3])
-    )
+    value = unicodedata.normalize("NFC", match[3])
+    return prepare.Condition(match[1], match[2].replace("==", "="), value)
 
 
 def _recording(word: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, product
 from pathlib import Path
@@ -21,6 +21,8 @@ from xml.parsers import expat
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import without_html
 
+SUBTITLE_SUFFIXES = (".srt", ".vtt")
+ANNOTATION_SUFFIXES = (*SUBTITLE_SUFFIXES, ".textgrid", ".eaf", ".stm")
 # Names that say what a tier holds, and not who speaks.
 _GENERIC = re.compile(
     r"(text|tx|ref|words?|phones?|sentences?|utt(erance)?s?|phrases?|segments?|speech|default|tier"
@@ -56,6 +58,20 @@ class Tier:
         if match := _NAMED.fullmatch(self.name):
             return match[1] or match[2]
         return "" if _GENERIC.fullmatch(self.name) else self.name
+
+
+def read_tiers(path: Path, text_of: Callable[[Path], str]) -> list[Tier]:
+    """Reads a file in the format that its name ends in. `text_of` reads it as text."""
+    suffix = path.suffix.lower()
+    if suffix in SUBTITLE_SUFFIXES:
+        return [Tier("", read_subtitles(text_of(path), path))]
+    if suffix == ".stm":
+        return read_stm(text_of(path), path)
+    if suffix == ".eaf":
+        return read_elan(path)[0]
+    if path.read_bytes().startswith(b"ooBinaryFile"):
+        raise InputError(f"{path}:1: this TextGrid is binary. In Praat, save it as a text file.")
+    return read_textgrid(text_of(path), path)
 
 
 _STAMP = r"(?:(\d+):)?([0-5]?\d):([0-5]?\d)(?:[.,:](\d{1,3}))?"
@@ -416,7 +432,7 @@ def are_versions(one: Sequence[Tier], other: Sequence[Tier]) -> bool:
 
 
 def _covered_seconds(cues: Sequence[Cue]) -> float:
-    """The time that at least one of the cues covers."""
+    """Returns the time that at least one of the cues covers."""
     total = reached = 0.0
     for cue in sorted(cues, key=lambda cue: cue.start):
         total += max(0.0, cue.end - max(cue.start, reached))

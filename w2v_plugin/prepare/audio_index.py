@@ -10,7 +10,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
@@ -29,7 +28,7 @@ _Parts = tuple[str, ...]
 _Distance = tuple[bool, int, int, bool]
 # VCTK and others record each utterance with several microphones.
 _CHANNEL = re.compile(r"[._-](mic|ch|channel)\d+$")
-_FEW = 8
+_FEW = 8  # namesakes, which are quicker to compare than to narrow down
 _SKIPPED_FOLDERS = ("__MACOSX", CONVERTED)
 
 
@@ -68,11 +67,8 @@ class AudioIndex:
     @cached_property
     def _by_key(self) -> dict[str, list[IndexedAudio]]:
         groups = grouped((_key(one.path), one) for one in self.recordings)
-        matches = filter(None, map(_CHANNEL.search, groups))
-        channels = grouped(
-            (m.string[: m.start()], one) for m in matches for one in groups[m.string]
-        )
-        return channels | groups
+        stems = {key: key[: match.start()] for key in groups if (match := _CHANNEL.search(key))}
+        return grouped((stems[key], one) for key in stems for one in groups[key]) | groups
 
     def knows(self, name: str) -> bool:
         return _key(name) in self._by_key
@@ -150,7 +146,7 @@ class AudioIndex:
     def _nearest(
         self, item: Wanted, place: tuple[str, str], beside: bool
     ) -> tuple[_Distance, list[IndexedAudio], bool]:
-        """The best fits, their distance, and whether they had rivals in other folders."""
+        """Returns the best fits, their distance, and whether they had rivals in other folders."""
         key, folders = _key(item.name), _parts("/".join(place))
         rivals = self._by_key.get(key, [])
         contested = any(rival.folders != rivals[0].folders for rival in rivals)
@@ -209,24 +205,28 @@ def _parts(folder: str) -> _Parts:
 @lru_cache(maxsize=4096)
 def _in_common(one: _Parts, other: _Parts) -> tuple[int, int]:
     """Counts the folders that two paths share: anywhere, and in order at their starts and ends."""
-    head = len(os.path.commonprefix([one, other]))
+    head = _shared_start(one, other)
     one, other = one[head:], other[head:]
-    tail = len(os.path.commonprefix([one[::-1], other[::-1]]))
+    tail = _shared_start(one[::-1], other[::-1])
     return head + len(set(one) & set(other)), head + tail
 
 
 @lru_cache(maxsize=4096)
 def _folder_match(one: _Parts, other: _Parts) -> int | None:
     """Returns 2 if the last folders match, 1 if others do, else 0; None if a tree is flat."""
-    head = len(os.path.commonprefix([one, other]))
+    head = _shared_start(one, other)
     mine, theirs = ([name for name in p[head + 1 :] if not role_of(name)] for p in (one, other))
     if not mine or not theirs:
         return None
     return 2 if mine[-1] in other[head:] else int(not set(mine).isdisjoint(other[head:]))
 
 
-@dataclass
-class Folder:
+def _shared_start(one: _Parts, other: _Parts) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+class Folder(NamedTuple):
     path: Path
     files: list[str]
     folders: list[str]  # emptying this list keeps the walk out of the folders below
@@ -238,9 +238,8 @@ class FolderTree:
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
 
     def walk(self, top: Path) -> Iterator[Folder]:
-        """The folders from `top` down, in order of name and without hidden files."""
-        seen = set()
-        waiting = [(top, "")]
+        """Returns the folders from `top` down, in order of name and without hidden files."""
+        seen, waiting = set(), [(top, "")]
         while waiting:
             path, split = waiting.pop()
             # Corpora are often put together from links, which may form a loop.
@@ -248,8 +247,7 @@ class FolderTree:
                 continue
             seen.add(real)
             files, folders = self._list(real)
-            folder = Folder(path, files, list(folders), split)
-            yield folder
+            yield (folder := Folder(path, files, list(folders), split))
             splits = splits_of_folders(folder.folders)
             waiting += [(path / x, split or splits.get(x, "")) for x in reversed(folder.folders)]
 
@@ -257,10 +255,8 @@ class FolderTree:
         if path not in self._listings:
             with os.scandir(path) as scan:
                 entries = sorted((e.name, e.is_dir()) for e in scan if not e.name.startswith("."))
-            self._listings[path] = (
-                [name for name, is_dir in entries if not is_dir],
-                [name for name, is_dir in entries if is_dir and name not in _SKIPPED_FOLDERS],
-            )
+            folders = [name for name, is_dir in entries if is_dir and name not in _SKIPPED_FOLDERS]
+            self._listings[path] = [name for name, is_dir in entries if not is_dir], folders
         return self._listings[path]
 
 
@@ -270,12 +266,12 @@ def suffix_of(name: str) -> str:
 
 
 def fits(path: str | Path, pattern: str | None) -> bool:
-    """Whether the path ends as the pattern says. A star also stands for slashes."""
+    """Returns whether the path ends as the pattern says. A star also stands for slashes."""
     return pattern is None or fnmatchcase(f"/{path}", f"*/{pattern}")
 
 
 def is_named(name: str, pattern: str) -> bool:
-    """Whether the name is the pattern itself, or fits it in any case."""
+    """Returns whether the name is the pattern itself, or fits it in any case."""
     return name == pattern or fnmatchcase(name.casefold(), pattern.casefold())
 
 

@@ -16,7 +16,7 @@ from html.entities import html5
 
 import regex
 
-from w2v_plugin.prepare import TextOptions
+from w2v_plugin.prepare import Clip, TextOptions
 from w2v_plugin.prepare.report import Findings
 
 # Unicode counts these as punctuation, but they are read aloud, so they stay and are reported.
@@ -50,6 +50,7 @@ _BLOCK = (
 _FLAGS = "async|autoplay|checked|compact|controls|defer|disabled|hidden|noshade|nowrap|selected"
 # Other bare words, as in `a <b and c> d`, are attributes only beside one with a value.
 _ATTRIBUTES = rf"""(?:\s[\s\w:-]*=(?:[^<>"']|"[^"]*"|'[^']*')*|(?:\s+(?:{_FLAGS}))*\s*/?)"""
+_BRACKETED = re.compile(r"\[[^\[\]]*\]|<[^<>]*>|\{[^{}]*\}")  # words that may not be spoken
 # Guillemets, as a keyboard without them has it.
 _QUOTED = re.compile(r"<<([^<>]+)>>")
 _TAG = re.compile(
@@ -85,9 +86,25 @@ _STARTS = "sto sta sti ste na nu tis twas Tis Twas em cause cos til bout n s t k
 _ENDS = "po be mo fa va di da sta de ca ol nothin somethin goin doin comin talkin lookin gettin"
 _PAIR = regex.compile(rf"(?<!{_LETTER}){_APOSTROPHE}{_LETTER}.*?{_APOSTROPHE}(?!{_LETTER})")
 _EDGE = regex.compile(
-    rf"(?<!{_LETTER}){_APOSTROPHE}(?P<start>\p{{Ll}}{_LETTER}*)|(?<=(?P<end>{_LETTER}+)){_APOSTROPHE}(?!{_LETTER})"
+    rf"(?<!{_LETTER}){_APOSTROPHE}(?P<start>\p{{Ll}}{_LETTER}*)"
+    rf"|(?<=(?P<end>{_LETTER}+)){_APOSTROPHE}(?!{_LETTER})"
 )
 _OPEN = regex.compile(rf"{_APOSTROPHE}(?:(?<!{_LETTER}.)|(?!{_LETTER}))")
+
+
+def clean_clips(clips: Sequence[Clip], options: TextOptions, findings: Findings) -> list[Clip]:
+    """Cleans the clips' texts, and returns those that still have one."""
+    clean = cleaner_for([clip.text for clip in clips], options, findings)
+    for clip in clips:
+        text = (clean.remove_marks if clip.replaced else clean.replace)(clip.text, clip.where)
+        if "\ufffd" in text:
+            findings.lists["An earlier conversion lost a letter (\ufffd)"].append(clip.where)
+        for tag in _BRACKETED.findall(text):
+            findings.tags.setdefault(tag, clip.where)
+        clip.text = clean.finish(text)
+        if not clip.text:  # nearly always speech that nobody has typed yet, and not silence
+            findings.left_out["no transcript"].append(clip.where)
+    return [clip for clip in clips if clip.text]
 
 
 def cleaner_for(texts: Sequence[str], options: TextOptions, findings: Findings) -> Cleaner:
@@ -113,9 +130,7 @@ class Cleaner:
     ) -> None:
         self._options, self._turkish_i, self._findings = options, turkish_i, findings
         self._keeps_brackets = not set(options.keep).isdisjoint("<[{")
-        self._rules = [
-            (_nfc(old) if isinstance(old, str) else old, new) for old, new in options.replace
-        ]
+        self._rules = [(_nfc(x) if isinstance(x, str) else x, new) for x, new in options.replace]
         self._html_rules = [rule for rule in self._rules if _names_html(rule)]
         self._word_rules = [rule for rule in self._rules if not _names_html(rule)]
         self._quotation = _quotation_pattern(corpus)
@@ -182,7 +197,7 @@ class Cleaner:
 
 
 def has_turkish_i(texts: Iterable[str]) -> bool:
-    """Whether ı and İ are ordinary letters here, as in Turkish and Azerbaijani.
+    """Returns whether ı and İ are ordinary letters here, as in Turkish and Azerbaijani.
 
     They are a third of Turkish's i-like letters, so a few foreign names do not decide it.
     """

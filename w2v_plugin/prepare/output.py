@@ -100,10 +100,9 @@ class Destination:
         """Returns the names in the folder that are not from an earlier run."""
         own = self._earlier_files()
         for folder in (self.path / CONVERTED, self.path / SHARDS):
-            # With no earlier result, these may be of a first run that was killed as it moved them in.
-            if LOG in own or (
-                folder.is_dir() and all(map(prepared_name, map(str, folder.iterdir())))
-            ):
+            # With no log, these may be from a first run that was killed as it moved them in.
+            files = (prepared_name(str(file)) for file in folder.glob("*"))
+            if LOG in own or (folder.is_dir() and all(files)):
                 own.append(folder.name)
         return [name for name in self._entries() if name not in own]
 
@@ -221,7 +220,8 @@ def write_audio(clips: list[Clip], staging: Path, convert: bool, findings: Findi
     failed = convert_files(to_convert, staging / CONVERTED, findings) if to_convert else []
     if embedded := [clip for clip in clips if clip.embedded]:
         failed += _write_shards(embedded, staging / SHARDS, convert, findings)
-    return failed
+    paths = {clip.audio for clip in failed}
+    return [clip for clip in clips if clip.audio in paths]
 
 
 def convert_files(clips: list[Clip], folder: Path, findings: Findings) -> list[Clip]:

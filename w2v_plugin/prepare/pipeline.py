@@ -9,29 +9,12 @@ from pathlib import Path
 
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import (
-    RATE,
-    Clip,
-    FilterOptions,
-    Options,
-    SourceOptions,
-    Splits,
-    TextOptions,
-)
-from w2v_plugin.prepare.cleaning import MARK, Cleaner, cleaner_for
+from w2v_plugin.prepare import Clip, FilterOptions, Options, SourceOptions, Splits, report
+from w2v_plugin.prepare.cleaning import MARK, Cleaner, clean_clips
 from w2v_plugin.prepare.layouts import read_source
 from w2v_plugin.prepare.long_recordings import USUAL_SECONDS, Aligner, cut_long
 from w2v_plugin.prepare.output import LOG, Destination, gather_audio, write_audio, write_text_files
-from w2v_plugin.prepare.report import (
-    Findings,
-    Letters,
-    as_text,
-    count,
-    describe_findings,
-    describe_splits,
-    indented,
-    note_oddities,
-)
+from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.segments import measure
 from w2v_plugin.prepare.source import CorpusSource
 from w2v_plugin.prepare.splits import find_copies, make_splits, merge_splits, name_sources
@@ -42,15 +25,11 @@ _OVERLAPS = "Overlapping in time (--drop-overlaps leaves them out)"
 # Annotators' boundaries are not exact, so neighbours may share this much.
 _TOUCH_SECONDS = 0.1
 
+_Sources = Sequence[tuple[Path, SourceOptions]]
 _Test = Callable[[Clip, FilterOptions], str]  # returns why the clip is left out, or ""
 
 
-def prepare(
-    sources: Sequence[tuple[Path, SourceOptions]],
-    out: Path,
-    options: Options,
-    align: Aligner | None = None,
-) -> str:
+def prepare(sources: _Sources, out: Path, options: Options, align: Aligner | None = None) -> str:
     """Writes the data folder `out`, and returns the report. `align` cuts long recordings."""
     findings = Findings()
     paths = [path for path, _ in sources]
@@ -61,7 +40,7 @@ def prepare(
         titles, clips = _read(sources, options, align, destination, findings)
     except InputError as error:
         # Our own line breaks end a sentence or start a list's item. Others are from a file's name.
-        raise InputError(as_text(re.split(r"(?<=\.)\n|\n(?=  )", str(error)))) from None
+        raise InputError(report.as_text(re.split(r"(?<=\.)\n|\n(?=  )", str(error)))) from None
     clips = _drop_repeats(measure(clips, findings), findings)
     for clip in _overlapping(clips):
         if options.filters.drop_overlaps:
@@ -92,38 +71,29 @@ def prepare(
             findings.lists.update(again.lists)
             clips, splits = _without(find_copies(splits, findings), clips, splits)
         gather_audio(clips, staging, destination.path)
-        if resampled := sum(clip.rate != RATE for clip in clips):
-            findings.notes.append(
-                f"Not at 16 kHz: {count(resampled, 'clip')}. This plugin resamples as it reads; "
-                "stock fairseq needs the copies that --convert writes."
-            )
-        top = [f"Read {' and '.join(titles)}, and wrote {out}:", *describe_splits(splits)]
-        letters = Letters(clips)
+        report.note_other_rates(clips, findings)
+        top = [f"Read {' and '.join(titles)}, and wrote {out}:", *report.describe_splits(splits)]
+        letters = report.Letters(clips)
 
         def describe(limit: int) -> list[str]:
-            return [*top, *letters.describe(limit), *describe_findings(findings, limit)]
+            return [*top, *letters.describe(limit), *report.describe_findings(findings, limit)]
 
-        log = as_text(describe(sys.maxsize))
+        log = report.as_text(describe(sys.maxsize))
         write_text_files(staging, destination.path, splits, letters.counts, len(clips), log)
-    ending = f"The full report is in {out / LOG}."
-    return as_text([*describe(_EXAMPLES_SHOWN), ending])
+    return report.as_text([*describe(_EXAMPLES_SHOWN), f"The full report is in {out / LOG}."])
 
 
 def _read(
-    sources: Sequence[tuple[Path, SourceOptions]],
-    options: Options,
-    align: Aligner | None,
-    destination: Destination,
-    findings: Findings,
+    sources: _Sources, options: Options, align: Aligner | None, out: Destination, findings: Findings
 ) -> tuple[list[str], list[Clip]]:
-    """How each source was read, and the clips with their texts cleaned."""
+    """Returns how each source was read, and the clips with their texts cleaned."""
     opened = [CorpusSource(*source) for source in sources]
     names = name_sources([source.path for source in opened]) if len(opened) > 1 else [("", "")]
     titles, clips = [], []
     for source, (corpus, split) in zip(opened, names, strict=True):
         layout, own = read_source(source)
-        destination.check_sources(source.findings.guarded)
-        destination.check_sources(dict.fromkeys(clip.audio for clip in own))
+        out.check_sources(source.findings.guarded)
+        out.check_sources(dict.fromkeys(clip.audio for clip in own))
         findings.add(source.findings)
         titles.append(f"{source.path} as {layout.title}")
         for clip in own:
@@ -133,7 +103,7 @@ def _read(
         if align is not None:
             own = _cut_long(own, align, options, findings)
         own = _filter(own, _rejected_by_text, options.filters, findings)
-        clips += _clean_texts(own, options.text, findings)
+        clips += clean_clips(own, options.text, findings)
     return titles, clips
 
 
@@ -150,21 +120,6 @@ def _cut_long(
         return clean.replace(text, places[text], spared)
 
     return cut_long(clips, align, rules, options.filters.max_seconds or USUAL_SECONDS, findings)
-
-
-def _clean_texts(clips: Sequence[Clip], options: TextOptions, findings: Findings) -> list[Clip]:
-    clean = cleaner_for([clip.text for clip in clips], options, findings)
-    kept = []
-    for clip in clips:
-        replaced = (clean.remove_marks if clip.replaced else clean.replace)(clip.text, clip.where)
-        note_oddities(replaced, clip.where, findings)
-        clip.text = clean.finish(replaced)
-        if clip.text:
-            kept.append(clip)
-        else:
-            # An empty cell nearly always means speech that nobody has typed yet, not silence.
-            findings.left_out["no transcript"].append(clip.where)
-    return kept
 
 
 def _filter(
@@ -245,11 +200,13 @@ def _require_clips(paths: list[Path], clips: list[Clip], findings: Findings, ski
     if findings.errors and not (skip and clips):
         skipping = ", or add --skip-bad to leave them out" if clips else ""
         way_out = " ".join([*dict.fromkeys(findings.advice), f"Mend them{skipping}."])
-        heading = f"nothing was written, because of {count(len(findings.errors), 'broken clip')}:"
-        raise InputError(as_text([heading, *indented(findings.errors, _ERRORS_SHOWN), way_out]))
+        broken = report.count(len(findings.errors), "broken clip")
+        lines = [*report.indented(findings.errors, _ERRORS_SHOWN), way_out]
+        raise InputError(report.as_text([f"nothing was written, because of {broken}:", *lines]))
     if not clips:
+        lines = report.describe_findings(findings, _EXAMPLES_SHOWN)
         heading = f"no clip with audio and text is left of {' and '.join(map(str, paths))}."
-        raise InputError(as_text([heading, *describe_findings(findings, _EXAMPLES_SHOWN)]))
+        raise InputError(report.as_text([heading, *lines]))
     if findings.errors:
         findings.left_out["broken"] += findings.errors
         findings.errors = []

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from w2v_plugin.errors import InputError, printable
-from w2v_plugin.prepare import Clip, Item, grouped
+from w2v_plugin.prepare import RATE, Clip, Item, Splits, grouped
 from w2v_plugin.progress import counting
 
 # A letter is rare below both limits: too few to learn, and far rarer than the alphabet's others.
 _RARE_COUNT = 10
 _RARE_SHARE = 0.02
-_BRACKETED = re.compile(r"\[[^\[\]]*\]|<[^<>]*>|\{[^{}]*\}")
 
 Result = TypeVar("Result")
 
@@ -74,15 +72,15 @@ def describe_findings(findings: Findings, limit: int) -> list[str]:
     return lines
 
 
-def note_oddities(text: str, where: str, findings: Findings) -> None:
-    """Warns of lost letters, and of words in brackets, which may not be spoken."""
-    if "\ufffd" in text:
-        findings.lists["An earlier conversion lost a letter (\ufffd)"].append(where)
-    for tag in _BRACKETED.findall(text):
-        findings.tags.setdefault(tag, where)
+def note_other_rates(clips: Sequence[Clip], findings: Findings) -> None:
+    if others := sum(clip.rate != RATE for clip in clips):
+        findings.notes.append(
+            f"Not at 16 kHz: {count(others, 'clip')}. This plugin resamples as it reads; "
+            "stock fairseq needs the copies that --convert writes."
+        )
 
 
-def describe_splits(splits: Mapping[str, Sequence[Clip]]) -> list[str]:
+def describe_splits(splits: Splits) -> list[str]:
     """Returns a line for each split. `Destination` knows an earlier run's log by these lines."""
     width = max(map(len, splits))
     lines = []

@@ -99,7 +99,7 @@ def is_time(cell: str) -> bool:
 
 
 def unit_of(cell: str) -> str:
-    """The unit that a time states itself, if any."""
+    """Returns the unit that a time states itself, if any."""
     return "ms" if cell.endswith("ms") else "s" if cell.endswith("s") or ":" in cell else ""
 
 
@@ -185,7 +185,7 @@ def _speaking_rate(clips: list[Clip], unit: str) -> float:
 
 
 def _are_cut_already(clips: list[Clip], unit: str) -> bool:
-    """Returns whether the times are those that the clips had before they were cut from a recording."""
+    """Returns whether the times are those that the clips had before they were cut out."""
     if len({clip.audio for clip in clips}) < len(clips) or all(
         _fits_recording(c, unit) for c in clips
     ):
@@ -215,7 +215,7 @@ def channels_of_tiers(names: Sequence[str]) -> dict[str, NamedChannel]:
 
 
 def channel_option(clip: Clip, options: SourceOptions) -> tuple[str, int | None] | None:
-    """The last --channel that names the clip's speaker, tier or channel."""
+    """Returns the last --channel that names the clip's speaker, tier or channel."""
     names = clip.speaker, clip.named_channel.name if clip.named_channel else ""
     fitting = [one for one in options.channel if any(is_named(name, one[0]) for name in names)]
     return fitting[-1] if fitting else None

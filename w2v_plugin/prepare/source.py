@@ -15,37 +15,23 @@ from pathlib import Path
 
 from w2v_plugin.audio.files import locate
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import Clip, SourceOptions
-from w2v_plugin.prepare.audio_index import (
-    AudioIndex,
-    Folder,
-    FolderTree,
-    IndexedAudio,
-    Wanted,
-    fits,
-    folder_of,
-    home_of,
-    is_lossy,
-    or_choose,
-    suffix_of,
-)
+from w2v_plugin.prepare import Clip, SourceOptions, audio_index
+from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
+from w2v_plugin.prepare.audio_index import Folder, IndexedAudio, Wanted, fits, folder_of, or_choose
 from w2v_plugin.prepare.report import Findings
 from w2v_plugin.text.files import ENCODING_FLAG, NAME_THE_ENCODING, NotText, read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson", ".json")
-ANNOTATION_SUFFIXES = (".srt", ".vtt", ".textgrid", ".eaf", ".stm")
 ONE_OF_SEVERAL = (
     "Save this file as UTF-8. --encoding applies to ALL the files and garbles those in UTF-8, so "
     f"use it only if all are in the same encoding: {ENCODING_FLAG}."
 )
-
 _COLUMN_ROLES = ("audio", "text", "speaker", "split", "start", "end", "duration")
 COLUMN_OPTIONS = (*(f"{role}_column" for role in _COLUMN_ROLES), "time_unit")
 
 _AUDIO_FOLDERS = ("clips", "wavs", "wav", "audio")
 _PATHS_TRIED = 50
 _ROOT_ADVICE = "If the audio is in another folder, name it with --audio-root."
-
 # What tells the versions of a text apart: `a.normalized.txt`, `talk.en-GB.srt`, `a_trans.txt`.
 _VERSION = re.compile(r"(\.[^.]*|[ _-][^\W\d_]+)$")
 NORMALISED = re.compile(r"(?<![a-z])norm(ali[sz]ed)?(?![a-z])", re.IGNORECASE)
@@ -67,8 +53,9 @@ class CorpusSource:
         self.passed_over: list[InputError] = []  # why a layout did not use files that it tried
         # Tables that could not be decoded, and may be about something else. All trials share them.
         self.undecoded: dict[Path, NotText] = {}
-        self._tree = FolderTree()
-        self.audio = AudioIndex(self._tree, options.audio_root or self.top, options.audio_files)
+        self._tree = audio_index.FolderTree()
+        root = options.audio_root or self.top
+        self.audio = audio_index.AudioIndex(self._tree, root, options.audio_files)
 
     @cached_property
     def is_annotated(self) -> bool:
@@ -89,7 +76,7 @@ class CorpusSource:
         return read_text(path, self.options.encoding, way_out=way_out)
 
     def folders(self) -> Iterator[Folder]:
-        """The source's folders. A source that is one file is alone in its folder."""
+        """Returns the source's folders. A source that is one file is alone in its folder."""
         if self.is_file:
             return iter([Folder(self.top, [self.path.name], [], "")])
         return self._tree.walk(self.top)
@@ -99,8 +86,8 @@ class CorpusSource:
         return {path: one.split for one in self.folders() for path in self.files(one, suffixes)}
 
     def files(self, folder: Folder, suffixes: tuple[str, ...]) -> list[Path]:
-        """The folder's files with these endings, as far as --text-files lets them in."""
-        paths = (folder.path / name for name in folder.files if suffix_of(name) in suffixes)
+        """Returns the folder's files with these endings, as far as --text-files lets them in."""
+        paths = (folder.path / x for x in folder.files if audio_index.suffix_of(x) in suffixes)
         return [path for path in paths if fits(path, self.options.text_files)]
 
     def follow_paths(self, listing: Path, clips: Sequence[Clip], split: str) -> None:
@@ -129,7 +116,7 @@ class CorpusSource:
         # Where a folder has yielded some of its files, the others are missing and not elsewhere.
         served = {folder_of(path) for path in found} - {""}
         lost = [c for c in clips if c.audio not in found and folder_of(c.audio) not in served]
-        by_name = _find_by_name(self.audio, listing, lost, split) if lost else {}
+        by_name = self._find_by_name(listing, lost, split) if lost else {}
         if found:
             used = set(found.values())
             by_name = {
@@ -146,9 +133,8 @@ class CorpusSource:
                     self.adopt(clip, recording._replace(split="") if split else recording)
                 clip.audio = recording.path
             else:
-                clip.audio = found.get(clip.audio) or os.path.abspath(
-                    os.path.join(root, clip.audio)
-                )
+                path = clip.audio
+                clip.audio = found.get(path) or os.path.abspath(os.path.join(root, path))
         if by_name:
             path, recording = next(iter(by_name.items()))
             example = f"{listing} ({path} is {recording.path})"
@@ -156,14 +142,20 @@ class CorpusSource:
         if chosen is None and len(found) + len(by_name) < len(paths) / 2:
             self.findings.advice.append(_ROOT_ADVICE)
 
+    def _find_by_name(self, path: Path, clips: list[Clip], split: str) -> dict[str, IndexedAudio]:
+        home = audio_index.home_of(path)
+        wanted = {c.audio: Wanted(c.audio, home, c.split or split, c.where) for c in clips[::-1]}
+        items = list(wanted.values())[::-1]
+        return {x.name: one for x, one in zip(items, self.audio.find(items), strict=True) if one}
+
     def match_files(self, files: dict[Path, str]) -> dict[Path, IndexedAudio | None]:
-        """Returns the recording that each of some of `all_files` is named after."""
+        """Returns the recording that each file is named after. `files` is as from `all_files`."""
         wanted = []
         for path, split in files.items():
             name = path.name.rpartition(".")[0]
             if not self.audio.knows(name) and self.audio.knows(short := _VERSION.sub("", name)):
                 name = short
-            wanted.append(Wanted(name, home_of(path), split, str(path)))
+            wanted.append(Wanted(name, audio_index.home_of(path), split, str(path)))
         return dict(zip(files, self.audio.find(wanted, beside=True), strict=True))
 
     def adopt(self, clip: Clip, recording: IndexedAudio) -> None:
@@ -192,7 +184,7 @@ class CorpusSource:
         if self.is_file:
             return
         paths = set(used)
-        stems = {path.rpartition(".")[0] for path in paths if not is_lossy(path)}
+        stems = {path.rpartition(".")[0] for path in paths if not audio_index.is_lossy(path)}
         for recording in self.audio.recordings:
             if recording.path not in paths:
                 is_copy = recording.path.rpartition(".")[0] in stems
@@ -202,15 +194,6 @@ class CorpusSource:
 
 class OtherLayout(Exception):
     """The files fit this layout, but a later one reads them better."""
-
-
-def _find_by_name(
-    audio: AudioIndex, listing: Path, clips: list[Clip], split: str
-) -> dict[str, IndexedAudio]:
-    home = home_of(listing)
-    wanted = {c.audio: Wanted(c.audio, home, c.split or split, c.where) for c in reversed(clips)}
-    items = list(wanted.values())[::-1]
-    return {item.name: one for item, one in zip(items, audio.find(items), strict=True) if one}
 
 
 def _is_in_place(path: str, recording: IndexedAudio, root: str) -> bool:
@@ -225,7 +208,7 @@ def _choose_root(listing: Path, paths: Sequence[str], chosen: Path | None) -> tu
     One folder serves the whole file, so that a missing clip is never replaced by its namesake
     from somewhere else.
     """
-    home = Path(home_of(listing))
+    home = Path(audio_index.home_of(listing))
     # Kaldi's paths start from the recipe's folder, two above wav.scp; NeMo's from the current one.
     roots = [home, *(home / name for name in _AUDIO_FOLDERS), *home.parents[:2], Path.cwd()]
     relative = [path for path in paths if not os.path.isabs(path)] or paths

@@ -26,25 +26,21 @@ from w2v_plugin.prepare.report import Findings, count
 VALID_SHARE = 0.1
 # Validation runs many times in a training, and more clips than this add nothing to its score.
 MAX_VALID_CLIPS = 3000
-
 # A speaker with several roles gets the last: the scores stay those of the sources' own clips.
 _ROLES_BY_PRIORITY = ("train", "valid", "test")
-
 # The first of these that has a sound keeps it, so that a corpus's own test set stays whole.
 _KEEPING_ORDER = ("test", "valid", "train", "")
-
 _FILLER = ("manifest", "metadata", "data", "set", "split")
 # What follows the role in the name of a subset, and hardly in any other name.
 _SUBSET = re.compile(
     r"[a-z]+\d*(_(clean|other|noisy|hard|easy|seen|unseen|small|medium|large|full|all|part"
     r"|[a-z]{1,2}|[a-z]*\d+[a-z]*))*"
 )
-
 _COMMON_NAMES = ("data", "metadata", "manifest", "corpus", "list", "text", "transcripts", "wav")
 
 
 def make_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings) -> Splits:
-    """The source's splits, and `train` and `valid` wherever they can be had."""
+    """Returns the source's splits, and `train` and `valid` wherever they can be had."""
     splits = grouped((clip.split or "train", clip) for clip in clips)
     unnamed = [clip.where for clip in clips if not clip.split]
     if 0 < len(unnamed) < len(clips):
@@ -94,11 +90,8 @@ def _hold_out(
     """Returns the clips for validation: whole speakers if possible, or else whole sentences."""
     if options.valid_share == 0 or not clips:
         return []
-    if options.valid_share is None:
-        wanted = min(VALID_SHARE * len(clips), MAX_VALID_CLIPS)
-    else:
-        wanted = options.valid_share * len(clips)
-
+    usual = min(VALID_SHARE * len(clips), MAX_VALID_CLIPS)
+    wanted = usual if options.valid_share is None else options.valid_share * len(clips)
     keys: dict[str, Callable[[Clip], str]] = {
         "speaker": lambda clip: clip.speaker or f"\n{clip.text}",
         "sentence": lambda clip: clip.text,
@@ -124,9 +117,8 @@ def _hold_out(
 def _choose_groups(sizes: Counter[str], wanted: float, seed: int) -> set[str]:
     """Returns some groups, never all, whose sizes add up to about `wanted`."""
     # A hash, unlike a shuffle, depends on neither the order of the rows nor Python's version.
-    order = sorted(
-        sizes, key=lambda key: hashlib.sha256(f"{seed} {key}".encode(errors="replace")).digest()
-    )
+    hashes = {x: hashlib.sha256(f"{seed} {x}".encode(errors="replace")).digest() for x in sizes}
+    order = sorted(sizes, key=hashes.__getitem__)
     held: set[str] = set()
     total = 0
     for key in order:
@@ -140,14 +132,12 @@ def _choose_groups(sizes: Counter[str], wanted: float, seed: int) -> set[str]:
 
 
 def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings) -> Splits:
-    """Returns `train_NAME` and the like for each corpus, and `train`, `valid` and `test` for all."""
+    """Returns the splits of each corpus, such as `train_NAME`, and the joint ones of all."""
     for clip in clips:
         role = role_of(clip.split or "train")
         clip.split = role if role in ("train", "valid") else clip.split
     corpora = grouped((clip.corpus, clip) for clip in clips)
-    without_valid = {
-        name: own for name, own in corpora.items() if all(clip.split != "valid" for clip in own)
-    }
+    without_valid = {x: own for x, own in corpora.items() if all(c.split != "valid" for c in own)}
     if not without_valid and (options.valid_share is not None or options.seed is not None):
         raise InputError(
             "every source has its own validation split, so --valid-share and --seed have nothing "
@@ -231,7 +221,7 @@ def split_name(written: str) -> str:
 
 
 def splits_of_folders(names: Sequence[str]) -> dict[str, str]:
-    """The splits among folders that lie side by side.
+    """Returns the splits among folders that lie side by side.
 
     `Dev Team` and `test-tones` only start like one. A name with more words counts if the words are
     those of subsets, or if a folder for training lies beside it.

@@ -262,7 +262,7 @@ def find_columns(
 
 
 def chosen_column(table: Table, flag: str, choice: str, may_be_none: bool = False) -> list[int]:
-    """The columns that an option's name or number means."""
+    """Returns the columns that an option's name or number means."""
     if choice.isdecimal() and 1 <= int(choice) <= len(table.header):
         return [int(choice) - 1]
     exact = [i for i, name in enumerate(table.header) if name == choice]
@@ -314,7 +314,7 @@ class Where:
         self._groups = grouped((x.column if x.operator == "=" else x, x) for x in conditions)
 
     def fails(self, cells: Mapping[str, str]) -> str:
-        """The cause for leaving this row out, or ""."""
+        """Returns the cause for leaving this row out, or ""."""
         for group in self._groups.values():
             if not any(_is_met(condition, cells[condition.column]) for condition in group):
                 return "not " + " or ".join(map(str, group))

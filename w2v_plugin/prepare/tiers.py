@@ -10,7 +10,7 @@ import bisect
 import os
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -18,51 +18,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import SourceOptions
-from w2v_plugin.prepare.annotation_formats import Link, Tier
+from w2v_plugin.prepare import SourceOptions, annotation_formats
+from w2v_plugin.prepare.annotation_formats import Link, Tier, read_elan, read_tiers
 from w2v_plugin.prepare.audio_index import IndexedAudio, Wanted, fits, home_of, is_lossy, is_named
 from w2v_plugin.prepare.report import option
 from w2v_plugin.prepare.source import CorpusSource
 
 _SPEAKER_TIER = re.compile(r"(speakers?|spk)([ _]?ids?)?", re.IGNORECASE)
-
-
-def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
-    """Returns the tiers that --tier names, or else those that can only be transcripts.
-
-    Each cue gets the speaker that a tier of speakers names, or else that of its own tier.
-    """
-    if patterns:
-        chosen = [tier for tier in tiers if any(is_named(tier.name, x) for x in patterns)]
-        if not chosen:
-            raise InputError(f"{path} has none of the tiers that --tier names. {offer(tiers)}")
-    else:
-        chosen = [tier for tier in tiers if any(cue.text.strip() for cue in tier.cues)]
-        chosen = [tier for tier in chosen if not _SPEAKER_TIER.fullmatch(tier.name)]
-        participants = {tier.participant for tier in chosen} - {""}
-        is_one_each = len(participants) == len(chosen) and len({tier.kind for tier in chosen}) == 1
-        if len(chosen) > 1 and not is_one_each:
-            raise InputError(f"{path} has several tiers with text. {offer(chosen)}")
-    turns = [c for t in tiers if _SPEAKER_TIER.fullmatch(t.name) for c in t.cues if c.text.strip()]
-    turns.sort(key=lambda turn: turn.start)
-    for tier in chosen:
-        own = tier.speaker()
-        for cue in tier.cues:
-            middle = (cue.start + cue.end) / 2
-            index = bisect.bisect(turns, middle, key=lambda turn: turn.start) - 1
-            is_inside = index >= 0 and middle < turns[index].end
-            cue.speaker = turns[index].text.strip() if is_inside else own
-    return chosen
-
-
-def offer(tiers: Sequence[Tier]) -> str:
-    """Returns the end of a message, which lists a --tier for each of the tiers."""
-    lines = []
-    for tier in tiers:
-        texts = [" ".join(cue.text.split()) for cue in tier.cues if cue.text.strip()]
-        example = f", such as {texts[0][:40]!r}" if texts else ""
-        lines.append(f"\n  {option('--tier', tier.name)}  ({len(texts)} with text{example})")
-    return "Name each tier that holds a transcript:" + "".join(lines)
 
 
 @dataclass
@@ -85,13 +47,98 @@ class AnnotationFile(NamedTuple):
     media: list[Medium]  # the recordings that it names, or else the one that it is named after
     spare: list[Medium]  # further ones, which only --recording chooses
 
+    def pair(self, tiers: list[Tier]) -> Iterator[tuple[Tier, Medium]]:
+        """Pairs each tier of subtitles or of an STM file with its recording."""
+        return zip(tiers, self.media if self.media[1:] else self.media * len(tiers), strict=True)
+
+
+def find_files(source: CorpusSource) -> dict[Path, AnnotationFile]:
+    """Returns the source's annotation files, each with its recordings."""
+    splits = source.all_files(annotation_formats.ANNOTATION_SUFFIXES)
+    finder = _MediaFinder(source, splits)
+    files = {
+        path: AnnotationFile(path, split, finder.media_of(path, split), [])
+        for path, split in splits.items()
+    }
+    rest = {x.path: x.split for x in files.values() if not any(m.recording for m in x.media)}
+    for path, recording in source.match_files(rest).items():
+        # A namesake stands in for what the file names only where that is one recording.
+        media = files[path].media
+        sounds = [medium for medium in media if not medium.is_video] or media
+        if len({medium.name for medium in sounds}) <= 1:
+            origin = sounds[0].origin if sounds else 0.0
+            media[:] = [Medium(recording.path if recording else "", recording, origin)]
+    taken = {m.recording.path for file in files.values() for m in file.media if m.recording}
+    for path, _, media, spare in files.values():
+        first = next((medium for medium in media if medium.recording), None)
+        if first and path.suffix.lower() == ".eaf":
+            media[:] = finder.with_microphones(path, media, taken)
+        if first and source.options.recording:
+            own = [medium.recording for medium in media]
+            beside = finder.named_after(path, first.recording)
+            spare += (replace(m, origin=first.origin) for m in beside if m.recording not in own)
+    return files
+
+
+def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
+    """Returns the tiers that --tier names, or else those that can only be transcripts.
+
+    Each cue gets the speaker that a tier of speakers names, or else that of its own tier.
+    """
+    if patterns:
+        chosen = [tier for tier in tiers if any(is_named(tier.name, x) for x in patterns)]
+        if not chosen:
+            raise InputError(f"{path} has none of the tiers that --tier names. {_offer(tiers)}")
+    else:
+        chosen = [tier for tier in tiers if any(cue.text.strip() for cue in tier.cues)]
+        chosen = [tier for tier in chosen if not _SPEAKER_TIER.fullmatch(tier.name)]
+        participants = {tier.participant for tier in chosen} - {""}
+        is_one_each = len(participants) == len(chosen) and len({tier.kind for tier in chosen}) == 1
+        if len(chosen) > 1 and not is_one_each:
+            raise InputError(f"{path} has several tiers with text. {_offer(chosen)}")
+    turns = [c for t in tiers if _SPEAKER_TIER.fullmatch(t.name) for c in t.cues if c.text.strip()]
+    turns.sort(key=lambda turn: turn.start)
+    for tier in chosen:
+        own = tier.speaker()
+        for cue in tier.cues:
+            middle = (cue.start + cue.end) / 2
+            index = bisect.bisect(turns, middle, key=lambda turn: turn.start) - 1
+            is_inside = index >= 0 and middle < turns[index].end
+            cue.speaker = turns[index].text.strip() if is_inside else own
+    return chosen
+
+
+def check_options(source: CorpusSource, tiers: list[Tier]) -> None:
+    """Raises for a --tier or --recording that names none of the source's tiers."""
+    way_out = _offer(tiers) if tiers else "Subtitles and STM files have none."
+    for pattern in source.options.tier:
+        if not any(is_named(tier.name, pattern) for tier in tiers):
+            given = option("--tier", pattern)
+            raise InputError(f"{given} names no tier in {source.path}. {way_out}")
+    for answer in source.options.recording:
+        if not any(_recording_options(tier, [answer]) for tier in tiers):
+            raise InputError(
+                f"{option('--recording', '='.join(answer))} names no tier or speaker in "
+                f"{source.path}. The tiers are: {', '.join(t.name for t in tiers) or 'none'}."
+            )
+
+
+def _offer(tiers: Sequence[Tier]) -> str:
+    """Returns the end of a message, which lists a --tier for each of the tiers."""
+    lines = []
+    for tier in tiers:
+        texts = [" ".join(cue.text.split()) for cue in tier.cues if cue.text.strip()]
+        example = f", such as {texts[0][:40]!r}" if texts else ""
+        lines.append(f"\n  {option('--tier', tier.name)}  ({len(texts)} with text{example})")
+    return "Name each tier that holds a transcript:" + "".join(lines)
+
 
 def medium_of(
     file: AnnotationFile, tier: Tier, tiers: Sequence[Tier], options: SourceOptions
 ) -> tuple[Medium, bool]:
     """Returns the tier's recording, and whether its own name chose it. Asks if nothing tells."""
     path, _, media, spare = file
-    if answers := answers_for(tier, options.recording):
+    if answers := _recording_options(tier, options.recording):
         name, pattern = answers[-1]
         choices = [medium for medium in media if not medium.is_guess], media, spare
         fitting = next(filter(None, (_fitting(some, pattern) for some in choices)), [])
@@ -117,8 +164,8 @@ def medium_of(
     raise _ask_for_recording(cause, path, tier, media)
 
 
-def answers_for(tier: Tier, answers: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Each --recording that names the tier or its speaker."""
+def _recording_options(tier: Tier, answers: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Returns each --recording that names the tier or its speaker."""
     return [x for x in answers if is_named(tier.name, x[0]) or is_named(tier.speaker(), x[0])]
 
 
@@ -127,16 +174,10 @@ def _named_by(tier: Tier, media: Sequence[Medium]) -> list[Medium]:
     common = set.intersection(*(set(m.words) for m in media)) if len(media) > 1 else set()
     pairs = [(m, tuple(word for word in m.words if word not in common)) for m in media]
     for name in filter(None, map(_words, (tier.participant, tier.speaker(), tier.name))):
-        found = (
-            [m for m, words in pairs if words == name]
-            or [m for m, words in pairs if _contains(m.words, name) and not common.issuperset(name)]
-            or [
-                m
-                for m, words in pairs
-                if _contains(name, _unless_number(words) or _unless_number(m.words[-2:]))
-            ]
-        )
-        if found:
+        equal = [m for m, words in pairs if words == name]
+        holding = [m for m in media if _contains(m.words, name) and not common.issuperset(name)]
+        own = [(m, _unless_number(words) or _unless_number(m.words[-2:])) for m, words in pairs]
+        if found := equal or holding or [m for m, words in own if _contains(name, words)]:
             return found
     return []
 
@@ -159,53 +200,8 @@ def _fitting(media: Sequence[Medium], pattern: str) -> list[Medium]:
     return [m for m in media if any(fits(file, pattern) for file in (m.name, *m.paths))]
 
 
-def linked_media(
-    source: CorpusSource, path: Path, split: str, links: Sequence[Link]
-) -> list[Medium]:
-    """The recordings that an ELAN file links, sound files first."""
-    groups: list[list[Link]] = []
-    for link in sorted(links, key=lambda link: link.is_video):
-        if group := next((group for group in groups if _is_same(group[0], link)), None):
-            group.append(link)
-        else:
-            groups.append([link])
-    media: list[Medium] = []
-    for group in groups:
-        medium = Medium(group[0].url, None, group[0].origin, group[0].is_video)
-        medium.words = _last_words(medium.name)
-        for link in group:
-            try:
-                [found] = source.audio.find([Wanted(link.url, home_of(path), split, str(path))])
-            except InputError:
-                if not any(one.recording for one in (*media, medium)) or not link.is_video:
-                    raise
-                continue  # a video that is not needed, as its sound is at hand
-            medium.paths += [found.path] if found else []
-            if found and not medium.recording:
-                medium.recording, medium.origin = found, link.origin
-        media.append(medium)
-    # The search by name must not put `ana/talk.wav` in the place of a missing `ben/talk.wav`.
-    paths = [medium.recording.path for medium in media if medium.recording]
-    for medium in media:
-        if medium.recording and paths.count(found_path := medium.recording.path) > 1:
-            own = _last_words(found_path)
-            medium.recording = medium.recording if _contains(own, medium.words) else None
-    return media
-
-
-def stm_media(source: CorpusSource, path: Path, split: str, tiers: Sequence[Tier]) -> list[Medium]:
-    """Returns, for each recording and channel of an STM file, the file of that name."""
-    media = []
-    for tier in tiers:
-        sides = (tier.name + joint + tier.channel for joint in ("_", "-", ".", "", "_ch", "-ch"))
-        name = next(filter(source.audio.has, (tier.name, *sides)), tier.name)
-        [found] = source.audio.find([Wanted(name, home_of(path), split, str(path))], beside=True)
-        media.append(Medium(tier.name, found, paths=[found.path] if found else []))
-    return media
-
-
-class Neighbours:
-    """Finds the recordings that may be an annotation file's, although it does not name them."""
+class _MediaFinder:
+    """Finds the recordings that may be an annotation file's, also those that it does not name."""
 
     def __init__(self, source: CorpusSource, annotations: Iterable[Path]) -> None:
         self._source, self._annotations = source, list(annotations)
@@ -222,20 +218,30 @@ class Neighbours:
             for tail in [_without_suffix(name)[len(path.stem) :]]
         ]
 
-    def in_place_of_namesake(self, path: Path, tiers: Sequence[Tier]) -> list[Medium]:
-        """Returns those named after the file, if several, or if a tier or option names one."""
-        media, answers = self.named_after(path), self._source.options.recording
-        is_named_for = any(_named_by(tier, media) or answers_for(tier, answers) for tier in tiers)
-        return media if is_named_for or len(media) > 1 else []
+    def media_of(self, path: Path, split: str) -> list[Medium]:
+        """Returns the recordings that a file names, or those that stand in for its namesake."""
+        source, suffix = self._source, path.suffix.lower()
+        if suffix == ".stm":
+            return self._stm_media(path, split, read_tiers(path, source.text))
+        media = self._linked_media(path, split) if suffix == ".eaf" else []
+        if media or suffix in annotation_formats.SUBTITLE_SUFFIXES or source.audio.has(path.stem):
+            return media
+        if not source.audio.named_after(path):
+            return []
+        # These stand in if there are several, or if a tier or --recording names one.
+        tiers, media = read_tiers(path, source.text), self.named_after(path)
+        named = (
+            _named_by(x, media) or _recording_options(x, source.options.recording) for x in tiers
+        )
+        return media if len(media) > 1 or any(named) else []
 
-    def with_other_microphones(
-        self, path: Path, tiers: Sequence[Tier], media: list[Medium], taken: Container[str]
-    ) -> list[Medium]:
+    def with_microphones(self, path: Path, media: list[Medium], taken: set[str]) -> list[Medium]:
         """Returns the linked media and, if their one sound is a speaker's, those named like it.
 
         Those may as well be other sessions, so they make `medium_of` ask about the other speakers.
         `taken` has the paths of the recordings that belong to some annotation file.
         """
+        tiers = read_tiers(path, self._source.text)
         sounds = [medium for medium in media if not medium.is_video]
         if len(sounds) != 1 or not (linked := sounds[0].recording):
             return media
@@ -245,29 +251,77 @@ class Neighbours:
         found = [medium.recording for medium in others if medium.recording]
         # `2024_ana.wav` leads to `2024_ben.wav`, and `ana/talk.wav` to `ben/talk.wav`.
         top, words = _key(linked.path)
-        names = {name for tier in tiers for name in _names(tier)}
+        # A file's name may hold a speaker's whole name, or a word of it.
+        parts = [part for tier in tiers for part in (tier.speaker(), *tier.speaker().split())]
+        names = {name for part in parts if (name := _unless_number(_words(part)))}
         for name, start in product(sorted(names), range(len(words))):
             if words[start : start + len(name)] == name:
                 for other in sorted(names):
                     key = top, words[:start] + other + words[start + len(name) :]
                     found += [self._by_words[key]] if key in self._by_words else []
 
-        def is_same_speakers(file: str) -> bool:  # `talk_ana_clean.wav` beside `talk_ana.wav`
-            return set() < _speakers_in(file, names) <= _speakers_in(linked.path, names)
+        def speakers(file: str) -> set[tuple[str, ...]]:  # its folder may be named for them all
+            return {name for name in names if _contains(_words(Path(file).stem), name)}
 
         origin = sounds[0].origin
         added = [
             Medium(file, one, origin, is_guess=True, words=_last_words(file), paths=[file])
             for one in dict.fromkeys(found)
             if (file := one.path) not in taken and _key(file) != (top, words)
-            if not is_same_speakers(file)
+            if not set() < speakers(file) <= speakers(linked.path)  # as `talk_ana_clean.wav` is
         ]
         videos = [medium for medium in media if medium.is_video]
         return [replace(sounds[0], words=words), *added, *videos] if added else media
 
+    def _linked_media(self, path: Path, split: str) -> list[Medium]:
+        """Returns the recordings that an ELAN file links, sound files first."""
+        groups: list[list[Link]] = []
+        for link in sorted(read_elan(path)[1], key=lambda link: link.is_video):
+            if group := next((group for group in groups if _is_same(group[0], link)), None):
+                group.append(link)
+            else:
+                groups.append([link])
+        media: list[Medium] = []
+        for group in groups:
+            medium = Medium(group[0].url, None, group[0].origin, group[0].is_video)
+            medium.words = _last_words(medium.name)
+            for link in group:
+                try:
+                    found = self._find(link.url, path, split)
+                except InputError:
+                    if not any(one.recording for one in (*media, medium)) or not link.is_video:
+                        raise
+                    continue  # a video that is not needed, as its sound is at hand
+                medium.paths += [found.path] if found else []
+                if found and not medium.recording:
+                    medium.recording, medium.origin = found, link.origin
+            media.append(medium)
+        # The search by name must not put `ana/talk.wav` in the place of a missing `ben/talk.wav`.
+        paths = [medium.recording.path for medium in media if medium.recording]
+        for medium in media:
+            if medium.recording and paths.count(found_path := medium.recording.path) > 1:
+                own = _last_words(found_path)
+                medium.recording = medium.recording if _contains(own, medium.words) else None
+        return media
+
+    def _stm_media(self, path: Path, split: str, tiers: Sequence[Tier]) -> list[Medium]:
+        """Returns the file that is named for each recording and channel of an STM file."""
+        media = []
+        for tier in tiers:
+            sides = (
+                tier.name + joint + tier.channel for joint in ("_", "-", ".", "", "_ch", "-ch")
+            )
+            name = next(filter(self._source.audio.has, (tier.name, *sides)), tier.name)
+            found = self._find(name, path, split, beside=True)
+            media.append(Medium(tier.name, found, paths=[found.path] if found else []))
+        return media
+
+    def _find(self, name: str, path: Path, split: str, beside: bool = False) -> IndexedAudio | None:
+        return self._source.audio.find([Wanted(name, home_of(path), split, str(path))], beside)[0]
+
     @cached_property
     def _owners(self) -> dict[IndexedAudio, int]:
-        """The length of the longest annotation file's name that a recording's name begins with."""
+        """For a recording, the length of the longest annotation file's name that starts its own."""
         audio = self._source.audio
         namesakes = {_key(os.path.abspath(path)): len(path.stem) for path in self._annotations}
         owners = {
@@ -284,17 +338,6 @@ class Neighbours:
         recordings = self._source.audio.recordings
         best_last = sorted(recordings, key=lambda one: not is_lossy(one.path))
         return {_key(one.path): one for one in best_last}
-
-
-def _names(tier: Tier) -> list[tuple[str, ...]]:
-    """Returns what a file's name may call the tier's speaker: the whole name, or a word of it."""
-    speaker = tier.speaker()
-    return [name for part in (speaker, *speaker.split()) if (name := _unless_number(_words(part)))]
-
-
-def _speakers_in(file: str, names: Iterable[tuple[str, ...]]) -> set[tuple[str, ...]]:
-    """Returns the names in a file's own name. Its folder may be named for all the speakers."""
-    return {name for name in names if _contains(_words(Path(file).stem), name)}
 
 
 def _is_same(sound: Link, other: Link) -> bool:
@@ -315,7 +358,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 def _last_words(path: str) -> tuple[str, ...]:
-    """The words of a file's name and of its folder's."""
+    """Returns the words of a file's name and of its folder's."""
     return _words("/".join(_without_suffix(path).split("/")[-2:]))
 
 

@@ -7,7 +7,7 @@ are laid out otherwise, and give it a row in `LAYOUTS`. `librispeech` is the sho
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, SourceOptions
+from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
 from w2v_plugin.prepare.audio_index import Folder, fits
 from w2v_plugin.prepare.layouts.annotations import read_annotated
 from w2v_plugin.prepare.layouts.kaldi import read_kaldi
@@ -27,7 +28,7 @@ from w2v_plugin.prepare.layouts.table import read_tables
 from w2v_plugin.prepare.layouts.transcripts import read_transcripts
 from w2v_plugin.prepare.report import count
 from w2v_plugin.prepare.segments import apply_channel_options
-from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, COLUMN_OPTIONS, CorpusSource, OtherLayout
+from w2v_plugin.prepare.source import COLUMN_OPTIONS, CorpusSource, OtherLayout
 from w2v_plugin.prepare.splits import split_name, splits_of_folders
 from w2v_plugin.prepare.tables import NoTextColumn, Where
 
@@ -36,8 +37,7 @@ class CorpusLayout(NamedTuple):
     name: str  # the value of --layout
     title: str  # completes "Read SOURCE as ..."
     read: Callable[[CorpusSource, Folder], list[Clip] | None]
-    # The fields of SourceOptions that it obeys, besides `_FOR_ALL`.
-    options: tuple[str, ...]
+    options: tuple[str, ...]  # the fields of SourceOptions that it obeys, besides `_FOR_ALL`
     # What one call reads: a folder, a folder with all below it, or the whole source.
     scope: Literal["folder", "branch", "source"] = "source"
 
@@ -92,7 +92,7 @@ def read_source(source: CorpusSource) -> tuple[CorpusLayout, list[Clip]]:
 
 
 def _lacks_texts(source: CorpusSource, layout: CorpusLayout, clips: list[Clip]) -> bool:
-    """Whether a recording has no text. Not every layout reports those that it omits."""
+    """Returns whether a recording has no text. Not every layout reports those that it omits."""
     if source.findings.left_out.get("no transcript"):
         return True
     if layout.name not in ("table", "parquet", "kaldi"):
@@ -148,7 +148,7 @@ def _readings(source: CorpusSource) -> Iterator[tuple[CorpusLayout, list[Clip], 
 
 
 def _walk(
-    source: CorpusSource, group: Sequence[CorpusLayout]
+    source: CorpusSource, group: list[CorpusLayout]
 ) -> tuple[CorpusLayout | None, list[Clip]]:
     found: dict[CorpusLayout, Path] = {}
     clips: list[Clip] = []

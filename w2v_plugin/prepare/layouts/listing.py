@@ -11,18 +11,13 @@ from pathlib import Path
 from w2v_plugin.audio.files import AUDIO_SUFFIXES
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip
+from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
 from w2v_plugin.prepare.audio_index import Folder, Wanted, home_of, or_choose, suffix_of
 from w2v_plugin.prepare.layouts.kaldi import read_entries
 from w2v_plugin.prepare.layouts.pairs import has_time_cells
 from w2v_plugin.prepare.layouts.table import find_time_columns, read_records, table_text
 from w2v_plugin.prepare.report import Findings
-from w2v_plugin.prepare.source import (
-    ANNOTATION_SUFFIXES,
-    COLUMN_OPTIONS,
-    NORMALISED,
-    TABLE_SUFFIXES,
-    CorpusSource,
-)
+from w2v_plugin.prepare.source import COLUMN_OPTIONS, NORMALISED, TABLE_SUFFIXES, CorpusSource
 from w2v_plugin.prepare.splits import split_of_file
 from w2v_plugin.prepare.tables import NotATable, NoTextColumn, find_columns, is_prose, parse_table
 from w2v_plugin.text.files import NotText
@@ -101,7 +96,7 @@ def read_listings(source: CorpusSource, top: Folder) -> list[Clip] | None:
         source.findings.add(listing.findings)
         source.findings.guarded.append(listing.path)
     clips = [clip for listing in chosen for clip in listing.clips]
-    source.list_unused_audio((clip.audio for clip in clips))
+    source.list_unused_audio(clip.audio for clip in clips)
     refuse_undecoded(undecoded, bool(source.findings.left_out.get("no transcript")), clips)
     return clips
 
@@ -224,7 +219,7 @@ def _choose(source: CorpusSource, listings: list[_Listing]) -> list[_Listing]:
 
 
 def _rank_of_name(path: Path) -> tuple[bool, bool, bool]:
-    """Whether the name speaks of normalised text, of a split, and of text at all."""
+    """Returns whether the name speaks of normalised text, of a split, and of text at all."""
     name = path.name
     return bool(NORMALISED.search(name)), bool(_split_of(path)), bool(_ABOUT_TEXT.search(name))
 

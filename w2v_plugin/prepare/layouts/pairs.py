@@ -51,7 +51,7 @@ def read_pairs(source: CorpusSource, folder: Folder) -> list[Clip] | None:
 
 
 def audio_by_stem(source: CorpusSource, folder: Folder) -> dict[str, str]:
-    """Returns the folder's recordings by stem. Of copies in several formats, a lossless one wins."""
+    """Returns the folder's recordings by stem, each in a lossless format if there is a choice."""
     pattern, names = source.options.audio_files, filter(is_audio, folder.files)
     allowed = (name for name in names if pattern is None or fits(folder.path / name, pattern))
     groups = grouped((_stem(name), name) for name in allowed)
@@ -81,7 +81,7 @@ def read_transcript(source: CorpusSource, path: Path, audio: str) -> list[Clip]:
 
 
 def has_time_cells(lines: list[str]) -> bool:
-    """Whether this is a table of times, as ELAN exports with the ending `.txt`."""
+    """Returns whether this is a table of times, as ELAN exports with the ending `.txt`."""
     rows = [line.split("\t") for line in lines if line.strip()]
     return 0 < len(rows) <= 2 * sum(sum(map(is_time, cells)) > 1 for cells in rows)
 

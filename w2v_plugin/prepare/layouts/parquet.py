@@ -16,32 +16,22 @@ from urllib.parse import unquote
 from w2v_plugin.audio.reading import read_header
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import Clip, Embedded
+from w2v_plugin.prepare import Clip, Embedded, tables
 from w2v_plugin.prepare.audio_index import Folder
 from w2v_plugin.prepare.layouts.table import read_records
 from w2v_plugin.prepare.report import first_few, in_parallel, option
 from w2v_plugin.prepare.source import CorpusSource
 from w2v_plugin.prepare.splits import split_name, split_of_file, without_shard_number
-from w2v_plugin.prepare.tables import (
-    NAMES,
-    Table,
-    Where,
-    cell_text,
-    chosen_column,
-    find_columns,
-    name_key,
-    open_parquet,
-    stream_cells,
-)
+from w2v_plugin.prepare.tables import Table, chosen_column, find_columns, name_key
 
 _BYTE_LIST = re.compile(r"(large_)?list<\w+: u?int8( not null)?>")
 
 _PARTITION = re.compile(r"\w+=.*")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-_SPLITS = {name_key(name) for name in NAMES["split"].split()}
+_SPLITS = {name_key(name) for name in tables.NAMES["split"].split()}
 # The folders of these columns are parts of one whole. Others, such as those of `language` and
 # `version`, hold different things or the same clips again.
-_PARTS = {"corpus", *_SPLITS, *map(name_key, NAMES["speaker"].split())}
+_PARTS = {"corpus", *_SPLITS, *map(name_key, tables.NAMES["speaker"].split())}
 
 
 def read_parquet(source: CorpusSource, top: Folder) -> list[Clip] | None:
@@ -133,7 +123,7 @@ def _measure(
             raise InputError("the row has a text and no audio. Remove it.")
 
     outside: list[Clip] = []
-    cells = enumerate(stream_cells(place.file, place.column), 1)
+    cells = enumerate(tables.stream_cells(place.file, place.column), 1)
     results = in_parallel(measure, cells, len(names), f"Reading {place.file.name}", threads=0)
     for number, result in enumerate(results, 1):
         if result is not None:
@@ -144,8 +134,8 @@ def _measure(
 
 
 def _read_table(path: Path, partitions: dict[str, str]) -> tuple[Table, dict[int, Any]]:
-    """Returns all but the bulky columns as text, those of the folders last, and the file's types."""
-    with open_parquet(path) as file:
+    """Returns all but the bulky columns as text, the folders' last, and the file's types."""
+    with tables.open_parquet(path) as file:
         schema, length = file.schema_arrow, file.metadata.num_rows
         columns = [_read_column(file, field) or [""] * length for field in schema]
     added = [name for name in partitions if name not in schema.names]
@@ -163,7 +153,7 @@ def _read_column(file: Any, field: Any) -> list[str] | None:
     elif str(kind).startswith(("time", "duration")) or _is_bulky(kind):
         return None
     batches = file.iter_batches(columns=[name], use_threads=False)
-    return [cell_text(value) for batch in batches for value in batch.column(0).to_pylist()]
+    return [tables.cell_text(value) for batch in batches for value in batch.column(0).to_pylist()]
 
 
 def _is_bulky(kind: Any) -> bool:
@@ -182,7 +172,7 @@ def _members(kind: Any) -> set[str]:
 
 
 def _partition_columns(source: CorpusSource, folder: Path) -> dict[str, str]:
-    """The columns that `folder` and those above it give its files.
+    """Returns the columns that `folder` and those above it give its files.
 
     A source that is one split is divided anew, as in every layout, so its own split is left out.
     """
@@ -204,7 +194,7 @@ def _choose_folders(source: CorpusSource, folders: Sequence[Path]) -> set[Path]:
     for folder in folders:
         columns = _partition_columns(source, folder)
         cells = {name_key(column): value for column, value in columns.items()}
-        where = Where([one for one in conditions if name_key(one.column) in cells])
+        where = tables.Where([one for one in conditions if name_key(one.column) in cells])
         if cause := where.fails({column: cells[name_key(column)] for column in where.columns}):
             source.findings.lists[f"Not read ({cause})"].append(str(folder))
             continue

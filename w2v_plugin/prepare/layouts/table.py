@@ -15,21 +15,14 @@ from statistics import median
 
 from w2v_plugin.audio.files import is_audio
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import Clip, NamedChannel, SourceOptions, Span, TimeFormat
+from w2v_plugin.prepare import Clip, NamedChannel, SourceOptions, Span, TimeFormat, tables
+from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
 from w2v_plugin.prepare.audio_index import Folder, suffix_of
 from w2v_plugin.prepare.report import first_few
 from w2v_plugin.prepare.segments import is_time, parse_span, parse_time, unit_of
-from w2v_plugin.prepare.source import ANNOTATION_SUFFIXES, TABLE_SUFFIXES, CorpusSource
+from w2v_plugin.prepare.source import TABLE_SUFFIXES, CorpusSource
 from w2v_plugin.prepare.splits import split_name, split_of_file, splits_of_folders
-from w2v_plugin.prepare.tables import (
-    NotATable,
-    Table,
-    Where,
-    chosen_column,
-    find_columns,
-    name_key,
-    parse_table,
-)
+from w2v_plugin.prepare.tables import NotATable, Table, chosen_column, name_key
 from w2v_plugin.text.files import NotText
 
 # What a spreadsheet puts in place of a cell that it took for a formula.
@@ -56,9 +49,7 @@ _TIME_COLUMN = re.compile(
     f"(?:{'|'.join(f'(?P<{unit}>{words})' for unit, words in _UNITS.items())})?"
 )
 # These are times whatever their cells hold, so that a slip in one is named.
-_SURE_TIME_COLUMN = re.compile(
-    r"(offset|start|starttime|begin|end|endtime|stop|duration)(s|sec|seconds)?"
-)
+_CERTAIN = re.compile(r"(offset|start|starttime|begin|end|endtime|stop|duration)(s|sec|seconds)?")
 _THOUSANDS = re.compile(r"[1-9]\d\d,\d{3}|[1-9]\d?[.,]\d{3}")
 _RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
 
@@ -67,15 +58,15 @@ def read_tables(source: CorpusSource, folder: Folder) -> list[Clip] | None:
     if source.is_file:
         is_other = suffix_of(source.path.name) in (*ANNOTATION_SUFFIXES, ".parquet")
         return None if is_other else _read_files(source, [source.path], "").get(source.path)
-    if not (tables := source.files(folder, TABLE_SUFFIXES)):
+    if not (paths := source.files(folder, TABLE_SUFFIXES)):
         return None
     recordings = {name.rpartition(".")[0] for name in folder.files if is_audio(name)}
     # The others are the metadata of one clip, or manifests from an earlier run.
-    tables = [x for x in tables if x.stem not in recordings and not x.with_suffix(".ltr").exists()]
-    named = [table for table in tables if split_of_file(table.stem)]
+    paths = [x for x in paths if x.stem not in recordings and not x.with_suffix(".ltr").exists()]
+    named = [table for table in paths if split_of_file(table.stem)]
     # Common Voice's validated.tsv holds all the clips that its other tables would add.
-    validated = [table for table in tables if table.name == "validated.tsv"]
-    unnamed = sorted(set(tables) - {*named, *validated})
+    validated = [table for table in paths if table.name == "validated.tsv"]
+    unnamed = sorted(set(paths) - {*named, *validated})
     for group in (named, validated, unnamed):
         read = _read_files(source, group, folder.split, may_be_unrelated=group is unnamed)
         if len(read) > 1 and group is not named:
@@ -85,7 +76,7 @@ def read_tables(source: CorpusSource, folder: Folder) -> list[Clip] | None:
                 "Give those that you mean as sources, or name them after splits, as in train.csv."
             )
         if read:
-            if others := sorted(set(tables) - set(group)):
+            if others := sorted(set(paths) - set(group)):
                 source.findings.lists["Not used"] += map(str, others)
             return [clip for clips in read.values() for clip in clips]
     return None
@@ -111,8 +102,8 @@ def _read_files(
     read = {}
     for path in paths:
         try:
-            table = parse_table(table_text(source, path), path, source.options)
-            columns = find_columns(table, source.options)
+            table = tables.parse_table(table_text(source, path), path, source.options)
+            columns = tables.find_columns(table, source.options)
             clips = list(read_records(source, table, columns).values())
         except NotATable as error:
             source.passed_over.append(error)
@@ -144,12 +135,12 @@ def _take_splits_from_paths(clips: list[Clip]) -> None:
 
 
 def read_records(source: CorpusSource, table: Table, columns: dict[str, int]) -> dict[int, Clip]:
-    """The clips by their line, with the audio as it is written."""
+    """Returns the clips by their line, with the audio as it is written."""
     times = find_time_columns(table, source.options)
     keys = [name_key(name) for name in table.header]
     channel = next((n for n, key in enumerate(keys) if _CHANNEL_COLUMN.fullmatch(key)), None)
     first_channel = 0 if any(key in _FROM_ZERO for key in keys) else None
-    where = Where(source.options.where)
+    where = tables.Where(source.options.where)
     tested = {name: chosen_column(table, "--where", name)[0] for name in where.columns}
     findings = source.findings
     findings.guarded.append(table.path)
@@ -298,7 +289,7 @@ def _time_candidates(table: Table, role: str) -> list[int]:
     for index, name in enumerate(table.header if table.has_header else []):
         if (match := _TIME_COLUMN.fullmatch(name_key(name))) and match[role]:
             cells = [cell for cell in table.sample(index) if cell]
-            if _SURE_TIME_COLUMN.fullmatch(name_key(name)):
+            if _CERTAIN.fullmatch(name_key(name)):
                 sure.append(index)
             elif _unit_in_name(table, index) or sum(map(is_time, cells)) > len(cells) / 2:
                 likely.append(index)

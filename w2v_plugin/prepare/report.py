@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from w2v_plugin.errors import InputError, printable
+from w2v_plugin.host import map_ahead
 from w2v_plugin.prepare import RATE, Clip, Item, Splits, grouped
 from w2v_plugin.progress import counting
 

@@ -13,8 +13,8 @@ _HOMES = {
     "InputError": "w2v_plugin.errors",
     "Recognizer": "w2v_plugin.decode.recognizer",
     "Regularisation": "w2v_plugin.nn.regularisation",
-    "finetune": "w2v_plugin.cli.finetune",
-    "load_model": "w2v_plugin.checkpoints.load",
+    "finetune": "w2v_plugin.run.recipe",
+    "load_model": "w2v_plugin.checkpoints.model",
 }
 __all__ = ["InputError", "Recognizer", "Regularisation", "finetune", "load_model"]
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence, Iterator
+import contextlib
+from w2v_plugin.checkpoints.upgrade import FORMAT, HEADER, upgrade
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +20,6 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import replacing
 from w2v_plugin.text.vocabulary import Vocabulary, choose_post_process
 
-FORMAT = 2  # format 1 lacks the family, which is wav2vec2, and `language` and `base`
-HEADER = "w2v_plugin"
 PREFIX = "w2v_encoder."
 
 
@@ -28,7 +30,10 @@ def make_header(
     sample_rate: int,
     language: str | None = None,
     base: str | None = None,
+    extras: Sequence[str] = (),
+    subclass: str | None = None,
 ) -> dict[str, Any]:
+    """Returns the header that makes a checkpoint stand alone. See `Checkpoint` for the fields."""
     return {
         "format": FORMAT,
         "family": architecture.family,
@@ -42,17 +47,39 @@ def make_header(
         "sample_rate": int(sample_rate),
         "language": language,
         "base": base,
+        "extras": list(extras),
+        "subclass": subclass,
     }
 
 
-def parse_header(header: Any, where: object) -> Checkpoint:
-    """What the header describes, with no weights."""
+@contextlib.contextmanager
+def _reading(where: object) -> Iterator[None]:
+    """Names the file in any error that its header or its run's state causes."""
     try:
-        if header["format"] > FORMAT:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        raise InputError(
+            f"{where}: its header is damaged ({error!r}). Use an earlier checkpoint."
+        ) from None
+
+
+def upgraded(state: dict[str, Any], where: object) -> dict[str, Any]:
+    """Returns one of our checkpoints in today's format, whichever release wrote it."""
+    with _reading(where):
+        if (version := state[HEADER]["format"]) > FORMAT:
             raise InputError(
-                f"it has format {header['format']}, and this w2v_plugin reads up to {FORMAT}. "
+                f"it has format {version}, and this w2v_plugin reads up to {FORMAT}. "
                 "Upgrade w2v_plugin."
             )
+        return upgrade(state)
+
+
+def parse_header(header: Any, where: object) -> Checkpoint:
+    """Returns the model that a header describes, with no weights."""
+    header = upgraded({HEADER: header}, where)[HEADER]
+    with _reading(where):
         alphabet = header["vocabulary"]
         vocabulary = Vocabulary(
             tuple(alphabet["symbols"]), alphabet["blank"], alphabet["post_process"]
@@ -61,40 +88,28 @@ def parse_header(header: Any, where: object) -> Checkpoint:
             raise ValueError("a symbol is not text")
         if vocabulary.blank not in range(len(vocabulary)) or header["sample_rate"] < 1:
             raise ValueError("the blank or the sample rate is out of range")
-        family = header["family"] if header["format"] > 1 else "wav2vec2"
-        if family not in FAMILIES:
+        if (family := header["family"]) not in FAMILIES:
             raise InputError(f"this w2v_plugin has no family {family}. Upgrade w2v_plugin.")
         architecture = FAMILIES[family].architecture.from_dict(header["architecture"])
         model = Checkpoint(architecture, {}, vocabulary, header["normalize"], header["sample_rate"])
-        language = header.get("language")
-        return replace(model, language=language and check_code(language), base=header.get("base"))
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-        raise InputError(
-            f"{where}: its header is damaged ({error!r}). Use an earlier checkpoint."
-        ) from None
+        language = header["language"] and check_code(header["language"])
+        return replace(model, language=language, base=header["base"], subclass=header["subclass"])
 
 
 def from_native(state: dict[str, Any], where: object) -> Checkpoint:
-    model_spec = parse_header(state[HEADER], where)
-    assert model_spec.vocabulary is not None
-    weights = {
-        name.removeprefix(PREFIX): value for name, value in fields(state.get("model")).items()
-    }
-    weights = checked_weights(weights, model_spec.architecture, len(model_spec.vocabulary), where)
-    # Release 0.1 recorded `letter` for phones and word pieces too, unless it was told otherwise.
-    kind = first_text(fields(fields(state.get("cfg")).get("task")).get("labels"))
-    alphabet = model_spec.vocabulary
-    meant = state[HEADER]["format"] > 1 or "judge" in fields(state.get("extra_state"))
-    post_process = choose_post_process(alphabet.symbols, alphabet.post_process, kind, meant)
-    return replace(
-        model_spec, weights=weights, vocabulary=replace(alphabet, post_process=post_process)
-    )
+    """Returns the model in one of our files."""
+    state = upgraded(state, where)
+    model, saved = parse_header(state[HEADER], where), dict(fields(state.get("model")))
+    assert model.vocabulary is not None
+    with _reading(where):
+        extras = {name: saved.pop(name).clone() for name in state[HEADER]["extras"]}
+    weights = {name.removeprefix(PREFIX): value for name, value in saved.items()}
+    weights = checked_weights(weights, model.architecture, len(model.vocabulary), where)
+    return replace(model, weights=weights, extras=extras)
 
 
 def read_state(path: str | Path) -> dict[str, Any]:
-    """Everything in one of our files, memory-mapped."""
+    """Returns everything in one of our files, upgraded and memory-mapped."""
     state = read_pickle(Path(path))
     if not isinstance(state, dict) or HEADER not in state:
         raise InputError(
@@ -102,10 +117,10 @@ def read_state(path: str | Path) -> dict[str, Any]:
             "its weights, give it as model.w2v_path and choose another checkpoint.save_dir."
         )
     parse_header(state[HEADER], path)
-    return state
+    return upgraded(state, path)
 
 
 def write_state(state: dict[str, Any], path: str | Path) -> None:
-    """Save so that `path` is at every moment either the old file or the whole new one."""
+    """Saves so that `path` is at every moment either the old file or the whole new one."""
     with replacing(Path(path)) as temporary, temporary.open("wb") as file:
         torch.save(state, file)

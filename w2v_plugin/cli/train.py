@@ -6,11 +6,14 @@ import argparse
 import os
 from pathlib import Path
 
-from w2v_plugin.cli.train_command import setting, write_command
+from w2v_plugin.run.command import parse_overrides, setting
+from w2v_plugin.run.recipe import write_command
+from w2v_plugin.device_names import DEVICE_NAMES
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES
 
 _KEYS = {  # the flags that stand for one setting each
+    "user_dir": "common.user_dir",
     "train_splits": "dataset.train_subset",
     "valid_splits": "dataset.valid_subset",
     "mix_weights": "task.mix_weights",
@@ -35,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mix = parser.add_mutually_exclusive_group().add_argument
     mix("--mix-weights", type=_numbers, metavar="3,1", help="each training split's share")
     mix("--mix-temperature", type=float, metavar="T", help="shares follow hours ** (1 / T)")
+    add("--user-dir", type=Path, metavar="DIR", help="with your own task, criterion or model")
     add("--multirun", action="store_true", help="a run for each value, as in KEY=1,2,3")
     add("--dry-run", action="store_true", help="only print the command")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="passed to fairseq-hydra-train")
@@ -52,7 +56,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _flagged(args: argparse.Namespace) -> list[str]:
-    typed = {word.lstrip("+~").partition("=")[0] for word in args.overrides}
+    typed = parse_overrides(args.overrides)
     settings = []
     for name, key in _KEYS.items():
         if (value := getattr(args, name)) is None:

@@ -1,7 +1,18 @@
-"""All that knows fairseq. Importing it registers the task, the criterion and the model."""
+"""All that knows fairseq. Importing it registers the task, the criterion and the model.
 
-from w2v_plugin.plugin import criterion, model, patches, task
+A user dir subclasses them and their options: see docs/extending.md.
+"""
 
-__all__ = ["criterion", "model", "task"]
+from w2v_plugin.plugin.criterion import StaticCtcCriterion
+from w2v_plugin.plugin.model import StaticWav2VecCtc
+from w2v_plugin.plugin.options import CriterionConfig, ModelConfig, TaskConfig
+from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 
-patches.patch_training()
+__all__ = [
+    "CriterionConfig",
+    "ModelConfig",
+    "StaticAudioFinetuningTask",
+    "StaticCtcCriterion",
+    "StaticWav2VecCtc",
+    "TaskConfig",
+]

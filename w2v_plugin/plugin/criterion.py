@@ -1,18 +1,21 @@
-"""The CTC criterion: the loss of a packed batch and, in validation, its error rates."""
+"""The criterion: the CTC loss of a packed batch. A loss of your own is a subclass of it."""
 
 from __future__ import annotations
 
 import logging
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fairseq import metrics
 from fairseq.criterions import FairseqCriterion, register_criterion
-from torch import Tensor, nn
+from torch import Tensor
 
-from w2v_plugin.backends import backend_of
-from w2v_plugin.batching.batch import Batch
+from w2v_plugin.corpus.split import Split
+from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss
+from w2v_plugin.decode.overlap import find_overlaps
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.meters import log_losses
 from w2v_plugin.plugin.options import (
     CRITERION,
     TASK,
@@ -22,7 +25,7 @@ from w2v_plugin.plugin.options import (
 )
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.text.vocabulary import are_phones, choose_post_process
-from w2v_plugin.train.step import clip_losses
+from w2v_plugin.train.objective import CLIP_LOSSES, LogOutput, Sample, StepOutput
 from w2v_plugin.train.validation import Scorer
 
 logger = logging.getLogger(__name__)
@@ -30,12 +33,14 @@ logger = logging.getLogger(__name__)
 
 @register_criterion(CRITERION, dataclass=CriterionConfig)
 class StaticCtcCriterion(FairseqCriterion):
+    """CTC over packed rows. It also holds the `scorer`, which decodes in validation."""
+
     def __init__(self, cfg: CriterionConfig, task: Any) -> None:
         if not isinstance(task, StaticAudioFinetuningTask):
             raise InputError(f"The criterion {CRITERION} needs task._name={TASK}.")
         super().__init__(task)
         refuse_unsupported("criterion", cfg, CriterionConfig)
-        self.sentence_avg = cfg.sentence_avg
+        self.cfg, self.sentence_avg = cfg, cfg.sentence_avg
         post_process = choose_post_process(
             task.vocabulary.symbols, cfg.post_process, task.labels, meant=True
         )
@@ -48,28 +53,52 @@ class StaticCtcCriterion(FairseqCriterion):
         decoder = search_of(cfg).search(self.vocabulary)
         self.scorer = Scorer(self.vocabulary, decoder, are_phones(self.vocabulary, task.labels))
 
-    def forward(
-        self, model: nn.Module, sample: Batch, reduce: bool = True
-    ) -> tuple[Tensor, int, dict[str, Any]]:
-        """The summed loss, this process's sample size, and what to log."""
-        logits = model(sample.audio)["encoder_out"].transpose(0, 1)
-        losses = clip_losses(logits, sample.targets)
-        loss = losses.sum()
-        if self.training:  # nothing is read from the device
-            size = sample.totals.clips if self.sentence_avg else sample.totals.labels
-            return loss, size, {"clip_losses": losses.detach()}
-        log = self.log(sample, *backend_of(loss.device).to_host([loss, self.scorer.scores(logits)]))
-        return loss, log["sample_size"], log
+    def forward(self, model: Any, sample: Sample, reduce: bool = True) -> StepOutput:
+        """Returns the summed loss, the sample size that it is divided by, and what to log."""
+        return self.ctc(model.get_logits(model(**sample["net_input"])), sample)
 
-    def log(self, batch: Batch, loss: Tensor, scores: Tensor) -> dict[str, Any]:
-        """What to log of a validation batch, from its results on the host."""
-        counts = self.scorer.counts(batch, scores)
-        size = counts["nsentences" if self.sentence_avg else "ntokens"]
-        return {"loss": float(loss), "sample_size": size, **counts}
+    def ctc(self, logits: Tensor, sample: Sample) -> StepOutput:
+        """Returns what `forward` does, for (frames, rows, symbols) logits."""
+        losses = self.clip_losses(logits.transpose(0, 1), sample["target"])
+        loss, size = losses.sum(), sample["nsentences" if self.sentence_avg else "ntokens"]
+        logging_output = {
+            "loss": loss.detach(),
+            "nll_loss": loss.detach(),
+            "sample_size": size,
+            "ntokens": sample["ntokens"],
+            "nsentences": sample["nsentences"],
+            CLIP_LOSSES: losses.detach(),  # to name the clips whose loss is not finite
+        }
+        return loss, size, logging_output
 
-    @classmethod
-    def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
-        log_losses(logging_outputs)
+    def clip_losses(self, logits: Tensor, targets: PackedTargets) -> Tensor:
+        """Returns (rows, slots) losses in fp32, for (rows, frames, symbols) logits.
+
+        No clip here is impossible to align, so an infinite loss is a fault.
+        """
+        return packed_ctc_loss(logits, targets, normalize=True)
+
+    def find_seen_sentences(self, train: Sequence[Split], valid: Sequence[Split]) -> None:
+        """Tells the scorer which validation sentences the training text or the LM has too."""
+        texts = [self.task.label_dir / f"{split.name}.{self.task.labels}" for split in train]
+        lm, scorer = self.cfg.wer_kenlm_model, self.scorer
+        scorer.overlaps = find_overlaps(valid, self.vocabulary, texts, lm, scorer.decoder)
+
+    @staticmethod
+    def reduce_metrics(logging_outputs: list[LogOutput]) -> None:
+        """Logs the losses of some batches in bits, as stock does."""
+
+        def total(name: str, otherwise: str | None = None) -> float:
+            return sum(log.get(name, log.get(otherwise or name, 0)) for log in logging_outputs)
+
+        size, tokens = total("sample_size"), total("ntokens")
+        # Without weight, the NaN shows only if no clip of a validation has a loss.
+        unit = math.log(2) if size or not any("words" in x for x in logging_outputs) else math.nan
+        metrics.log_scalar("loss", total("loss") / unit / (size or 1), size, round=3)
+        nll_loss = total("nll_loss", otherwise="loss") / unit / (tokens or 1)
+        metrics.log_scalar("nll_loss", nll_loss, tokens, round=3)
+        metrics.log_scalar("ntokens", round(tokens))
+        metrics.log_scalar("nsentences", round(total("nsentences")))
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:

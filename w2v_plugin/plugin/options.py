@@ -15,7 +15,6 @@ from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import OPEN
 
 TASK, CRITERION, MODEL = "static_audio_finetuning", "static_ctc", "static_wav2vec_ctc"
-COMPANIONS = {"model": MODEL, "criterion": CRITERION}  # the task works with no others
 _COMPILE_WORDS = {  # with all that omegaconf takes for a boolean
     "auto": None,
     **dict.fromkeys(["true", "yes", "y", "on", "1"], True),
@@ -161,13 +160,8 @@ REFUSED: dict[str, dict[str, str]] = {
 }
 
 
-def check_companion(group: str, name: str | None) -> None:
-    if name != (ours := COMPANIONS[group]):
-        raise InputError(f"The task {TASK} makes packed batches: set {group}._name={ours}.")
-
-
 def refuse_unsupported(group: str, cfg: Any, schema: Any) -> None:
-    """Raise if an option of this group that we cannot honour has left its default."""
+    """Raises if an option of this group that we cannot honour has left its default."""
     defaults = OmegaConf.structured(schema)
     for name, reason in REFUSED[group].items():
         value, default = getattr(cfg, name), defaults[name]
@@ -188,7 +182,7 @@ def skipped_checks(task: Any) -> set[Check]:
 
 
 def compile_of(model: Any) -> Optional[bool]:
-    """`model.compile`, with None for auto."""
+    """Returns `model.compile`, with None for auto."""
     word = str(model.compile).strip().lower()
     if word not in _COMPILE_WORDS:
         raise InputError(f"model.compile={model.compile} must be auto, true or false.")
@@ -196,12 +190,12 @@ def compile_of(model: Any) -> Optional[bool]:
 
 
 def items_of(given: Any) -> list[str]:
-    """Of an option that is a list, or text with commas."""
+    """Returns the items of an option that is a list, or text with commas."""
     return [str(item) for item in given] if OmegaConf.is_list(given) else str(given).split(",")
 
 
 def search_of(criterion: Any) -> SearchOptions:
-    """How validation decodes."""
+    """Returns how validation decodes."""
     if not criterion.wer_kenlm_model:
         for name in ("wer_lexicon", "wer_open_vocabulary"):
             if getattr(criterion, name):

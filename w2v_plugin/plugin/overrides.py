@@ -24,39 +24,27 @@ from hydra.core.override_parser.types import OverrideType
 from omegaconf import OmegaConf, open_dict
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.options import COMPANIONS, TASK, TaskConfig, check_companion
+from w2v_plugin.plugin import subclasses
+from w2v_plugin.plugin.options import TASK
+from w2v_plugin.run.command import SUBSETS
 
 REPLACEABLE = ("optimizer", "lr_scheduler")  # groups whose options depend on their `_name`
 _PHASES = ("warmup_steps", "hold_steps", "decay_steps")  # of tri_stage
-_SUBSETS = ("dataset.train_subset", "dataset.valid_subset")
-_WITH_COMMAS = (*_SUBSETS, "task.mix_weights", "task.skip_checks")
-
-
-def quote_commas(words: Sequence[str]) -> list[str]:
-    """hydra refuses `dataset.train_subset=a,b` unless quotes get past the shell to it.
-
-    In a sweep the commas keep their meaning, which is a run for each value.
-    """
-    if any(word == "-m" or (len(word) > 2 and "--multirun".startswith(word)) for word in words):
-        return list(words)
-    bare = rf"(\+?(?:{'|'.join(map(re.escape, _WITH_COMMAS))}))=([^'\"\[{{]*,[^'\"]*)"
-    return [f"{x[1]}='{x[2]}'" if (x := re.fullmatch(bare, word)) else word for word in words]
-
-
-def set_by_user(recipes: Path, key: str) -> bool:
-    """Whether an option was typed, or the configuration is not one of those in `recipes`."""
-    if not HydraConfig.initialized():
-        return True
-    flags, words = get_args(), HydraConfig.get().overrides.task
-    shipped = not flags.config_path and Path(flags.config_dir or "").resolve() == recipes.resolve()
-    return not shipped or any(word.lstrip("+~").partition("=")[0] == key for word in words)
 
 
 def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any], cfg: Any) -> None:
+    """Stands in for hydra's function of this job. It imports the user dir, to know its options."""
     given = {x.key_or_group: x.value() for x in overrides if not x.is_delete()}
-    if _name_of("task", cfg, given) != TASK:
+    task, user_dir = _name_of("task", cfg, given), getattr(_settings(cfg, "common"), "user_dir", None)
+    user_dir = given.get("common.user_dir", user_dir)
+    if task and (subclasses.is_ours(task) or task not in subclasses.REGISTRIES["task"].classes):
+        subclasses.load_user_dir(user_dir)
+    if not subclasses.is_ours(task):
         stock(overrides, cfg)
         return
+    for group in subclasses.REGISTRIES:  # under another name, a recipe's keys would be unknown
+        if chosen := _name_of(group, cfg, given):
+            subclasses.checked_class(group, chosen)
     known = _options(cfg, given)
     for group in REPLACEABLE:
         if f"{group}._name" in given:
@@ -65,7 +53,7 @@ def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any],
     for override in overrides:
         key = override.key_or_group
         group, _, name = key.partition(".")
-        if key in _SUBSETS and isinstance(names := override.value(), list):
+        if key in SUBSETS and isinstance(names := override.value(), list):
             override._value = ",".join(map(str, names))  # these options are text
         if (
             override.is_delete()
@@ -89,16 +77,13 @@ def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any],
         if old != _name_of(group, cfg, {}):
             _drop_foreign(cfg, group, known[group])
     _mix_phases(cfg, given)
-    for group in COMPANIONS:  # under another name, a recipe's own keys would count as unknown
-        if chosen := _name_of(group, cfg, {}):
-            check_companion(group, chosen)
     for group, names in known.items():  # those that a YAML file lists
         if names is not None and (unknown := set(_settings(cfg, group)) - names):
             raise InputError(unknown_option(f"{group}.{min(unknown)}", known))
 
 
 def unknown_option(key: str, known: Mapping[str, Any] | None = None) -> str:
-    """The message for it. Without `known`, it looks among the options that every run has."""
+    """Returns the message for it. Without `known`, it suggests options that every run has."""
     nearest = _nearest(key, known or _options(OmegaConf.create(), {}))
     advice = f"The nearest are {', '.join(nearest)}." if nearest else "See docs/training.md."
     return f"There is no option {key}. {advice}"
@@ -120,21 +105,19 @@ def _check_name(group: str, name: str | None) -> None:
 
 
 def legacy_defaults(optimizer: str) -> dict[str, Any]:
-    """Optimizers from before hydra, such as `sgd`, declare their options as flags."""
+    """Returns the options of an optimizer from before hydra, such as `sgd`, which has flags."""
     parser = argparse.ArgumentParser()
     OPTIMIZER_REGISTRY[optimizer].add_args(parser)
     return vars(parser.parse_args([]))
 
 
 def _options(cfg: Any, given: Mapping[str, Any]) -> dict[str, set[str] | None]:
-    """Each group's options; None where a later check will say what is wrong with its name."""
+    """Returns each group's options, or None where a later check will refuse its name."""
     known: dict[str, set[str] | None] = {}
     for group in fields(FairseqConfig):
         name = _name_of(group.name, cfg, given)
-        if group.name == "task":
-            schema: Any = TaskConfig
-        elif group.name == "model":
-            schema = MODEL_DATACLASS_REGISTRY.get(name)
+        if ours := subclasses.REGISTRIES.get(group.name):
+            schema: Any = ours.options.get(name or (TASK if group.name == "task" else ""))
         elif group.name in REGISTRIES:
             schema = REGISTRIES[group.name]["dataclass_registry"].get(name)
         else:
@@ -152,14 +135,14 @@ def _is_option(key: str, known: Mapping[str, set[str] | None]) -> bool:
 
 
 def _is_users_own(key: str, known: Mapping[str, Any], cfg: Any) -> bool:
-    """A key outside fairseq's groups can name a run, or feed an interpolation."""
+    """Returns whether a key outside fairseq's groups names a run, or feeds an interpolation."""
     if key.partition(".")[0] in known:
         return False
     return "${" + key in str(OmegaConf.to_container(cfg)) or not _nearest(key, known, cutoff=0.9)
 
 
 def _nearest(key: str, known: Mapping[str, Any], cutoff: float = 0.6) -> list[str]:
-    """By the last part above all, as an option is often sought in the wrong group."""
+    """Returns like options, by their last part above all: people often mistake the group."""
 
     def likeness(first: str, second: str) -> float:
         return difflib.SequenceMatcher(None, first, second).ratio()
@@ -175,7 +158,7 @@ def _nearest(key: str, known: Mapping[str, Any], cutoff: float = 0.6) -> list[st
 
 
 def _drop_foreign(cfg: Any, group: str, names: set[str] | None) -> None:
-    """The file's settings for the optimizer or scheduler that the command line has replaced."""
+    """Drops the file's settings for an optimizer or scheduler that was replaced."""
     if names is not None:
         with open_dict(cfg[group]):
             for name in cfg[group].keys() - names:
@@ -183,7 +166,7 @@ def _drop_foreign(cfg: Any, group: str, names: set[str] | None) -> None:
 
 
 def _mix_phases(cfg: Any, given: Mapping[str, Any]) -> None:
-    """tri_stage would ignore a phase's length beside the file's `phase_ratio`.
+    """Honours a typed phase length, which tri_stage would ignore beside the file's `phase_ratio`.
 
     The other phases share the remaining updates in their ratio.
     """

@@ -1,4 +1,9 @@
-"""Works out a run's ranks from torchrun, SLURM or the configuration, before any is started."""
+"""Works out a run's ranks from torchrun, SLURM or the configuration, and joins them.
+
+Left alone, gloo listens on the address of the host's name. Many systems give that name a loopback
+address, which no other node can reach (pytorch issue 68726). So `join` finds the network by which
+the ranks reach each other. NCCL finds its own way.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +13,18 @@ import socket
 import subprocess
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
 from w2v_plugin.errors import InputError
+import ipaddress
+import os
+import socket
+import psutil
+import torch
+import torch.distributed as dist
 
 logger = logging.getLogger(__name__)
+
+
+_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class Ranks(NamedTuple):
@@ -64,7 +77,7 @@ def _number(*names: str, default: int) -> int:
 
 
 def _under_slurm(node_list: str, port: int, gpus: int) -> Ranks:
-    """A node's only task starts a rank for each of its GPUs. Otherwise each task is a rank."""
+    """Returns a rank for each GPU of a node's only task, or else one for each task."""
     nodes = _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1)
     each = _number("SLURM_NTASKS_PER_NODE", default=1)
     tasks = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=nodes * each)
@@ -91,3 +104,53 @@ def _first_host(node_list: str) -> str:
             "first one's name."
         ) from None
     return names.split()[0]
+
+
+
+
+def join(backend: str, meeting: str, rank: int, count: int, device: torch.device | None) -> None:
+    """Makes torch's default process group. `meeting` is its `init_method`.
+
+    With the rank's `device`, NCCL connects at once, and a barrier need not guess the GPU.
+    """
+    store, _, _ = next(dist.rendezvous(meeting, rank, count))
+    # torchrun's store outlives a restart of its ranks.
+    store = dist.PrefixStore(f"w2v{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
+    server = store.underlying_store
+    while isinstance(server, dist.PrefixStore):
+        server = server.underlying_store
+    if isinstance(server, dist.TCPStore):
+        own = _own_address(store, server.host, rank, count)
+        if _INTERFACE not in os.environ and (name := _interface_of(own)):
+            os.environ[_INTERFACE] = name
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count, device_id=device)
+
+
+def _own_address(store: dist.Store, first_host: str, rank: int, count: int) -> str:
+    """Returns this rank's address. The first node may know it only by its route to another."""
+    own = _source_towards(first_host)
+    store.set(f"address{rank}", own)
+    if not _is_loopback(own):
+        return own
+    others = (store.get(f"address{other}").decode() for other in range(count))
+    return next((_source_towards(other) for other in others if not _is_loopback(other)), own)
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _source_towards(host: str) -> str:
+    """Asks the routing table, by connecting a datagram socket, which sends nothing."""
+    places = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    family, kind, _, _, place = min(places, key=lambda found: found[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(place)
+        return probe.getsockname()[0]
+
+
+def _interface_of(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None

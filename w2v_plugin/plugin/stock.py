@@ -15,12 +15,11 @@ from torch import Tensor
 
 from w2v_plugin.backends import Backend, backend_of
 from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.export.to_fairseq import encoder_config
-from w2v_plugin.plugin.trainer import StaticTrainer
+from w2v_plugin.run.loop import Run
 
 
 def write_pretrained(path: Path, sizes: Architecture, weights: Mapping[str, Tensor]) -> None:
-    """A `CtcNetwork`'s encoder, as a pre-trained checkpoint that stock fine-tunes too."""
+    """Writes a `CtcNetwork`'s encoder as a pre-trained checkpoint that stock fine-tunes too."""
     encoder = {
         name.removeprefix("w2v_model."): weight.contiguous()
         for name, weight in weights.items()
@@ -45,40 +44,40 @@ def write_pretrained(path: Path, sizes: Architecture, weights: Mapping[str, Tens
     torch.save(state, path)
 
 
-class Update(NamedTuple):
+class WatchedUpdate(NamedTuple):
     backend: Backend
     clips: list[int]  # each one's samples, on all devices
     shape: tuple[int, ...]  # of its first batch's samples
     finish: Callable[[], object]  # waits for the device, and raises if training has gone wrong
 
 
-def train_watched(watch: Callable[[Update], None]) -> None:
-    """Runs `fairseq-hydra-train`, and shows `watch` each update of our trainer or of stock's."""
+def train_watched(watch: Callable[[WatchedUpdate], None]) -> None:
+    """Runs `fairseq-hydra-train`, and shows `watch` each update of our loop or of stock's."""
     from fairseq_cli import hydra_train
 
-    def ours(trainer: StaticTrainer, samples: Any) -> Update:
+    def ours(run: Run, samples: Any) -> WatchedUpdate:
         clips = [int(x.split.samples[place.clip]) for x in samples for place in x.places]
-        return Update(
-            trainer.settings.backend, clips, samples[0].audio.samples.shape, trainer.deferred.flush
-        )
+        shape = samples[0].audio.samples.shape
+        return WatchedUpdate(run.step.backend, clips, shape, run.metrics.flush)
 
-    def stocks(trainer: Any, samples: Any) -> Update:
+    def stocks(trainer: Any, samples: Any) -> WatchedUpdate:
         sizes = trainer.task.dataset(trainer.cfg.dataset.train_subset).sizes
         clips = [int(sizes[clip]) for x in samples for clip in x["id"].tolist()]
         backend = backend_of(next(trainer.model.parameters()).device)
         shape = samples[0]["net_input"]["source"].shape
-        return Update(backend, clips, shape, backend.wait)  # it checks each update itself
+        return WatchedUpdate(backend, clips, shape, backend.wait)  # it checks each update itself
 
-    def add_watch(kind: Any, describe: Callable[[Any, Any], Update], **options: bool) -> None:
-        step = kind.train_step
+    def add_watch(kind: Any, method: str, describe: Callable[[Any, Any], WatchedUpdate], **options: bool) -> None:
+        step = getattr(kind, method)
 
         def train_step(trainer: Any, samples: Any) -> Any:
             log = step(trainer, samples, **options)
             watch(describe(trainer, samples))
             return log
 
-        kind.train_step = train_step
+        setattr(kind, method, train_step)
 
-    add_watch(StaticTrainer, ours)
-    add_watch(Trainer, stocks, raise_oom=True)  # or it would skip a batch that does not fit
+    add_watch(Run, "update", ours)
+    # Without `raise_oom` it would skip a batch that does not fit.
+    add_watch(Trainer, "train_step", stocks, raise_oom=True)
     hydra_train.cli_main()

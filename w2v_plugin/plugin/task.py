@@ -1,6 +1,18 @@
-"""The task: a data folder's splits and dictionary, cut into batches for a model."""
+"""The task: a data folder's splits and dictionary, and the hooks that the loop calls."""
 
 from __future__ import annotations
+
+from collections import Counter, UserDict
+import torch
+from torch import Tensor, nn
+from fairseq import metrics
+from fairseq.data.iterators import CountingIterator
+from w2v_plugin.backends import backend_of
+from w2v_plugin.batching.epochs import Epochs
+from w2v_plugin.checkpoints.run_state import Origin
+from w2v_plugin.checkpoints.native import PREFIX
+from w2v_plugin.run.data import EAGER_SHAPES
+from w2v_plugin.train.objective import SCORES, DeviceLog, LogOutput, Sample, StepOutput, place_of, read_logs, with_sizes
 
 import functools
 import logging
@@ -17,14 +29,14 @@ from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.epochs import BadClips
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
-from w2v_plugin.checkpoints import Checkpoint, normalizes
+from w2v_plugin.checkpoints import Checkpoint
+from w2v_plugin.checkpoints.checkpoint import normalizes, without
 from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
 from w2v_plugin.corpus.duplicates import describe_shared_sound
 from w2v_plugin.corpus.folder_check import training_mistakes
 from w2v_plugin.corpus.report import Check, Mistake, Report, describe_mistakes, skip_checks_setting
 from w2v_plugin.corpus.split import Split, load_held_out, load_split, role_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.iterator import EpochIterator
 from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported, skipped_checks
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
@@ -32,12 +44,52 @@ from w2v_plugin.train.validation import for_scoring
 
 logger = logging.getLogger(__name__)
 
-EAGER_SHAPES = 8
-COMPILED_SHAPES = 3  # one for most clips, and two more if there are outliers
+# Each rate, in per cent, with the counts that it divides.
+_RATES = {
+    "uer": ("unit_errors", "units"),
+    "wer": ("word_errors", "words"),
+    "raw_wer": ("greedy_word_errors", "words"),
+    "per": ("word_errors", "phones"),
+    "cer": ("character_errors", "characters"),
+    "unseen_wer": ("unseen_word_errors", "unseen_words"),
+    "unseen_cer": ("unseen_character_errors", "unseen_characters"),
+    "blanks": ("blank_frames", "frames"),
+}
+# The counts that are shown as sums, with their names in the log.
+_SUMS = {
+    "seen_sentences": "seen_sentences",
+    "unseen_sentences": "unseen_sentences",
+    "clips": "clips_scored",
+    "unreadable": "clips_not_scored",
+}
+_KNOWN = {"loss", "nll_loss", "sample_size", "ntokens", "nsentences", *_SUMS}.union(*_RATES.values())
+
+
+def overrides(kind: type, base: type, method: str) -> bool:
+    """Returns whether a subclass of `base`, or a class that it mixes in, defines the method."""
+    return any(method in vars(x) for x in kind.__mro__ if x not in base.__mro__)
+
+
+def _ours(kind: type) -> type:
+    """Returns the class of this package that `kind` is, or derives from."""
+    return next(x for x in kind.__mro__ if x.__module__.startswith(f"{__package__}."))
+
+
+class _StockSample(UserDict[str, Any]):
+    """A sample for `fairseq-validate`. It would turn the named tuples in a dict into plain ones."""
+
+    batch: Batch
+
+
+class _StockEpochs(Epochs):
+    def next_epoch_itr(self, **_: Any) -> CountingIterator:
+        return CountingIterator(self.next_epoch(), total=len(self.steps))
 
 
 @register_task(TASK, dataclass=TaskConfig)
 class StaticAudioFinetuningTask(FairseqTask):
+    """Fine-tunes on a data folder in fairseq's layout, in batches of packed clips."""
+
     def __init__(self, cfg: TaskConfig) -> None:
         super().__init__(cfg)
         refuse_unsupported("task", cfg, TaskConfig)
@@ -49,8 +101,13 @@ class StaticAudioFinetuningTask(FairseqTask):
             raise InputError("task.max_bad_clips must not be negative; 0 stops at the first.")
         self.bad_clips = BadClips(cfg.max_bad_clips)
         self.skipped_checks = skipped_checks(cfg)
-        self.label_dir = Path(cfg.label_dir or cfg.data)
-        self.origin: dict[str, Any] | None = None  # of the model that the run started from
+        if not 0 <= cfg.max_left_out <= 1:
+            raise InputError(f"task.max_left_out={cfg.max_left_out:g} must be a share, from 0 to 1.")
+        self.data_dir, self.label_dir = Path(cfg.data), Path(cfg.label_dir or cfg.data)
+        self.training_splits: Sequence[str] = ()  # in which an unreadable header is an error
+        self.network_weights: set[str] = set()  # the names that the model has without a subclass
+        self.added_weights: dict[str, Tensor] = {}  # a subclass's, in the model to start from
+        self.origin: Origin | None = None  # of the model that the run started from
         # What the model is, without weights: from a saved task state, or else from `adopt`.
         self.model_spec: Checkpoint | None = None
 
@@ -77,8 +134,10 @@ class StaticAudioFinetuningTask(FairseqTask):
     def source_dictionary(self) -> None:
         return None
 
+    # The model
+
     def adopt(self, start: Checkpoint, source: str) -> None:
-        """Prepare audio as the starting model expects it."""
+        """Prepares audio as the starting model expects it."""
         if start.sample_rate != self.cfg.sample_rate:
             raise InputError(
                 f"{source} takes {start.sample_rate} Hz audio, but task.sample_rate is "
@@ -101,33 +160,61 @@ class StaticAudioFinetuningTask(FairseqTask):
             logger.warning(finding)
         self.model_spec = replace(start, weights={}, normalize=normalize)
 
+    def take_model(self, model: nn.Module) -> None:
+        """Notes what a subclass has added to the built model, and loads what the start has of it."""
+        kind, state = type(model), model.state_dict()
+        if self.model_spec is None or (lost := self.network_weights - state.keys()):
+            fault = f"has no weight {min(lost)}" if self.model_spec else "has no network"
+            raise InputError(
+                f"{place_of(kind)} {fault}, so its checkpoints could not be read. Call the "
+                "parent's build_model, and add modules without renaming those of w2v_encoder."
+            )
+        added = {name: x for name, x in state.items() if name not in self.network_weights}
+        saved = self.added_weights
+        fitting = {x: y for x, y in saved.items() if x in added and added[x].shape == y.shape}
+        without(saved, lambda x: x not in fitting, "this model has no place for some", "The start")
+        nn.Module.load_state_dict(model, fitting, strict=False)
+        differs = any(overrides(kind, _ours(kind), x) for x in ("forward", "get_logits"))
+        differs = differs or any(name.startswith(PREFIX) for name in added)
+        subclass = kind.__name__ if differs and not vars(kind).get("keeps_logits") else None
+        if subclass:
+            logger.warning(
+                f"{place_of(kind)} may change the logits, so `w2v transcribe`, `evaluate` and "
+                "`export` will refuse its checkpoints. If it does not, set keeps_logits = True."
+            )
+        self.model_spec = replace(self.model_spec, extras=added, subclass=subclass)
+
     def state_dict(self) -> dict[str, Any]:
         model = self.model_spec
         assert model is not None
         arguments = model.architecture, self.vocabulary, bool(model.normalize), model.sample_rate
-        return {HEADER: make_header(*arguments, model.language, model.base)}
+        return {HEADER: make_header(*arguments, model.language, model.base, list(model.extras), model.subclass)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.model_spec = parse_header(state_dict[HEADER], "the checkpoint")
         assert self.model_spec.vocabulary is not None
         self.vocabulary = self.model_spec.vocabulary
 
+    # The data
+
     def load_dataset(self, split: str, combine: bool = False, **_: Any) -> None:
-        """Leaves the reading to `dataset`.
+        """Reads a split's manifest and labels into `datasets[split]`."""
+        arguments = self.cfg.data, split, self.labels, self.vocabulary, self.cfg.sample_rate
+        load = load_split if split in self.training_splits else load_held_out
+        self.datasets[split] = load(*arguments, label_dir=self.label_dir)
+        for warning in self.datasets[split].warnings:
+            logger.warning(warning)
 
-        fairseq calls this for `dataset.valid_subset` even when it will not validate, and such a
-        run need not have that split.
-        """
-
-    def dataset(self, split: str, strict: bool = False) -> Split:
-        """Reads a split once. With `strict`, as for training, an unreadable header is an error."""
+    def dataset(self, split: str) -> Split:
+        """Returns a split, which is read at the first call."""
         if split not in self.datasets:
-            arguments = self.cfg.data, split, self.labels, self.vocabulary, self.cfg.sample_rate
-            load = load_split if strict else load_held_out
-            self.datasets[split] = load(*arguments, label_dir=self.label_dir)
-            for warning in self.datasets[split].warnings:
-                logger.warning(warning)
-        return self.datasets[split]
+            self.load_dataset(split)
+        if not isinstance(found := self.datasets.get(split), Split):
+            raise InputError(
+                f"{place_of(self.load_dataset)} must leave in datasets[{split!r}] a split that "
+                "the parent's load_dataset has read. Clips are packed from its manifest."
+            )
+        return found
 
     def refuse_mistakes(self, train: Sequence[Split], valid: Sequence[Split]) -> None:
         """Raises if a run's splits fail a check that `task.skip_checks` does not name."""
@@ -135,7 +222,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         found += training_mistakes(train, self.vocabulary)
         # A further set such as `train_small` is there to watch overfitting.
         watched = [split for split in valid[1:] if role_of(split.name) == "train"]
-        data, held_out = Path(self.cfg.data), [split for split in valid if split not in watched]
+        data, held_out = self.data_dir, [split for split in valid if split not in watched]
         copies = describe_shared_sound(data, train, held_out)
         found += [Mistake(Check.SAME_SOUND, text) for text in copies]
         Report(errors=describe_mistakes(found, self.skipped_checks)).raise_errors()
@@ -143,6 +230,7 @@ class StaticAudioFinetuningTask(FairseqTask):
             logger.warning(text)
 
     def batching(self, max_tokens: int | None, max_clips: int | None, **rest: Any) -> Batching:
+        """Returns how to cut a split up for this model. `rest` are `Batching`'s other fields."""
         model, cfg = self.model_spec, self.cfg
         assert model is not None, "build the model first"
         rest["max_shapes"] = cfg.max_shapes or rest.get("max_shapes", EAGER_SHAPES)
@@ -156,6 +244,10 @@ class StaticAudioFinetuningTask(FairseqTask):
             **rest,
         )
 
+    def make_sample(self, batch: Batch) -> Sample:
+        """Returns what the criterion gets of a batch. The step adds `ntokens` and `nsentences`."""
+        return {"net_input": {"source": batch.audio}, "target": batch.targets}
+
     def get_batch_iterator(
         self,
         dataset: Split,
@@ -165,20 +257,84 @@ class StaticAudioFinetuningTask(FairseqTask):
         shard_id: int = 0,
         num_workers: int = 0,
         **_: Any,
-    ) -> EpochIterator:
-        """Batches for scoring, as `fairseq-validate` asks for them."""
+    ) -> Epochs:
+        """Returns batches for scoring, as `fairseq-validate` asks for them."""
         # No length is known to fit, so a clip in parts has a loss only within `max_tokens`.
         sharing = {"devices": num_shards, "rank": shard_id}
         batching = self.batching(max_tokens, max_sentences, fitting_samples=1, **sharing)
 
-        def note_faults(batch: Batch) -> Batch:
+        def finish(batch: Batch) -> Any:
             self.bad_clips.note(dataset, batch.unreadable, scored=True)
-            return batch
+            sample = _StockSample(with_sizes(self.make_sample(batch)))
+            sample.batch = batch
+            return sample
 
         scored = for_scoring(dataset, batching.encoder)
         self.bad_clips.note(dataset, sorted(dataset.unreadable.items()), scored=True)
         data = PackedSplit(dataset.name, scored, batching, training=False)
-        return EpochIterator(data, 0, num_workers, note_faults)
+        return _StockEpochs(data, 0, num_workers, finish)
 
-    def train_step(self, *_: Any, **__: Any) -> None:
-        raise InputError(f"{TASK} has its own trainer: start it with fairseq-hydra-train.")
+    # The hooks of the loop, beside fairseq's `begin_epoch` and `begin_valid_epoch`
+
+    def train_step(
+        self,
+        sample: Sample,
+        model: Any,
+        criterion: Any,
+        optimizer: Any,
+        update_num: int,
+        ignore_grad: bool = False,
+    ) -> StepOutput:
+        """Computes a batch's loss and adds its gradients. `optimizer` has only `backward`."""
+        if isinstance(sample, _StockSample):
+            raise InputError(f"{TASK} has its own loop: start it with fairseq-hydra-train.")
+        loss, sample_size, logging_output = criterion(model, sample)
+        optimizer.backward(0 * loss if ignore_grad else loss)
+        return loss, sample_size, logging_output
+
+    @torch.no_grad()
+    def valid_step(self, sample: Sample, model: Any, criterion: Any) -> StepOutput:
+        """Computes a batch's loss, and logs the model's frame scores for the error rates."""
+        outputs: list[Any] = []
+        with model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            loss, sample_size, logging_output = criterion(model, sample)
+        logits = model.get_logits(outputs[0] if outputs else model(**sample["net_input"]))
+        scores = criterion.scorer.scores(logits.transpose(0, 1))
+        output = loss, sample_size, {**logging_output, SCORES: scores}
+        if not isinstance(sample, _StockSample):
+            return output
+        to_host = backend_of(loss.device).to_host
+        (log,) = read_logs([DeviceLog.of(output, sample, loss.device, type(criterion))], to_host)
+        counts = criterion.scorer.counts(sample.batch, *to_host([scores]))
+        return loss, log["sample_size"], log | counts
+
+    def post_validate(self, model: Any, stats: dict[str, Any], meters: Any) -> None:
+        """Is called after each validation split. What it adds to `stats` is logged."""
+
+    def reduce_metrics(self, logging_outputs: list[LogOutput], criterion: Any) -> None:
+        """Logs the losses and error rates of some batches, and the mean of any other value.
+
+        A subclass with a `reduce_metrics` of its own logs its other values itself.
+        """
+        criterion.reduce_metrics(logging_outputs)
+        total: Counter[str] = Counter()
+        for log in logging_outputs:
+            total.update(log)
+        for rate, (part, whole) in _RATES.items():
+            if whole in total:
+                metrics.log_scalar_sum(f"_{rate}_part", total[part])
+                metrics.log_scalar_sum(f"_{rate}_whole", total[whole])
+                metrics.log_derived(rate, functools.partial(_percentage, rate))
+        for count, name in _SUMS.items():
+            if total.get(count) or (count in total and count == name):
+                metrics.log_scalar_sum(name, total[count])
+        others = sorted(total.keys() - _KNOWN)
+        kinds = type(self), type(criterion)
+        if others and not any(overrides(x, _ours(x), "reduce_metrics") for x in kinds):
+            for name in others:
+                batches = sum(name in log for log in logging_outputs)
+                metrics.log_scalar(name, total[name] / batches, batches, priority=30)
+
+
+def _percentage(rate: str, meters: Any) -> float:
+    return round(100 * meters[f"_{rate}_part"].sum / max(meters[f"_{rate}_whole"].sum, 1), 3)

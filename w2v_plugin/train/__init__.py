@@ -1,1 +1,1 @@
-"""The update, its optimizer, parallelism, metrics and the plan. Nothing here knows fairseq."""
+"""One update: the step, its optimizer, parallelism and memory, and the checks of all that."""

@@ -28,7 +28,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.host import load_ahead
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.train.memory import MemoryModel
-from w2v_plugin.train.settings import Settings
+from w2v_plugin.train.settings import StepSettings
 
 logger = logging.getLogger("w2v_plugin")
 
@@ -45,7 +45,7 @@ _Rows = tuple[Shape, list[list[Take]]]
 
 
 class Features:
-    def __init__(self, network: CtcNetwork, settings: Settings, gigabytes: float | None) -> None:
+    def __init__(self, network: CtcNetwork, settings: StepSettings, gigabytes: float | None) -> None:
         self.encoder, self.backend, self.dtype = network.w2v_model, settings.backend, settings.dtype
         if not network.architecture.has_extractor:
             if gigabytes:
@@ -110,12 +110,12 @@ class Features:
         return lines
 
     def _estimate(self) -> int:
-        """The step's peak, with the extractor in it, as some split may not be cached."""
+        """Estimates the step's peak with the extractor in it, as some split may not be cached."""
         model = MemoryModel(self._network, self._settings)
         return max(model.estimate(shape).total for data in self._splits for shape in data.shapes)
 
     def _device_room(self, memory: int, peak: float, threads: int) -> int:
-        """The bytes left beside the step, the loader's batches and the extractor."""
+        """Returns the bytes left beside the step, the loader's batches and the extractor."""
         loaded = sum(data.bytes_loaded(threads) for data in self._splits)
         widest = max(shape.frames for data in self._splits for shape in data.shapes)
         extractor = _EXTRACTOR_BYTES * max(_EXTRACTED_FRAMES, widest)
@@ -166,7 +166,7 @@ class Features:
         self.backend.wait()  # the loader reads the cache on another stream
 
     def _to_extract(self, data: PackedSplit, clips: np.ndarray, speed: float) -> np.ndarray:
-        """A mask of those of the clips that the cache lacks, and has room for."""
+        """Returns a mask of those of the clips that the cache lacks, and has room for."""
         wanted = np.zeros_like(clips)
         for clip in np.flatnonzero(clips).tolist():
             wanted[clip] = self.cache.get(data.key(clip, speed)) is None

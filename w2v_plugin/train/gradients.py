@@ -1,4 +1,4 @@
-"""Where gradients lie between a backward pass and the update."""
+"""Keeps the gradients between a backward pass and the update, in a layout that suits the step."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch import Tensor
 from w2v_plugin.backends.base import Graphs
 from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.train.optimizer import Optimizer
-from w2v_plugin.train.stacks import Stacks
+from w2v_plugin.train.optimizer import Stacks
 
 _ALIGN = 64  # elements; the fused optimizer reads aligned tensors in vectors
 
 
 class Gradients:
-    """Where autograd puts them. A subclass keeps them in `tensors`, as captured pieces' state."""
+    """Leaves them where autograd puts them. A subclass keeps them in `tensors`, as captured state."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.weights, self.parallel = optimizer.weights, optimizer.parallel
@@ -33,14 +33,14 @@ class Gradients:
     def after_backward(self) -> None:
         pass
 
-    def add_up(self, loss: Tensor) -> None:
-        """Called between an update's pieces, with the loss that they keep."""
+    def add_up(self, sums: Tensor) -> None:
+        """Called between an update's pieces, with the loss and sample size that they keep."""
 
     def close(self) -> None:
         """Called before another layout takes over."""
 
     def take(self) -> list[Any]:
-        """This process's part of each weight's gradient, or None."""
+        """Returns this process's part of each weight's gradient, or None."""
         self.parallel.finish_gradients()
         gradients = []
         for _, whole, part, _ in self.weights:
@@ -59,7 +59,7 @@ class Gradients:
 
 
 class StackedGradients(Gradients):
-    """For a back end that compiles the update, and pays for each tensor that it returns."""
+    """Keeps them in stacks, for a back end that pays for each tensor that an update returns."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
@@ -76,7 +76,7 @@ class StackedGradients(Gradients):
 
 
 class FlatGradients(Gradients):
-    """In one buffer that autograd adds to, as a graph needs a fixed address.
+    """Keeps them in one buffer that autograd adds to, as a graph needs a fixed address.
 
     They lie in the order in which the backward pass finishes them.
     """
@@ -84,7 +84,7 @@ class FlatGradients(Gradients):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         turn = {weight: n for n, weight in enumerate(self.parallel.network.backward_order())}
-        trained = dict(sorted(optimizer.trained().items(), key=lambda item: turn[item[1]]))
+        trained = dict(sorted(optimizer.trained().items(), key=lambda x: turn.get(x[1], -1)))
         sizes = (round_up(weight.numel(), _ALIGN) for weight in trained.values())
         *offsets, size = accumulate(sizes, initial=0)
         self._buffer = self.weights[0].part.new_zeros(size)
@@ -108,11 +108,12 @@ class FlatGradients(Gradients):
 
 
 class BucketedGradients(FlatGradients):
-    """Summed over the ranks, a stretch of the buffer at a time, while the backward pass goes on.
+    """Sums them over the ranks, a stretch of the buffer at a time, during the backward pass.
 
     A bucket's sum starts when its last gradient is in. No Python runs in a replay, so a graph
     marks those moments instead, and the host queues each sum behind its mark. Every rank sums the
-    buckets in one order, with or without graphs.
+    buckets in one order, with or without graphs. A subclass's step may make several backward passes,
+    so its sums all wait for its end.
     """
 
     graphs: Graphs | None = None  # of the backward pass, if that is recorded
@@ -128,8 +129,9 @@ class BucketedGradients(FlatGradients):
                 starts.append(int(view.storage_offset()))
                 self._members.append(0)
             self._members[-1] += 1
-            hook = functools.partial(self._arrive, len(starts) - 1)
-            self._hooks.append(self.weights[place].whole.register_post_accumulate_grad_hook(hook))
+            if not self.parallel.settings.subclassed:
+                hook, weight = functools.partial(self._arrive, len(starts) - 1), self.weights[place]
+                self._hooks.append(weight.whole.register_post_accumulate_grad_hook(hook))
         self._buckets = self._buffer.tensor_split(starts[1:])
         self._sums: list[dist.Work] = []
         self._is_last = False
@@ -158,12 +160,12 @@ class BucketedGradients(FlatGradients):
             self._sums.append(dist.all_reduce(bucket, async_op=True))
         self._finished += 1
 
-    def add_up(self, loss: Tensor) -> None:
+    def add_up(self, sums: Tensor) -> None:
         if self.graphs:
             for number, bucket in enumerate(self._buckets):
                 with self.graphs.after(number):
                     self._sums.append(dist.all_reduce(bucket, async_op=True))
-        dist.all_reduce(loss)
+        dist.all_reduce(sums)
         while self._sums:
             self._sums.pop().wait()
 

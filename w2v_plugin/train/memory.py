@@ -1,4 +1,4 @@
-"""An estimate of a device's memory in an unfrozen update, as that peak may be hours away.
+"""Estimates a device's memory in an unfrozen update, as that peak may be hours away.
 
 The factors count the arrays that are alive at the peak. `make bench` sets the result beside the
 XLA compiler's own figure.
@@ -17,8 +17,8 @@ from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.ctc.packed import back_end
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.errors import MAX_CLIP_SECONDS
-from w2v_plugin.train.settings import Settings
+from w2v_plugin.limits import MAX_CLIP_SECONDS
+from w2v_plugin.train.settings import StepSettings
 
 _FULL = 4  # bytes of fp32
 # The share of the memory that the estimate may reach. The system kills a process that takes too
@@ -26,15 +26,15 @@ _FULL = 4  # bytes of fp32
 _DEVICE_SHARE, _HOST_SHARE = 0.9, 0.6
 
 
-def memory_for_a_step(settings: Settings) -> int:
-    """The bytes that an update on one of this rank's devices may need by the estimate."""
+def memory_for_a_step(settings: StepSettings) -> int:
+    """Returns the bytes that an update on one of this rank's devices may need by the estimate."""
     if own := settings.backend.memory():
         return int(_DEVICE_SHARE * own)
     return int(_HOST_SHARE * settings.host_memory)
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """The parts of an estimate, in bytes."""
 
     state: int  # weights, gradients and Adam's moments
     layers: int  # what the backward pass needs of them
@@ -47,7 +47,7 @@ class Memory(NamedTuple):
 
 
 class MemoryModel:
-    def __init__(self, network: CtcNetwork, settings: Settings) -> None:
+    def __init__(self, network: CtcNetwork, settings: StepSettings) -> None:
         self.sizes, self.regularisation = network.architecture, network.regularisation
         self.symbols, self.settings = network.proj.out_features, settings
         # The layers that have a backward pass.
@@ -69,7 +69,7 @@ class MemoryModel:
         return self.estimate(shape).total <= limit
 
     def longest_clip(self, split: AnySplit, limit: int) -> int:
-        """The most samples that a clip may have, for it and every shorter one to fit alone."""
+        """Returns the most samples with which a clip, and every shorter one, fits alone."""
         sizes, frames = self.sizes, self.sizes.frames(split.samples)
         labels = np.minimum(split.label_counts, frames)
 
@@ -84,7 +84,7 @@ class MemoryModel:
         )
 
     def estimate(self, shape: Shape, cached: bool = False) -> Memory:
-        """`cached` says that the batch holds features, so that no extractor runs."""
+        """Estimates an update. With `cached`, the batch holds features and no extractor runs."""
         sizes, kernels, frames = self.sizes, self.kernels, shape.rows * shape.frames
         count = kernels.biased_attention_bytes if sizes.biased else kernels.attention_bytes
         width, dropout = shape.frames * sizes.stride, self.regularisation.attention_dropout
@@ -97,7 +97,7 @@ class MemoryModel:
         return Memory(self.state, kept + layers, attention, loss)
 
     def _front_end(self, shape: Shape, cached: bool) -> tuple[int, int]:
-        """What the convolutions keep, and what they hold before or after the layers' peak."""
+        """Returns what the convolutions keep, and what they hold outside the layers' peak."""
         sizes, kernels = self.sizes, self.kernels
         if not isinstance(sizes, Architecture):
             return 0, 0
@@ -112,7 +112,7 @@ class MemoryModel:
         return 0, max(passing, kernels.extractor_copies * _FULL * first_layer)
 
     def _kept_a_frame(self) -> int:
-        """A layer keeps the operands of its products, and in fp32 the inputs of its norms."""
+        """Counts what layers keep: their products' operands, and in fp32 their norms' inputs."""
         sizes, kept = self.sizes, self.sizes.kept
         hidden = kept.feed_forwards * self.kernels.hidden_copies * sizes.ffn_dim
         operands, norms = kept.operands * sizes.dim + hidden, kept.norms * _FULL * sizes.dim

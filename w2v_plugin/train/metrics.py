@@ -1,6 +1,8 @@
-"""Updates whose results are still on the device, and what they show once they are read back."""
+"""Leaves the results of updates on the device until they are wanted, then reads and checks them."""
 
 from __future__ import annotations
+
+from w2v_plugin.train.objective import LogOutput, read_logs
 
 import logging
 import math
@@ -23,15 +25,18 @@ MOST_BAD_UPDATES = 5  # in a row
 
 
 class Diverged(InputError):
-    """The state is not worth saving."""
+    """Too many updates in a row were not finite. The state is not worth saving."""
 
 
 class Update(NamedTuple):
+    """An update's results on the host, over all devices."""
+
     loss: float  # summed
-    norm: float
-    scale: float
-    sample_size: int
-    totals: Totals
+    sample_size: float
+    norm: float  # of the gradient, before clipping
+    scale: float  # of the loss
+    seconds: float  # of audio
+    logs: list[LogOutput]  # of each batch
 
     @property
     def is_finite(self) -> bool:
@@ -41,7 +46,7 @@ class Update(NamedTuple):
 class _Pending(NamedTuple):
     number: int
     outcome: Outcome
-    totals: Totals
+    seconds: float
     split: AnySplit
     rows: list[list[list[int]]]  # for each batch, its clips
 
@@ -54,29 +59,32 @@ class DeferredMetrics:
         self._clock = time.perf_counter()
 
     def add(self, number: int, outcome: Outcome, batches: Sequence[Batch]) -> None:
-        totals = Totals._make(map(sum, zip(*(batch.totals for batch in batches), strict=True)))
+        seconds = sum(batch.totals.seconds for batch in batches)
         rows = [batch.rows for batch in batches]
-        self._pending.append(_Pending(number, outcome, totals, batches[0].split, rows))
+        self._pending.append(_Pending(number, outcome, seconds, batches[0].split, rows))
 
     def restart_clock(self) -> None:
-        """Leave the time since the last flush, spent validating or saving, out of the speed."""
+        """Leaves the time since the last flush, spent validating or saving, out of the speed."""
         self._clock = time.perf_counter()
 
     def flush(self) -> tuple[list[Update], float]:
-        """Waits for the device, and gives the updates since the last call and their seconds.
+        """Waits for the device, and returns the updates since the last call and their seconds.
 
-        Skipped updates are reported, and too many in a row stop the run.
+        It reports skipped updates, and too many in a row stop the run. All ranks call it.
         """
-        pending, self._pending = self._pending, []
-        if not pending:
+        if not (pending := self._pending):
             return [], 0.0
-        figures = self.settings.backend.to_host([entry.outcome.figures for entry in pending])
-        elapsed = time.perf_counter() - self._clock
+        to_host = self.settings.backend.to_host
+        figures = to_host([entry.outcome.figures for entry in pending])
+        own = [read_logs([x.log for x in entry.outcome.batches], to_host) for entry in pending]
+        logs = zip(*self.parallel.gather(own), strict=True)
+        self._pending, elapsed = [], time.perf_counter() - self._clock
         self.restart_clock()
         updates = []
-        for entry, values in zip(pending, figures, strict=True):
-            loss, norm, scale = values.tolist()
-            updates.append(Update(loss, norm, scale, entry.outcome.sample_size, entry.totals))
+        for entry, values, by_rank in zip(pending, figures, logs, strict=True):
+            loss, size, norm, scale = values.tolist()
+            everyones = [log for batches in by_rank for log in batches]
+            updates.append(Update(loss, size, norm, scale, entry.seconds, everyones))
             if updates[-1].is_finite:
                 self._bad_updates = 0
             else:
@@ -84,7 +92,7 @@ class DeferredMetrics:
         return updates, elapsed
 
     def counters(self) -> dict[str, int]:
-        """Running totals of compilations, and of XLA's operations on the host."""
+        """Returns running totals of compilations, and of XLA's operations on the host."""
         graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         return {"compilations": graphs} if graphs else self.settings.backend.counters()
 
@@ -94,14 +102,15 @@ class DeferredMetrics:
             logger.info(f"update {entry.number} skipped: fp16 overflow at loss scale {scale:g}")
             return
         clips = []
-        all_losses = self.settings.backend.to_host(entry.outcome.clip_losses)
-        for rows, losses in zip(entry.rows, all_losses, strict=True):
+        for rows, (_, losses) in zip(entry.rows, entry.outcome.batches, strict=True):
+            if losses is None or math.isfinite(loss):
+                continue
+            (losses,) = self.settings.backend.to_host([losses])
             for row, values in zip(rows, losses.tolist(), strict=True):
-                pairs = zip(row, values, strict=False)
-                clips += [
-                    c for c, value in pairs if math.isfinite(loss) or not math.isfinite(value)
-                ]
-        clips = sorted({clip for share in self.parallel.gather(clips) for clip in share})
+                clips += [c for c, x in zip(row, values, strict=False) if not math.isfinite(x)]
+        if not any(shares := self.parallel.gather(clips)):  # no single clip's loss is at fault
+            shares = self.parallel.gather([x for rows in entry.rows for row in rows for x in row])
+        clips = sorted({clip for share in shares for clip in share})
         what = "gradient" if math.isfinite(loss) else "loss"
         names = listed(map(entry.split.where, clips), len(clips), 20)
         problem = f"update {entry.number} had a non-finite {what}, on the clips {names}"

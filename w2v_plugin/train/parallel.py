@@ -1,6 +1,8 @@
-"""The ways to share a step between devices. The model knows nothing of them."""
+"""Shares a step between devices: by DDP, our own sums, FSDP or SPMD. The model is not told."""
 
 from __future__ import annotations
+
+from w2v_plugin.nn.transforms import Layer
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from w2v_plugin.encoders.network import CtcNetwork
+from w2v_plugin.train.objective import Objective
 from w2v_plugin.errors import InputError
-from w2v_plugin.train.settings import Settings
+from w2v_plugin.train.settings import StepSettings
 
 
 class RankFailed(InputError):
@@ -28,9 +30,11 @@ class OneDevice:
 
     averaged_over = 1  # by how much the gradients have been divided when they reach the optimizer
 
-    def __init__(self, network: CtcNetwork, settings: Settings) -> None:
-        self.network, self.settings = network.to(settings.backend.device), settings
-        self.wrapped: nn.Module = network
+    def __init__(self, objective: Objective, settings: StepSettings) -> None:
+        self.objective, self.network, self.settings = objective, objective.network, settings
+        for module in objective.modules:
+            module.to(settings.backend.device)
+        self.wrapped: nn.Module = objective.modules[0]  # the model, as a training step calls it
 
     def rewrap(self) -> None:
         """Called whenever the set of trained weights has changed, and at the start."""
@@ -41,16 +45,16 @@ class OneDevice:
     def finish_gradients(self) -> None:
         """Called once an update's last backward pass has run."""
 
-    def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
-        """This process's loss and squared gradient norm, as those of the whole update."""
-        return loss, squared_norm
+    def totals(self, sums: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns this process's loss and sample size, and its gradient norm, into the update's."""
+        return sums, squared_norm
 
     def gather(self, item: Any) -> list[Any]:
-        """Each process's item. This never waits for an accelerator."""
+        """Returns each process's item. This never waits for an accelerator."""
         return [item]
 
     def exchanging(self) -> contextlib.AbstractContextManager[Any]:
-        """Around any work in which the devices wait for each other.
+        """Marks work in which the devices wait for each other.
 
         Enter it straight after a `gather`, at which a rank that has failed meanwhile is heard.
         """
@@ -68,30 +72,31 @@ class OneDevice:
         """A host tensor of the weight's shape, laid out as `own_part(weight)` is."""
         return whole.to(self.settings.backend.device, copy=True)
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        """On the host. All ranks call it; rank 0 gets the result."""
-        weights = dict(self.network.named_parameters())
-        parts = [self.own_part(weight) for weight in weights.values()]
-        return dict(zip(weights, self.collect(parts, list(weights.values())), strict=False))
+    def whole_state(self, module: nn.Module) -> dict[str, Tensor]:
+        """Returns a module's state dict on the host. All ranks call it; rank 0 gets the result."""
+        if not (state := module.state_dict(keep_vars=True)):
+            return {}
+        parts = [self.own_part(tensor) for tensor in state.values()]
+        return dict(zip(state, self.collect(parts, list(state.values())), strict=False))
 
     def collect(self, parts: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         """The reverse of `place`, for many tensors. All ranks call it; rank 0 gets the result."""
         return self.settings.backend.to_host(parts) if self.settings.rank == 0 else []
 
 
-class Ranks(OneDevice):
-    """A process for each device."""
+class ProcessPerDevice(OneDevice):
+    """What all ways with a process for each device share: exchanges on the host, and failures."""
 
-    def __init__(self, network: CtcNetwork, settings: Settings) -> None:
-        super().__init__(network, settings)
+    def __init__(self, objective: Objective, settings: StepSettings) -> None:
+        super().__init__(objective, settings)
         self.averaged_over = settings.devices
         self._hosts = dist.new_group(backend="gloo")
         self._exchanging = self._alone = False
 
-    def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
-        both = torch.stack([loss, squared_norm])
+    def totals(self, sums: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
+        both = torch.cat([sums, squared_norm[None]])
         dist.all_reduce(both)
-        return both[0], both[1] if self.settings.sharded else both[1] / self.settings.devices
+        return both[:-1], both[-1] if self.settings.sharded else both[-1] / self.settings.devices
 
     def gather(self, item: Any) -> list[Any]:
         if self._alone:
@@ -121,62 +126,70 @@ class Ranks(OneDevice):
                 self._alone = True
         return not self._alone
 
+
+class _DdpModel(nn.parallel.DistributedDataParallel):
+    """Passes on the model's attributes, so that a criterion can take it for the model."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+
+class TorchDdp(ProcessPerDevice):
     def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
         wrapped: Any = self.wrapped
         return wrapped.no_sync() if more_to_come else contextlib.nullcontext()
 
-
-class TorchDdp(Ranks):
     def rewrap(self) -> None:
         """DDP waits for the weights that were trained when it was built, so it is built again."""
-        if isinstance(self.wrapped, nn.parallel.DistributedDataParallel):
+        if isinstance(self.wrapped, _DdpModel):
             self.wrapped._remove_autograd_hooks()
         # Without `device_ids` DDP leaves the batch alone, and works on a CPU too.
-        self.wrapped = nn.parallel.DistributedDataParallel(
-            self.network,
+        self.wrapped = _DdpModel(
+            self.objective.model,
             bucket_cap_mb=self.settings.bucket_cap_mb,
             gradient_as_bucket_view=self.settings.gradient_as_bucket_view,
             broadcast_buffers=False,
         )
 
 
-class OwnSums(Ranks):
-    """Data parallelism for an update that may be recorded. `BucketedGradients` does its sums.
+class OwnSums(ProcessPerDevice):
+    """Data parallelism in which `BucketedGradients` does the sums.
 
     No graph holds a collective, so one rank can drop its graphs without the others.
     """
 
-    def __init__(self, network: CtcNetwork, settings: Settings) -> None:
-        super().__init__(network, settings)
+    def __init__(self, objective: Objective, settings: StepSettings) -> None:
+        super().__init__(objective, settings)
         self.averaged_over = 1
-        for weight in network.parameters():
+        for weight in objective.named_weights().values():
             dist.broadcast(weight.detach(), 0)
 
-    def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def totals(self, loss: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
-        return loss, squared_norm
+    def totals(self, sums: Tensor, squared_norm: Tensor) -> tuple[Tensor, Tensor]:
+        return sums, squared_norm
 
 
-class Fsdp(Ranks):
-    """torch's FSDP2. A frozen extractor stays whole: it is small, and the cache calls it freely."""
+class Fsdp(ProcessPerDevice):
+    """torch's FSDP2. It reduces every batch, as whole gradients would undo the saving.
 
-    def __init__(self, network: CtcNetwork, settings: Settings) -> None:
+    A frozen extractor stays whole: it is small, and the cache calls it freely.
+    """
+
+    def __init__(self, objective: Objective, settings: StepSettings) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        super().__init__(network, settings)
+        super().__init__(objective, settings)
         mesh = init_device_mesh(settings.backend.device.type, (settings.devices,))
-        reshard = settings.reshard_after_forward
+        network, reshard = self.network, settings.reshard_after_forward
         for layer in network.layers:
             fully_shard(layer, mesh=mesh, reshard_after_forward=reshard)
         frozen = {p for p in network.w2v_model.extractor_weights() if not p.requires_grad}
-        fully_shard(network, mesh=mesh, reshard_after_forward=True, ignored_params=frozen)
-
-    def accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
-        """Every batch is reduced: holding whole gradients meanwhile would undo the saving."""
-        return contextlib.nullcontext()
+        for module in objective.modules:
+            if any(True for _ in module.parameters()):
+                fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=frozen)
 
     def own_part(self, tensor: Tensor) -> Tensor:
         return tensor._local_tensor.detach() if hasattr(tensor, "_local_tensor") else tensor
@@ -204,24 +217,27 @@ class Fsdp(Ranks):
 class Spmd(OneDevice):
     """All devices from one process: rows are split, and the compiler adds the collectives."""
 
-    def __init__(self, network: CtcNetwork, settings: Settings) -> None:
-        super().__init__(network, settings)
-        for weight in network.parameters():
+    def __init__(self, objective: Objective, settings: StepSettings) -> None:
+        super().__init__(objective, settings)
+        for weight in objective.named_weights().values():
             self._shard(weight, weight)
+        for buffer in objective.buffers():
+            settings.backend.place(buffer)
         if settings.sharded:
             # Otherwise the compiler may split the activations as it does the weights.
-            for layer in network.layers:
-                layer.register_forward_hook(lambda _, __, x: settings.backend.keep_rows_split(x))
+            for layer in self.network.layers:
+                assert isinstance(layer, Layer)
+                layer.constrain = settings.backend.keep_rows_split
 
     def _shard(self, tensor: Tensor, weight: Tensor) -> Tensor:
-        """Along the weight's first axis that divides evenly, if sharding is on and there is one."""
+        """Splits along the weight's first axis that divides evenly, if sharding is on."""
         settings, axes = self.settings, enumerate(weight.shape, tensor.dim() - weight.dim())
         even = (axis for axis, size in axes if size % settings.devices == 0)
         return settings.backend.place(tensor, next(even, None) if settings.sharded else None)
 
     def finish_gradients(self) -> None:
-        for weight in self.network.parameters():
-            if self.settings.sharded and weight.grad is not None:
+        for weight in self.objective.named_weights().values() if self.settings.sharded else ():
+            if weight.grad is not None:
                 self._shard(weight.grad, weight)
 
     def place(self, whole: Tensor, weight: Tensor) -> Tensor:
@@ -229,19 +245,11 @@ class Spmd(OneDevice):
         return self._shard(whole.to(self.settings.backend.device), weight)
 
 
-def parallelize(
-    network: CtcNetwork, settings: Settings, **strategies: type[OneDevice]
-) -> OneDevice:
-    """Moves the network to its devices. `strategies` adds to those that this module has."""
+def parallelize(objective: Objective, settings: StepSettings) -> OneDevice:
+    """Moves the model and the criterion to their devices."""
     if settings.backend.drives_all_devices:
-        return Spmd(network, settings)
+        return Spmd(objective, settings)
     if settings.devices == 1:
-        return OneDevice(network, settings)
-    if settings.may_record:
-        return OwnSums(network, settings)
-    known: dict[str, type[OneDevice]] = {
-        "pytorch_ddp": TorchDdp,
-        "fully_sharded": Fsdp,
-        **strategies,
-    }
-    return known[settings.strategy](network, settings)
+        return OneDevice(objective, settings)
+    kind = Fsdp if settings.sharded else OwnSums if settings.sums_gradients else TorchDdp
+    return kind(objective, settings)

@@ -31,7 +31,10 @@ from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.train.memory import MemoryModel
-from w2v_plugin.train.step import Rows, Step
+from w2v_plugin.train.objective import Sample
+from w2v_plugin.train.step import Step
+from w2v_plugin.batching.batch import Batch, totals_of
+from w2v_plugin.batching.augmentation import Take
 
 _LOGITS_TOLERANCE = 0.1  # of their norm
 # A weight's gradient may be off by this share of its norm, and by so many times what rounding does.
@@ -62,7 +65,6 @@ class Workload(NamedTuple):
     training: PackedSplit
     validation: Sequence[PackedSplit]
     phases: Sequence[bool]  # whether the encoder is frozen in each; the run starts in the last
-    validate: Program
 
     @property
     def splits(self) -> list[PackedSplit]:
@@ -122,7 +124,7 @@ def first_fault(step: Step, work: Workload) -> Fault | None:
         # In each phase, as compiled code is built anew when other weights are trained.
         for split in work.validation:
             for shape in split.shapes:
-                validation = functools.partial(_validation, step, work, frozen, split, shape)
+                validation = functools.partial(_validation, step, frozen, split, shape)
                 if text := _on_all_ranks(step, validation):
                     return Fault(text, split, shape)
     return None
@@ -176,14 +178,15 @@ def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
 
 
 def _validation(
-    step: Step, work: Workload, frozen: bool, data: PackedSplit, shape: Shape
+    step: Step, frozen: bool, data: PackedSplit, shape: Shape
 ) -> str | None:
     step.prepare(frozen)  # a run validates beside the gradients' buffer,
     step.release()  # but not beside the graphs
-    ((audio, targets),) = made_up_batches(step, data, [shape])
-    step.network.eval()
+    (sample,) = made_up_batches(step, data, [shape])
+    audio = sample["net_input"]["source"]
+    step.objective.set_training(False)
     try:
-        step.backend.to_host(work.validate(audio, targets))
+        step.validate(sample)
         if not step.compiled or step.settings.sharded:
             return None
         used = Layout.of(audio.starts, audio.lengths, shape.frames).used
@@ -192,11 +195,11 @@ def _validation(
             with _uncompiled(step):
                 expected = step.network(audio)[used]
     finally:
-        step.network.train()
+        step.objective.set_training(True)
     return excess(largest_error([found], [expected]), _LOGITS_TOLERANCE)
 
 
-def _gradient_fault(step: Step, batch: Rows) -> str | None:
+def _gradient_fault(step: Step, batch: Sample) -> str | None:
     """Compares every weight's gradient with the plain step's, under the same masks.
 
     Some weights of a real model get very different gradients from two sound ways of rounding. How
@@ -206,7 +209,7 @@ def _gradient_fault(step: Step, batch: Rows) -> str | None:
         with _uncompiled(step):
             expected = _gradients_in_range(step, batch)
 
-            def errors(batch: Rows) -> Tensor:
+            def errors(batch: Sample) -> Tensor:
                 with step.gradients_of([batch]) as gradients:
                     found = (gradients.get(name, 0 * x) for name, x in expected.items())
                     return errors_of_each(found, list(expected.values()))
@@ -220,8 +223,8 @@ def _gradient_fault(step: Step, batch: Rows) -> str | None:
     return fault and f"{fault}, in the gradient of {list(expected)[worst]}"
 
 
-def _gradients_in_range(step: Step, batch: Rows) -> dict[str, Tensor]:
-    """Returns them on the host. In fp16 it first lowers the loss scale until none can overflow."""
+def _gradients_in_range(step: Step, batch: Sample) -> dict[str, Tensor]:
+    """Returns host gradients. In fp16 it first lowers the loss scale until none can overflow."""
     for _ in range(_RESCALINGS):
         with step.gradients_of([batch]) as gradients:
             copies = {name: x.to("cpu", copy=True) for name, x in gradients.items()}
@@ -241,15 +244,16 @@ def _uncompiled(step: Step) -> Iterator[None]:
         step.set_compiled(True)
 
 
-def _nudged(batch: Rows, dtype: torch.dtype) -> Rows:
-    audio, targets = batch
+def _nudged(batch: Sample, dtype: torch.dtype) -> Sample:
+    audio = batch["net_input"]["source"]
     name = "samples" if audio.features is None else "features"
     values, size = getattr(audio, name), max(torch.finfo(dtype).eps, 2**-10)  # or TF32's
     signs = torch.randn(values.shape, generator=torch.Generator().manual_seed(0)).sign()
-    return audio._replace(**{name: (values * (1 + size * signs.to(values))).to(values)}), targets
+    audio = audio._replace(**{name: (values * (1 + size * signs.to(values))).to(values)})
+    return {**batch, "net_input": {**batch["net_input"], "source": audio}}
 
 
-def made_up_batches(step: Step, data: PackedSplit, shapes: Sequence[Shape]) -> list[Rows]:
+def made_up_batches(step: Step, data: PackedSplit, shapes: Sequence[Shape]) -> list[Sample]:
     """Makes a batch of noise for each shape, in the lengths and with the labels of real clips."""
     random, encoder, batches = np.random.default_rng(0), data.batching.encoder, []
     for shape in shapes:
@@ -267,7 +271,11 @@ def made_up_batches(step: Step, data: PackedSplit, shapes: Sequence[Shape]) -> l
         rows = [clips[row].tolist() for row in chosen]
         audio = _noise([frames[row].tolist() for row in rows], shape, data, random)
         labels = [[data.split.labels(x) if data.has_loss[x] else None for x in row] for row in rows]
-        batches.append(step.upload_rows(audio, collate_targets(labels, audio, shape)))
+        targets, totals = collate_targets(labels, audio, shape), totals_of(data.split, clips[:0])
+        places = data.places([[Take(x, int(frames[x]), 1.0, (0, 0)) for x in row] for row in rows])
+        rows += [[] for _ in range(shape.rows - len(rows))]
+        batch = Batch(audio, targets, rows, places, [], data.split, totals)
+        batches.append(step.sample_of(step.upload(batch)))
     return batches
 
 
@@ -285,7 +293,7 @@ def _noise(
 
 
 def _advice(step: Step, fault: Fault) -> InputError:
-    """Tries fewer rows, for a batch that is known to fit."""
+    """Returns the error for a step that does not fit, after trying fewer rows."""
     _, data, shape = fault
     if shape in data.lone_shapes:
         return _too_long(step, data, shape)
@@ -307,7 +315,7 @@ def _advice(step: Step, fault: Fault) -> InputError:
 
 
 def _too_long(step: Step, data: PackedSplit, shape: Shape) -> InputError:
-    """`ClipTooLong`, if the run can go on without the longest training clips."""
+    """Returns `ClipTooLong` if the run can go on without the longest training clips."""
     lone = samples_at(data.split.samples[data.is_lone], data.speeds[:, data.is_lone])
     longest = min(int(lone.max()), shape.frames * data.batching.encoder.hop)
     problem = (

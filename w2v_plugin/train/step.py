@@ -2,10 +2,17 @@
 
 The back end runs that function as it is, or captures it once for each shape and replays it. So all
 that changes between updates enters as a tensor. Unscaling, clipping and skipping are decided on
-the device, and the host never waits for it.
+the device, and the host never waits for it. The loss is the registered task's `train_step`.
 """
 
 from __future__ import annotations
+
+from w2v_plugin.train.objective import CLIP_LOSSES, SCORES, DeviceLog, LogOutput, Sample, StepOutput, place_of, read_logs, with_sizes
+from w2v_plugin.errors import InputError
+from w2v_plugin.backends.base import shapes_of, tensors_of
+from torch.utils._pytree import tree_map
+from w2v_plugin.batching.shapes import MOST_SHAPES
+from w2v_plugin.backends import Backend
 
 import contextlib
 import math
@@ -19,9 +26,8 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Graphs, Program
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, reads_lengths_on_device
-from w2v_plugin.encoders.network import compile_regions, train_only, uncompile_regions
-from w2v_plugin.nn.layers import SelfAttention
+from w2v_plugin.ctc.packed import reads_lengths_on_device
+from w2v_plugin.nn.attention import SelfAttention
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.train.gradients import (
     BucketedGradients,
@@ -29,37 +35,58 @@ from w2v_plugin.train.gradients import (
     Gradients,
     StackedGradients,
 )
-from w2v_plugin.train.kernels import allow_every_shape
 from w2v_plugin.train.optimizer import Optimizer
 from w2v_plugin.train.parallel import OwnSums
 
-Rows = tuple[PackedAudio, PackedTargets]
+
+def allow_every_shape() -> None:
+    """Raises Dynamo's limit, as each shape is compiled frozen, unfrozen and for validation."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, 8 * MOST_SHAPES)
 
 
-def clip_losses(logits: Tensor, targets: PackedTargets) -> Tensor:
-    """(rows, slots) losses in fp32. No clip here is impossible, so an infinite one is a fault."""
-    return packed_ctc_loss(logits, targets, normalize=True)
+class BatchResult(NamedTuple):
+    """What a batch leaves on the device."""
+
+    log: DeviceLog
+    details: Tensor | None  # in training each clip's loss, if logged; in validation the scores
 
 
 class Outcome(NamedTuple):
     """What an update leaves on the device."""
 
-    figures: Tensor  # the summed loss, the gradient norm before clipping, and the loss scale
-    clip_losses: list[Tensor]  # for each batch
-    sample_size: int
+    figures: Tensor  # the summed loss, the sample size, the gradient norm and the loss scale
+    batches: list[BatchResult]
+
+
+class _Backward(contextlib.ExitStack):
+    """The `optimizer` that `train_step` gets. As a context, it applies mixed precision."""
+
+    def __init__(self, backend: Backend, dtype: torch.dtype, scale: Tensor | None) -> None:
+        super().__init__()
+        self._backend, self._dtype, self._scale, self.called = backend, dtype, scale, False
+        self.enter_context(backend.autocast(dtype))
+
+    def backward(self, loss: Tensor) -> None:
+        self.close()  # which also frees autocast's copies of the weights
+        (loss if self._scale is None else loss * self._scale).backward()
+        self.called = True
+        self.enter_context(self._backend.autocast(self._dtype))
 
 
 class Step:
+    """Makes updates and validates batches, in the fastest form that the back end has."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.parallel = optimizer, optimizer.parallel
         self.settings = settings = self.parallel.settings
-        self.backend, self.network = settings.backend, self.parallel.network
-        self.clip_losses = clip_losses
+        self.backend, self.objective = settings.backend, self.parallel.objective
+        self.network = self.objective.network
         self.compiled = False  # see `set_compiled`
-        self._regions = [*self.network.regions(), (self, "clip_losses")]
-        in_pieces = settings.accumulates or settings.may_record
+        self._regions = [*self.network.regions(), (self.objective.criterion, "clip_losses")]
+        in_pieces = settings.accumulates or settings.may_record or settings.sums_gradients
         self._in_one_piece = optimizer.replayable and not in_pieces
-        self._loss = self._zero()  # summed so far
+        self._sums = self._zeros()  # of the loss and the sample size, so far
         scaling = settings.loss_scaling
         # The loss scale, and the updates since it changed.
         self._scale = self.backend.upload(torch.tensor([scaling.start if scaling else 1.0, 0.0]))
@@ -67,68 +94,114 @@ class Step:
         self._graphs: list[Graphs] = []
         self._graph_fault: str | None = None
         self._arranged = False  # for the trained weights, and for `compiled`
-        self._frozen: bool | None = None
+        self._weights = self.objective.named_weights()
+        self._trained: list[bool] = []  # for each of those
+        self._number = 0  # of the update
+        self._logged: dict[Any, list[str]] = {}  # a replay returns only the values of these names
+        self._run_validate = self._capture(self._validate, [])
         # An error now leaves some weights updated. A replay that fails leaves none readable.
         self.half_applied = False
 
-    def _zero(self) -> Tensor:
-        return self.backend.place(self.backend.upload(torch.zeros(1)))
+    def _zeros(self) -> Tensor:
+        return self.backend.place(self.backend.upload(torch.zeros(2)))
 
     def __call__(self, batches: Sequence[Batch], number: int) -> Outcome:
         """Makes update `number`, at the optimizer's present learning rate."""
-        settings = self.settings
-        size = sum(x.totals.clips if settings.sentence_avg else x.totals.labels for x in batches)
-        share = self.parallel.averaged_over / max(size, 1)
-        numbers = self.backend.upload(torch.tensor([share, *self.optimizer.rates()]))
+        self._number, samples = number, [self.sample_of(batch) for batch in batches]
+        numbers = self._numbers(self.parallel.averaged_over)
         if self._in_one_piece:
-            (batch,) = batches
-            seed = self._seed(number, 0)
-            figures, *losses = self._run_whole(batch.audio, batch.targets, seed, numbers)
+            figures, *outputs = self._run_whole(samples[0], self._seed(number, 0), numbers)
+            results = [self._result(samples[0], outputs)]
         else:
-            losses = []
-            for place, batch in enumerate(batches):
-                with self._accumulating(more_to_come=place + 1 < len(batches)):
-                    seed = self._seed(number, place)
-                    losses += self._run_accumulate(batch.audio, batch.targets, seed)
-            self._gradients.add_up(self._loss)
+            results = []
+            for place, sample in enumerate(samples):
+                with self._accumulating(more_to_come=place + 1 < len(samples)):
+                    outputs = self._run_accumulate(sample, self._seed(number, place))
+                results.append(self._result(sample, outputs))
+            self._gradients.add_up(self._sums)
             (figures,) = self._run_apply(numbers)
         self.optimizer.advance()
         self.half_applied = False
-        return Outcome(figures, losses, size)
+        return Outcome(figures, results)
+
+    def validate(self, sample: Sample) -> tuple[LogOutput, Tensor]:
+        """Returns a batch's logging output and its frames' scores, on the host."""
+        log, scores = self._result(sample, self._run_validate(sample))
+        assert scores is not None
+        return read_logs([log], self.backend.to_host)[0], self.backend.to_host([scores])[0]
+
+    def _result(self, sample: Sample, outputs: list[Tensor]) -> BatchResult:
+        values, details = (*outputs, None)[:2]
+        assert values is not None
+        return BatchResult(DeviceLog(self._logged[self._key(sample)], values), details)
+
+    def _key(self, sample: Sample) -> Any:
+        return self.network.training, shapes_of(sample["target"])
+
+    def _numbers(self, multiplier: float) -> Tensor:
+        """Uploads the gradients' multiplier and the optimizer's rates. NaN skips the update."""
+        return self.backend.upload(torch.tensor([float(multiplier), *self.optimizer.rates()]))
 
     def _accumulating(self, more_to_come: bool) -> contextlib.AbstractContextManager[Any]:
         self._gradients.expect(more_to_come)
         return self.parallel.accumulating(more_to_come)
 
     def upload(self, batch: Batch) -> Batch:
-        """Safe in the loader's threads."""
-        audio, targets = self.upload_rows(batch.audio, batch.targets)
+        """Sends a batch to the device. It is safe in the loader's threads."""
+        if not reads_lengths_on_device(self.backend.device):
+            return replace(batch, audio=self.backend.upload_rows(batch.audio))
+        audio, targets = self.backend.upload_rows((batch.audio, batch.targets))
         return replace(batch, audio=audio, targets=targets)
 
-    def upload_rows(self, audio: PackedAudio, targets: PackedTargets) -> Rows:
-        if reads_lengths_on_device(self.backend.device):
-            return self.backend.upload_rows((audio, targets))
-        return self.backend.upload_rows(audio), targets
+    def sample_of(self, batch: Batch) -> Sample:
+        """Returns the task's sample for an uploaded batch, with what it adds uploaded too."""
+        make_sample, rows = self.objective.task.make_sample, len(batch.rows)
+        if not self.settings.subclassed:
+            return make_sample(batch)
+        uploaded = set(map(id, tensors_of((batch.audio, batch.targets))))
+
+        def upload(leaf: Any) -> Any:
+            if leaf is None or id(leaf) in uploaded:
+                return leaf
+            if not isinstance(leaf, Tensor) or leaf.shape[:1] != (rows,):
+                raise InputError(
+                    f"{place_of(make_sample)} adds a value that is not a tensor with a row for "
+                    "each of the batch's rows. Only such tensors can enter the step."
+                )
+            if leaf.device == torch.device("cpu"):
+                leaf = self.backend.upload_rows(leaf)
+            return leaf.to(self.backend.device)
+
+        return tree_map(upload, make_sample(batch))
 
     def _seed(self, update: int, batch: int) -> Tensor | None:
-        """It follows from the batch's place in the run, so a checkpoint needs no random state."""
+        """Seeds a batch by its place in the run, so that a checkpoint needs no random state."""
         entropy = [self.settings.seed, update, self.settings.rank, batch]
         return self.backend.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def prepare(self, frozen: bool) -> None:
-        """Call before each update, on all ranks. It acts when the trained weights change."""
-        if frozen != self._frozen:
-            train_only(self.network, self.network.trained_weights(frozen))
+        """Rebuilds the step if other weights are now trained. All ranks call it for each update."""
+        self.objective.model.freeze_encoder(frozen)
+        trained = [weight.requires_grad for weight in self._weights.values()]
+        if trained != self._trained:
+            known = {weight.name for weight in self.optimizer.weights}
+            if stray := [x for x, y in self._weights.items() if y.requires_grad and x not in known]:
+                raise InputError(
+                    f"{place_of(type(self.objective.model))} trains {stray[0]}, which the run's "
+                    "options freeze. See model.feature_grad_mult, freeze_layers and adapters_only."
+                )
             self._disarrange()
             self.parallel.rewrap()
             self.optimizer.prepare()
-            self._frozen = frozen
+            self._trained = trained
         self._arrange()
 
     def set_compiled(self, compiled: bool) -> None:
-        """What has been compiled once stays in the compiler's cache."""
+        """Compiles the layers and the loss, or undoes that. The compiler's cache keeps them."""
         if compiled != self.compiled:
             allow_every_shape()
+            if self.settings.subclassed:  # or one layer's graph would serve another with hooks
+                torch._dynamo.config.skip_nnmodule_hook_guards = False
             self.backend.kernels.draws.add_switch(self.backend.device)
             (compile_regions if compiled else uncompile_regions)(self._regions)
             self.compiled = compiled
@@ -163,7 +236,7 @@ class Step:
 
     @property
     def skips_dropped_layers(self) -> bool:
-        """A traced graph and other ranks need every layer."""
+        """Whether LayerDrop saves work. A traced graph and other ranks need every layer."""
         traced = self.backend.compiles_shapes or self.compiled or self.settings.compile
         return self.settings.devices == 1 and not traced
 
@@ -189,21 +262,30 @@ class Step:
         elif self.backend.compiles_shapes and not self._in_one_piece:
             # Between captured pieces the gradients are state, so one piece serves every batch.
             self._gradients = StackedGradients(self.optimizer)
-        sums = [self._loss, *self._gradients.tensors]
-        state = [*self.network.parameters(), *self.optimizer.tensors(), self._scale, *sums]
+        sums = [self._sums, *self._gradients.tensors]
+        state = [*self.optimizer.tensors(), self._scale, *sums]
         self.backend.begin_steps()
-        self._run_whole = self.backend.capture(self._whole, state)
-        self._run_accumulate = self.backend.capture(self._accumulate, state)
+        self._run_whole = self._capture(self._whole, state)
+        self._run_accumulate = self._capture(self._accumulate, state)
+        state = [*self._weights.values(), *state]
         self._run_apply = self.backend.capture(self._apply, state, self.optimizer.replayable)
         if graphed:
-            self._run_accumulate = passes = self._record(self._accumulate, sums)
+            buffers = self.objective.buffers()
+            self._run_accumulate = passes = self._record(self._accumulate, sums + buffers)
             if isinstance(self._gradients, BucketedGradients):
                 self._gradients.graphs = passes
             if self.optimizer.replayable:
                 self._run_apply = self._record(self._apply, state)
         self._arranged = True
 
+    def _capture(self, function: Program, state: Sequence[Tensor]) -> Program:
+        """Captures a function that calls the task, unless a subclass rules that out."""
+        state = [*self._weights.values(), *self.objective.buffers(), *state]
+        return self.backend.capture(function, state, fixed=not self.settings.uncaptured)
+
     def _why_no_graphs(self) -> str | None:
+        if self.settings.uncaptured:
+            return self.settings.uncaptured
         if self.settings.sharded:
             return "fully_sharded exchanges weights inside the step"
         if not (self.settings.may_record and reads_lengths_on_device(self.backend.device)):
@@ -226,7 +308,7 @@ class Step:
             graphs.release()
 
     def describe(self) -> list[str]:
-        """The plan's lines on how a rehearsed update runs."""
+        """Returns the plan's lines on how a rehearsed update runs."""
         lines, name = [], self.optimizer.name
         if self.compiled and self.backend.records_graphs:
             reason = self._why_no_graphs()
@@ -239,23 +321,23 @@ class Step:
 
     # Before a run
 
-    def rehearse(self, batches: Sequence[Rows]) -> None:
+    def rehearse(self, samples: Sequence[Sample]) -> None:
         """Runs the passes of an update that changes nothing, and waits for them.
 
         Where the optimizer is compiled too, it runs, and skips the update.
         """
         if not self.backend.compiles_shapes:
-            with self.gradients_of(batches):
+            with self.gradients_of(samples):
                 return self.backend.wait()
         self._arrange()
-        numbers = self._skipping()
-        for batch in batches:
+        numbers = self._numbers(math.nan)
+        for sample in samples:
             if self._in_one_piece:
-                results = self._run_whole(*batch, self._seed(0, 0), numbers)
+                results = self._run_whole(sample, self._seed(0, 0), numbers)
             else:
-                results = self._run_accumulate(*batch, self._seed(0, 0))
+                results = self._run_accumulate(sample, self._seed(0, 0))
         if not self.optimizer.replayable:  # it would count the update, so the sums are made anew
-            self._loss = self._zero()
+            self._sums = self._zeros()
             self._disarrange()
         elif not self._in_one_piece:
             results = self._run_apply(numbers)
@@ -266,13 +348,9 @@ class Step:
         """Records the optimizer's graph, if it has one, in an update that it skips."""
         if isinstance(self._run_apply, Graphs):
             with self.keeping_loss_scale():
-                self._run_apply(self._skipping())
+                self._run_apply(self._numbers(math.nan))
             self.half_applied = False
             self._disarrange()  # the graph's check proves nothing until an update is real
-
-    def _skipping(self) -> Tensor:
-        """The numbers of an update whose gradient norm is NaN."""
-        return self.backend.upload(torch.tensor([math.nan, *self.optimizer.rates()]))
 
     @contextlib.contextmanager
     def keeping_loss_scale(self) -> Iterator[None]:
@@ -282,12 +360,20 @@ class Step:
         finally:
             self._scale.copy_(before)
 
+    @contextlib.contextmanager
+    def keeping_buffers(self) -> Iterator[None]:
+        """Undoes what made-up batches do to a subclass's buffers, such as running statistics."""
+        before = [(x, self.backend.to_host([x])[0].clone()) for x in self.objective.buffers()]
+        yield
+        for buffer, value in before:
+            buffer.copy_(self.backend.upload(value))
+
     def scale_loss_by(self, factor: float) -> None:
         self._scale[0] *= factor
 
     @contextlib.contextmanager
     def fixed_draws(self) -> Iterator[None]:
-        """Within the block the plain and the compiled step have the same masks.
+        """Gives the plain and the compiled step the same masks within the block.
 
         Attention draws inside torch's kernel, so its dropout is off.
         """
@@ -303,52 +389,70 @@ class Step:
             self._disarrange()  # so that the graphs are checked with random masks too
 
     @contextlib.contextmanager
-    def gradients_of(self, batches: Sequence[Rows]) -> Iterator[dict[str, Tensor]]:
+    def gradients_of(self, samples: Sequence[Sample]) -> Iterator[dict[str, Tensor]]:
         """Lends this rank's gradients of some batches, by name, with no layer skipped."""
         self._arrange()
         model = self.network.w2v_model
         model.skips_dropped_layers = False
         try:
             with self._accumulating(more_to_come=True):
-                for place, batch in enumerate(batches):
-                    self._run_accumulate(*batch, self._seed(0, place))
+                for place, sample in enumerate(samples):
+                    self._run_accumulate(sample, self._seed(0, place))
                 pairs = zip(self.optimizer.weights, self._gradients.take(), strict=True)
                 yield {weight.name: gradient for weight, gradient in pairs if gradient is not None}
         finally:
             model.skips_dropped_layers = self.skips_dropped_layers
             self._gradients.clear()
-            self._loss.zero_()
+            self._sums.zero_()
 
     # The captured functions
 
-    def _whole(
-        self, audio: PackedAudio, targets: PackedTargets, seed: Any, numbers: Tensor
-    ) -> list[Tensor]:
-        losses = self._accumulate(audio, targets, seed)
-        return [*self._apply(numbers), *losses]
+    def _whole(self, sample: Sample, seed: Any, numbers: Tensor) -> list[Tensor]:
+        outputs = self._accumulate(sample, seed)
+        return [*self._apply(numbers), *outputs]
 
-    def _accumulate(self, audio: PackedAudio, targets: PackedTargets, seed: Any) -> list[Tensor]:
-        """Adds a batch's gradients to the weights', and returns its clips' losses."""
+    def _accumulate(self, sample: Sample, seed: Any) -> list[Tensor]:
+        """Adds a batch's gradients to the weights', and returns what it logged."""
+        task, criterion, sample = self.objective.task, self.objective.criterion, with_sizes(sample)
+        scale = self._scale[0] if self.settings.loss_scaling else None
         self._gradients.before_backward()
-        with self.backend.seeded(seed):
-            with self.backend.autocast(self.settings.dtype):
-                losses = self.clip_losses(self.parallel.wrapped(audio), targets)
-            loss = losses.sum()
-            (loss * self._scale[0] if self.settings.loss_scaling else loss).backward()
-        self._loss.add_(loss.detach())
+        with self.backend.seeded(seed), _Backward(self.backend, self.settings.dtype, scale) as way:
+            output = task.train_step(sample, self.parallel.wrapped, criterion, way, self._number)
+        if not way.called:
+            raise InputError(f"{place_of(task.train_step)} must call optimizer.backward(loss).")
+        values = self._log(sample, output)
+        self._sums.add_(values[:2])
         self._gradients.after_backward()
-        return [losses.detach()]
+        return [values, *([output[2][CLIP_LOSSES].detach()] if CLIP_LOSSES in output[2] else [])]
+
+    @torch.no_grad()
+    def _validate(self, sample: Sample) -> list[Tensor]:
+        task, sample = self.objective.task, with_sizes(sample)
+        with self.backend.autocast(self.settings.dtype), self.rolled():
+            output = task.valid_step(sample, self.objective.model, self.objective.criterion)
+        if SCORES not in output[2]:
+            raise InputError(
+                f"{place_of(task.valid_step)} logs no {SCORES}, which the error rates need. Start "
+                "from the logging output of super().valid_step."
+            )
+        return [self._log(sample, output), output[2][SCORES]]
+
+    def _log(self, sample: Sample, output: StepOutput) -> Tensor:
+        log = DeviceLog.of(output, sample, self.backend.device, type(self.objective.criterion))
+        self._logged[self._key(sample)] = log.names
+        return log.values
 
     @torch.no_grad()
     def _apply(self, numbers: Tensor) -> list[Tensor]:
         """Turns the gradients into an update, and clears them."""
         gradients = self._gradients.take()
         squared_norm = self.optimizer.squared_norm(gradients)
-        loss, squared_norm = self.parallel.totals(self._loss[0], squared_norm)
+        sums, squared_norm = self.parallel.totals(self._sums, squared_norm)
+        loss, size = sums.unbind()
 
-        factor = numbers[0] / self._scale[0]
+        factor = numbers[0] / torch.where(size > 0, size, 1) / self._scale[0]
         norm = squared_norm.sqrt() * factor
-        figures = torch.stack([loss, norm, self._scale[0]])
+        figures = torch.stack([loss, size, norm, self._scale[0]])
         is_finite = (norm.abs() < torch.inf) & (loss.abs() < torch.inf)
         if self.settings.clip_norm > 0:
             factor = factor * (self.settings.clip_norm / (norm + 1e-6)).clamp(max=1)
@@ -356,7 +460,7 @@ class Step:
         self.optimizer.apply(gradients, numbers[1:], factor, is_finite)
         self._adjust_scale(is_finite)
         self._gradients.clear()
-        self._loss.zero_()
+        self._sums.zero_()
         return [figures]
 
     def _adjust_scale(self, is_finite: Tensor) -> None:
@@ -369,12 +473,12 @@ class Step:
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
-        """All ranks must call this."""
+        """Returns the optimizer's state and the loss scale. All ranks call it."""
         scale = self._scale.tolist() if self.settings.loss_scaling else None
         return {"state": self.optimizer.state_dict(), "loss_scale": scale}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Before the first update."""
+        """Takes what `state_dict` returned, before the first update."""
         self.optimizer.load_state_dict(saved["state"])
         if self.settings.loss_scaling and saved["loss_scale"]:
             self._scale = self.backend.upload(torch.tensor(saved["loss_scale"]))

@@ -1,4 +1,4 @@
-"""A validation's loss and error counts, and what the user is told of them.
+"""Counts the errors of a validation, from the scores that the network gives each frame.
 
 Every clip counts once, with the text that recognition would give it: a long clip, or one with a
 long silence, is decoded in the same parts, and one that cannot be heard has an empty hypothesis.
@@ -28,14 +28,8 @@ from w2v_plugin.errors import printable
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.search.greedy import Search, collapse
 from w2v_plugin.text.vocabulary import Vocabulary, join_symbols
-from w2v_plugin.train.step import Step
-
-logger = logging.getLogger("w2v_plugin")
 
 _EXAMPLES = 3
-_BLANK_ROUNDS = 2  # validations in a row with nothing but blanks before that is explained
-
-
 _NOTHING = Emissions(np.empty(0, int), np.empty(0), None)
 
 
@@ -71,6 +65,8 @@ def for_scoring(
 
 
 class Scorer:
+    """Decodes validation batches, and counts their errors."""
+
     def __init__(self, vocabulary: Vocabulary, decoder: Search | None, phones: bool) -> None:
         self.vocabulary, self.decoder, self.phones = vocabulary, decoder, phones
         self.examples: list[tuple[str, str]] = []  # the first references and hypotheses
@@ -79,17 +75,14 @@ class Scorer:
         self.overlaps: dict[str, Overlap] = {}  # by split
 
     def scores(self, logits: Tensor) -> Tensor:
-        """The least of the logits that `counts` needs on the host."""
+        """Returns the least of the logits that `counts` needs on the host."""
         return logits.float().log_softmax(-1) if self.decoder else logits.argmax(-1)
 
     def counts(self, batch: Batch, scores: Tensor) -> dict[str, int]:
-        """The sizes of the batch's loss, and the errors of the clips whose text it completes."""
+        """Returns the errors of the clips whose text this batch completes."""
         split = batch.split
         assert isinstance(split, ScoredSplit)
-        with_loss = [place.clip for place in batch.places if place.has_loss]
-        counts = Counter(
-            nsentences=len(with_loss), ntokens=int(split.label_counts[with_loss].sum())
-        )
+        counts: Counter[str] = Counter()
         outputs = {x.clip: self._output(scores[x.row, x.frames].numpy()) for x in batch.places}
         for index in [*(index for row in batch.rows for index in row), *batch.unheard]:
             if split.in_parts[index]:  # it is here for its loss alone
@@ -109,7 +102,7 @@ class Scorer:
         return dict(counts)
 
     def _output(self, scores: np.ndarray) -> Emissions:
-        """A copy, so that it does not keep its whole batch alive."""
+        """Copies a clip's scores, so that they do not keep their whole batch alive."""
         unused = np.zeros(len(scores), np.float32)
         if self.decoder:
             return Emissions(scores.argmax(-1), unused, scores.copy())
@@ -148,42 +141,3 @@ class Scorer:
         }
 
 
-def capture_validation(step: Step, scorer: Scorer) -> Program:
-    """From a batch's audio and targets to its summed loss and its scores, on the device."""
-
-    @torch.no_grad()
-    def validate(audio: PackedAudio, targets: PackedTargets) -> list[Tensor]:
-        with step.backend.autocast(step.settings.dtype), step.rolled():
-            logits = step.network(audio)
-            return [step.clip_losses(logits, targets).sum(), scorer.scores(logits)]
-
-    return step.backend.capture(validate, list(step.network.parameters()))
-
-
-class ValidationReporter:
-    """Shows a few transcripts after each validation, and explains a model that says nothing."""
-
-    def __init__(self, scorer: Scorer, splits: Iterable[str]) -> None:
-        self.examples, self.silent_rounds = scorer.examples, dict.fromkeys(splits, 0)
-
-    def report(self, split: str, blanks: float, frozen_until: int | None) -> None:
-        """`blanks` is their share of the frames, in per cent. One split of several is named."""
-        several = len(self.silent_rounds) > 1
-        label = f"{split} " * several
-        for place, (reference, hypothesis) in enumerate(self.examples):
-            extra = {"file_only": place > 0}
-            logger.info(f"{label}reference:  {printable(reference)}", extra=extra)
-            logger.info(f"{label}hypothesis: {printable(hypothesis)}", extra=extra)
-        self.examples.clear()
-        self.silent_rounds[split] = self.silent_rounds[split] + 1 if blanks >= 99.9 else 0
-        if self.silent_rounds[split] == _BLANK_ROUNDS:
-            advice = (
-                "If it lasts, lower optimization.lr, and check that the text matches the audio."
-            )
-            if frozen_until:
-                advice = f"The encoder is frozen until update {frozen_until}."
-            logger.warning(
-                f"the model gives only blanks{f' on {split}' * several}, so WER stays at 100. A "
-                "new output layer often does for its first hundreds or thousands of updates, "
-                f"while the loss falls. {advice}"
-            )

@@ -1,6 +1,11 @@
-"""What a run tells the user before it starts."""
+"""Plans a run and checks it before the first update, and tells the user what it has found."""
 
 from __future__ import annotations
+
+from w2v_plugin.run.data import RunData
+from w2v_plugin.run.options import RunOptions, Schedule
+from w2v_plugin.train.rehearsal import ClipTooLong, TooLarge, Workload, rehearse
+from w2v_plugin.train.tuning import Length, choose_kernels, decide
 
 import logging
 import math
@@ -22,33 +27,64 @@ from w2v_plugin.train.step import Step
 logger = logging.getLogger("w2v_plugin")
 
 _NOTICED_SLOWDOWN = 1.2
+_FROZEN_SHARE = 1 / 3  # of an update's work, when only the output layer has a backward pass
 
 
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """When things happen. 0 turns a limit or an interval off."""
+def plan_and_check(step: Step, data: RunData, options: RunOptions, done: int) -> None:
+    """Prepares a run that has made `done` updates. All ranks call it.
 
-    batches_an_update: int
-    max_update: int
-    max_epoch: int
-    most_seconds: float
-    freeze_updates: int
-    validates: bool
-    best_metric: str  # of the first validation split, which picks the best checkpoint
-    validate_after_updates: int
-    validate_interval: int  # epochs
-    update_intervals: tuple[int, ...]  # each of which brings a validation too
-    max_valid_steps: int | None = None  # fairseq takes one more
+    If batches over `max_tokens` run out of memory, it makes them smaller and tries again.
+    """
+    while True:
+        try:
+            return _try_plan(step, data, options.schedule, done)
+        except ClipTooLong as error:
+            logger.warning(f"{error}, so the run is planned again without its longest clips")
+            data.longest_fitting = error.samples
+        except TooLarge:
+            if not (data.may_merge and data.training.data.batching.is_merged):
+                raise
+            logger.warning("the merged batches ran out of memory, so the recipe's are used")
+            data.may_merge = False
+        data.repack()
 
-    def updates_left(self, epochs: Epochs, done: int) -> float:
-        """About so many, as epochs differ a little in length. Infinite if there is no limit."""
-        steps, each = len(epochs.steps), self.batches_an_update
-        by_epochs = math.ceil((steps - epochs.position) / each)
-        by_epochs += (self.max_epoch - epochs.epoch) * math.ceil(steps / each)
-        return min(
-            self.max_update - done if self.max_update else math.inf,
-            by_epochs if self.max_epoch else math.inf,
-        )
+
+def _try_plan(step: Step, data: RunData, schedule: Schedule, done: int) -> None:
+    """Shows the plan and runs the checks, with what can fail soonest first."""
+    (training, *validation), backend = (x.data for x in data.loaders), step.backend
+    each = data.update_freq[-1]
+    left = schedule.updates_left(data.training, done, each)
+    frozen = min(left, max(0, schedule.freeze_finetune_updates - done))
+    phases = [False] * (left > frozen or not frozen) + [True] * bool(frozen)
+    work = Workload(training, validation, phases)
+
+    cached = data.features.choose(work.splits)
+    _show_training(step, data.training, schedule, each, bool(frozen))
+    _show_validation(validation, schedule, data.best_metric.metric)
+    show(cached)
+    show(choose_kernels(step.parallel, work.shapes, step.compiled))
+    if step.settings.compile is None and not data.undecided:
+        show([f"step: {step.forms[step.specialised]}, as before the resume"])
+    if backend.reports_full_memory or backend.compiles_shapes or step.compiled:
+        show(rehearse(step, work))
+    peak = backend.peak_memory()
+    if data.undecided:
+        updates = left if phases[0] else left - (1 - _FROZEN_SHARE) * frozen
+        length = Length(updates, each, 3600 * schedule.stop_time_hours or math.inf)
+        winner, text = decide(step, work, length, data.for_compiling)
+        show([text])
+        for loader, packed in zip(data.loaders, winner.splits if winner else (), strict=False):
+            peak = backend.peak_memory()
+            if packed.shapes != loader.data.shapes:
+                loader.reshape(packed)
+                _show_shapes(packed)
+    if backend.reports_full_memory:
+        without = "" if step.optimizer.replayable else f", without {step.optimizer.name}'s state"
+        show([f"every step was rehearsed, and took {(peak or 0) / 1e9:.1f} GB{without}"])
+    show(step.describe())
+    for packed in work.splits:
+        data.features.fill(packed, data.training.workers, peak or 0)
+    data.undecided = False
 
 
 def show(lines: Iterable[str]) -> None:
@@ -56,19 +92,22 @@ def show(lines: Iterable[str]) -> None:
         logger.info(f"plan: {line}")
 
 
-def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> None:
+def _show_training(step: Step, epochs: Epochs, schedule: Schedule, each: int, frozen: bool) -> None:
     data, settings, backend = epochs.data, step.settings, step.backend
     modes = {True: ["compiled"], False: ["eager"], None: []}[settings.compile]
     if backend.drives_all_devices:
         modes = ["SPMD"]
     if settings.devices > 1 and (settings.sharded or not backend.drives_all_devices):
-        modes.append("gradients summed in buckets" if settings.may_record else settings.strategy)
+        modes.append("gradients summed in buckets" if settings.sums_gradients else settings.strategy)
     logger.info(", ".join([f"plan: device {settings.devices} x {backend.describe()}", *modes]))
     logger.info(
         f"plan: precision {type_name(settings.dtype)}, with fp32 weights, gradients and loss"
     )
-    show(backend.plan(step.optimizer.replayable, step.optimizer.name))
-    updates = math.ceil(len(epochs.steps) / schedule.batches_an_update)
+    if settings.uncaptured and backend.compiles_shapes:
+        logger.warning(f"plan: each update is traced anew, which is slow, as {settings.uncaptured}")
+    else:
+        show(backend.plan(step.optimizer.replayable, step.optimizer.name))
+    updates = math.ceil(len(epochs.steps) / each)
     hours = data.split.samples[data.packed].sum() / data.split.sample_rate / 3600
     logger.info(
         f"plan: {data.name} has {data.packed.sum():,} clips, {hours:.2f} h, {updates:,} updates an "
@@ -76,19 +115,19 @@ def show_plan(step: Step, epochs: Epochs, schedule: Schedule, frozen: bool) -> N
     )
     show(describe_mix(data))
     show(describe_augmentation(data))
-    show_shapes(data)
+    _show_shapes(data)
     if data.is_lone.any():
         show([_clips(data, data.is_lone, "over dataset.max_tokens, each in a batch of its own")])
     for part, own in parts_of(data.split):
         for line in describe_left_out(part, left_out_of_part(data.left_out, own)):
             logger.warning(line)
-    _show_memory(step, data, schedule.freeze_updates * frozen)
+    _show_memory(step, data, schedule.freeze_finetune_updates * frozen)
     limits = schedule.max_update, schedule.max_epoch * updates
     _warn_of_long_waits(schedule, min(filter(None, limits), default=math.inf), updates)
 
 
 def describe_mix(data: PackedSplit) -> list[str]:
-    """A line for each split, if there are several."""
+    """Returns a line for each split, if there are several."""
     mixer, lines = data.mixer, []
     for portion, share in zip(mixer.portions, mixer.shares(), strict=True):
         hours = portion.seconds / 3600
@@ -122,24 +161,24 @@ def describe_augmentation(data: PackedSplit) -> Iterator[str]:
 
 
 def _figure(value: float) -> str:
-    """With two decimals, or as many as keep a small one from reading as 0."""
+    """Writes two decimals, or as many as keep a small number from reading as 0."""
     return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
-def show_shapes(data: PackedSplit) -> None:
+def _show_shapes(data: PackedSplit) -> None:
     shapes = ", ".join("x".join(map(str, shape)) for shape in data.shapes)
     logger.info(f"plan: {data.name} shapes (rows x frames x clips x labels, a device) {shapes}")
     _show_outliers(data)
 
 
-def show_validation_plan(splits: Sequence[PackedSplit], schedule: Schedule) -> None:
+def _show_validation(splits: Sequence[PackedSplit], schedule: Schedule, metric: str) -> None:
     if len(splits) > 1:
         logger.info(
             f"plan: {', '.join(data.name for data in splits)} are each scored apart, and the "
-            f"{schedule.best_metric} on {splits[0].name} picks the best checkpoint"
+            f"{metric} on {splits[0].name} picks the best checkpoint"
         )
     for data in splits:
-        show_shapes(data)
+        _show_shapes(data)
         _show_scoring(data)
         most = schedule.max_valid_steps
         if most is not None and most + 1 < (steps := len(data.steps(0, shuffle=False))):
@@ -212,15 +251,15 @@ def _show_outliers(data: PackedSplit) -> None:
 
 
 def _warn_of_long_waits(schedule: Schedule, length: float, epoch: int) -> None:
-    freeze = schedule.freeze_updates
+    freeze = schedule.freeze_finetune_updates
     if freeze >= length:
         logger.warning(
             f"model.freeze_finetune_updates={freeze} covers the whole run of {length} updates, "
             "so only the output layer will learn"
         )
-    if not schedule.validates:
+    if schedule.disable_validation:
         return
-    intervals = schedule.update_intervals
+    intervals = schedule.validate_interval_updates, schedule.save_interval_updates
     if schedule.validate_after_updates > length:
         logger.warning(
             f"dataset.validate_after_updates={schedule.validate_after_updates} is beyond the run's "

@@ -1,6 +1,8 @@
-"""A run's folder: who may write to it, and which checkpoints it holds."""
+"""A run's folder: who may write to it, which checkpoints it holds, and which of them to average."""
 
 from __future__ import annotations
+
+from w2v_plugin.checkpoints.run_state import BestMetric, RunState
 
 import errno
 import fcntl
@@ -14,27 +16,49 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
-
 from w2v_plugin.checkpoints.native import read_state
-from w2v_plugin.checkpoints.record import is_a_runs, updates_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import replacing
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from w2v_plugin.checkpoints.native import read_state
+from w2v_plugin.errors import InputError
+
 
 logger = logging.getLogger(__name__)
 
 
-RESULT_VARIABLE = "_W2V_RESULT"  # a file in which `finetune` wants the best checkpoint's path
+
 _RANKED = r"\.best_\w+_[\d.]+"  # for `keep_best_checkpoints`
 _ANY = rf"\d+|_\d+_\d+|_best|_last|{_RANKED}"
 
 
-def read_whole(path: Path) -> dict[str, Any] | None:
-    """None for a file that is absent or damaged, or that no run of ours wrote."""
+class SavedRun(NamedTuple):
+    """A checkpoint that a run can go on from. Its tensors are memory-mapped."""
+
+    path: Path
+    content: dict[str, Any]
+    state: RunState
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.content["cfg"]
+
+
+def read_run(path: Path) -> SavedRun:
+    content = read_state(path)
+    if not (state := RunState.of(content)).is_resumable:
+        raise InputError(f"{path} holds weights alone. Give it as model.w2v_path.")
+    return SavedRun(path, content, state)
+
+
+def read_whole(path: Path) -> SavedRun | None:
+    """Returns None for a file that is absent or damaged, or that no run of ours wrote."""
     try:
-        state = read_state(path)
+        return read_run(path)
     except InputError:
         return None
-    return state if is_a_runs(state) else None
 
 
 def copy_checkpoint(source: Path, target: Path) -> None:
@@ -52,10 +76,8 @@ class Saved(NamedTuple):
     score: float | None
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> Saved:
-        extra = state["extra_state"]
-        epoch = extra["train_iterator"]["epoch"]
-        return cls(extra.get("run"), epoch, updates_of(state), extra["val_loss"])
+    def of(cls, state: RunState) -> Saved:
+        return cls(state.run, state.train_iterator["epoch"], state.num_updates, state.val_loss)
 
 
 class SaveDir:
@@ -80,7 +102,7 @@ class SaveDir:
         )
 
     def lock(self) -> None:
-        """The system drops this kind of lock when its process ends, however that happens."""
+        """Keeps other runs out. The system drops the lock however the process ends."""
         try:
             file = (self.path / ".lock").open("a+b", buffering=0)
         except OSError as error:
@@ -107,7 +129,7 @@ class SaveDir:
             self._lock.close()
 
     def files(self, kinds: str = _ANY) -> list[Path]:
-        """Those that fairseq would write or prune: not a user's copies, nor another suffix's."""
+        """Lists the files with a run's names: not a user's copies, nor another suffix's."""
         name = re.compile(rf"checkpoint({kinds}){re.escape(self.suffix)}\.pt")
         return sorted(x for x in self.path.glob("checkpoint*.pt") if name.fullmatch(x.name))
 
@@ -116,7 +138,7 @@ class SaveDir:
 
     def checkpoints(self) -> dict[Path, Saved]:
         """Reads those of `files` that are whole checkpoints of a run."""
-        return {path: Saved.of(state) for path in self.files() if (state := read_whole(path))}
+        return {x: Saved.of(saved.state) for x in self.files() if (saved := read_whole(x))}
 
     def newest_whole(self) -> tuple[Path, int] | None:
         whole = [(path, saved.updates) for path, saved in self.checkpoints().items()]
@@ -140,3 +162,69 @@ class SaveDir:
             else:
                 path.rename(folder / path.name)
         return folder
+
+
+
+class Candidate(NamedTuple):
+    """A checkpoint that may go into an average."""
+
+    path: Path
+    updates: int | None  # None unless a run wrote it
+    score: float | None
+    metric: BestMetric | None
+
+    def __str__(self) -> str:
+        update = "" if self.updates is None else f", at update {self.updates}"
+        scored = self.metric and self.score is not None and f", {self.metric.metric} {self.score:g}"
+        return f"{self.path}{update}{scored or ''}"
+
+
+def list_checkpoints(sources: Sequence[Path]) -> list[Candidate]:
+    """Reads these files. A folder stands for those that its run wrote."""
+    found = []
+    for source in sources:
+        if not source.exists():
+            raise InputError(f"{source}: no such file or folder. Give a run's checkpoint.save_dir.")
+        for path in SaveDir(str(source), "").files() if source.is_dir() else [source]:
+            state = RunState.of(read_state(path))
+            updates = state.num_updates if state.is_resumable else None
+            found.append(Candidate(path, updates, state.val_loss, state.best_metric))
+    return found
+
+
+def distinct(found: Iterable[Candidate]) -> list[Candidate]:
+    """Keeps one file of each update, which a run saves under several names."""
+    places = {}
+    for one in found:
+        # Files that were gathered from several runs have names of the user's own.
+        own = one.updates is not None and one.path in SaveDir(str(one.path.parent), "").files()
+        places[one.path.parent.resolve(), one.updates if own else one.path.name] = one
+    return list(places.values())
+
+
+def choose(found: Sequence[Candidate], count: int, by_score: bool) -> list[Candidate]:
+    """Returns the best or the latest so many. The later one wins a tie."""
+    usable = (x for x in found if x.updates is not None and (x.score is not None or not by_score))
+    ranked = sorted(distinct(usable), key=lambda x: -(x.updates or 0))
+    if len(ranked) < count:
+        way_out = f"checkpoint.keep_best_checkpoints={count}"
+        if not by_score:
+            way_out = (
+                f"checkpoint.save_interval_updates=N checkpoint.keep_interval_updates={count}, for "
+                f"{count} intervals past dataset.validate_after_updates"
+            )
+        raise InputError(
+            f"{count} checkpoints were asked for, and there are {len(ranked)} different ones"
+            f"{' with a score' * by_score}. Ask for fewer, or train with {way_out}."
+        )
+    if by_score:
+        latest = ranked[0]
+        for other in ranked:
+            if latest.metric and other.metric and latest.metric.differs_from(other.metric):
+                raise InputError(
+                    f"{other.path} and {latest.path} were scored in different ways, so they "
+                    "cannot be ranked. Name the files to average, or use --last."
+                )
+        sign = -1 if latest.metric and latest.metric.maximize else 1
+        ranked.sort(key=lambda x: sign * (x.score or 0))
+    return ranked[:count]

@@ -1,6 +1,10 @@
-"""Writes the `fairseq-hydra-train` command for a corpus, a model and this machine."""
+"""Chooses the recipe and settings for a corpus, a model and this machine; `finetune` runs them."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
 
 import logging
 import math
@@ -20,7 +24,6 @@ from w2v_plugin.host import DEVICE_NAMES, recipe_name
 if TYPE_CHECKING:
     from w2v_plugin.encoders.architecture import BaseArchitecture
 
-PROGRAM = "fairseq-hydra-train"
 _HOURS = {"10m": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
 _VALIDATION_SPLITS = ("valid", "dev", "validation", "val", "dev_other", "dev_clean")
 _VALIDATION_OPTIONS = {"dataset.valid_subset", "dataset.disable_validation"}
@@ -28,35 +31,32 @@ _BASE_WIDTH = 768
 _OWN_OPTIONS = {"task.data": "DATA", "model.w2v_path": "--model"}
 
 
-class Command(NamedTuple):
-    words: list[str]
-    remarks: list[str]  # what was chosen, and why
+def finetune(
+    data: str | os.PathLike,
+    model: str | os.PathLike,
+    *,
+    out: str | os.PathLike | None = None,
+    recipe: str | None = None,
+    device: str = "auto",
+    overrides: Mapping[str, object] | Sequence[str] = (),
+) -> Path | None:
+    """Trains, and returns the best checkpoint: else the last, or None if the run saves none.
 
-    def __str__(self) -> str:
-        return "\n".join([*self.remarks, f"$ {shlex.join([PROGRAM, *self.words])}"])
-
-    def argv(self) -> list[str]:
-        """The program of this environment, whether or not that is activated."""
-        places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-        if not (program := shutil.which(PROGRAM, path=places)):
-            raise InputError(f"{PROGRAM} was not found. Install w2v_plugin again.")
-        return [program, *self.words]
-
-
-def setting(key: str, value: object) -> str:
-    """Hydra needs quotes around text with spaces, commas or accents, and omegaconf reads `${`."""
-    if isinstance(value, list | tuple):
-        return f"{key}=[{','.join(setting('', item)[1:] for item in value)}]"
-    if not isinstance(value, str | os.PathLike):
-        return f"{key}={'null' if value is None else str(value).lower()}"
-    text = os.fspath(value)
-    if "${" in text or text.endswith("\\"):
-        raise InputError(f"{key}: hydra cannot take {text!r}. Use a name without ${{ or \\.")
-    if not re.fullmatch(r"[A-Za-z_./][\w./@-]*", text, re.ASCII) or re.fullmatch(
-        r"null|true|false|inf|nan|\.\d.*", text, re.IGNORECASE
-    ):
-        text = "'" + text.replace("'", "\\'") + "'"
-    return f"{key}={text}"
+    The run has a process of its own, so it leaves no memory, device or patch behind, and a second
+    call resumes it. An interrupt saves first. `overrides` are `{"optimization.max_update": 500}`
+    or `["optimization.max_update=500"]`.
+    """
+    if isinstance(overrides, Mapping):
+        overrides = [setting(key, value) for key, value in overrides.items()]
+    elif isinstance(overrides, str):
+        overrides = [overrides]
+    if "--multirun" in overrides:
+        raise InputError("finetune makes one run. For a sweep, call it with each value and `out`.")
+    folder = None if out is None else Path(out)
+    command = write_command(Path(data), os.fspath(model), folder, recipe, device, overrides)
+    print(command, flush=True)
+    checkpoint = command.run().checkpoint
+    return None if checkpoint is None else Path(checkpoint)
 
 
 def write_command(
@@ -66,12 +66,16 @@ def write_command(
     recipe: str | None,
     device: str,
     overrides: Sequence[str],
-) -> Command:
+) -> TrainCommand:
+    """Returns the `fairseq-hydra-train` command, with remarks on what it has chosen."""
     from w2v_plugin.backends import best_present, open_backend
     from w2v_plugin.corpus.folder_check import guess_labels
     from w2v_plugin.corpus.split import find_splits
 
-    given = _parse(overrides, out)
+    given = parse_overrides(overrides)
+    taken = {**_OWN_OPTIONS, **({} if out is None else {"checkpoint.save_dir": "--out"})}
+    for key in taken.keys() & given.keys():
+        raise InputError(f"{key} is set by {taken[key]} already. Leave one of them out.")
     if device not in ("auto", *DEVICE_NAMES):
         raise InputError(f"There is no device {device}. Choose from {', '.join(DEVICE_NAMES)}.")
     device = given.get("device") or device
@@ -80,8 +84,8 @@ def write_command(
     device = recipe_name(best_present() if device == "auto" else device)
     splits, remarks = find_splits(data), []
     settings: dict[str, object] = {"device": device, "task.data": data, "model.w2v_path": model}
-    usual = Path(given.get("hydra.run.dir", ""), "checkpoints")
-    save_dir = Path(given.get("checkpoint.save_dir") or out or usual)
+    usual = Path(str(given.get("hydra.run.dir", "")), "checkpoints")
+    save_dir = Path(str(given.get("checkpoint.save_dir", out or usual)))
     if out is not None:
         settings["checkpoint.save_dir"] = out
     if "task.labels" not in given and (labels := guess_labels(data)) != "ltr":
@@ -102,8 +106,10 @@ def write_command(
             f"To give the smaller sources more weight, add {each} task.mix_temperature=2"
         )
     if recipe is None:
-        hours = sum(_hours(data, name) for name in _train_splits(overrides))
-        sizes = _architecture(model, save_dir, given.get("checkpoint.checkpoint_suffix", ""))
+        names = given.get("dataset.train_subset") or "train"
+        names = ",".join(map(str, names)) if isinstance(names, list) else str(names)
+        hours = sum(_hours(data, name) for name in split_names("dataset.train_subset", names))
+        sizes = _architecture(model, save_dir, str(given.get("checkpoint.checkpoint_suffix", "")))
         recipe = _recipe(sizes, hours, given)
         length = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
         remarks.append(f"{length} of speech: the recipe {recipe}, on the {device.upper()}.")
@@ -111,37 +117,13 @@ def write_command(
             remarks.append("It would take a CPU weeks. For a short run, choose the recipe demo.")
     words = ["--user-dir", "w2v_plugin", "--config-name", recipe]
     words += [setting(key, value) for key, value in settings.items() if key not in given]
-    return Command([*words, *overrides], remarks)
-
-
-def _parse(overrides: Sequence[str], out: Path | None) -> dict[str, str]:
-    given = {}
-    taken = {**_OWN_OPTIONS, **({} if out is None else {"checkpoint.save_dir": "--out"})}
-    for override in overrides:
-        key, equals, value = override.lstrip("+").partition("=")
-        if not equals and not key.startswith("~") and key != "--multirun":
-            raise InputError(f"{override!r} is not KEY=VALUE, as in optimization.max_update=500.")
-        if key in taken:
-            raise InputError(f"{key} is set by {taken[key]} already. Leave one of them out.")
-        given[key] = value.strip("'\"")
-    return given
+    return TrainCommand([*words, *overrides], remarks)
 
 
 def _sources(union: str, splits: Sequence[str]) -> list[str]:
-    """The splits that `w2v prepare` writes beside their union when it merges sources."""
+    """Returns the splits that `w2v prepare` writes beside their union when it merges sources."""
     parts = [name for name in splits if name.startswith(f"{union}_")]
     return parts if len(parts) > 1 else []
-
-
-def _train_splits(overrides: Sequence[str]) -> list[str]:
-    """Typed as `a,b`, `'a,b'` or `[a,b]`. Of a sweep, they are the first job's."""
-    key, value = "dataset.train_subset", "train"
-    for override in overrides:
-        if override.lstrip("+").startswith(f"{key}="):
-            value = override.partition("=")[2]
-    if "--multirun" in overrides and (first := re.match(r"""\[.*?\]|'.*?'|".*?"|[^,]+""", value)):
-        value = first[0]
-    return split_names(key, ",".join(word.strip("[]'\" ") for word in value.split(",")))
 
 
 def _hours(data: Path, split: str) -> float:
@@ -151,10 +133,10 @@ def _hours(data: Path, split: str) -> float:
     return max(int(load_clips(data, split, SAMPLE_RATE).samples.sum()), 1) / SAMPLE_RATE / 3600
 
 
-def _recipe(sizes: BaseArchitecture, hours: float, given: dict[str, str]) -> str:
+def _recipe(sizes: BaseArchitecture, hours: float, given: dict[str, Any]) -> str:
     size = "large" if sizes.dim > _BASE_WIDTH else "base"
-    has_adapters = sizes.family == "mms" or given.get("model.new_adapters", "").lower() == "true"
-    if has_adapters and given.get("model.adapters_only", "").lower() != "false":
+    has_adapters = sizes.family == "mms" or given.get("model.new_adapters")
+    if has_adapters and given.get("model.adapters_only") is not False:
         return "mms"  # its rate would wreck a whole encoder
     if sizes.family in ("wav2vec2", "mms"):
         return f"{size}_{min(_HOURS, key=lambda name: abs(math.log(_HOURS[name] / hours)))}"
@@ -162,16 +144,9 @@ def _recipe(sizes: BaseArchitecture, hours: float, given: dict[str, str]) -> str
 
 
 def _architecture(model: str, save_dir: Path, suffix: str) -> BaseArchitecture:
-    """A run that resumes may no longer have its first model."""
-    from w2v_plugin.checkpoints.load import load_checkpoint
-    from w2v_plugin.checkpoints.native import HEADER, parse_header
-    from w2v_plugin.train.save_dir import SaveDir, read_whole
+    """Reads the sizes of the model, or of the run in `save_dir`, which may no longer have it."""
+    from w2v_plugin.checkpoints.load import read_architecture
+    from w2v_plugin.run.save_dir import SaveDir, read_whole
 
     last = SaveDir(str(save_dir), suffix).last
-    state = read_whole(last)
-    logging.disable(logging.WARNING)  # the run loads it with its own options, and says what holds
-    try:
-        found = parse_header(state[HEADER], last) if state else load_checkpoint(model, shared=True)
-        return found.architecture
-    finally:
-        logging.disable(logging.NOTSET)
+    return read_architecture(last if read_whole(last) else model)

@@ -4,9 +4,9 @@ A recipe states it as `distributed_world_size` x `update_freq` batches of `max_t
 other batches of it: smaller ones to keep every device busy, or larger ones where a GPU has room.
 `max_tokens` itself never changes, so the same clips have a batch of their own on any machine.
 
-`useful_devices` says how many ranks are worth starting, `set_devices` tells fairseq how many there
-are, and `divide` sizes the batches once the model and the corpus are loaded. Every rank computes
-the same sizes from the same inputs, none of which changes between two runs on one machine.
+`useful_devices` says how many ranks are worth starting, and `divide` sizes the batches once the
+model and the corpus are loaded. Every rank computes the same sizes from the same inputs, none of
+which changes between two runs on one machine.
 """
 
 from __future__ import annotations
@@ -20,12 +20,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from omegaconf import OmegaConf, open_dict
 
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.report import counted
-from w2v_plugin.corpus.split import AnySplit, load_clips
-from w2v_plugin.plugin.subsets import train_splits
+from w2v_plugin.corpus.split import load_clips
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import OneDevice
 
@@ -43,12 +41,12 @@ _MOST_SAMPLES = 16_000_000
 Fits = Callable[[PackedSplit, float], bool]  # whether its batches would fit, so many times as large
 
 
-class Recipe(NamedTuple):
+class GlobalBatch(NamedTuple):
     """The global batch as it was configured."""
 
     devices: int
     update_freq: list[int]  # for each epoch, and the last for all later ones
-    may_merge: bool = False
+    may_merge: bool = False  # unless the user has chosen the batches' size or number
     unused_gpus: Sequence[int] = ()  # for which no rank was started
     why_unused: str = ""
 
@@ -58,62 +56,45 @@ class Recipe(NamedTuple):
         return self.devices * math.gcd(*self.update_freq)
 
     def update_freq_for(self, steps: int) -> list[int]:
-        """The new `update_freq`, if each device takes so many steps for `batches`."""
+        """Returns the new `update_freq`, if each device takes so many steps for `batches`."""
         return [steps * self.devices * each // self.batches for each in self.update_freq]
 
-
-def recipe_of(cfg: Any) -> Recipe:
-    """Returns the configured global batch, also once `cfg` describes the run's own."""
-    if "global_batch" in cfg:
-        recorded: Any = OmegaConf.to_container(cfg.global_batch)
-        return Recipe(**recorded)
-    devices = cfg.distributed_training.distributed_world_size
-    return Recipe(devices, list(cfg.optimization.update_freq))
+    def accumulates_on(self, devices: int) -> bool:
+        """Returns whether `divide` may give one of so many devices several batches an update."""
+        return max(self.update_freq_for(_even_share(self, devices)[0])) > 1
 
 
-def _record(cfg: Any, **changes: Any) -> None:
-    """Keeps the recipe in `cfg`, which is all that a spawned rank receives."""
-    with open_dict(cfg):
-        cfg.global_batch = recipe_of(cfg)._replace(**changes)._asdict()
+def useful_devices(
+    recipe: GlobalBatch,
+    gpus: int,
+    capped: bool,
+    max_tokens: int | None,
+    max_clips: int | None,
+    longest_clip: Callable[[], tuple[int, float]],
+) -> tuple[int, GlobalBatch]:
+    """Returns how many of a node's GPUs get a rank, and the recipe with a note of the others.
 
-
-def allow_merging(cfg: Any, set_by_user: Callable[[str], bool]) -> None:
-    """Lets `divide` make larger batches, unless the user has chosen their size or number."""
-    keys = "dataset.max_tokens", "dataset.batch_size", "optimization.update_freq"
-    _record(cfg, may_merge=not any(map(set_by_user, keys)))
-
-
-def useful_devices(cfg: Any, capped: bool, gpus: int) -> int:
-    """Returns how many of a node's GPUs get a rank. `capped` says that the user set the number."""
-    recipe, limits = recipe_of(cfg), cfg.dataset
+    `capped` says that the user set their number. `longest_clip` reads the samples and the seconds
+    of the longest training clip that shares batches with others.
+    """
     allowed = count = min(gpus, recipe.devices) if capped else gpus
     why = f"{WORLD_SIZE}={recipe.devices} is set"
     if allowed > 1 and recipe.batches % allowed:
-        longest = _longest_clip(cfg)
-        count = next(_busy_counts(recipe, allowed, limits.max_tokens, limits.batch_size, longest))
+        samples, seconds = longest_clip()
+        count = next(_busy_counts(recipe, allowed, max_tokens, max_clips, samples))
         if count < allowed:
-            why = _why_idle(limits.max_tokens, limits.batch_size, longest / cfg.task.sample_rate)
-    _record(cfg, unused_gpus=list(range(count, gpus)), why_unused=why)
-    return count
+            why = _why_idle(max_tokens, max_clips, seconds)
+    return count, recipe._replace(unused_gpus=list(range(count, gpus)), why_unused=why)
 
 
-def _longest_clip(cfg: Any) -> int:
-    """Returns the samples of the longest training clip that shares batches with others."""
-    task = cfg.task
-    limits = cfg.dataset.max_tokens, task.max_sample_size, task.max_keep_size
-    most = min(filter(None, limits), default=math.inf)
-    splits = (load_clips(Path(task.data), name, task.sample_rate) for name in train_splits(cfg))
-    return max(int(x.samples.max(where=x.samples <= most, initial=0)) for x in splits)
-
-
-def _even_share(recipe: Recipe, busy: int) -> tuple[int, float]:
+def _even_share(recipe: GlobalBatch, busy: int) -> tuple[int, float]:
     """Returns the fewest steps in which no batch outgrows the recipe's, and a batch's share."""
     steps = math.ceil(recipe.batches / busy)
     return steps, recipe.batches / (busy * steps)
 
 
 def _busy_counts(
-    recipe: Recipe, devices: int, max_tokens: int | None, max_clips: int | None, longest: int
+    recipe: GlobalBatch, devices: int, max_tokens: int | None, max_clips: int | None, longest: int
 ) -> Iterator[int]:
     """Yields the numbers of devices whose shares hold the longest clip, from the largest to 1."""
     for busy in range(devices, 0, -1):
@@ -133,29 +114,20 @@ def _why_idle(max_tokens: int | None, max_clips: int | None, seconds: float) -> 
     )
 
 
-def set_devices(cfg: Any, devices: int) -> None:
-    """Sets the world size, and an `update_freq` that is above 1 wherever `divide`'s may be."""
-    _record(cfg)
-    recipe = recipe_of(cfg)
-    cfg.optimization.update_freq = recipe.update_freq_for(_even_share(recipe, devices)[0])
-    cfg.distributed_training.distributed_world_size = devices
-
-
 def divide(
-    cfg: Any, split: AnySplit, batching: Batching, parallel: OneDevice, may_merge: bool
-) -> PackedSplit:
-    """Packs the training split in this run's batches, and sets `update_freq`. All ranks call it."""
-    recipe, backend, fits = recipe_of(cfg), parallel.settings.backend, None
+    recipe: GlobalBatch, split: AnySplit, batching: Batching, parallel: OneDevice, may_merge: bool
+) -> tuple[PackedSplit, list[int]]:
+    """Returns the training split in this run's batches, and `update_freq`. All ranks call it."""
+    backend, fits = parallel.settings.backend, None
     # A wrong estimate must show at once, in the rehearsal, and the ranks must be able to try again.
     recoverable = backend.reports_full_memory and not parallel.settings.sharded
     if may_merge and recipe.may_merge and recoverable:
         limit = _MEMORY_SHARE * min(parallel.gather(backend.memory()))
         fits = functools.partial(_fits, MemoryModel(parallel.network, parallel.settings), limit)
     data, update_freq = pack_for_devices(recipe, split, batching, fits)
-    cfg.optimization.update_freq = update_freq
     if parallel.settings.rank == 0:
         _show(recipe, data, update_freq, batching)
-    return data
+    return data, update_freq
 
 
 def _fits(model: MemoryModel, limit: float, data: PackedSplit, times: float) -> bool:
@@ -164,7 +136,7 @@ def _fits(model: MemoryModel, limit: float, data: PackedSplit, times: float) -> 
 
 
 def pack_for_devices(
-    recipe: Recipe, split: AnySplit, batching: Batching, fits: Fits | None
+    recipe: GlobalBatch, split: AnySplit, batching: Batching, fits: Fits | None
 ) -> tuple[PackedSplit, list[int]]:
     """Returns the split packed for as many devices as the batch allows, and its `update_freq`.
 
@@ -182,7 +154,7 @@ def pack_for_devices(
             return merged
         if share == 1:
             return sizer.packed(busy, steps, 1), recipe.update_freq_for(steps)
-        # Other step counts have other shapes. A run that `set_devices` gave one step keeps it.
+        # Other step counts have other shapes. A run that does not accumulate keeps one step.
         for count in range(steps, 2 * steps + 1) if steps > 1 else [1]:
             if data := sizer.closest(busy, count, most=1):
                 return data, recipe.update_freq_for(count)
@@ -203,13 +175,13 @@ def _merged(sizer: _Sizer, busy: int, fits: Fits) -> tuple[PackedSplit, list[int
 
 
 def _is_resizable(data: PackedSplit) -> bool:
-    """Whether lone clips, whose batches keep their size, hold too little audio to matter."""
+    """Returns whether lone clips, whose batches keep their size, hold too little audio to matter."""
     samples = data.split.samples * data.mixer.counts(seed=0, epoch=1)
     return bool(samples[data.is_lone].sum() <= _TOLERANCE * samples.sum())
 
 
 def _longest_packed(data: PackedSplit) -> int:
-    """The samples of the longest clip that a resized batch must hold."""
+    """Returns the samples of the longest clip that a resized batch must hold."""
     return int(data.split.samples[data.packed & ~data.is_lone].max())
 
 
@@ -219,7 +191,7 @@ class _Sizer:
     The product of the settings does not tell: small batches pad more, and rows come in tiles.
     """
 
-    def __init__(self, recipe: Recipe, split: AnySplit, batching: Batching) -> None:
+    def __init__(self, recipe: GlobalBatch, split: AnySplit, batching: Batching) -> None:
         self.recipe, self.split, self.batching = recipe, split, batching
 
     @functools.cached_property
@@ -282,7 +254,7 @@ def audio_an_update(data: PackedSplit, batches: int) -> tuple[float, int]:
     return float(full.mean() * batches), updates
 
 
-def _show(recipe: Recipe, data: PackedSplit, update_freq: list[int], configured: Batching) -> None:
+def _show(recipe: GlobalBatch, data: PackedSplit, update_freq: list[int], configured: Batching) -> None:
     batching, busy = data.batching, data.batching.busy_devices
     resized = (batching.share_tokens, batching.max_clips) != (
         configured.max_tokens,

@@ -1,0 +1,167 @@
+"""What a step minimises: the registered task's `train_step`, over its model and its criterion.
+
+`train` and `run` know the three only through the protocols here, so a user's subclasses take their
+place, and neither package imports fairseq.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from w2v_plugin.batching.bad_clips import BadClips
+from w2v_plugin.batching.batch import Batch
+from w2v_plugin.batching.batches import Batching
+from w2v_plugin.corpus.report import Check
+from w2v_plugin.corpus.split import Split
+from w2v_plugin.corpus.vocabulary import Vocabulary
+from w2v_plugin.ctc.packed import PackedTargets
+from w2v_plugin.encoders.network import CtcNetwork
+from w2v_plugin.errors import InputError
+from w2v_plugin.train.validation import Scorer
+
+Sample = dict[str, Any]  # a batch as a criterion gets it: see `Task.make_sample`
+LogOutput = dict[str, Any]  # fairseq's logging output
+StepOutput = tuple[Tensor, Any, LogOutput]  # the summed loss, the sample size, and what to log
+
+CRITERION_PREFIX = "criterion."  # of its weights' names in an optimizer's state
+# The two entries of a logging output that are not single numbers.
+CLIP_LOSSES, SCORES = "clip_losses", "frame_scores"
+
+
+class Model(Protocol):
+    """A module around the network."""
+
+    w2v_encoder: CtcNetwork
+    frozen: bool
+
+    def freeze_encoder(self, frozen: bool) -> None: ...
+    def set_num_updates(self, num_updates: int) -> None: ...
+
+
+class Criterion(Protocol):
+    """A module that is called with the model and a sample."""
+
+    scorer: Scorer
+
+    def clip_losses(self, logits: Tensor, targets: PackedTargets) -> Tensor: ...
+    def find_seen_sentences(self, train: Sequence[Split], valid: Sequence[Split]) -> None: ...
+
+
+class Task(Protocol):
+    """The data of a run, and the hooks that the loop calls."""
+
+    data_dir: Path
+    label_dir: Path
+    labels: str
+    vocabulary: Vocabulary
+    bad_clips: BadClips
+    skipped_checks: set[Check]
+
+    def dataset(self, split: str) -> Split: ...
+    def refuse_mistakes(self, train: Sequence[Split], valid: Sequence[Split]) -> None: ...
+    def batching(self, max_tokens: int | None, max_clips: int | None, **rest: Any) -> Batching: ...
+    def make_sample(self, batch: Batch) -> Sample: ...
+    def train_step(
+        self, sample: Sample, model: Any, criterion: Any, optimizer: Any, update_num: int
+    ) -> StepOutput: ...
+    def valid_step(self, sample: Sample, model: Any, criterion: Any) -> StepOutput: ...
+    def begin_epoch(self, epoch: int, model: Any) -> None: ...
+    def begin_valid_epoch(self, epoch: int, model: Any) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+
+
+class Objective:
+    """The three registered objects. `modules` are the model and the criterion."""
+
+    def __init__(self, task: Task, model: Model, criterion: Criterion) -> None:
+        assert isinstance(model, nn.Module) and isinstance(criterion, nn.Module)
+        self.task: Task = task
+        self.model: Model = model
+        self.criterion: Criterion = criterion
+        self.modules: tuple[nn.Module, nn.Module] = model, criterion
+        self.network: CtcNetwork = self.model.w2v_encoder
+
+    def named_weights(self) -> dict[str, nn.Parameter]:
+        """Returns every parameter once, under its name in a checkpoint."""
+        model, criterion = self.modules
+        weights = dict(model.named_parameters())
+        known = set(weights.values())
+        added = ((name, x) for name, x in criterion.named_parameters() if x not in known)
+        return weights | {CRITERION_PREFIX + name: weight for name, weight in added}
+
+    def added_weights(self) -> list[nn.Parameter]:
+        """Returns the parameters that subclasses have added beside the network."""
+        known = set(self.network.parameters())
+        return [weight for weight in self.named_weights().values() if weight not in known]
+
+    def buffers(self) -> list[Tensor]:
+        return list(dict.fromkeys(x for module in self.modules for x in module.buffers()))
+
+    def set_training(self, training: bool) -> None:
+        for module in self.modules:
+            if module.training != training:
+                module.train(training)
+
+
+def with_sizes(sample: Sample) -> Sample:
+    """Adds the numbers of labels and of clips that have a loss, as tensors."""
+    targets: PackedTargets = sample["target"]
+    ntokens, nsentences = targets.counts.float().sum(), (targets.lengths > 0).float().sum()
+    return {"ntokens": ntokens, "nsentences": nsentences, **sample}
+
+
+class DeviceLog(NamedTuple):
+    """A logging output whose numbers are still on the device, as one tensor."""
+
+    names: list[str]
+    values: Tensor
+
+    @classmethod
+    def of(cls, output: StepOutput, sample: Sample, device: torch.device, by: Any) -> DeviceLog:
+        """Takes a step's output. Its loss and sample size come first, whatever was logged."""
+        loss, size, logged = output
+        sizes = {name: sample[name] for name in ("ntokens", "nsentences")}
+        numbers = dict.fromkeys(["loss", "sample_size"]) | sizes | logged
+        numbers.update(loss=loss, sample_size=size)
+        for name in (CLIP_LOSSES, SCORES):
+            numbers.pop(name, None)
+        values = [_scalar(name, value, device, by) for name, value in numbers.items()]
+        return cls(list(numbers), torch.stack(values))
+
+
+def _scalar(name: str, value: Any, device: torch.device, by: Any) -> Tensor:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.detach().reshape(()).float().to(device, non_blocking=True)
+    try:
+        if not isinstance(value, Tensor | str):
+            return torch.full((), float(value), device=device)
+    except TypeError:
+        pass
+    raise InputError(
+        f"{place_of(by)} gives {name} a value that is not a single number. Sum it, or leave it "
+        "out of the logging output."
+    )
+
+
+def read_logs(
+    logs: Sequence[DeviceLog], to_host: Callable[[Sequence[Tensor]], Iterable[Tensor]]
+) -> list[LogOutput]:
+    """Waits for the device, and returns the logging outputs with Python's numbers."""
+    values = to_host([log.values for log in logs])
+    pairs = zip(logs, values, strict=True)
+    return [dict(zip(log.names, numbers.tolist(), strict=True)) for log, numbers in pairs]
+
+
+def place_of(code: Any) -> str:
+    """Returns the name of a class or function with its file and line, for a message."""
+    code = inspect.unwrap(getattr(code, "__func__", code))
+    try:
+        return f"{code.__qualname__} ({inspect.getfile(code)}:{inspect.getsourcelines(code)[1]})"
+    except (OSError, TypeError):  # it was typed at a prompt
+        return code.__qualname__

@@ -21,10 +21,10 @@ from prompts import MAX_SECONDS, choose_splits, fetch_prompts
 from tqdm import tqdm
 
 from w2v_plugin.cli.main import main as w2v
-from w2v_plugin.cli.train_command import setting
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 from w2v_plugin.prepare.output import file_names
+from w2v_plugin.run.command import setting
 
 MODEL = "facebook/wav2vec2-base-960h"
 EXAMPLES = 5

@@ -21,7 +21,7 @@ from tests.support import BIN, execute, tiny_architecture
 from w2v_plugin import InputError, finetune
 from w2v_plugin.checkpoints.native import HEADER, make_header, write_state
 from w2v_plugin.cli.main import main
-from w2v_plugin.cli.train_command import setting
+from w2v_plugin.run.command import setting
 from w2v_plugin.text.vocabulary import Vocabulary
 
 SMALL = {"dataset.max_tokens": 64000, "distributed_training.distributed_world_size": 1}

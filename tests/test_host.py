@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from w2v_plugin import host
 from w2v_plugin.backends import Backend
 from w2v_plugin.host import Host, Share, share_of
-from w2v_plugin.plugin import setup
+from w2v_plugin.plugin import settings
 
 
 def process(cores, name="a", memory=64, quota=None):
@@ -46,11 +46,11 @@ def test_a_rank_fits_its_threads_to_its_cores(
     monkeypatch, cores, typed, own_limit, loaders, threads
 ):
     cfg, limits = OmegaConf.create({"dataset": {"num_workers": 6}, "fixed_num_workers": typed}), []
-    monkeypatch.setattr(setup, "this_host", lambda: process(range(cores)))
+    monkeypatch.setattr(settings, "this_host", lambda: process(range(cores)))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", limits.append)
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     if not own_limit:
         monkeypatch.delenv("OMP_NUM_THREADS")
-    setup._take_share_of_host(cfg, Backend(torch.device("meta")))
+    settings._take_share_of_host(cfg, Backend(torch.device("meta")))
     assert (cfg.dataset.num_workers, limits) == (loaders, threads)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from w2v_plugin.cli.train_command import PROGRAM, setting
+from w2v_plugin.run.command import PROGRAM, setting
 
 BASELINE = "baseline"
 # The baseline keeps these checkpoints, with their scores, to be averaged.

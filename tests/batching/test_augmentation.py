@@ -18,11 +18,11 @@ from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.augmentation import augmentation_of
+from w2v_plugin.plugin.settings import augmentation_of
+from w2v_plugin.run.plan import describe_augmentation
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.train.features import Features
-from w2v_plugin.train.plan import describe_augmentation
-from w2v_plugin.train.settings import Settings
+from w2v_plugin.train.settings import StepSettings
 
 SPEEDS = (0.9, 1.0, 1.1)
 TONE = (0.1 * np.sin(2 * np.pi * 1000 * np.arange(16000) / 16000)).astype("f4")
@@ -112,7 +112,7 @@ def test_epochs_differ_and_threads_change_nothing(corpus):
 
 def test_the_cache_serves_each_speed_its_own_features(corpus, device):
     network = CtcNetwork(tiny_architecture(), 10).to(device)
-    features = Features(network, Settings(backend=backend_of(device)), None)
+    features = Features(network, StepSettings(backend=backend_of(device)), None)
     varied, plain = packed(corpus, Augmentation(SPEEDS)), packed(corpus, Augmentation())
     frames = sum(int(varied.frames_at(varied.packed, speed).sum()) for speed in SPEEDS)
     features.cache.limit = features.cache.bytes_for(frames)
@@ -126,7 +126,7 @@ def test_the_cache_serves_each_speed_its_own_features(corpus, device):
 @pytest.mark.parametrize("options", [{"gain_db": 6}, {"noise": Noise([HISS], 1, 0.5, (5, 20))}])
 def test_gain_and_noise_keep_the_cache_for_validation(corpus, options):
     network = CtcNetwork(tiny_architecture(), 10)
-    features = Features(network, Settings(backend=backend_of(torch.device("cpu"))), None)
+    features = Features(network, StepSettings(backend=backend_of(torch.device("cpu"))), None)
     varied, plain = packed(corpus, Augmentation(**options)), packed(corpus, Augmentation())
     assert "not cached" in features.choose([varied, plain])[0]
     assert varied.cache is None and plain.cache is not None

@@ -17,7 +17,7 @@ from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.train.features import Features
-from w2v_plugin.train.settings import Settings
+from w2v_plugin.train.settings import StepSettings
 
 
 def packed(corpus, network, name="train"):
@@ -43,7 +43,7 @@ def read_epoch(features, data, seed, atol=1e-4):
 @pytest.mark.parametrize("kind", ["base", "large"])
 def test_clips_are_found_again_in_any_place_and_splits_are_kept_apart(corpus, kind):
     network = CtcNetwork(tiny_architecture(kind), 10)
-    features = Features(network, Settings(backend=backend_of(torch.device("cpu"))), None)
+    features = Features(network, StepSettings(backend=backend_of(torch.device("cpu"))), None)
     for name, clips in (("train", 24), ("valid", 7)):
         features.choose([data := packed(corpus, network, name)])
         assert [read_epoch(features, data, seed) for seed in (0, 1)] == [clips, 0]
@@ -52,7 +52,7 @@ def test_clips_are_found_again_in_any_place_and_splits_are_kept_apart(corpus, ki
 def test_a_mix_keeps_each_clip_once_and_shares_it_with_validation(device, tmp_path):
     folder = write_sources(tmp_path)
     network = CtcNetwork(tiny_architecture(), 10).to(device)
-    features = Features(network, Settings(backend=backend_of(device)), None)
+    features = Features(network, StepSettings(backend=backend_of(device)), None)
     mix, part = mixed(folder, weights=[1, 4]), packed(folder, network, "train_b")
     features.cache.limit = features.cache.bytes_for(int(mix.frames.sum()))
     assert all("features are cached" in line for line in features.choose([mix, part]))
@@ -66,7 +66,7 @@ def test_a_mix_keeps_each_clip_once_and_shares_it_with_validation(device, tmp_pa
 
 def test_a_cpu_keeps_what_fits(corpus):
     network = CtcNetwork(tiny_architecture(), 10)
-    features = Features(network, Settings(backend=backend_of(torch.device("cpu"))), 2e-5)
+    features = Features(network, StepSettings(backend=backend_of(torch.device("cpu"))), 2e-5)
     features.choose([data := packed(corpus, network)])
     assert read_epoch(features, data, 0) > read_epoch(features, data, 1) > 0
     assert 0 < features.cache.size <= 20_000
@@ -81,7 +81,7 @@ def accelerator(device):
 
 def cached_on(device, corpus, gigabytes):
     network = CtcNetwork(tiny_architecture(), 10).to(device)
-    features = Features(network, Settings(backend=backend_of(device)), gigabytes)
+    features = Features(network, StepSettings(backend=backend_of(device)), gigabytes)
     splits = [packed(corpus, network, name) for name in ("train", "valid")]
     lines = features.choose(splits)
     for data in splits:
@@ -119,7 +119,7 @@ def on_gpu(monkeypatch, corpus):
 
     def choose(room=10**9, gigabytes=None, **settings):
         network, gpu = CtcNetwork(tiny_architecture(), 10), Cuda(torch.device("cpu"))
-        features = Features(network, Settings(backend=gpu, **settings), gigabytes)
+        features = Features(network, StepSettings(backend=gpu, **settings), gigabytes)
         features.choose([data := packed(corpus, network)])
         if data.cache is not None:
             peak = features._device_room(gpu.usable_memory(), 0, 2) - room

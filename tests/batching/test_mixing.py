@@ -22,7 +22,7 @@ from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.selection import Mix, Mixer
 from w2v_plugin.corpus.split import JoinedSplits
 from w2v_plugin.errors import InputError
-from w2v_plugin.train.plan import describe_mix
+from w2v_plugin.run.plan import describe_mix
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 

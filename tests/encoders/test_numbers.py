@@ -20,7 +20,7 @@ from w2v_plugin.encoders.families import converter_for
 from w2v_plugin.encoders.w2v_bert.filterbank import filterbanks
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
-from w2v_plugin.train.kernels import choose_attention
+from w2v_plugin.train.tuning import choose_attention
 
 SHAPE = Shape(rows=3, frames=120, slots=4, labels=16)
 TOLERANCE = 5e-4  # the random weights, and so the rounding, vary with transformers' version

@@ -29,7 +29,7 @@ RUN = (
 def clocked(plain, compiled, setup=quick_gpu):
     """A batch takes so many seconds, and a trial's own batches count for nothing."""
     from w2v_plugin.backends.cpu import Cpu
-    from w2v_plugin.train import compiling
+    from w2v_plugin.train import tuning
     from w2v_plugin.train.step import Step
 
     setup()
@@ -43,8 +43,8 @@ def clocked(plain, compiled, setup=quick_gpu):
         print("read the clock", flush=True)
         return now[0]
 
-    Step.rehearse, compiling.time = timed, SimpleNamespace(perf_counter=read)
-    compiling._TRIAL_BATCHES, Cpu.compile_gain = 0, 0.3
+    Step.rehearse, tuning.time = timed, SimpleNamespace(perf_counter=read)
+    tuning._TRIAL_BATCHES, Cpu.compile_gain = 0, 0.3
 
 
 def choice(run):

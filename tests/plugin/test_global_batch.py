@@ -22,8 +22,8 @@ from tests.support import BIN, ROOT, execute, write_corpus
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.plugin import global_batch
-from w2v_plugin.plugin.global_batch import Recipe, pack_for_devices, useful_devices
+from w2v_plugin.run import global_batch
+from w2v_plugin.run.global_batch import GlobalBatch, pack_for_devices, useful_devices
 
 RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml"))
 GPU = Hardware(multiple=128, common_shapes=1, block=128, fills_batches=True)
@@ -76,7 +76,7 @@ def run_of(recipe, split, devices, max_tokens, max_clips=None, fits=None):
     ],
 )
 def test_every_recipe_uses_the_gpus_and_keeps_its_audio(monkeypatch, devices, corpus):
-    split, outcome = corpus(), functools.cache(lambda *x: run_of(Recipe(x[0], [x[1]]), *x[2:]))
+    split, outcome = corpus(), functools.cache(lambda *x: run_of(GlobalBatch(x[0], [x[1]]), *x[2:]))
     monkeypatch.setattr(global_batch, "_longest_clip", lambda cfg: split.samples.max())
     for name in RECIPES:
         cfg = configuration(name)
@@ -102,13 +102,13 @@ def test_every_recipe_uses_the_gpus_and_keeps_its_audio(monkeypatch, devices, co
     st.sampled_from([None, 4]),
 )
 def test_no_clip_is_lost_and_the_audio_is_kept(world, update_freq, devices, longest, max_clips):
-    recipe, split = Recipe(world, [2 * update_freq, update_freq]), sentences(700, longest)
+    recipe, split = GlobalBatch(world, [2 * update_freq, update_freq]), sentences(700, longest)
     _, (first, later), ratio = run_of(recipe, split, devices, 400_000, max_clips)
     assert first == 2 * later and ratio == pytest.approx(1, abs=0.11)
 
 
 def test_a_device_without_a_share_takes_empty_batches():
-    data, update_freq, _ = run_of(Recipe(1, [2]), read_speech(200), 8, 320_000)
+    data, update_freq, _ = run_of(GlobalBatch(1, [2]), read_speech(200), 8, 320_000)
     table = data.steps(0, True).table
     assert update_freq == [1] and table.shape[1] == 8
     assert (table[:-1, :2] >= 0).all() and (table[:, 2:] < 0).all()
@@ -119,7 +119,9 @@ def test_batches_are_merged_as_far_as_they_fit(frames, steps):
     def fits(data, times):
         return times * max(shape.rows * shape.frames for shape in data.shapes) <= frames
 
-    data, update_freq, ratio = run_of(Recipe(2, [4]), read_speech(1500), 1, 3_200_000, fits=fits)
+    data, update_freq, ratio = run_of(
+        GlobalBatch(2, [4]), read_speech(1500), 1, 3_200_000, fits=fits
+    )
     assert update_freq == [steps] and fits(data, 1) and ratio == pytest.approx(1, abs=0.1)
 
 
@@ -128,7 +130,7 @@ def test_a_long_clip_changes_no_resized_batch(devices, fits):
     short = sentences(300).samples / 16000
     batching = Batching(MODEL, False, TOKENS, None, 1, devices=devices, hardware=GPU)
     (data, update_freq), (plain, usual) = (
-        pack_for_devices(Recipe(2, [2]), Lengths(x), batching, fits)
+        pack_for_devices(GlobalBatch(2, [2]), Lengths(x), batching, fits)
         for x in (np.append(45, short), short)
     )
     assert update_freq == usual and data.batching.share_tokens != TOKENS
@@ -139,7 +141,9 @@ def test_a_long_clip_changes_no_resized_batch(devices, fits):
 def test_an_update_of_long_clips_keeps_the_recipes_number_of_batches(devices, busy):
     batching = Batching(MODEL, False, TOKENS, None, 1, devices=devices, hardware=GPU)
     split = Lengths(np.array([24.0] * 31 + [3.0] * 5))
-    data, update_freq = pack_for_devices(Recipe(2, [2]), split, batching, lambda data, times: True)
+    data, update_freq = pack_for_devices(
+        GlobalBatch(2, [2]), split, batching, lambda data, times: True
+    )
     assert data.packed.all() and (data.batching.busy_devices, update_freq) == (busy, [4 // busy])
 
 

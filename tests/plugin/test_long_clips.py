@@ -167,10 +167,10 @@ def test_a_mix_of_long_clips_at_several_speeds_resumes_exactly(pretrained, tmp_p
 
 
 def host_of(gigabytes):
-    from w2v_plugin.plugin import setup
+    from w2v_plugin.plugin import settings
 
-    host = setup.this_host()._replace(memory=gigabytes * 10**9)
-    setup.this_host = lambda: host
+    host = settings.this_host()._replace(memory=gigabytes * 10**9)
+    settings.this_host = lambda: host
 
 
 @slow

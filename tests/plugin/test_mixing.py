@@ -17,8 +17,8 @@ from tests.plugin.test_resume import KEEP_EACH, run_in, stopped_copy
 from tests.support import train
 from w2v_plugin.corpus.selection import Mix
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.overrides import quote_commas
-from w2v_plugin.plugin.subsets import mix_of
+from w2v_plugin.plugin.settings import mix_of
+from w2v_plugin.run.command import quote_commas
 
 slow = pytest.mark.slow
 BOTH = "dataset.train_subset=train_a,train_b"

@@ -14,8 +14,8 @@ from matplotlib.image import imread
 
 from tests.plugin.helpers import column
 from tests.support import environment, train, train_command
-from w2v_plugin.train.curves import draw
-from w2v_plugin.train.history import History
+from w2v_plugin.checkpoints.run_state import History
+from w2v_plugin.run.progress import draw
 
 
 def in_terminal(command, cwd):

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import soundfile
+from w2v_plugin.checkpoints.judge import judge_of
 
 from tests.support import write_corpus, write_split
-from w2v_plugin.checkpoints.judge import Judge, judge_of
+from w2v_plugin.checkpoints.run_state import BestMetric
 from w2v_plugin.corpus.split import Likeness, choose_sample, compare_identities, join, load_held_out
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.run_data import RunData
+from w2v_plugin.run.same_data import SameData
 
 UPDATES = 5
 
@@ -33,8 +34,8 @@ def start(data, train="train", valid="valid", finished=False):
     trained, scored = (
         [load_held_out(data, name, "ltr", None) for name in x.split(",")] for x in (train, valid)
     )
-    run, first, whole = RunData(cfg, trained, scored, ()), scored[0], join(trained)
-    judge = Judge("wer", False, first.name, first.fingerprint, "", first.content, 30_000)
+    run, first, whole = SameData(cfg, trained, scored, ()), scored[0], join(trained)
+    judge = BestMetric("wer", False, first.name, first.fingerprint, "", first.content, 30_000)
     extra = run.extra_state({"clips": len(whole), "seconds": whole.samples.sum() / 16000}, UPDATES)
     epoch = {"corpus": whole.fingerprint, "epoch": 1, "finished": False}
     state = {

@@ -21,7 +21,7 @@ from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.encoders.wavlm.config import WavLmArchitecture
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.train.memory import MemoryModel
-from w2v_plugin.train.settings import Settings
+from w2v_plugin.train.settings import StepSettings
 
 LARGE = PUBLISHED["large (LV-60, XLSR-53, XLS-R or MMS 300M, HuBERT)"]
 FAMILIES = {
@@ -37,7 +37,7 @@ def model_of(device, architecture, symbols=32, regularisation=None):
     with torch.device("meta"):
         network = CtcNetwork(architecture, symbols, regularisation)
     return MemoryModel(
-        network, Settings(backend=backend_of(device), dtype=torch.bfloat16, accumulates=True)
+        network, StepSettings(backend=backend_of(device), dtype=torch.bfloat16, accumulates=True)
     )
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from w2v_plugin.train.retention import Retention
-from w2v_plugin.train.save_dir import Saved, SaveDir
+from w2v_plugin.run.save_dir import Saved, SaveDir
+from w2v_plugin.run.saving import Retention
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.checkpoints.load import read_own_file
-from w2v_plugin.checkpoints.pickles import fields, first_text
-from w2v_plugin.checkpoints.record import error_rates
+from w2v_plugin.checkpoints.native import HEADER
+from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
+from w2v_plugin.checkpoints.run_state import error_rates
 from w2v_plugin.text.files import LineFile
 
 # In a validation's record: the sentences that were seen, the others, and the rates of those.

@@ -14,7 +14,7 @@ import os
 from typing import Any
 
 from w2v_plugin.checkpoints.pickles import fields, first_text
-from w2v_plugin.corpus.spacing import choose_post_process
+from w2v_plugin.text.vocabulary import choose_post_process
 
 FORMAT = 3
 HEADER = "w2v_plugin"

@@ -22,7 +22,7 @@ def add_average_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_average(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.average import average
-    from w2v_plugin.train.kept import choose, distinct, list_checkpoints
+    from w2v_plugin.run.save_dir import choose, distinct, list_checkpoints
 
     count = args.last if args.best is None else args.best
     if count is None and any(source.is_dir() for source in args.sources):

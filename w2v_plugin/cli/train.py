@@ -6,11 +6,10 @@ import argparse
 import os
 from pathlib import Path
 
-from w2v_plugin.run.command import parse_overrides, setting
-from w2v_plugin.run.recipe import write_command
-from w2v_plugin.device_names import DEVICE_NAMES
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES
+from w2v_plugin.run.command import parse_overrides, setting
+from w2v_plugin.run.recipe import write_command
 
 _KEYS = {  # the flags that stand for one setting each
     "user_dir": "common.user_dir",

@@ -26,7 +26,7 @@ from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architect
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.text.labels import read_dictionary
-from w2v_plugin.train.kernels import choose_attention
+from w2v_plugin.train.tuning import choose_attention
 
 _LETTERS = "abc|"
 _TRAIN = "from fairseq_cli.hydra_train import cli_main; cli_main()"

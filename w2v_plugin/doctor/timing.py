@@ -65,11 +65,11 @@ def prepare(sizes: Architecture, device: str, folder: str) -> dict[str, object]:
 
 def train(sizes: Architecture, seconds: float) -> None:
     """Runs `fairseq-hydra-train` until `seconds` of it are timed, prints the `Timing` and exits."""
-    from w2v_plugin.plugin.stock import Update, train_watched
+    from w2v_plugin.plugin.stock import WatchedUpdate, train_watched
 
     clock: Stopwatch | None = None
 
-    def watch(update: Update) -> None:
+    def watch(update: WatchedUpdate) -> None:
         nonlocal clock
         clock = clock or Stopwatch(update.backend, sizes, seconds, update.finish)
         if timing := clock.count(update.clips, update.shape):

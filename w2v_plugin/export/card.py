@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from w2v_plugin import __version__
-from w2v_plugin.checkpoints.hub import hub_folder, is_hub_name, local_folder
-from w2v_plugin.checkpoints.load import read_own_file
-from w2v_plugin.checkpoints.pickles import fields
-from w2v_plugin.checkpoints.record import corpora_of, error_rates, own_validations, updates_of
+from w2v_plugin.checkpoints.folders import hub_folder, local_folder
+from w2v_plugin.checkpoints.load import is_hub_name
+from w2v_plugin.checkpoints.native import HEADER
+from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.checkpoints.record import corpora_of, own_validations, updates_of
+from w2v_plugin.checkpoints.run_state import error_rates
 from w2v_plugin.checkpoints.seen import describe_seen
 from w2v_plugin.errors import InputError
 

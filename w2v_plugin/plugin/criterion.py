@@ -14,7 +14,7 @@ from torch import Tensor
 
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss
-from w2v_plugin.decode.overlap import find_overlaps
+from w2v_plugin.decode.scoring import find_overlaps
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import (
     CRITERION,

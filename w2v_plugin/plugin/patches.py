@@ -20,7 +20,7 @@ from hydra.errors import CompactHydraException
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.locales import use_utf8
+from w2v_plugin.host import use_utf8
 from w2v_plugin.plugin.launch import launch, recipes
 from w2v_plugin.plugin.overrides import REPLACEABLE, apply_overrides, unknown_option
 from w2v_plugin.plugin.subclasses import PACKAGE, REGISTRIES, import_user_dir, is_ours, names_us

@@ -2,44 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
-from typing import NamedTuple, TypeVar
-from omegaconf import OmegaConf
-from w2v_plugin.checkpoints.run_state import BestMetric
-from w2v_plugin.plugin.subclasses import REGISTRIES, checked_class, users_classes, why_uncaptured
-from w2v_plugin.run.global_batch import GlobalBatch
-from w2v_plugin.run.options import DataOptions, RunOptions, Schedule
-from w2v_plugin.train.settings import LossScaling, StepSettings
 import logging
+import math
 import os
-from typing import Any
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
 import torch
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.optim import OPTIMIZER_REGISTRY
+from omegaconf import OmegaConf
+
 from w2v_plugin.backends import Backend, open_backend
+from w2v_plugin.batching.augmentation import Augmentation, read_noise
+from w2v_plugin.checkpoints.run_state import BestMetric
+from w2v_plugin.corpus.report import counted
+from w2v_plugin.corpus.selection import Mix
+from w2v_plugin.corpus.split import split_names
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import Share, share_of, this_host
 from w2v_plugin.plugin.options import (
     REFUSED,
     TASK,
-    search_of,
     compile_of,
+    items_of,
     refuse_unsupported,
+    search_of,
 )
-import math
-from typing import Any
-from w2v_plugin.batching.mixing import Mix
-from w2v_plugin.corpus.names import split_names
-from w2v_plugin.corpus.report import counted
-from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.options import items_of
-import math
-from pathlib import Path
-from typing import Any
-from w2v_plugin.batching.augmentation import Augmentation
-from w2v_plugin.batching.noise import read_noise
-from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.options import items_of
+from w2v_plugin.plugin.subclasses import REGISTRIES, checked_class, users_classes, why_uncaptured
+from w2v_plugin.run.global_batch import GlobalBatch
+from w2v_plugin.run.options import DataOptions, RunOptions, Schedule
+from w2v_plugin.train.settings import LossScaling, StepSettings
 
 logger = logging.getLogger(__name__)
 
@@ -154,7 +148,9 @@ def step_settings(cfg: Any, launch: Launch) -> StepSettings:
     It leaves in `cfg` the devices and threads that the run really has.
     """
     distributed, common, subclasses = cfg.distributed_training, cfg.common, _subclasses(cfg)
-    backend = open_backend("xla" if common.tpu else "cpu" if common.cpu else "auto", for_training=True)
+    backend = open_backend(
+        "xla" if common.tpu else "cpu" if common.cpu else "auto", for_training=True
+    )
     if backend.drives_all_devices:
         distributed.distributed_world_size = backend.device_count()
     common.tpu = cfg.task.tpu = distributed.tpu = False  # or fairseq's tools would look for one
@@ -217,7 +213,6 @@ def run_options(cfg: Any, launch: Launch, task: Any, criterion: Any) -> RunOptio
     )
 
 
-
 def train_splits(cfg: Any) -> list[str]:
     return split_names("dataset.train_subset", cfg.dataset.train_subset or "")
 
@@ -271,8 +266,6 @@ def _weights(given: Any, names: list[str]) -> list[float]:
                 "To leave a split out, take it out of dataset.train_subset."
             )
     return weights
-
-
 
 
 def augmentation_of(task: Any) -> Augmentation:

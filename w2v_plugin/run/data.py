@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.batches import PackedSplit
 from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.batching.scored import ScoredSplit
+from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.checkpoints.run_state import BestMetric, CorpusSize, StepChoices
-from w2v_plugin.corpus.joined import AnySplit, join, parts_of
-from w2v_plugin.corpus.selection import Reason, describe_excess, within
-from w2v_plugin.corpus.split import Split
+from w2v_plugin.corpus.selection import Reason, ScoredSplit, describe_excess, left_out_of_part
+from w2v_plugin.corpus.split import AnySplit, Split, join, parts_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.global_batch import divide
 from w2v_plugin.run.options import RunOptions
@@ -132,7 +130,7 @@ class RunData:
         )
         asked = [Reason.TOO_LONG, *[Reason.TOO_SHORT] * bool(data.batching.min_samples)]
         for part, own in parts_of(data.split):
-            left_out = within(data.left_out, own)
+            left_out = left_out_of_part(data.left_out, own)
             if error := describe_excess(part, left_out, options.max_left_out, asked):
                 raise InputError(error)
         return data

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from w2v_plugin.batching.augmentation import Augmentation
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.batching.mixing import Mix
 from w2v_plugin.checkpoints.run_state import BestMetric
+from w2v_plugin.corpus.selection import Mix
 from w2v_plugin.run.global_batch import GlobalBatch
 from w2v_plugin.train.metrics import Update
 from w2v_plugin.train.objective import LogOutput

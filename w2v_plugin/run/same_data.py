@@ -6,24 +6,20 @@ unfinished run also goes on after a few clips were mended, corrected, added or d
 
 from __future__ import annotations
 
-from pathlib import Path
-from w2v_plugin.checkpoints.run_state import BestMetric, CorpusSize, DataRecord, RunState
-from w2v_plugin.run.options import CheckpointOptions, Schedule
-from w2v_plugin.run.save_dir import SavedRun
-
 import math
 import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from w2v_plugin.corpus.identity import Likeness, compare
-from w2v_plugin.corpus.joined import join
-from w2v_plugin.corpus.mistakes import way_past
-from w2v_plugin.corpus.report import Check
-from w2v_plugin.corpus.split import Split
+from w2v_plugin.checkpoints.run_state import BestMetric, CorpusSize, DataRecord, RunState
+from w2v_plugin.corpus.report import Check, skip_checks_setting
+from w2v_plugin.corpus.split import Likeness, Split, compare_identities, join
 from w2v_plugin.errors import InputError
+from w2v_plugin.run.options import CheckpointOptions, Schedule
+from w2v_plugin.run.save_dir import SavedRun
 
 _NEW_RUN = "choose another checkpoint.save_dir (--out)"
 _ABOUT = 0.05  # by which sizes may differ, where a checkpoint records nothing better
@@ -45,7 +41,10 @@ class SameData:
             "valid": {split.name: {**split.identity, "content": split.content} for split in valid},
         }
         self._before: DataRecord = {"train": [], "valid": {}}
-        self._skips, self._way_past = Check.SAME_DATA in skipped, way_past([Check.SAME_DATA], skipped)
+        self._skips, self._way_past = (
+            Check.SAME_DATA in skipped,
+            skip_checks_setting([Check.SAME_DATA], skipped),
+        )
         self._resumed_at: int | None = None
         self._likeness = Likeness.SAME  # of the training data to the resumed checkpoint's
         self._corpora: list[CorpusSize] = []  # that the resumed weights were trained on
@@ -57,13 +56,17 @@ class SameData:
         state = saved.state
         if state.data:
             self._before = state.data
-            self._likeness = compare(self._before["train"], self._now["train"])
+            self._likeness = compare_identities(self._before["train"], self._now["train"])
         else:
             self._likeness = _compare_unrecorded(saved, self._train, self._folder)
         self._corpora = state.corpora
         self._resumed_at = 0 if resets.reset_optimizer else state.num_updates
         rescored = forget_other_scores(state, self._valid)
-        if state.best is not None and state.best_metric and metric.has_other_clips(state.best_metric):
+        if (
+            state.best is not None
+            and state.best_metric
+            and metric.has_other_clips(state.best_metric)
+        ):
             rescored.insert(0, metric.split)
         if not resets.reset_optimizer:
             limit = _reached_limit(state, limits, resets.reset_dataloader)
@@ -95,7 +98,7 @@ class SameData:
         recorded, now = self._before["valid"], self._now["valid"][name]
         if recorded:
             candidates = [recorded[name]] if name in recorded else recorded.values()
-            return max(compare([then], [now]) for then in candidates)
+            return max(compare_identities([then], [now]) for then in candidates)
         # Without a record only the first split is known, by a fingerprint that any change alters.
         first, *followed = saved.config["dataset"]["valid_subset"].split(",")
         if not _had_folder(saved, self._folder):

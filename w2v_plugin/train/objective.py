@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from w2v_plugin.batching.bad_clips import BadClips
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.batches import Batching
+from w2v_plugin.batching.epochs import BadClips
+from w2v_plugin.batching.packed_split import Batching
 from w2v_plugin.corpus.report import Check
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.corpus.vocabulary import Vocabulary
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
+from w2v_plugin.text.vocabulary import Vocabulary
 from w2v_plugin.train.validation import Scorer
 
 Sample = dict[str, Any]  # a batch as a criterion gets it: see `Task.make_sample`

@@ -8,36 +8,35 @@ later run of the same kind decides from them.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from w2v_plugin import __version__
 from w2v_plugin.backends import Backend, flex
-from w2v_plugin.backends.tuning import Choice, check, largest_error
+from w2v_plugin.backends.kernel_checks import Choice, check, largest_error, wanted_kernels
+from w2v_plugin.batching.packed_split import PackedSplit, Steps
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import MOST_SHAPES, Hardware
 from w2v_plugin.ctc.choice import check_ctc
 from w2v_plugin.ctc.packed import MOST_TRITON_LABELS
+from w2v_plugin.errors import InputError
+from w2v_plugin.host import cache_folder
 from w2v_plugin.nn.attention import SelfAttention
+from w2v_plugin.outputs import replacing
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import OneDevice
-import contextlib
-import hashlib
-import json
-import logging
-import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
-import torch
-from w2v_plugin import __version__
-from w2v_plugin.backends.tuning import wanted_kernels
-from w2v_plugin.batching.batches import PackedSplit, Steps
-from w2v_plugin.cache_folder import cache_folder
-from w2v_plugin.errors import InputError
-from w2v_plugin.outputs import replacing
 from w2v_plugin.train.rehearsal import Workload, fall_back, first_fault, made_up_batches
 from w2v_plugin.train.step import Step, allow_every_shape
 
@@ -162,9 +161,6 @@ def _attention_error(
         return [*itertools.chain.from_iterable(by_row), *gradients[3:]]
 
     return largest_error(rows(found, inferred), rows(expected, expected))
-
-
-
 
 
 class Length(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from w2v_plugin.encoders.architecture import BaseArchitecture
+
 from collections import Counter, UserDict
 import torch
 from torch import Tensor, nn
@@ -135,6 +137,12 @@ class StaticAudioFinetuningTask(FairseqTask):
         return None
 
     # The model
+
+    @property
+    def architecture(self) -> BaseArchitecture:
+        """The model's family and sizes, once it is built."""
+        assert self.model_spec is not None, "build the model first"
+        return self.model_spec.architecture
 
     def adopt(self, start: Checkpoint, source: str) -> None:
         """Prepares audio as the starting model expects it."""

@@ -14,7 +14,7 @@ _HOMES = {
     "Recognizer": "w2v_plugin.decode.recognizer",
     "Regularisation": "w2v_plugin.nn.regularisation",
     "finetune": "w2v_plugin.run.recipe",
-    "load_model": "w2v_plugin.checkpoints.model",
+    "load_model": "w2v_plugin.checkpoints.load",
 }
 __all__ = ["InputError", "Recognizer", "Regularisation", "finetune", "load_model"]
 

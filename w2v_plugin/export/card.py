@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from w2v_plugin import __version__
-from w2v_plugin.checkpoints.folders import hub_folder, local_folder
+from w2v_plugin.checkpoints.hub import hub_folder, local_folder
 from w2v_plugin.checkpoints.load import is_hub_name
 from w2v_plugin.checkpoints.native import HEADER
 from w2v_plugin.checkpoints.pickles import fields, read_pickle

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -10,21 +12,18 @@ import torch
 import torch.nn.functional as F
 from fairseq.models import BaseFairseqModel, register_model
 from omegaconf import OmegaConf
-from torch import Tensor
+from torch import Tensor, nn
 
 from w2v_plugin.checkpoints import build_network
+from w2v_plugin.checkpoints.load import Changes
+from w2v_plugin.checkpoints.native import PREFIX
 from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers, train_only
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.plugin.options import MODEL, TASK, ModelConfig, refuse_unsupported
-from w2v_plugin.run.resume import WantedModel, origin_of
-from w2v_plugin.checkpoints.changes import Changes
-from collections.abc import Sequence
-import functools
-from torch import nn
-from w2v_plugin.checkpoints.native import PREFIX
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
+from w2v_plugin.run.resume import WantedModel, origin_of
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +73,10 @@ class StaticWav2VecCtc(BaseFairseqModel):
                 logger.info(f"{path} is at revision {start.revision}")
             task.adopt(start, path)
             if not cfg.no_pretrained_weights:
-                network, task.added_weights = build_network(start, task.vocabulary, regularisation), start.extras
+                network, task.added_weights = (
+                    build_network(start, task.vocabulary, regularisation),
+                    start.extras,
+                )
         assert task.model_spec is not None
         if network is None:
             network = CtcNetwork(task.model_spec.architecture, len(task.vocabulary), regularisation)
@@ -119,7 +121,11 @@ class StaticWav2VecCtc(BaseFairseqModel):
         with self.w2v_encoder.w2v_model.tapping(layers) as taps:
             logits, padding = self._logits(source, padding_mask)
         results = {number: x.transpose(0, 1) for number, x in taps.items()}
-        return {"encoder_out": logits.transpose(0, 1), "padding_mask": padding, "layer_results": results}
+        return {
+            "encoder_out": logits.transpose(0, 1),
+            "padding_mask": padding,
+            "layer_results": results,
+        }
 
     def _logits(
         self, source: Tensor | PackedAudio, padding_mask: Tensor | None

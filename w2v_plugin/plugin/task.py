@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
-from w2v_plugin.encoders.architecture import BaseArchitecture
-
-from collections import Counter, UserDict
-import torch
-from torch import Tensor, nn
-from fairseq import metrics
-from fairseq.data.iterators import CountingIterator
-from w2v_plugin.backends import backend_of
-from w2v_plugin.batching.epochs import Epochs
-from w2v_plugin.checkpoints.run_state import Origin
-from w2v_plugin.checkpoints.native import PREFIX
-from w2v_plugin.run.data import EAGER_SHAPES
-from w2v_plugin.train.objective import SCORES, DeviceLog, LogOutput, Sample, StepOutput, place_of, read_logs, with_sizes
-
 import functools
 import logging
+from collections import Counter, UserDict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from fairseq import metrics
 from fairseq.data import Dictionary
+from fairseq.data.iterators import CountingIterator
 from fairseq.tasks import FairseqTask, register_task
 from omegaconf import OmegaConf
+from torch import Tensor, nn
 
+from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.batching.epochs import BadClips
+from w2v_plugin.batching.epochs import BadClips, Epochs
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
-from w2v_plugin.checkpoints import Checkpoint
-from w2v_plugin.checkpoints.checkpoint import normalizes, without
-from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
+from w2v_plugin.checkpoints import Checkpoint, normalizes
+from w2v_plugin.checkpoints.checkpoint import without
+from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, parse_header
+from w2v_plugin.checkpoints.run_state import Origin
 from w2v_plugin.corpus.duplicates import describe_shared_sound
 from w2v_plugin.corpus.folder_check import training_mistakes
 from w2v_plugin.corpus.report import Check, Mistake, Report, describe_mistakes, skip_checks_setting
 from w2v_plugin.corpus.split import Split, load_held_out, load_split, role_of
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported, skipped_checks
+from w2v_plugin.run.data import EAGER_SHAPES
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.train.objective import (
+    SCORES,
+    DeviceLog,
+    LogOutput,
+    Sample,
+    StepOutput,
+    place_of,
+    read_logs,
+    with_sizes,
+)
 from w2v_plugin.train.validation import for_scoring
 
 logger = logging.getLogger(__name__)
@@ -64,7 +69,9 @@ _SUMS = {
     "clips": "clips_scored",
     "unreadable": "clips_not_scored",
 }
-_KNOWN = {"loss", "nll_loss", "sample_size", "ntokens", "nsentences", *_SUMS}.union(*_RATES.values())
+_KNOWN = {"loss", "nll_loss", "sample_size", "ntokens", "nsentences", *_SUMS}.union(
+    *_RATES.values()
+)
 
 
 def overrides(kind: type, base: type, method: str) -> bool:
@@ -104,7 +111,9 @@ class StaticAudioFinetuningTask(FairseqTask):
         self.bad_clips = BadClips(cfg.max_bad_clips)
         self.skipped_checks = skipped_checks(cfg)
         if not 0 <= cfg.max_left_out <= 1:
-            raise InputError(f"task.max_left_out={cfg.max_left_out:g} must be a share, from 0 to 1.")
+            raise InputError(
+                f"task.max_left_out={cfg.max_left_out:g} must be a share, from 0 to 1."
+            )
         self.data_dir, self.label_dir = Path(cfg.data), Path(cfg.label_dir or cfg.data)
         self.training_splits: Sequence[str] = ()  # in which an unreadable header is an error
         self.network_weights: set[str] = set()  # the names that the model has without a subclass
@@ -196,7 +205,11 @@ class StaticAudioFinetuningTask(FairseqTask):
         model = self.model_spec
         assert model is not None
         arguments = model.architecture, self.vocabulary, bool(model.normalize), model.sample_rate
-        return {HEADER: make_header(*arguments, model.language, model.base, list(model.extras), model.subclass)}
+        return {
+            HEADER: make_header(
+                *arguments, model.language, model.base, list(model.extras), model.subclass
+            )
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.model_spec = parse_header(state_dict[HEADER], "the checkpoint")

@@ -17,7 +17,7 @@ from fairseq import optim, tasks, utils
 from fairseq.optim import lr_scheduler
 from omegaconf import OmegaConf
 
-from w2v_plugin.checkpoints.changes import Changes
+from w2v_plugin.checkpoints.load import Changes
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.log import FairseqLog
 from w2v_plugin.plugin.model import wanted_model

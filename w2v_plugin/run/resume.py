@@ -19,15 +19,14 @@ from torch import Tensor
 
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.checkpoints import Checkpoint
-from w2v_plugin.checkpoints.changes import Changes
-from w2v_plugin.checkpoints.load import is_hub_name
+from w2v_plugin.checkpoints.load import Changes, is_hub_name
 from w2v_plugin.checkpoints.native import HEADER, parse_header
 from w2v_plugin.checkpoints.run_state import Origin, RunState
 from w2v_plugin.checkpoints.upgrade import RESETS
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.options import CheckpointOptions, RunOptions, Scheduler
 from w2v_plugin.run.same_data import SameData
-from w2v_plugin.run.save_dir import Saved, SavedRun, SaveDir, read_run
+from w2v_plugin.run.save_dir import Saved, SaveDir, SavedRun, read_run
 from w2v_plugin.text.files import tidy
 from w2v_plugin.text.vocabulary import Vocabulary
 from w2v_plugin.train.step import Step

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from w2v_plugin.nn.transforms import Layer
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from w2v_plugin.train.objective import Objective
 from w2v_plugin.errors import InputError
+from w2v_plugin.nn.layers import Layer
+from w2v_plugin.train.objective import Objective
 from w2v_plugin.train.settings import StepSettings
 
 

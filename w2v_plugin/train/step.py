@@ -7,13 +7,6 @@ the device, and the host never waits for it. The loss is the registered task's `
 
 from __future__ import annotations
 
-from w2v_plugin.train.objective import CLIP_LOSSES, SCORES, DeviceLog, LogOutput, Sample, StepOutput, place_of, read_logs, with_sizes
-from w2v_plugin.errors import InputError
-from w2v_plugin.backends.base import shapes_of, tensors_of
-from torch.utils._pytree import tree_map
-from w2v_plugin.batching.shapes import MOST_SHAPES
-from w2v_plugin.backends import Backend
-
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
@@ -23,17 +16,32 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from w2v_plugin.backends.base import Graphs, Program
+from w2v_plugin.backends import Backend
+from w2v_plugin.backends.base import Graphs, Program, shapes_of, tensors_of
 from w2v_plugin.batching.batch import Batch
+from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.ctc.packed import reads_lengths_on_device
-from w2v_plugin.nn.attention import SelfAttention
+from w2v_plugin.errors import InputError
+from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.train.gradients import (
     BucketedGradients,
     FlatGradients,
     Gradients,
     StackedGradients,
+)
+from w2v_plugin.train.objective import (
+    CLIP_LOSSES,
+    SCORES,
+    DeviceLog,
+    LogOutput,
+    Sample,
+    StepOutput,
+    place_of,
+    read_logs,
+    with_sizes,
 )
 from w2v_plugin.train.optimizer import Optimizer
 from w2v_plugin.train.parallel import OwnSums

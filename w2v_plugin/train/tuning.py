@@ -33,7 +33,7 @@ from w2v_plugin.ctc.choice import check_ctc
 from w2v_plugin.ctc.packed import MOST_TRITON_LABELS
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import cache_folder
-from w2v_plugin.nn.attention import SelfAttention
+from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.outputs import replacing
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import OneDevice

@@ -189,7 +189,7 @@ def environment(**changes):
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["fairseq_cli.hydra_train", "torch._dynamo", "w2v_plugin.run.progress", __name__]
+    ["fairseq_cli.hydra_train", "torch._dynamo", "matplotlib.figure", __name__]
 )
 
 

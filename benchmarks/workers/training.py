@@ -12,7 +12,7 @@ import time
 
 from fairseq_cli import hydra_train
 
-from w2v_plugin.plugin.trainer import StaticTrainer
+from w2v_plugin.run.loop import Run
 
 
 def report(**result) -> None:
@@ -20,13 +20,13 @@ def report(**result) -> None:
 
 
 def clock() -> None:
-    marks, train_step = [], StaticTrainer.train_step
+    marks, update = [], Run.update
 
-    def timed(trainer, samples):
+    def timed(run, samples):
         marks.append([time.perf_counter(), time.thread_time()])
-        return train_step(trainer, samples)
+        return update(run, samples)
 
-    StaticTrainer.train_step = timed
+    Run.update = timed
     hydra_train.cli_main()
     report(clocks=marks)
 
@@ -35,12 +35,12 @@ def compile_only() -> None:
     from w2v_plugin.backends.xla import replay
     from w2v_plugin.train.memory import MemoryModel
 
-    start = StaticTrainer.start
+    start = Run.start
 
-    def watched_start(trainer):
-        data = trainer.get_train_iterator().data
+    def watched_start(run):
+        data = run.data.training.data
         (shape,) = data.shapes
-        model = MemoryModel(trainer.step.network, trainer.settings)
+        model = MemoryModel(run.step.network, run.step.settings)
 
         def compile_and_stop(*arguments, compile_graph=replay._compile):
             wall, cpu = time.perf_counter(), time.process_time()
@@ -51,9 +51,9 @@ def compile_only() -> None:
             os._exit(0)
 
         replay._compile = compile_and_stop
-        start(trainer)
+        start(run)
 
-    StaticTrainer.start = watched_start
+    Run.start = watched_start
     hydra_train.cli_main()
 
 
@@ -62,7 +62,7 @@ def start_only() -> None:
         report()
         os._exit(0)
 
-    StaticTrainer.train_step = stop
+    Run.update = stop
     hydra_train.cli_main()
 
 

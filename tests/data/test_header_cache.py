@@ -17,7 +17,6 @@ import soundfile
 from tests.data.folders import NAMES, SAMPLES, assert_clean, tone
 from tests.support import ROOT
 from w2v_plugin.corpus import header_cache
-from w2v_plugin.corpus.header_cache import upgrade_header_cache
 from w2v_plugin.host import cache_folder
 
 
@@ -97,7 +96,6 @@ def test_lengths_that_a_release_stored_are_read_again(
     """The release wrote its file for clips like these, and took only the first part of b.wav."""
     stored = (ROOT / "tests/releases" / release / "header_cache").read_bytes()
     entries = np.frombuffer(stored[4:], header_cache.ENTRY)
-    assert len(np.frombuffer(upgrade_header_cache(stored, version)[4:], entries.dtype)) == 0
     with (folder.audio / "b.wav").open("wb") as file:
         for kind in ("AIFF", "FLAC"):
             soundfile.write(part := io.BytesIO(), tone(330, 0.75), 16000, format=kind)

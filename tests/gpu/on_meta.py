@@ -74,7 +74,7 @@ def _pretend_meta_is_a_gpu():
 
 
 def watch(spoil=None):
-    from w2v_plugin.plugin.trainer import StaticTrainer
+    from w2v_plugin.run.loop import Run
 
     _pretend_meta_is_a_gpu()
     torch.autocast = lambda *_, **__: contextlib.nullcontext()  # meta has none
@@ -82,12 +82,11 @@ def watch(spoil=None):
     if spoil:
         spoil()
 
-    def train_step(trainer, samples, step=StaticTrainer.train_step):
+    def update(run, batches, usual=Run.update):
         with Watcher():
-            step(trainer, samples)
-        if trainer.get_num_updates() == UPDATES:
+            usual(run, batches)
+        if run.state.num_updates == UPDATES:
             print("all updates made", flush=True)
             raise SystemExit
-        return {}
 
-    StaticTrainer.train_step = train_step
+    Run.update = update

@@ -12,8 +12,8 @@ from w2v_plugin.batching.batch import collate_audio, collate_targets
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import build_network
 from w2v_plugin.checkpoints.load import load_checkpoint
+from w2v_plugin.ctc.packed import packed_ctc_loss
 from w2v_plugin.nn.layout import Layout
-from w2v_plugin.train.step import clip_losses
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +37,7 @@ def test_bf16_is_as_near_to_fp32_as_with_the_plain_kernels(tuned):
     (found := logits(torch.bfloat16)).retain_grad()
     assert largest_error([found.detach()[used]], [exact]) < 2 * largest_error([dense], [exact])
 
-    losses = clip_losses(found, targets)
+    losses = packed_ctc_loss(found, targets, normalize=True)
     losses.sum().backward()
     assert all(weight.grad.isfinite().all() for weight in network.layers.parameters())
     own = found.detach()[used].cpu().double().requires_grad_()

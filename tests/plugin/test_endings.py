@@ -156,16 +156,16 @@ def test_no_last_checkpoints_leaves_one(corpus, pretrained, tmp_path, validates,
 
 
 def stop_at_the_second_split(number):
-    from w2v_plugin.plugin.trainer import StaticTrainer
+    from w2v_plugin.run.loop import Run
 
-    stock = StaticTrainer.get_valid_iterator
+    stock = Run.validate_on
 
-    def get_valid_iterator(self, subset):
+    def validate_on(self, subset):
         if subset == "train":
             signal.raise_signal(number) if number else 1 / 0
         return stock(self, subset)
 
-    StaticTrainer.get_valid_iterator = get_valid_iterator
+    Run.validate_on = validate_on
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(0, marks=slow)])

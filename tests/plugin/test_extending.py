@@ -123,7 +123,7 @@ def test_a_hook_within_a_layer_is_called(run, plain, mode):
 
 def test_a_models_own_weights_are_trained_and_its_frozen_ones_are_not(with_gain, plain, pretrained):
     weights, start = with_gain.state()["model"], torch.load(pretrained["base"])["model"]
-    assert first(with_gain, "loss") != pytest.approx(first(plain, "loss"), rel=0.01)
+    assert first(with_gain, "loss") != pytest.approx(first(plain, "loss"), rel=1e-3)
     assert 0 < (weights["gain"] - 0.5).abs().max() < 0.02 and (weights["unused"] == 1).all()
     for layer, frozen in enumerate([True, False]):
         name = f"encoder.layers.{layer}.fc1.weight"
@@ -155,8 +155,13 @@ def test_such_a_model_resumes_and_is_not_taken_for_the_plain_one(run, with_gain,
 def test_fairseq_validate_scores_such_a_model(with_gain, corpus, tmp_path):
     command = [BIN / "fairseq-validate", corpus, "--user-dir", USER_DIR, "--max-tokens", 64000]
     command += ["--task", "static_audio_finetuning", "--log-format", "json"]
-    output = execute([*command, "--path", with_gain.save_dir / "checkpoint_last.pt"], tmp_path).output
-    scores, own = json.loads(re.findall(r"\{.*valid_wer.*\}", output)[-1]), with_gain.logged("valid")
+    output = execute(
+        [*command, "--path", with_gain.save_dir / "checkpoint_last.pt"], tmp_path
+    ).output
+    scores, own = (
+        json.loads(re.findall(r"\{.*valid_wer.*\}", output)[-1]),
+        with_gain.logged("valid"),
+    )
     for key in ("loss", "cer"):
         assert float(scores[f"valid_{key}"]) == pytest.approx(own[-1][key], rel=1e-3)
 

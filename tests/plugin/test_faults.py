@@ -28,16 +28,16 @@ def spoil(data, clips, value):
 
 def stop_at(update):
     """End a run early without changing its learning-rate schedule."""
-    from w2v_plugin.plugin.trainer import StaticTrainer
+    from w2v_plugin.run.loop import Run
 
-    step = StaticTrainer.train_step
+    step = Run.update
 
-    def step_then_signal(trainer, samples):
-        if trainer.get_num_updates() + 1 == update:
+    def step_then_signal(run, samples):
+        if run.state.num_updates + 1 == update:
             signal.raise_signal(signal.SIGTERM)
-        return step(trainer, samples)
+        return step(run, samples)
 
-    StaticTrainer.train_step = step_then_signal
+    Run.update = step_then_signal
 
 
 def updates(run):

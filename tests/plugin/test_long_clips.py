@@ -133,14 +133,14 @@ def test_the_rates_of_long_clips_are_those_of_evaluate(w2v, pretrained, tmp_path
 
 
 def spoil_after_the_start(*paths):
-    from w2v_plugin.plugin.trainer import StaticTrainer
+    from w2v_plugin.run.loop import Run
 
-    def begin_epoch(trainer, epoch, usual=StaticTrainer.begin_epoch):
-        usual(trainer, epoch)
+    def start(run, usual=Run.start):
+        usual(run)
         for path in paths:
             path.unlink(missing_ok=True)
 
-    StaticTrainer.begin_epoch = begin_epoch
+    Run.start = start
 
 
 @slow

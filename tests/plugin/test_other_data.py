@@ -11,7 +11,7 @@ import w2v_plugin
 from tests.plugin.helpers import column, distance
 from tests.plugin.test_reruns import MORE, contents, message
 from tests.support import train, write_corpus, write_split
-from w2v_plugin.checkpoints.record import corpora_of
+from w2v_plugin.checkpoints.run_state import RunState
 from w2v_plugin.errors import InputError
 
 slow = pytest.mark.slow
@@ -100,7 +100,7 @@ def test_mend_and_rerun(corpus, pretrained, tmp_path):
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
     run = train(*arguments, MORE)
     assert column(run, "num_updates") == [5] and "starts anew" in run.output
-    assert [corpus["clips"] for corpus in corpora_of(run.state())] == [23]
+    assert [corpus["clips"] for corpus in RunState.of(run.state()).corpora] == [23]
 
 
 @slow
@@ -142,9 +142,8 @@ def test_a_rerun_that_only_scores_leaves_the_card_as_it_was(w2v, corpus, pretrai
 def test_a_checkpoint_without_the_record_knows_its_data_too(corpus, other, pretrained, folder):
     for path in folder.glob("*.pt"):
         state = torch.load(path, weights_only=True)
-        for key in ("data", "earlier_corpora", "run"):
-            state["extra_state"].pop(key, None)
-        state["extra_state"]["judge"].pop("content", None)
+        state["extra_state"].update(data=None, run=None)
+        state["extra_state"]["best_metric"]["content"] = None
         torch.save(state, path)
     assert "other training data" in message(train(other, pretrained["base"], folder, check=False))
     run = train(own_copy(corpus, folder / "moved"), pretrained["base"], folder, MORE)

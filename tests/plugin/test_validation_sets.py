@@ -5,7 +5,6 @@ import logging
 import re
 import shutil
 import signal
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,8 +12,9 @@ from tests.batching.sources import write_sources
 from tests.plugin.helpers import column, distance
 from tests.plugin.test_progress import in_terminal
 from tests.support import train, train_command
+from w2v_plugin.checkpoints.run_state import History
 from w2v_plugin.cli.main import main
-from w2v_plugin.train.validation import ValidationReporter
+from w2v_plugin.run.progress import Progress
 
 slow = pytest.mark.slow
 BOTH = "valid_b,valid_a"
@@ -76,17 +76,17 @@ def test_a_set_that_is_added_to_a_finished_run_is_scored_once(sources, pretraine
 
 def stop_in(place):
     """Sends SIGTERM at the second update: in the update itself, or as a split's turn comes."""
-    from w2v_plugin.plugin.trainer import StaticTrainer
+    from w2v_plugin.run.loop import Run
 
-    name = "after_update" if place == "update" else "get_valid_iterator"
-    stock = getattr(StaticTrainer, name)
+    name = "limit_on_time" if place == "update" else "validate_on"
+    stock = getattr(Run, name)
 
     def signalling(self, *split):
-        if self.get_num_updates() == 2 and split in ((), (place,)):
+        if self.state.num_updates == 2 and split in ((), (place,)):
             signal.raise_signal(signal.SIGTERM)
         return stock(self, *split)
 
-    setattr(StaticTrainer, name, signalling)
+    setattr(Run, name, signalling)
 
 
 @slow
@@ -128,9 +128,9 @@ def test_a_terminal_and_tensorboard_keep_the_sets_apart(sources, pretrained, tmp
 
 
 def test_rounds_of_blanks_are_counted_for_each_set(caplog):
-    reporter = ValidationReporter(SimpleNamespace(examples=[]), ["a", "b", "c"])
+    progress = Progress(History(), None, False, ["a", "b", "c"])
     for warnings in ([], ["a", "b"]):
         for split, blanks in (("a", 100), ("b", 100), ("c", 50)):
             with caplog.at_level(logging.WARNING):
-                reporter.report(split, blanks, None)
+                progress.watch_blanks(split, blanks, None)
         assert re.findall(r"only blanks on (\w+),", caplog.text) == warnings

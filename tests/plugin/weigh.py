@@ -2,20 +2,21 @@
 
 from fairseq_cli import hydra_train
 
-from w2v_plugin.plugin.trainer import StaticTrainer
+from w2v_plugin.run.loop import Run
 
 
 def held(tensors):
     return sum(getattr(x, "_local_tensor", x).untyped_storage().nbytes() for x in tensors)
 
 
-def weigh(trainer, epoch):
-    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    states = trainer.step.optimizer.inner.state.values()
+def weigh(run, validate=Run.validate):
+    weights = [weight for weight in run.objective.model.parameters() if weight.requires_grad]
+    states = run.step.optimizer.inner.state.values()
     moments = [state[key] for state in states for key in ("exp_avg", "exp_avg_sq")]
     print(f"holds {held(weights)} of weights and {held(moments)} of state\n", end="", flush=True)
+    return validate(run)
 
 
 if __name__ == "__main__":
-    StaticTrainer.begin_valid_epoch = weigh
+    Run.validate = weigh
     hydra_train.cli_main()

@@ -201,7 +201,7 @@ class Kernels:
     def run_layers(
         self, step: Callable[..., Tensor], layers: Sequence[nn.Module], x: Tensor, *shared: Any
     ) -> Tensor:
-        """Runs `x = step(layer, x, *shared)` for each layer. They differ only in their weights."""
+        """Runs `x = step(layer, x, *shared)` for each layer."""
         for layer in layers:
             x = step(layer, x, *shared)
         return x

@@ -47,6 +47,8 @@ class Checkpoint:
     `normalize` where the source does not say whether clips are scaled to unit variance.
     `revision` is the commit of a model from the hub. With bottleneck adapters, `language` is
     their name, and `base` the fingerprint of the encoder that they began on, if it may differ.
+    `extras` are what a user's subclass has added, under the fairseq model's names. `subclass`
+    names it, if the network alone may not give its logits.
     """
 
     architecture: BaseArchitecture
@@ -58,10 +60,18 @@ class Checkpoint:
     language: str | None = None
     base: str | None = None
     has_language_model: bool = False  # in a transformers folder
+    extras: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    subclass: str | None = None
 
 
 def require_vocabulary(checkpoint: Checkpoint, where: object) -> Vocabulary:
     """Returns the alphabet of a model that is to be used as it is, or says why it has none."""
+    if checkpoint.subclass:
+        raise InputError(
+            f"{where}: it was trained as the model {checkpoint.subclass}, whose code a checkpoint "
+            "does not hold. Run it with fairseq-validate or a program of your own and your "
+            "--user-dir, or see keeps_logits in docs/extending.md."
+        )
     if checkpoint.vocabulary is not None:
         return checkpoint.vocabulary
     if OUTPUT_LAYER[0] not in checkpoint.weights:

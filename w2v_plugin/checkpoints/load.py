@@ -45,6 +45,7 @@ from w2v_plugin.checkpoints.native import (
     from_native,
     make_header,
     parse_header,
+    upgraded,
     write_state,
 )
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
@@ -109,7 +110,7 @@ def read_own_file(source: str | Path) -> dict[str, Any]:
     """Returns all that a model's file holds if we wrote it, and for any other model nothing."""
     path = Path(os.path.expanduser(source))
     state = fields(read_pickle(path, weights=False)) if path.is_file() else {}
-    return state if HEADER in state else {}
+    return upgraded(state, source) if HEADER in state else {}
 
 
 def model_files(source: str | Path) -> list[Path]:

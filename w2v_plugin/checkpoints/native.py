@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Iterator
 import contextlib
-from w2v_plugin.checkpoints.upgrade import FORMAT, HEADER, upgrade
-
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,13 @@ from typing import Any
 import torch
 
 from w2v_plugin.checkpoints import Checkpoint, check_code, checked_weights
-from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
+from w2v_plugin.checkpoints.pickles import fields, read_pickle
+from w2v_plugin.checkpoints.upgrade import FORMAT, HEADER, upgrade
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import replacing
-from w2v_plugin.text.vocabulary import Vocabulary, choose_post_process
+from w2v_plugin.text.vocabulary import Vocabulary
 
 PREFIX = "w2v_encoder."
 

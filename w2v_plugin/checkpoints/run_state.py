@@ -10,6 +10,8 @@ import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple, TypedDict
 
+from w2v_plugin.corpus.split import Identity
+
 _MOST_POINTS = 1000
 # The scores that the history keeps of a validation.
 _SCORES = (
@@ -148,11 +150,15 @@ class StepChoices(TypedDict):
     may_merge: bool  # false once merged batches have run out of memory
 
 
+class ScoredIdentity(Identity):
+    content: str  # see `BestMetric`
+
+
 class DataRecord(TypedDict):
     """The identities of a run's splits."""
 
-    train: list[dict[str, Any]]
-    valid: dict[str, dict[str, Any]]
+    train: list[Identity]
+    valid: dict[str, ScoredIdentity]
 
 
 class CorpusSize(TypedDict):

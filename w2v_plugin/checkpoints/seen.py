@@ -7,13 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from w2v_plugin.checkpoints.native import HEADER
-from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
-from w2v_plugin.checkpoints.run_state import error_rates
+from w2v_plugin.checkpoints.load import read_own_file
+from w2v_plugin.checkpoints.pickles import fields, first_text
+from w2v_plugin.checkpoints.run_state import RunState, error_rates
 from w2v_plugin.text.files import LineFile
-
-# In a validation's record: the sentences that were seen, the others, and the rates of those.
-SEEN_SCORES = ("seen_sentences", "unseen_sentences", "unseen_wer", "unseen_cer")
 
 
 def training_labels(model: str | Path, data: Path, kinds: Sequence[str]) -> list[Path]:
@@ -36,8 +33,8 @@ def training_labels(model: str | Path, data: Path, kinds: Sequence[str]) -> list
         return [file for files in choices if (file := next(filter(os.path.isfile, files), None))]
 
     found = [files for folder in folders.values() if (files := files_in(folder))]
-    if len(found) > 1:
-        clips = fields(fields(state.get("extra_state")).get("corpus")).get("clips")
+    if len(found) > 1 and (corpora := RunState.of(state).corpora):
+        clips = corpora[-1]["clips"]
         found = [files for files in found if sum(map(_count_lines, files)) == clips] or found
     return [file for files in found for file in files]
 

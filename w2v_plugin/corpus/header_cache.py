@@ -106,7 +106,8 @@ class HeaderCache:
     def __init__(self, manifest: Path, entry: np.dtype = ENTRY) -> None:
         self._entry, self._value = entry, list(entry.names or ())[1]
         facts = f"{manifest.resolve()}\0{_pyav_version()}"
-        self._name = hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
+        name = hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
+        self._path = cache_folder(f"headers-v{FORMAT}") / name
         self._entries = self._load()
         self._keys = np.ascontiguousarray(self._entries["key"])
 
@@ -126,7 +127,7 @@ class HeaderCache:
         entries = entries[np.unique(entries["key"], return_index=True)[1]]
         if np.array_equal(entries["key"], self._keys):
             return
-        path, content = self._path(FORMAT), entries.tobytes()
+        path, content = self._path, entries.tobytes()
         try:
             with replacing(path) as temporary:  # whole files are renamed, so ranks need no lock
                 temporary.write_bytes(_checksum(content) + content)
@@ -145,26 +146,17 @@ class HeaderCache:
                 if time.time() - max(status.st_atime, status.st_mtime) > _KEEP_SECONDS:
                     other.unlink()
 
-    def _path(self, version: int) -> Path:
-        return cache_folder(f"headers-v{version}") / self._name
-
     def _load(self) -> np.ndarray:
-        """Returns the entries of the newest format that has an undamaged file."""
-        for version in range(FORMAT, 0, -1):
-            with contextlib.suppress(OSError, ValueError):
-                content = upgrade_header_cache(self._path(version).read_bytes(), version)
-                if content[:4] == _checksum(body := memoryview(content)[4:]):
-                    return np.frombuffer(body, self._entry)
+        """Returns the entries, or none if the file is missing or damaged.
+
+        Those of earlier formats are measured again: they have too short a length for some joined
+        files, and only the audio tells which.
+        """
+        with contextlib.suppress(OSError, ValueError):
+            content = self._path.read_bytes()
+            if content[:4] == _checksum(body := memoryview(content)[4:]):
+                return np.frombuffer(body, self._entry)
         return np.zeros(0, self._entry)
-
-
-def upgrade_header_cache(content: bytes, version: int) -> bytes:
-    """Returns a cache file in the present format, with the entries that can still be trusted.
-
-    Formats 1 and 2 have the present layout, but too short a length for some joined files. Only the
-    audio tells which entries those are, so none is carried over.
-    """
-    return content if version > 2 else bytes(4)  # the CRC-32 of no entries
 
 
 def _pyav_version() -> str:

@@ -9,6 +9,9 @@ A step has no in-place edit, host read or data-dependent shape. Letters are thos
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v_plugin.backends import Kernels, kernels_for
+from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layers import dropout
 from w2v_plugin.nn.layout import Layout, PackedAudio, count_to
 from w2v_plugin.nn.regularisation import Regularisation
@@ -38,6 +42,8 @@ class Encoder(nn.Module):
         # On XLA: one loop, which compiles faster, and not a copy of the layer for each, which runs
         # faster. Set it before the step is prepared.
         self.rolls_layers = True
+        self._tapped: Sequence[int] = ()
+        self._taps: dict[int, Tensor] = {}
 
     def forward(self, audio: PackedAudio) -> Tensor:
         raise NotImplementedError
@@ -65,10 +71,29 @@ class Encoder(nn.Module):
         """Runs all layers. Each gets `shared`, which unlike `layout` can have a gradient."""
         run = (kernels_for(x) if self.rolls_layers else Kernels()).run_layers
         layers, frozen = list(self.encoder.layers), self.regularisation.freeze_layers
-        # Compiled layers share graphs, and Dynamo tells a frozen one only by this mode.
-        with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
-            x = run(self._run_layer, layers[:frozen], x, layout, *shared)
-        return run(self._run_layer, layers[frozen:], x, layout, *shared)
+        for first, last in itertools.pairwise(sorted({0, frozen, *self._tapped, len(layers)})):
+            # Compiled layers share graphs, and Dynamo tells a frozen one only by this mode.
+            learns = last > frozen or x.requires_grad
+            with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
+                x = run(self._run_layer, layers[first:last], x, layout, *shared)
+            if last in self._tapped:
+                self._taps[last] = x
+        return x
+
+    @contextlib.contextmanager
+    def tapping(self, layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+        """Yields a dict that gets these layers' outputs, counted from 1, as the block runs them.
+
+        Unlike a hook, it also works where the layers are one loop.
+        """
+        count = len(self.encoder.layers)
+        if wrong := [number for number in layers if not 1 <= number <= count]:
+            raise InputError(f"There is no layer {wrong[0]}. The model has layers 1 to {count}.")
+        self._tapped, self._taps = layers, {}
+        try:
+            yield self._taps
+        finally:
+            self._tapped, self._taps = (), {}
 
     def _run_layer(self, layer: nn.Module, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
         """Runs one layer, with LayerDrop."""

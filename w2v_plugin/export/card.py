@@ -9,11 +9,8 @@ from typing import Any
 
 from w2v_plugin import __version__
 from w2v_plugin.checkpoints.hub import hub_folder, local_folder
-from w2v_plugin.checkpoints.load import is_hub_name
-from w2v_plugin.checkpoints.native import HEADER
-from w2v_plugin.checkpoints.pickles import fields, read_pickle
-from w2v_plugin.checkpoints.record import corpora_of, own_validations, updates_of
-from w2v_plugin.checkpoints.run_state import error_rates
+from w2v_plugin.checkpoints.load import is_hub_name, read_own_file
+from w2v_plugin.checkpoints.run_state import CorpusSize, RunState, error_rates
 from w2v_plugin.checkpoints.seen import describe_seen
 from w2v_plugin.errors import InputError
 
@@ -34,9 +31,10 @@ def write_card(source: str | Path, folder: Path) -> None:
     from huggingface_hub import ModelCardData
 
     state = read_own_file(source)
-    extra = fields(state.get("extra_state"))
-    origin = extra.get("origin") or ({} if state else {"source": str(source)})
-    base, revision = origin.get("source"), origin.get("revision")
+    run = RunState.of(state)
+    base, revision = None if state else str(source), None
+    if run.origin:
+        base, revision = run.origin["source"], run.origin["revision"]
     on_hub = bool(revision) or (not state and is_hub_name(source))
     # Any part of a local path, even the last, may name the user or their project.
     name = base and (base.partition("@")[0] if on_hub else "a local file or folder")
@@ -47,12 +45,12 @@ def write_card(source: str | Path, folder: Path) -> None:
     facts = {
         "Base model": f"{name}, at commit {revision}" if revision else name,
         "Its licence": licence.get("license_name") or licence.get("license"),
-        "Training data": "; ".join(map(_describe_corpus, corpora_of(state) if extra else ())),
-        "Updates": updates_of(state) if "val_loss" in extra else None,
+        "Training data": "; ".join(map(_describe_corpus, run.corpora)),
+        "Updates": f"the mean of {len(run.averaged)} checkpoints"
+        if run.averaged
+        else run.num_updates,
     }
-    if averaged := extra.get("averaged"):
-        facts["Updates"] = f"the mean of {len(averaged)} checkpoints"
-    scores = {split: error_rates(entry) for split, entry in own_validations(state).items()}
+    scores = {split: error_rates(entry) for split, entry in run.validations.items()}
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag="automatic-speech-recognition",
@@ -85,7 +83,7 @@ def _licence(base: str, on_hub: bool) -> dict[str, Any]:
     return {key: found[key] for key in _LICENCE_KEYS if found.get(key)}
 
 
-def _describe_corpus(corpus: dict[str, Any]) -> str:
+def _describe_corpus(corpus: CorpusSize) -> str:
     minutes = corpus["seconds"] / 60
     length = f"{minutes / 60:,.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
     return f"{corpus['clips']:,} clips, {length}"
@@ -100,6 +98,6 @@ def _score_lines(scores: dict[str, dict[str, float]], state: dict[str, Any]) -> 
     lines = [f"On the run's validation data, {search}.", ""]
     for split, rates in scores.items():
         figures = ", ".join(f"{rate} {value:.2f}%" for rate, value in rates.items())
-        seen = describe_seen(own_validations(state)[split], state)
+        seen = describe_seen(RunState.of(state).validations[split], state)
         lines.append(f"- {_escaped(Path(split).name)}: {figures}; {seen}")
     return lines

@@ -111,8 +111,13 @@ class Layer(nn.Module):
     """A layer that activation checkpointing can act on. Its first argument is the residual."""
 
     recomputed = False
+    constrain: Callable[[Tensor], Tensor] | None = None  # lays the result out over devices
 
     def __call__(self, x: Tensor, *rest: Any) -> Tensor:
         if self.recomputed and x.requires_grad:
-            return kernels_for(x).recompute(super().__call__, x, *rest)
-        return super().__call__(x, *rest)
+            return kernels_for(x).recompute(self._call, x, *rest)
+        return self._call(x, *rest)
+
+    def _call(self, x: Tensor, *rest: Any) -> Tensor:
+        x = super().__call__(x, *rest)
+        return self.constrain(x) if self.constrain else x

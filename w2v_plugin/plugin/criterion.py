@@ -88,14 +88,14 @@ class StaticCtcCriterion(FairseqCriterion):
     def reduce_metrics(logging_outputs: list[LogOutput]) -> None:
         """Logs the losses of some batches in bits, as stock does."""
 
-        def total(name: str, otherwise: str | None = None) -> float:
-            return sum(log.get(name, log.get(otherwise or name, 0)) for log in logging_outputs)
+        def total(name: str) -> float:
+            return sum(log.get(name, log["loss"]) for log in logging_outputs)  # for `nll_loss`
 
         size, tokens = total("sample_size"), total("ntokens")
         # Without weight, the NaN shows only if no clip of a validation has a loss.
         unit = math.log(2) if size or not any("words" in x for x in logging_outputs) else math.nan
         metrics.log_scalar("loss", total("loss") / unit / (size or 1), size, round=3)
-        nll_loss = total("nll_loss", otherwise="loss") / unit / (tokens or 1)
+        nll_loss = total("nll_loss") / unit / (tokens or 1)
         metrics.log_scalar("nll_loss", nll_loss, tokens, round=3)
         metrics.log_scalar("ntokens", round(tokens))
         metrics.log_scalar("nsentences", round(total("nsentences")))

@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
+import contextlib
+import functools
+import logging
 import math
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
 from fairseq.dataclass.initialize import add_defaults
 from fairseq.dataclass.utils import omegaconf_no_object_check
 from fairseq.utils import reset_logging
 from hydra._internal.utils import get_args
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.corpus.split import load_clips
+from w2v_plugin.errors import InputError
+from w2v_plugin.host import share_of, this_host
 from w2v_plugin.plugin.log import logging_config
 from w2v_plugin.plugin.ranks import Ranks, find_ranks, join, under_torchrun
 from w2v_plugin.plugin.settings import Launch, compute_threads, loader_threads, train_splits
@@ -18,26 +35,6 @@ from w2v_plugin.plugin.training import main
 from w2v_plugin.run.command import Result, parse_overrides
 from w2v_plugin.run.global_batch import WORLD_SIZE, GlobalBatch, useful_devices
 from w2v_plugin.run.saving import STOPPED, Signals, leave
-
-import contextlib
-import functools
-import logging
-import multiprocessing
-import os
-import signal
-import sys
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, cast
-
-import torch
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf, open_dict
-
-from w2v_plugin.backends.cuda import Cuda
-from w2v_plugin.errors import InputError
-from w2v_plugin.host import share_of, this_host
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +101,10 @@ def _leave_hydra(cfg: Any) -> tuple[Callable[[str], bool], dict[str, Any] | None
     hydra, flags, logs = HydraConfig.get(), get_args(), None
     words: Any = OmegaConf.to_container(hydra.overrides)
     typed = parse_overrides([*words["task"], *words["hydra"]])
-    shipped = not flags.config_path and Path(hydra.runtime.cwd, flags.config_dir or "").resolve() == recipes().resolve()
+    shipped = (
+        not flags.config_path
+        and Path(hydra.runtime.cwd, flags.config_dir or "").resolve() == recipes().resolve()
+    )
     if not cfg.common.reset_logging:
         logs = logging_config(hydra.job_logging, cfg.common, "common.log_format" in typed)
     # The jobs of a sweep must not share checkpoints, and hydra.run.dir=X means X/checkpoints.

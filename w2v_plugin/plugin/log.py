@@ -51,7 +51,9 @@ def logging_config(hydras: Any, common: Any, format_typed: bool) -> dict[str, An
 class FairseqLog:
     """The loop's `Log`, through fairseq's meters and its writers of JSON, TensorBoard and more."""
 
-    def __init__(self, cfg: Any, settings: StepSettings, task: Any, model: Any, criterion: Any) -> None:
+    def __init__(
+        self, cfg: Any, settings: StepSettings, task: Any, model: Any, criterion: Any
+    ) -> None:
         self._cfg, self._settings = cfg, settings
         self._task, self._model, self._criterion = task, model, criterion
         metrics.reset()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from w2v_plugin.checkpoints import build_network
 from w2v_plugin.checkpoints.load import Changes
 from w2v_plugin.checkpoints.native import PREFIX
-from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers, train_only
+from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation

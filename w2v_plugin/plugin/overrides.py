@@ -8,18 +8,13 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from fairseq.dataclass.configs import FairseqConfig
-from fairseq.models import MODEL_DATACLASS_REGISTRY
 from fairseq.optim import OPTIMIZER_REGISTRY
 from fairseq.registry import REGISTRIES
-from hydra._internal.utils import get_args
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import OverrideType
 from omegaconf import OmegaConf, open_dict
 
@@ -35,7 +30,10 @@ _PHASES = ("warmup_steps", "hold_steps", "decay_steps")  # of tri_stage
 def apply_overrides(stock: Callable[[Any, Any], None], overrides: Sequence[Any], cfg: Any) -> None:
     """Stands in for hydra's function of this job. It imports the user dir, to know its options."""
     given = {x.key_or_group: x.value() for x in overrides if not x.is_delete()}
-    task, user_dir = _name_of("task", cfg, given), getattr(_settings(cfg, "common"), "user_dir", None)
+    task, user_dir = (
+        _name_of("task", cfg, given),
+        getattr(_settings(cfg, "common"), "user_dir", None),
+    )
     user_dir = given.get("common.user_dir", user_dir)
     if task and (subclasses.is_ours(task) or task not in subclasses.REGISTRIES["task"].classes):
         subclasses.load_user_dir(user_dir)

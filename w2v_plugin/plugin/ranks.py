@@ -7,19 +7,19 @@ the ranks reach each other. NCCL finds its own way.
 
 from __future__ import annotations
 
+import ipaddress
 import logging
 import os
 import socket
 import subprocess
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from w2v_plugin.errors import InputError
-import ipaddress
-import os
-import socket
+
 import psutil
 import torch
 import torch.distributed as dist
+
+from w2v_plugin.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -104,8 +104,6 @@ def _first_host(node_list: str) -> str:
             "first one's name."
         ) from None
     return names.split()[0]
-
-
 
 
 def join(backend: str, meeting: str, rank: int, count: int, device: torch.device | None) -> None:

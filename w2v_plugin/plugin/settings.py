@@ -24,7 +24,6 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.host import Share, share_of, this_host
 from w2v_plugin.plugin.options import (
     REFUSED,
-    TASK,
     compile_of,
     items_of,
     refuse_unsupported,

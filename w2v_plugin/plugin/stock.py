@@ -15,6 +15,7 @@ from torch import Tensor
 
 from w2v_plugin.backends import Backend, backend_of
 from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.export.to_fairseq import encoder_config
 from w2v_plugin.run.loop import Run
 
 
@@ -67,7 +68,9 @@ def train_watched(watch: Callable[[WatchedUpdate], None]) -> None:
         shape = samples[0]["net_input"]["source"].shape
         return WatchedUpdate(backend, clips, shape, backend.wait)  # it checks each update itself
 
-    def add_watch(kind: Any, method: str, describe: Callable[[Any, Any], WatchedUpdate], **options: bool) -> None:
+    def add_watch(
+        kind: Any, method: str, describe: Callable[[Any, Any], WatchedUpdate], **options: bool
+    ) -> None:
         step = getattr(kind, method)
 
         def train_step(trainer: Any, samples: Any) -> Any:

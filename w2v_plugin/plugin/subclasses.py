@@ -139,5 +139,7 @@ def why_uncaptured(subclasses: Iterable[type]) -> str | None:
     A replay repeats what the first call did, and nothing can tell whether a subclass's code would
     have done otherwise. So each class has to promise that itself, and inherits no promise.
     """
-    silent = next((kind for kind in subclasses if not vars(kind).get("replayable")), None)
-    return silent and f"{place_of(silent)} does not set replayable = True (docs/extending.md)"
+    for kind in subclasses:
+        if not vars(kind).get("replayable"):
+            return f"{place_of(kind)} does not set replayable = True (docs/extending.md)"
+    return None

@@ -23,8 +23,7 @@ from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.epochs import BadClips, Epochs
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
-from w2v_plugin.checkpoints import Checkpoint, normalizes
-from w2v_plugin.checkpoints.checkpoint import without
+from w2v_plugin.checkpoints import Checkpoint, drop_weights, normalizes
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, parse_header
 from w2v_plugin.checkpoints.run_state import Origin
 from w2v_plugin.corpus.duplicates import describe_shared_sound
@@ -178,7 +177,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         self.model_spec = replace(start, weights={}, normalize=normalize)
 
     def take_model(self, model: nn.Module) -> None:
-        """Notes what a subclass has added to the built model, and loads what the start has of it."""
+        """Notes what a subclass has added to the model, and loads what the start has of it."""
         kind, state = type(model), model.state_dict()
         if self.model_spec is None or (lost := self.network_weights - state.keys()):
             fault = f"has no weight {min(lost)}" if self.model_spec else "has no network"
@@ -189,7 +188,8 @@ class StaticAudioFinetuningTask(FairseqTask):
         added = {name: x for name, x in state.items() if name not in self.network_weights}
         saved = self.added_weights
         fitting = {x: y for x, y in saved.items() if x in added and added[x].shape == y.shape}
-        without(saved, lambda x: x not in fitting, "this model has no place for some", "The start")
+        unfit = saved.keys() - fitting.keys()
+        drop_weights(saved, unfit.__contains__, "this model lacks some of them", "model.w2v_path")
         nn.Module.load_state_dict(model, fitting, strict=False)
         differs = any(overrides(kind, _ours(kind), x) for x in ("forward", "get_logits"))
         differs = differs or any(name.startswith(PREFIX) for name in added)

@@ -72,7 +72,7 @@ def main(cfg: Any, launch: Launch) -> Result:
 
 
 def _build(cfg: Any, start: Start) -> tuple[Any, Any, Any]:
-    """Builds the registered task, model and criterion, with the weights that the run starts from."""
+    """Builds the registered task, model and criterion, with the weights to start from."""
     if start.weights:
         cfg.model.update({"w2v_path": start.weights, "blank": None, "no_pretrained_weights": False})
     if start.saved:

@@ -19,7 +19,6 @@ import tempfile
 import tty
 from collections import deque
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from w2v_plugin.errors import InputError

@@ -16,14 +16,13 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.report import counted
-from w2v_plugin.corpus.split import load_clips
+from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import OneDevice
 
@@ -175,7 +174,7 @@ def _merged(sizer: _Sizer, busy: int, fits: Fits) -> tuple[PackedSplit, list[int
 
 
 def _is_resizable(data: PackedSplit) -> bool:
-    """Returns whether lone clips, whose batches keep their size, hold too little audio to matter."""
+    """Returns whether lone clips, whose batches keep their size, hold too little to matter."""
     samples = data.split.samples * data.mixer.counts(seed=0, epoch=1)
     return bool(samples[data.is_lone].sum() <= _TOLERANCE * samples.sum())
 
@@ -254,7 +253,9 @@ def audio_an_update(data: PackedSplit, batches: int) -> tuple[float, int]:
     return float(full.mean() * batches), updates
 
 
-def _show(recipe: GlobalBatch, data: PackedSplit, update_freq: list[int], configured: Batching) -> None:
+def _show(
+    recipe: GlobalBatch, data: PackedSplit, update_freq: list[int], configured: Batching
+) -> None:
     batching, busy = data.batching, data.batching.busy_devices
     resized = (batching.share_tokens, batching.max_clips) != (
         configured.max_tokens,

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from w2v_plugin.run.data import RunData
-from w2v_plugin.run.options import RunOptions, Schedule
-from w2v_plugin.train.rehearsal import ClipTooLong, TooLarge, Workload, rehearse
-from w2v_plugin.train.tuning import Length, choose_kernels, decide
-
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,8 +15,12 @@ from w2v_plugin.batching.shapes import outlier_cost
 from w2v_plugin.corpus.report import counted, listed
 from w2v_plugin.corpus.selection import ScoredSplit, describe_left_out, left_out_of_part
 from w2v_plugin.corpus.split import parts_of
+from w2v_plugin.run.data import RunData
+from w2v_plugin.run.options import RunOptions, Schedule
 from w2v_plugin.train.memory import MemoryModel
+from w2v_plugin.train.rehearsal import ClipTooLong, TooLarge, Workload, rehearse
 from w2v_plugin.train.step import Step
+from w2v_plugin.train.tuning import Length, choose_kernels, decide
 
 logger = logging.getLogger("w2v_plugin")
 
@@ -98,7 +96,9 @@ def _show_training(step: Step, epochs: Epochs, schedule: Schedule, each: int, fr
     if backend.drives_all_devices:
         modes = ["SPMD"]
     if settings.devices > 1 and (settings.sharded or not backend.drives_all_devices):
-        modes.append("gradients summed in buckets" if settings.sums_gradients else settings.strategy)
+        modes.append(
+            "gradients summed in buckets" if settings.sums_gradients else settings.strategy
+        )
     logger.info(", ".join([f"plan: device {settings.devices} x {backend.describe()}", *modes]))
     logger.info(
         f"plan: precision {type_name(settings.dtype)}, with fp32 weights, gradients and loss"

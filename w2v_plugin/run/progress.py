@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from w2v_plugin.checkpoints.native import HEADER
-
+import contextlib
 import logging
 import math
 import shlex
@@ -11,22 +10,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from w2v_plugin.checkpoints.native import HEADER
 from w2v_plugin.checkpoints.run_state import History, error_rates
 from w2v_plugin.checkpoints.seen import describe_seen
 from w2v_plugin.corpus.report import counted
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.scoring import describe_error_rate
 from w2v_plugin.errors import InputError, printable, printable_lines
+from w2v_plugin.outputs import replacing
 from w2v_plugin.progress import ProgressBar, print_above_bars, terminal_columns
 from w2v_plugin.run.same_data import forget_other_scores
-from w2v_plugin.run.save_dir import SavedRun, SaveDir, read_whole
+from w2v_plugin.run.save_dir import SaveDir, SavedRun, read_whole
 from w2v_plugin.train.metrics import Update
 from w2v_plugin.train.objective import Task
-from pathlib import Path
-from w2v_plugin.outputs import replacing
-import contextlib
-import logging
-from pathlib import Path
 from w2v_plugin.train.settings import StepSettings
 
 logger = logging.getLogger("w2v_plugin")
@@ -108,7 +105,10 @@ class Progress:
         self, split: str, stats: dict[str, Any], unreached: int, examples: list[tuple[str, str]]
     ) -> None:
         """Records a validation, and shows and clears its references and hypotheses."""
-        update, partial = stats["num_updates"], {"clips_not_reached": unreached} if unreached else {}
+        update, partial = (
+            stats["num_updates"],
+            {"clips_not_reached": unreached} if unreached else {},
+        )
         entry = self.history.add_validation(update, split, {**stats, **partial})
         self._show_figures()
         if self._on_terminal:  # elsewhere the JSON line says it
@@ -240,9 +240,6 @@ def draw(history: History, path: Path) -> None:
     rates.set_xlabel("update")
     with replacing(path) as temporary:
         figure.savefig(temporary, format="png")
-
-
-
 
 
 class Profile:

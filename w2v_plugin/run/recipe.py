@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
-
-import logging
 import math
 import os
-import re
 import shlex
-import shutil
-import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from w2v_plugin.corpus.split import split_names
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
+from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
 
 if TYPE_CHECKING:
     from w2v_plugin.encoders.architecture import BaseArchitecture

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from w2v_plugin.checkpoints.run_state import BestMetric, RunState
-
 import errno
 import fcntl
 import itertools
@@ -13,21 +11,16 @@ import re
 import shutil
 import socket
 import tempfile
-from collections.abc import Sequence
-from pathlib import Path
-from typing import IO, Any, NamedTuple
-from w2v_plugin.checkpoints.native import read_state
-from w2v_plugin.errors import InputError
-from w2v_plugin.outputs import replacing
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-from w2v_plugin.checkpoints.native import read_state
-from w2v_plugin.errors import InputError
+from typing import IO, Any, NamedTuple
 
+from w2v_plugin.checkpoints.native import read_state
+from w2v_plugin.checkpoints.run_state import BestMetric, RunState
+from w2v_plugin.errors import InputError
+from w2v_plugin.outputs import replacing
 
 logger = logging.getLogger(__name__)
-
 
 
 _RANKED = r"\.best_\w+_[\d.]+"  # for `keep_best_checkpoints`
@@ -162,7 +155,6 @@ class SaveDir:
             else:
                 path.rename(folder / path.name)
         return folder
-
 
 
 class Candidate(NamedTuple):

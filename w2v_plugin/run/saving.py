@@ -5,31 +5,24 @@ The names are fairseq's. Only a file that the run itself wrote is ever replaced 
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
+import os
+import re
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
 from w2v_plugin.checkpoints.native import write_state
 from w2v_plugin.run.options import CheckpointOptions
 from w2v_plugin.run.resume import Start
 from w2v_plugin.run.save_dir import Saved, SaveDir, copy_checkpoint, read_whole
 from w2v_plugin.train.parallel import OneDevice
-import itertools
-import logging
-import math
-import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-import os
-import signal
-import threading
-import time
-from collections.abc import Callable
-from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +107,9 @@ class Saver:
 
     def wants(self, score: float | None) -> bool:
         """Returns whether this score calls for a save, whatever the intervals."""
-        return self._is_best(score) or (score is not None and self.options.keep_best_checkpoints > 0)
+        return self._is_best(score) or (
+            score is not None and self.options.keep_best_checkpoints > 0
+        )
 
     def _is_best(self, score: float | None) -> bool:
         metric, best = self._state.best_metric, self._state.best
@@ -148,8 +143,6 @@ class Saver:
             f"Saved checkpoint {paths[0]} (epoch {epoch} @ {state.num_updates} updates, score "
             f"{score}) (writing took {time.time() - began:.1f} seconds)"
         )
-
-
 
 
 class Retention:
@@ -234,8 +227,6 @@ class Retention:
 def _age(saved: Saved) -> tuple[float, ...]:
     """Sorts the newest first."""
     return (-saved.updates,)
-
-
 
 
 def leave(*_: object) -> None:

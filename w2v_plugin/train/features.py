@@ -45,7 +45,9 @@ _Rows = tuple[Shape, list[list[Take]]]
 
 
 class Features:
-    def __init__(self, network: CtcNetwork, settings: StepSettings, gigabytes: float | None) -> None:
+    def __init__(
+        self, network: CtcNetwork, settings: StepSettings, gigabytes: float | None
+    ) -> None:
         self.encoder, self.backend, self.dtype = network.w2v_model, settings.backend, settings.dtype
         if not network.architecture.has_extractor:
             if gigabytes:

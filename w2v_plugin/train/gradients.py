@@ -11,14 +11,13 @@ from torch import Tensor
 
 from w2v_plugin.backends.base import Graphs
 from w2v_plugin.batching.shapes import round_up
-from w2v_plugin.train.optimizer import Optimizer
-from w2v_plugin.train.optimizer import Stacks
+from w2v_plugin.train.optimizer import Optimizer, Stacks
 
 _ALIGN = 64  # elements; the fused optimizer reads aligned tensors in vectors
 
 
 class Gradients:
-    """Leaves them where autograd puts them. A subclass keeps them in `tensors`, as captured state."""
+    """Leaves them where autograd puts them. A subclass keeps them in `tensors`, as state."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.weights, self.parallel = optimizer.weights, optimizer.parallel
@@ -112,8 +111,8 @@ class BucketedGradients(FlatGradients):
 
     A bucket's sum starts when its last gradient is in. No Python runs in a replay, so a graph
     marks those moments instead, and the host queues each sum behind its mark. Every rank sums the
-    buckets in one order, with or without graphs. A subclass's step may make several backward passes,
-    so its sums all wait for its end.
+    buckets in one order, with or without graphs. A subclass's step may make several backward
+    passes, so its sums all wait for its end.
     """
 
     graphs: Graphs | None = None  # of the backward pass, if that is recorded

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from w2v_plugin.train.objective import LogOutput, read_logs
-
 import logging
 import math
 import time
@@ -12,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from w2v_plugin.batching.batch import Batch, Totals
+from w2v_plugin.batching.batch import Batch
 from w2v_plugin.corpus.report import listed
 from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.errors import InputError
+from w2v_plugin.train.objective import LogOutput, read_logs
 from w2v_plugin.train.parallel import OneDevice
 from w2v_plugin.train.step import Outcome
 

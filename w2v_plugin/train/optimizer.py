@@ -8,24 +8,15 @@ skipped update counts in the correction.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-import torch
-from torch import Tensor, nn
-from w2v_plugin.train.parallel import OneDevice
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-import torch
-from torch import Tensor
-from w2v_plugin.train.parallel import OneDevice
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-
+from w2v_plugin.train.parallel import OneDevice
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _CORRECTED = 2**30  # a step count at which torch's Adam applies no bias correction of its own
@@ -109,7 +100,8 @@ class Optimizer:
         groups = self._groups or {x.lr_scale: dict(shared) for x in self.weights}
         for lr_scale, group in groups.items():
             group.update(
-                params=[x.part for x in self.weights if x.lr_scale == lr_scale], lr=lr_scale * shared["lr"]
+                params=[x.part for x in self.weights if x.lr_scale == lr_scale],
+                lr=lr_scale * shared["lr"],
             )
         self._groups, self.inner.param_groups = groups, list(groups.values())
         try:
@@ -145,7 +137,6 @@ class Optimizer:
                     else value
                     for key, value in saved[weight.name].items()
                 }
-
 
 
 class Stacks:
@@ -197,8 +188,6 @@ class Stacks:
             for members, stack in zip(self.members, stacks, strict=True)
             for number, tensor in zip(members, stack.unbind(), strict=True)
         }
-
-
 
 
 class _Kind(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from w2v_plugin.backends.base import NotBuilt, Program
+from w2v_plugin.backends.base import NotBuilt
 from w2v_plugin.backends.kernel_checks import (
     errors_of_each,
     excess,
@@ -24,8 +24,8 @@ from w2v_plugin.backends.kernel_checks import (
     largest_error,
     warn_of_fallback,
 )
-from w2v_plugin.batching.augmentation import samples_at
-from w2v_plugin.batching.batch import collate_audio, collate_targets, lay_out
+from w2v_plugin.batching.augmentation import Take, samples_at
+from w2v_plugin.batching.batch import Batch, collate_audio, collate_targets, lay_out, totals_of
 from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.errors import InputError
@@ -33,8 +33,6 @@ from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.objective import Sample
 from w2v_plugin.train.step import Step
-from w2v_plugin.batching.batch import Batch, totals_of
-from w2v_plugin.batching.augmentation import Take
 
 _LOGITS_TOLERANCE = 0.1  # of their norm
 # A weight's gradient may be off by this share of its norm, and by so many times what rounding does.
@@ -177,9 +175,7 @@ def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
     return None
 
 
-def _validation(
-    step: Step, frozen: bool, data: PackedSplit, shape: Shape
-) -> str | None:
+def _validation(step: Step, frozen: bool, data: PackedSplit, shape: Shape) -> str | None:
     step.prepare(frozen)  # a run validates beside the gradients' buffer,
     step.release()  # but not beside the graphs
     (sample,) = made_up_batches(step, data, [shape])

@@ -23,9 +23,9 @@ from w2v_plugin.backends.base import Graphs, Program, shapes_of, tensors_of
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.ctc.packed import reads_lengths_on_device
+from w2v_plugin.encoders.network import compile_regions, uncompile_regions
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layers import SelfAttention
-from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.train.gradients import (
     BucketedGradients,
     FlatGradients,

@@ -28,7 +28,7 @@ from w2v_plugin.backends import Backend, flex
 from w2v_plugin.backends.kernel_checks import Choice, check, largest_error, wanted_kernels
 from w2v_plugin.batching.packed_split import PackedSplit, Steps
 from w2v_plugin.batching.packing import Shape
-from w2v_plugin.batching.shapes import MOST_SHAPES, Hardware
+from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.ctc.choice import check_ctc
 from w2v_plugin.ctc.packed import MOST_TRITON_LABELS
 from w2v_plugin.errors import InputError

@@ -6,26 +6,20 @@ long silence, is decoded in the same parts, and one that cannot be heard has an 
 
 from __future__ import annotations
 
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from w2v_plugin.backends.base import Program
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.corpus.header_cache import in_batches
 from w2v_plugin.corpus.selection import Part, ScoredSplit
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.decode.scoring import Overlap, character_errors, edit_errors, word_errors
 from w2v_plugin.decode.windows import Emissions, correct, cut, is_muted, join
 from w2v_plugin.encoders.architecture import BaseArchitecture
-from w2v_plugin.errors import printable
-from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.search.greedy import Search, collapse
 from w2v_plugin.text.vocabulary import Vocabulary, join_symbols
 
@@ -139,5 +133,3 @@ class Scorer:
             "blank_frames": int((best == self.vocabulary.blank).sum()),
             "frames": len(best),
         }
-
-

@@ -32,10 +32,14 @@ Op = Any
 def run_layers(
     step: Callable[..., Tensor], layers: Sequence[nn.Module], x: Tensor, *shared: Any
 ) -> Tensor:
-    """Runs `Kernels.run_layers` as loops. Neighbours that train the same weights share one."""
+    """Runs `Kernels.run_layers` as loops. Neighbours that are alike share one."""
     tensors = [leaf for leaf in tree_leaves(shared) if isinstance(leaf, Tensor)]
-    for _, group in groupby(layers, lambda layer: [w.requires_grad for w in layer.parameters()]):
+    for likeness, group in groupby(layers, _likeness):
         alike = list(group)
+        if likeness is None:
+            for layer in alike:
+                x = step(layer, x, *shared)
+            continue
         stacks = [torch.stack(w) for w in zip(*(one.parameters() for one in alike), strict=True)]
         start = random.position(x.device)
         passes = _Passes(step, alike[0], x, shared, start)
@@ -44,6 +48,21 @@ def run_layers(
         x = _Rolled.apply(passes, x, len(stacks) + 1, *stacks, skipped, *tensors, start.key)
         random.skip(len(alike) * passes.draws)
     return x
+
+
+def _likeness(layer: nn.Module) -> list[Any] | None:
+    """Returns what the layers of one loop must share, as only the first is traced.
+
+    Returns None for a layer with hooks or buffers, which a loop would not serve.
+    """
+    found: list[Any] = [weight.requires_grad for weight in layer.parameters()]
+    for part in layer.modules():
+        hooks = part._forward_hooks, part._forward_pre_hooks, part._backward_hooks
+        if any(hooks) or part._buffers:
+            return None
+        plain = {k: v for k, v in vars(part).items() if isinstance(v, int | float | str)}
+        found.append((type(part), plain))
+    return found
 
 
 class _Rolled(torch.autograd.Function):

@@ -7,13 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import soundfile
-from w2v_plugin.checkpoints.judge import judge_of
 
 from tests.support import write_corpus, write_split
-from w2v_plugin.checkpoints.run_state import BestMetric
+from w2v_plugin.checkpoints.run_state import BestMetric, RunState
+from w2v_plugin.checkpoints.upgrade import _best_metric
 from w2v_plugin.corpus.split import Likeness, choose_sample, compare_identities, join, load_held_out
 from w2v_plugin.errors import InputError
+from w2v_plugin.run.options import CheckpointOptions
 from w2v_plugin.run.same_data import SameData
+from w2v_plugin.run.save_dir import SavedRun
 
 UPDATES = 5
 
@@ -24,41 +26,37 @@ def data(tmp_path):
     return tmp_path
 
 
-def start(data, train="train", valid="valid", finished=False):
-    """Returns a run's data, its judge, and the checkpoint that it would write."""
-    cfg = SimpleNamespace(
-        checkpoint=SimpleNamespace(reset_optimizer=False, reset_dataloader=False),
-        optimization=SimpleNamespace(max_update=UPDATES + (not finished), max_epoch=0),
-        task=SimpleNamespace(data=data),
-    )
+def start(data, train="train", valid="valid"):
+    """Returns a run's data, what it is scored by, and the checkpoint that it would write."""
     trained, scored = (
         [load_held_out(data, name, "ltr", None) for name in x.split(",")] for x in (train, valid)
     )
-    run, first, whole = SameData(cfg, trained, scored, ()), scored[0], join(trained)
-    judge = BestMetric("wer", False, first.name, first.fingerprint, "", first.content, 30_000)
-    extra = run.extra_state({"clips": len(whole), "seconds": whole.samples.sum() / 16000}, UPDATES)
+    run, first, whole = SameData(data, trained, scored, ()), scored[0], join(trained)
+    metric = BestMetric("wer", False, first.name, first.fingerprint, "", first.content, 30_000)
     epoch = {"corpus": whole.fingerprint, "epoch": 1, "finished": False}
-    state = {
-        "optimizer_history": [{"num_updates": UPDATES}],
-        "cfg": {"dataset": {"train_subset": train, "valid_subset": valid}, "task": {"data": data}},
-        "extra_state": {**extra, "best": 1, "judge": judge._asdict(), "train_iterator": epoch},
-    }
-    return run, judge, state
+    state = RunState(num_updates=UPDATES, best=1, best_metric=metric, train_iterator=epoch)
+    size = {"clips": len(whole), "seconds": whole.samples.sum() / 16000}
+    state.data, state.corpora = run.record(size, UPDATES)
+    cfg = {"dataset": {"train_subset": train, "valid_subset": valid}, "task": {"data": data}}
+    return run, metric, SavedRun(Path("last.pt"), {"cfg": cfg}, state)
 
 
-def resume(state, data, **options):
+def resume(saved, data, finished=False, **splits):
     """Returns whether the epoch goes on, and whether the comparison does."""
-    run, judge, _ = start(data, **options)
-    run.resume(state, "last.pt", judge)
-    keeps_epoch = bool(state["extra_state"]["train_iterator"]["corpus"])
-    return keeps_epoch, not judge.differs_from(judge_of(state))
+    run, metric, _ = start(data, **splits)
+    limits = SimpleNamespace(max_update=UPDATES + (not finished), max_epoch=0)
+    run.resume(saved, metric, limits, CheckpointOptions())
+    keeps_epoch = bool(saved.state.train_iterator["corpus"])
+    return keeps_epoch, not metric.differs_from(saved.state.best_metric)
 
 
-def as_of_an_old_release(state):
-    del state["extra_state"]["data"]
-    for key in ("content", "tokens", "unheard"):
-        del state["extra_state"]["judge"][key]
-    return state
+def as_of_an_old_release(saved, **dataset):
+    """Leaves what release 0.2 recorded, with these settings, after its upgrade."""
+    options = {"best_checkpoint_metric": "wer", "maximize_best_checkpoint_metric": False}
+    cfg = {"dataset": saved.config["dataset"] | dataset, "checkpoint": options, "criterion": {}}
+    recorded = dict(list(saved.state.best_metric._asdict().items())[:5])
+    saved.state.data, saved.state.best_metric = None, BestMetric(**_best_metric(cfg, recorded))
+    return saved
 
 
 @pytest.mark.parametrize("finished", [False, True])
@@ -97,7 +95,7 @@ def test_swapped_validation_sets_restart_the_comparison(data):
 def test_an_old_run_is_known_in_any_order_of_splits_or_by_its_size(data):
     state = as_of_an_old_release(start(data, train="train,more")[2])
     assert resume(state, data, train="more,train", finished=True) == (True, True)
-    state["extra_state"]["train_iterator"]["corpus"] = "of other decoded lengths"
+    state.state.train_iterator["corpus"] = "of other decoded lengths"
     assert resume(state, data, train="train,more") == (False, True)
     with pytest.raises(InputError, match="other training data"):
         resume(state, data, train="more")
@@ -130,31 +128,27 @@ def test_sound_that_differs_only_after_a_silent_start_is_other_data(data):
 
 
 def test_an_old_score_of_any_set_is_forgotten_if_it_left_out_long_clips(data):
-    state = as_of_an_old_release(start(data, valid="valid,more")[2])
+    state = as_of_an_old_release(start(data, valid="valid,more")[2], max_tokens_valid=80_000)
     soundfile.write(data / "more0.wav", np.ones(90_000) / 2, 16000)
-    state["cfg"]["dataset"]["max_tokens_valid"] = 80_000
-    history = state["extra_state"]["history"] = {
-        "validations": [{"split": "valid"}, {"split": "more"}]
-    }
+    state.state.history.validations = [{"split": "valid"}, {"split": "more"}]
     assert resume(state, data, valid="valid,more", finished=True) == (True, True)
-    assert history["validations"] == [{"split": "valid"}]
+    assert state.state.history.validations == [{"split": "valid"}]
 
 
 def test_a_score_of_a_few_batches_is_not_one_to_beat(data):
-    _, judge, state = start(data)
-    del state["extra_state"]["judge"]["steps"]
-    assert not judge.differs_from(judge_of(state))
-    state["cfg"]["dataset"]["max_valid_steps"] = 1
-    assert "max_valid_steps" in judge.differs_from(judge_of(state))
+    _, metric, state = start(data)
+    assert not metric.differs_from(as_of_an_old_release(state).state.best_metric)
+    partial = as_of_an_old_release(state, max_valid_steps=1).state.best_metric
+    assert "max_valid_steps" in metric.differs_from(partial)
 
 
 @pytest.mark.parametrize(
     "most,unheard,stays", [(30_000, 0, True), (29_999, 0, False), (None, 1, False)]
 )
 def test_an_old_score_stays_only_if_it_was_of_the_whole_split(data, most, unheard, stays):
-    _, judge, state = start(data)
-    as_of_an_old_release(state)["cfg"]["dataset"]["max_tokens_valid"] = most
-    assert (judge._replace(unheard=unheard).differs_from(judge_of(state)) is None) == stays
+    _, metric, state = start(data)
+    old = as_of_an_old_release(state, max_tokens_valid=most).state.best_metric
+    assert (metric._replace(unheard=unheard).differs_from(old) is None) == stays
 
 
 @pytest.mark.parametrize("replaced,likeness", [(300, Likeness.EDITED), (2000, Likeness.OTHER)])

@@ -7,7 +7,7 @@ from tests.checkpoints.builders import edit_state, make_old, write_finetuned, wr
 from tests.encoders import models
 from tests.support import ROOT
 from w2v_plugin import InputError, load_model
-from w2v_plugin.checkpoints.load import load_checkpoint, read_architecture
+from w2v_plugin.checkpoints.load import load_checkpoint, read_architecture, read_own_file
 
 
 @pytest.mark.parametrize("kind", [*models.KINDS, "xls_r"])
@@ -39,6 +39,7 @@ def test_fairseq_files(tmp_path, write, old, caplog):
         path.write_bytes(path.read_bytes()[:-1000])  # its weights come last
     caplog.clear()
     assert read_architecture(path) == expected and not caplog.text
+    assert read_own_file(path) == {}  # as for a model card, which needs no weight either
     with pytest.raises(InputError, match="cut short" if old else "NaN"):
         load_checkpoint(path)
 

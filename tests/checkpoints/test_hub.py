@@ -52,7 +52,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
 
 def test_an_architecture_needs_only_the_configuration(hub):
     architecture = read_architecture(NAME)
-    assert fetched(hub) == {"config.json"}
+    assert fetched(hub) == {"config.json"} and hub.hf_hub_download.call_count == 1
     assert architecture == load_checkpoint(NAME).architecture
 
 

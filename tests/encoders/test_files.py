@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +21,7 @@ from w2v_plugin import InputError, Recognizer, Regularisation, load_model
 from w2v_plugin.checkpoints import fingerprint
 from w2v_plugin.checkpoints.load import Changes, load_checkpoint
 from w2v_plugin.cli.main import main
+from w2v_plugin.encoders.families import FAMILIES
 
 
 def babble(letters):
@@ -140,6 +143,12 @@ def test_a_w2v_bert_that_we_would_run_wrongly_is_refused(folder_of, tmp_path, ke
     edit_json(folder / "config.json", **{key: value})
     with pytest.raises(InputError, match=key):
         load_checkpoint(folder)
+
+
+def test_every_familys_config_loads_without_torch():
+    modules = ", ".join(family.architecture.__module__ for family in FAMILIES.values())
+    script = f"import sys, {modules}; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_omnilinguals_output_layer_is_cut_to_the_alphabet(folder_of):

@@ -259,7 +259,7 @@ class _SkipInitialisation(TorchFunctionMode):
 
 
 def is_language_weight(name: str) -> bool:
-    """Whether each language has its own weight of this name: an adapter or the output layer."""
+    """Returns whether each language has its own such weight: an adapter or the output layer."""
     return ADAPTER in name or name in OUTPUT_LAYER
 
 

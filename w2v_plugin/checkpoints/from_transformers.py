@@ -41,7 +41,6 @@ logger = logging.getLogger(__name__)
 _OTHER_HEADS = ("Classification", "XVector")
 _PRETRAINING_ONLY = ("quantizer.", "project_q.", "project_hid.")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-
 _SPECIAL_TOKENS = {
     "bos_token": "<s>",
     "eos_token": "</s>",
@@ -49,7 +48,6 @@ _SPECIAL_TOKENS = {
     "pad_token": "<pad>",
     "word_delimiter_token": "|",
 }
-
 _PROBE_FRAMES = 100
 _CLEARLY = 10  # times as probable as the padding token, which another blank must be
 
@@ -88,7 +86,7 @@ def from_transformers(
 
 
 def read_config(folder: ModelFolder, where: object) -> tuple[ForeignConfig, Converter]:
-    """Returns config.json, and the family's converter, which hold the architecture."""
+    """Returns config.json, and the family's converter, which holds the architecture."""
     if folder("config.json") is None:
         raise InputError(
             f"{where}: it has no config.json, so it is no transformers model. "
@@ -174,11 +172,7 @@ def _read_tensors(path: Path) -> dict[str, Any]:
 
 
 def _read_alphabet(
-    folder: ModelFolder,
-    config: ForeignConfig,
-    model: Checkpoint,
-    wanted: str | int | None,
-    where: object,
+    folder: ModelFolder, config: ForeignConfig, model: Checkpoint, wanted: object, where: object
 ) -> Vocabulary | None:
     """Returns the tokenizer's alphabet in our spelling. `wanted` is the user's blank, if any."""
     outputs, converter = output_size(model.weights), converter_for(model.architecture)
@@ -246,8 +240,7 @@ def _tokens(folder: ModelFolder, path: Path, tokenizer: dict[str, Any], outputs:
         if index.isdecimal()
     }
     tokens.update({index: token for token, index in (*added.items(), *listed.items())})
-    unnamed = sum(index not in tokens for index in range(outputs))
-    if unnamed or len(listed) > outputs:
+    if len(listed) > outputs or any(index not in tokens for index in range(outputs)):
         logger.warning(
             "%s lists %d tokens for a model with %d outputs. Check that it belongs to this model.",
             *(path, len(listed), outputs),
@@ -287,7 +280,7 @@ def _restore_word_marks(symbols: list[str]) -> tuple[list[str], str | None]:
 # The blank
 
 
-def _named_blank(wanted: str | int, tokens: Sequence[str], where: object) -> int:
+def _named_blank(wanted: object, tokens: Sequence[str], where: object) -> int:
     """Returns the output that the user named, by its number or its token."""
     text = str(wanted)
     if text.isdecimal() and int(text) < len(tokens):

@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,11 +23,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LANGUAGE_MODEL = "language_model"  # the folder in which transformers saves one beside a model
-
 VOCABULARIES = "vocab.json"  # an alphabet for each language, by its code
+TRANSFORMERS_SUFFIXES = (".safetensors", ".bin", ".json")
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@\S+)?", re.ASCII)
-TRANSFORMERS_SUFFIXES = (".safetensors", ".bin", ".json")
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", *TRANSFORMERS_SUFFIXES)
 _TIMEOUT_SECONDS = 10
 _BUSY = (429, *range(500, 600))
@@ -60,6 +59,7 @@ class ModelFolder:
 
 
 def adapter_file(language: str, suffix: str = "safetensors") -> str:
+    """Returns the name of the file with one language's weights in an MMS model."""
     return f"adapter.{language}.{suffix}"
 
 
@@ -69,9 +69,8 @@ def local_folder(path: Path) -> ModelFolder:
 
 
 def is_hub_name(source: str | Path) -> bool:
-    """Whether to look for the model on the hub. A mistyped path is not sent there."""
-    match = _HUB_NAME.fullmatch(str(source))
-    if match is None:
+    """Returns whether to look for the model on the hub. A mistyped path is not sent there."""
+    if (match := _HUB_NAME.fullmatch(str(source))) is None:
         return False
     name = Path(match[1])
     return name.suffix not in _FILE_SUFFIXES and not name.parent.is_dir()
@@ -96,6 +95,7 @@ def hub_folder(name: str) -> tuple[ModelFolder, str | None]:
         return local_folder(snapshot), snapshot.name  # the cache names it after the commit
     present = {file.rfilename for file in info.siblings or ()}
 
+    @cache  # a file that is asked for by branch costs a request each time
     def fetch(file: str) -> Path | None:
         if file not in present:
             return None

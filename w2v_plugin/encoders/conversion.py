@@ -64,7 +64,7 @@ class Converter:
 
     @classmethod
     def recognises(cls, config: ForeignConfig) -> bool:
-        """Whether this config.json is of the family."""
+        """Returns whether this config.json is of the family."""
         return config.get("model_type", "") in cls.model_types
 
     @classmethod

@@ -125,9 +125,8 @@ def require_type(checkpoint: Checkpoint) -> None:
     """Raises unless the installed transformers knows the family."""
     from transformers import CONFIG_MAPPING
 
-    if (
-        kind := converter_for(checkpoint.architecture).config()["model_type"]
-    ) not in CONFIG_MAPPING:
+    kind = converter_for(checkpoint.architecture).config()["model_type"]
+    if kind not in CONFIG_MAPPING:
         raise InputError(
             "nothing was written, because this transformers is too old to check a model of the "
             f"type {kind}. Upgrade it: uv pip install --upgrade transformers"

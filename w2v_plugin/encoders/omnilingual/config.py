@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from w2v_plugin.encoders.conversion import Converter, ForeignConfig, NameTable
 from w2v_plugin.encoders.wav2vec2.config import (
-    LAYER,
+    LAYER_NAMES,
     POSITIONAL_KEYS,
     Architecture,
     read_convolutions,
@@ -69,5 +69,5 @@ class OmnilingualConverter(Converter):
             ("post_extract_proj", "subsampling.projection"),
             ("encoder.pos_conv.0", "encode_positions.conv"),
             ("encoder.layer_norm", "layer_norm"),
-            *(("encoder.layers.{}." + a, "layers.{}." + b) for a, b in LAYER),
+            *(("encoder.layers.{}." + a, "layers.{}." + b) for a, b in LAYER_NAMES),
         ]

@@ -22,7 +22,7 @@ STANDARD_CONVOLUTIONS = ((512, 10, 5), *[(512, 3, 2)] * 4, *[(512, 2, 2)] * 2)
 # So few stay in the processor's cache, and BLAS starts no threads for their product.
 _WINDOWS = 2048
 
-LAYER = (  # after the layer's own name
+LAYER_NAMES = (  # after the layer's own name
     ("self_attn", "attention"),
     ("self_attn_layer_norm", "layer_norm"),
     ("fc1", "feed_forward.intermediate_dense"),
@@ -193,7 +193,7 @@ class Wav2VecConverter(Converter):
             ("mask_emb", "masked_spec_embed"),
             ("encoder.pos_conv.0", "encoder.pos_conv_embed.conv"),
             ("encoder.layer_norm", "encoder.layer_norm"),
-            *((layer + ours, layer + theirs) for ours, theirs in LAYER),
+            *((layer + ours, layer + theirs) for ours, theirs in LAYER_NAMES),
         ]
 
 

@@ -1,6 +1,8 @@
 """`InputError`, the limits beyond which input is refused, and the wording that messages share."""
 
 import re
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 # Each limit lies far above real use. docs/data.md lists them.
 MAX_LINE_BYTES = 1 << 20  # an hour of speech takes about a tenth of this as spaced letters
@@ -11,6 +13,8 @@ MAX_TEXT_BYTES = 400_000_000  # for `w2v lm`: about 70 million words
 MAX_ORDER = 6  # of an n-gram model; KenLM is built for no more
 MAX_ALIGNED_CHARACTERS = 2_000_000  # of one text: some 40 hours of speech
 
+EXAMPLES = 5  # that a message lists
+_ERRORS_RAISED = 20
 # Control characters, line separators, and the stand-ins for bytes of a file name that is not UTF-8.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -32,3 +36,29 @@ def printable_lines(text: str) -> str:
 def how_to_install(extra: str) -> str:
     """Returns the sentence that tells a user how to install an optional extra."""
     return f"Install the `{extra}` extra: in a clone, run uv pip install '.[{extra}]'"
+
+
+def counted(number: int, noun: str) -> str:
+    """Returns such as "1 clip" or "2,000 clips"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[str], total: int, most: int | None = EXAMPLES) -> str:
+    """Returns the first of `total` items, and how many are not shown."""
+    shown = list(islice(items, most))
+    rest = total - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def quoted(text: str) -> str:
+    """Returns a file's text for a message: short, with invisible characters spelt out."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def raise_together(errors: Sequence[str]) -> None:
+    """Raises one `InputError` for all that was found wrong in some files, if anything was."""
+    if len(errors) == 1:
+        raise InputError(errors[0])
+    if errors:
+        rest = ["`w2v check` lists the rest."] if len(errors) > _ERRORS_RAISED else []
+        raise InputError("\n  ".join([f"{len(errors):,} errors:", *errors[:_ERRORS_RAISED], *rest]))

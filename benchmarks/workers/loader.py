@@ -27,7 +27,7 @@ def measure(device: str, data: str, cores: int, updates: int) -> dict[str, Any]:
     batches = itertools.chain.from_iterable(epochs.next_epoch() for _ in itertools.count())
 
     def update() -> float:
-        return sum(batch.totals.seconds for batch in itertools.islice(batches, _BATCHES))
+        return sum(batch.seconds for batch in itertools.islice(batches, _BATCHES))
 
     # The clock starts with nothing loaded ahead, and the reader is never behind.
     start, cpu_start = time.perf_counter(), time.process_time()

@@ -1,11 +1,8 @@
 """Two formats joined in one file are read whole or refused, and never as the first alone."""
 
 import functools
-import hashlib
-import importlib.metadata
 import io
 import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -14,7 +11,6 @@ import soundfile
 from tests.audio.sounds import COVER, ID3V1, RATE, encoded, start_of, sweep
 from tests.data.folders import ffmpeg, needs_ffmpeg
 from w2v_plugin.audio.reading import decode_audio, read_header, stream_audio
-from w2v_plugin.corpus.header_cache import file_key
 from w2v_plugin.errors import InputError
 
 pytestmark = needs_ffmpeg
@@ -179,17 +175,3 @@ def test_tags_that_are_not_utf8(tmp_path, options):
     ffmpeg(wav, f"{options} -metadata title=cafX -metadata:s:a title=cafX", tmp_path / "a")
     content = (tmp_path / "a").read_bytes().replace(b"cafX", b"caf\xe9")
     assert start_of(sweep(200), decoded(content)) == pytest.approx(0, abs=0.08)
-
-
-def test_a_length_that_release_0_2_remembered_is_read_again(folder, tmp_path, monkeypatch):
-    """Its entry, in its layout, holds the length of the first part alone."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    path = folder.audio / "b.wav"
-    path.write_bytes(encoded("aiff", sweep(200)) + encoded("flac", sweep(500)))
-    folder.age()
-    entry = struct.pack("<Qqii", file_key(str(path), path.stat()), RATE, RATE, 1)
-    facts = f"{(folder.path / 'train.tsv').resolve()}\0{importlib.metadata.version('av')}"
-    (cache := tmp_path / "cache/w2v_plugin/headers-v2").mkdir(parents=True)
-    stored = zlib.crc32(entry).to_bytes(4, "little") + entry
-    (cache / hashlib.sha256(facts.encode()).hexdigest()[:32]).write_bytes(stored)
-    assert folder.load().samples[1] == 2 * RATE

@@ -165,7 +165,7 @@ def test_two_splits_give_the_batches_of_their_union(sources):
     apart, union = Epochs(mixed(sources), 1, 0), Epochs(mixed(sources, ["train"]), 1, 0)
     batches = take(apart, 16)
     for one, other in zip(batches, take(union, 16), strict=True):
-        assert one.totals == other.totals and apart.epoch > 1
+        assert one.seconds == other.seconds and apart.epoch > 1
         torch.testing.assert_close(one.audio + one.targets, other.audio + other.targets)
     assert any(len({place.clip < 24 for place in batch.places}) == 2 for batch in batches)
 
@@ -204,12 +204,13 @@ def test_the_same_shares_in_other_numbers_are_no_change(sources, caplog):
     assert after.position == 2 and not caplog.text
 
 
-def test_a_repeated_bad_clip_is_named_once_and_leaves_the_totals_each_time(tmp_path, caplog):
+def test_a_repeated_bad_clip_is_named_once_and_leaves_the_seconds_each_time(tmp_path, caplog):
     cut_short(write_sources(tmp_path) / "train_b2.wav")
     data, bad = mixed(tmp_path, weights=[1, 9], max_tokens=10**6), BadClips(limit=1)
     batch = next(Epochs(data, 1, 0).next_epoch())
     lost = [clip for clip, _ in batch.unreadable]
-    assert len(lost) > 1 and batch.without(lost).totals.clips == len(batch.places)
+    seconds = sum(data.split.samples[place.clip] for place in batch.places) / 16000
+    assert len(lost) > 1 and batch.without(lost).seconds == pytest.approx(seconds)
     bad.note(data.split, batch.unreadable)
     bad.note(data.split.splits[1], [(2, "the same clip, met in validation")])
     assert caplog.text.count("skipping a clip") == 1

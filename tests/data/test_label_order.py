@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from w2v_plugin.corpus.label_checks import check_label_order
-from w2v_plugin.corpus.report import Report
+from w2v_plugin.corpus.checks import Report, check_label_order
 
 
 def report_of(seconds, letters):

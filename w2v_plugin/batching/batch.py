@@ -6,7 +6,6 @@ Collation lays clips and their labels out in tensors of a planned shape. With a 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -39,32 +38,20 @@ class Batch:
     places: list[Place]
     uncached: list[Uncached]
     split: AnySplit
-    totals: Totals
+    seconds: float = 0.0  # of the clips that have a loss, on all devices
     # On one batch of a validation pass: the clips that no batch holds, which score as silence.
     unheard: Sequence[int] = ()
-    # Clips that failed to decode, and why. They have no place and no loss, but are in `totals`,
+    # Clips that failed to decode, and why. They have no place and no loss, but are in `seconds`,
     # so one that the batch holds twice is listed twice.
     unreadable: Sequence[tuple[int, str]] = ()
 
     def without(self, clips: Sequence[int]) -> Batch:
-        """Returns the batch with these clips, of any device, taken out of the totals."""
-        if not clips:
-            return self
-        lost = totals_of(self.split, np.array(clips))
-        return replace(self, totals=Totals._make(map(operator.sub, self.totals, lost)))
+        """Returns the batch with these clips, of any device, taken out of `seconds`."""
+        return replace(self, seconds=self.seconds - seconds_of(self.split, list(clips)))
 
 
-class Totals(NamedTuple):
-    """Sums over the clips of a step that have a loss, on all devices."""
-
-    clips: int
-    labels: int
-    seconds: float
-
-
-def totals_of(split: AnySplit, clips: np.ndarray) -> Totals:
-    seconds = float(split.samples[clips].sum() / split.sample_rate)
-    return Totals(len(clips), int(split.label_counts[clips].sum()), seconds)
+def seconds_of(split: AnySplit, clips: list[int] | np.ndarray) -> float:
+    return float(split.samples[clips].sum() / split.sample_rate)
 
 
 class Place(NamedTuple):

@@ -23,8 +23,8 @@ from w2v_plugin.batching.batch import (
     collate_audio,
     collate_targets,
     lay_out,
+    seconds_of,
     starts_of,
-    totals_of,
 )
 from w2v_plugin.batching.packing import Packing, Shape, concatenate, pack, pack_alone
 from w2v_plugin.batching.shapes import Hardware, plan_lone_shapes, plan_shapes, round_up
@@ -350,7 +350,7 @@ class PackedSplit:
             [place for place in places if place.clip not in failed],
             uncached,
             split,
-            totals_of(split, everyone[self.has_loss[everyone]]),
+            seconds_of(split, everyone[self.has_loss[everyone]]),
             () if step or batching.rank else self.unheard,
             [
                 (self._wholes.get(x.clip, x.clip), failed[x.clip])

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, counted
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 
 if TYPE_CHECKING:
@@ -54,7 +54,6 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
 def run_check(args: argparse.Namespace) -> int:
     """Prints every problem in a data folder, and then its statistics."""
     from w2v_plugin.corpus.folder_check import check_folder
-    from w2v_plugin.corpus.report import counted
 
     result = check_folder(args.data, args.labels, args.split, args.decode)
     errors, warnings = result.report.errors, result.report.warnings
@@ -74,7 +73,6 @@ def _split_lines(split: SplitSummary) -> list[str]:
     """Returns a split's figures, each with whether it is good, and a histogram of its lengths."""
     import numpy as np
 
-    from w2v_plugin.corpus.report import counted
     from w2v_plugin.corpus.split import role_of
 
     seconds = split.seconds

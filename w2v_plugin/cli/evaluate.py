@@ -15,7 +15,6 @@ from w2v_plugin.cli.transcribe import (
     clock,
     load_recognizer,
 )
-from w2v_plugin.corpus.report import EXAMPLES, counted
 from w2v_plugin.decode.scoring import (
     Errors,
     Overlap,
@@ -25,7 +24,7 @@ from w2v_plugin.decode.scoring import (
     interval,
     total,
 )
-from w2v_plugin.errors import InputError, printable
+from w2v_plugin.errors import EXAMPLES, InputError, counted, printable
 from w2v_plugin.outputs import refuse_to_replace, replacing
 from w2v_plugin.progress import audio_progress, logging_above_bars
 from w2v_plugin.text.vocabulary import PHONE_KINDS, SPACED, WORDS, Vocabulary, are_phones

@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from w2v_plugin.cli import add_encoding
-from w2v_plugin.corpus.report import counted
 from w2v_plugin.decode.transcript import render
-from w2v_plugin.errors import InputError, printable
+from w2v_plugin.errors import InputError, counted, printable
 from w2v_plugin.host import DEVICE_NAMES
 from w2v_plugin.outputs import refuse_to_replace, replacing, sweep
 from w2v_plugin.progress import audio_progress

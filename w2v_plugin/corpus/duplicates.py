@@ -19,8 +19,8 @@ from w2v_plugin.audio.files import locate
 from w2v_plugin.audio.reading import AudioError, hash_excerpt, open_recording
 from w2v_plugin.corpus.header_cache import HeaderCache, file_key, in_batches
 from w2v_plugin.corpus.manifest import Manifest
-from w2v_plugin.corpus.report import EXAMPLES, counted, listed
 from w2v_plugin.corpus.split import Split, role_of
+from w2v_plugin.errors import EXAMPLES, counted, listed
 
 _ENTRY = np.dtype([("key", "<u8"), ("excerpt", "<i8")])
 _IN_TWO_SPLITS = "Keep them in one split, if one is to score the other"

@@ -22,8 +22,7 @@ import numpy as np
 
 from w2v_plugin.audio.reading import AudioError, check_length, read_header
 from w2v_plugin.corpus.manifest import Manifest
-from w2v_plugin.corpus.report import Report, counted
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, counted
 from w2v_plugin.host import cache_folder, map_ahead
 from w2v_plugin.outputs import replacing
 from w2v_plugin.progress import counting
@@ -40,40 +39,38 @@ _KEEP_SECONDS = 90 * 24 * 3600
 _THREADS = 8  # more than the cores of a small machine, as most of the wait is for storage
 
 
-def read_headers(manifest: Manifest, rows: np.ndarray, report: Report) -> np.ndarray:
-    """Returns an `ENTRY` for each ascending row. Bad clips are reported and have 0 samples."""
+def read_headers(manifest: Manifest, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Returns an `ENTRY` for each ascending row, and an error for each that has 0 samples."""
     cache = HeaderCache(manifest.path)
+    faults: dict[int, str] = {}  # by row
+    missing: list[int] = []
 
-    def read(batch: np.ndarray) -> tuple[np.ndarray, list[str], int]:
+    def read(batch: np.ndarray) -> np.ndarray:
         names = manifest.names(batch[0], batch[-1] + 1)
         found = [manifest.locate(names[row - batch[0]]) for row in batch]
         entries = cache.look_up([file_key(location, status) for location, status in found])
-        errors = []
         for place in np.flatnonzero(entries["samples"] == 0):
-            location, status = found[place]
+            row, (location, status) = batch[place], found[place]
             try:
                 header = read_header(location)
                 check_length(location, header.samples / header.rate)
                 entries[place] = (entries["key"][place], *header)
             except AudioError as error:
-                sought = f" Looked for {location}" if status is None else ""
-                errors.append(f"{manifest.where(batch[place])}: {error.cause}{sought}")
-        return entries, errors, sum(status is None for _, status in found)
+                faults[row] = f"{manifest.where(row)}: {error.cause}"
+                if status is None:
+                    faults[row] += f" Looked for {location}"
+                    missing.append(row)
+        return entries
 
-    parts, errors, missing = [np.zeros(0, ENTRY)], [], 0
-    for entries, messages, absent in in_batches(read, rows, f"{manifest.path.name}: headers"):
-        parts.append(entries)
-        errors += messages
-        missing += absent
-    if missing == len(manifest) and (missing > 1 or not os.path.isdir(manifest.root)):
-        errors = [
-            f"{manifest.path}:1: none of {counted(missing, 'clip')} is found; the first should be "
-            f"{manifest.location(0)}. Put the folder that holds the audio on the first line."
+    batches = in_batches(read, rows, f"{manifest.path.name}: headers")
+    cache.save(headers := np.concatenate([np.zeros(0, ENTRY), *batches]))
+    if len(missing) == len(manifest) and (len(missing) > 1 or not os.path.isdir(manifest.root)):
+        return headers, [
+            f"{manifest.path}:1: none of {counted(len(missing), 'clip')} is found; the first "
+            f"should be {manifest.location(0)}. Put the folder that holds the audio on the first "
+            "line."
         ]
-    report.errors += errors
-    headers = np.concatenate(parts)
-    cache.save(headers)
-    return headers
+    return headers, [faults[row] for row in sorted(faults)]
 
 
 def in_batches(
@@ -147,11 +144,7 @@ class HeaderCache:
                     other.unlink()
 
     def _load(self) -> np.ndarray:
-        """Returns the entries, or none if the file is missing or damaged.
-
-        Those of earlier formats are measured again: they have too short a length for some joined
-        files, and only the audio tells which.
-        """
+        """Returns the entries, or none if the file is missing or damaged."""
         with contextlib.suppress(OSError, ValueError):
             content = self._path.read_bytes()
             if content[:4] == _checksum(body := memoryview(content)[4:]):

@@ -20,9 +20,8 @@ from typing import NamedTuple
 import numpy as np
 
 from w2v_plugin.audio.files import AUDIO_SUFFIXES, file_of, locate
-from w2v_plugin.corpus.report import Report
-from w2v_plugin.errors import InputError
-from w2v_plugin.text.files import LineFile, quoted, tidy
+from w2v_plugin.errors import InputError, quoted
+from w2v_plugin.text.files import LineFile, tidy
 
 # In `Manifest.counts`, for lines that give no count:
 UNCOUNTED, MALFORMED, BLANK = 0, -1, -2
@@ -40,12 +39,12 @@ _PATHS_TRIED = 20
 
 
 class Manifest:
-    """A manifest's clips, by row. Malformed lines go to the report.
+    """A manifest's clips, by row. Malformed lines are added to `errors`.
 
     Only the counts are held. Paths stay in the text, and are parsed again when asked for.
     """
 
-    def __init__(self, path: Path, report: Report) -> None:
+    def __init__(self, path: Path, errors: list[str]) -> None:
         self.path = path
         self._file = LineFile(path)
         self._first = 0  # lines before the first clip
@@ -68,7 +67,7 @@ class Manifest:
         self._move = find_move(path, written)
         self.root = self._find_root()
         for row in np.flatnonzero(self.counts == MALFORMED).tolist():
-            report.errors.append(
+            errors.append(
                 f"{path}:{self.line(row)}: {quoted(self._lines(row, row + 1)[0].strip())} is not "
                 "a path, a tab and a sample count. `w2v prepare` reads other tables."
             )

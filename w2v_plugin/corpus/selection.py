@@ -18,10 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from w2v_plugin.corpus.report import EXAMPLES, listed
 from w2v_plugin.corpus.split import AnySplit, JoinedSplits, Split, parts_of
 from w2v_plugin.encoders.architecture import BaseArchitecture
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import EXAMPLES, InputError, listed
 
 MOST_LEFT_OUT = 0.25  # of a training split's speech, unless task.max_left_out says otherwise
 _LONG_SECONDS = 200  # the largest batch of any recipe

@@ -25,10 +25,16 @@ import numpy as np
 
 from w2v_plugin.audio.reading import AudioError, decode_audio, hash_excerpt, resampled_length
 from w2v_plugin.audio.samples import fit
+from w2v_plugin.corpus.checks import (
+    Report,
+    check_label_order,
+    check_pairing,
+    check_symbols,
+    counted,
+    listed,
+)
 from w2v_plugin.corpus.header_cache import read_headers
-from w2v_plugin.corpus.label_checks import check_label_order, check_pairing, check_symbols
 from w2v_plugin.corpus.manifest import UNCOUNTED, Manifest
-from w2v_plugin.corpus.report import Report, counted, listed
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.labels import Labels
 from w2v_plugin.text.vocabulary import Vocabulary
@@ -47,35 +53,21 @@ _FEW_CLIPS, _FEW_SHARE = 5, 0.1  # whichever is more may change in an edit
 
 def load_split(
     data: str | Path,
-    split: str,
-    labels: str,
-    vocabulary: Vocabulary | None,
-    sample_rate: int = 16000,
-    label_dir: str | Path | None = None,
-) -> Split:
-    """Reads `<split>.tsv` and `<split>.<labels>`, or raises an `InputError` listing what is wrong.
-
-    Without a vocabulary the labels are neither checked nor encoded.
-    """
-    report = Report()
-    *_, result = inspect_split(data, split, labels, vocabulary, sample_rate, report, label_dir)
-    report.raise_errors()
-    assert result is not None
-    return result
-
-
-def load_held_out(
-    data: str | Path,
     name: str,
     labels: str,
     vocabulary: Vocabulary | None,
     sample_rate: int = 16000,
     label_dir: str | Path | None = None,
+    held_out: bool = False,
 ) -> Split:
-    """Reads a split that is only scored. A clip with a bad header goes to `unreadable`."""
+    """Reads `<name>.tsv` and `<name>.<labels>`, or raises an `InputError` listing what is wrong.
+
+    Without a vocabulary the labels are neither checked nor encoded. A split that is `held_out` is
+    only scored, so a clip with a bad header is no error there, and goes to `unreadable`.
+    """
     report = Report()
     *_, split = inspect_split(data, name, labels, vocabulary, sample_rate, report, label_dir)
-    if split is not None:
+    if held_out and split is not None:
         for clip in np.flatnonzero(split.samples == 0).tolist():
             named = f"{split.where(clip)}: "
             if fault := next((x for x in report.errors if x.startswith(named)), None):
@@ -86,10 +78,13 @@ def load_held_out(
     return split
 
 
+load_held_out = functools.partial(load_split, held_out=True)
+
+
 def load_clips(data: Path, split: str, sample_rate: int) -> Clips:
     """Reads a split's audio, without its labels."""
     report = Report()
-    clips = measure_clips(Manifest(_manifest_file(data, split), report), sample_rate, report)
+    clips = measure_clips(Manifest(_manifest_file(data, split), report.errors), sample_rate, report)
     report.raise_errors()
     return clips
 
@@ -107,7 +102,7 @@ def inspect_split(
     path = _manifest_file(Path(data), split)
     manifest = text = None
     with report.collecting():
-        manifest = Manifest(path, report)
+        manifest = Manifest(path, report.errors)
     with report.collecting():
         text = Labels(_label_file(Path(label_dir or data), split, labels), vocabulary)
     paired = manifest is not None and text is not None and check_pairing(manifest, text, report)
@@ -149,7 +144,8 @@ def measure_clips(manifest: Manifest, sample_rate: int, report: Report) -> Clips
     """Takes each clip's length from its header, and warns where the manifest's count differs."""
     clips = Clips(manifest, np.zeros(len(manifest), np.int64), sample_rate)
     rows = np.flatnonzero(manifest.counts >= UNCOUNTED)
-    headers = read_headers(manifest, rows, report)
+    headers, errors = read_headers(manifest, rows)
+    report.errors += errors
     rows, headers = rows[headers["samples"] > 0], headers[headers["samples"] > 0]
     native, rates = headers["samples"], headers["rate"].astype(np.int64)
     clips.samples[rows] = resampled_length(native, rates, sample_rate)

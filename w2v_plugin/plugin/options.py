@@ -8,7 +8,7 @@ from fairseq.models.wav2vec.wav2vec2_asr import Wav2Vec2CtcConfig
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig
 from omegaconf import II, OmegaConf
 
-from w2v_plugin.corpus.report import Check
+from w2v_plugin.corpus.checks import Check
 from w2v_plugin.corpus.selection import MOST_LEFT_OUT
 from w2v_plugin.errors import InputError
 from w2v_plugin.search import SearchOptions

@@ -17,10 +17,9 @@ from omegaconf import OmegaConf
 from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.batching.augmentation import Augmentation, read_noise
 from w2v_plugin.checkpoints.run_state import BestMetric
-from w2v_plugin.corpus.report import counted
 from w2v_plugin.corpus.selection import Mix
 from w2v_plugin.corpus.split import split_names
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, counted
 from w2v_plugin.host import Share, share_of, this_host
 from w2v_plugin.plugin.options import (
     REFUSED,

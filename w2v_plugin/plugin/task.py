@@ -26,9 +26,9 @@ from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.checkpoints import Checkpoint, drop_weights, normalizes
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, parse_header
 from w2v_plugin.checkpoints.run_state import Origin
+from w2v_plugin.corpus.checks import Check, Mistake, Report, describe_mistakes, skip_checks_setting
 from w2v_plugin.corpus.duplicates import describe_shared_sound
 from w2v_plugin.corpus.folder_check import training_mistakes
-from w2v_plugin.corpus.report import Check, Mistake, Report, describe_mistakes, skip_checks_setting
 from w2v_plugin.corpus.split import Split, load_held_out, load_split, role_of
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError

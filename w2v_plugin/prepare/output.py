@@ -27,7 +27,6 @@ import soundfile
 from w2v_plugin.audio.files import file_of, is_audio
 from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.corpus.manifest import CONVERTED, SHARDS, Manifest, prepared_name
-from w2v_plugin.corpus.report import Report
 from w2v_plugin.errors import UNPRINTABLE, InputError, printable
 from w2v_plugin.outputs import scratch
 from w2v_plugin.prepare import RATE, Clip, Splits, grouped
@@ -169,7 +168,7 @@ class Destination:
         for name in self.others():
             if name.endswith(".tsv"):
                 with suppress(InputError):  # a table of another kind
-                    manifest = Manifest(self.path / name, Report())
+                    manifest = Manifest(self.path / name, errors=[])
                     rows = manifest.names(0, len(manifest))
                     paths = (os.path.join(manifest.written_root, row) for row in rows)
                     yield from filter(None, map(prepared_name, paths))

@@ -21,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
-from w2v_plugin.corpus.report import counted
 from w2v_plugin.corpus.split import AnySplit
+from w2v_plugin.errors import counted
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import OneDevice
 

@@ -12,9 +12,9 @@ from w2v_plugin.backends.base import type_name
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.batching.shapes import outlier_cost
-from w2v_plugin.corpus.report import counted, listed
 from w2v_plugin.corpus.selection import ScoredSplit, describe_left_out, left_out_of_part
 from w2v_plugin.corpus.split import parts_of
+from w2v_plugin.errors import counted, listed
 from w2v_plugin.run.data import RunData
 from w2v_plugin.run.options import RunOptions, Schedule
 from w2v_plugin.train.memory import MemoryModel

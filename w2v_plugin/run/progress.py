@@ -14,10 +14,9 @@ from typing import Any
 from w2v_plugin.checkpoints.native import HEADER
 from w2v_plugin.checkpoints.run_state import History, error_rates
 from w2v_plugin.checkpoints.seen import describe_seen
-from w2v_plugin.corpus.report import counted
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.scoring import describe_error_rate
-from w2v_plugin.errors import InputError, printable, printable_lines
+from w2v_plugin.errors import InputError, counted, printable, printable_lines
 from w2v_plugin.outputs import replacing
 from w2v_plugin.progress import ProgressBar, print_above_bars, terminal_columns
 from w2v_plugin.run.same_data import forget_other_scores

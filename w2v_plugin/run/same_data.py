@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from w2v_plugin.checkpoints.run_state import BestMetric, CorpusSize, DataRecord, RunState
-from w2v_plugin.corpus.report import Check, skip_checks_setting
+from w2v_plugin.corpus.checks import Check, skip_checks_setting
 from w2v_plugin.corpus.split import Likeness, Split, compare_identities, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.options import CheckpointOptions, Schedule

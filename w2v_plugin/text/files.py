@@ -12,7 +12,7 @@ import re
 import shlex
 import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
 
@@ -24,7 +24,6 @@ from w2v_plugin.errors import MAX_LINE_BYTES, InputError
 CHUNK_BYTES = 1 << 18
 # A larger file is read again line by line when needed, and so takes 8 bytes a line.
 RESIDENT_BYTES = 32 << 20
-_ERRORS_RAISED = 20
 
 _MARKS = {
     codecs.BOM_UTF8: "UTF-8",
@@ -102,20 +101,6 @@ def stream_lines(file: IO[bytes], path: Path, way_out: str, first_line: int) -> 
 def tidy(text: str) -> str:
     """Composes accents, and drops the byte order marks that joining files leaves inside."""
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
-
-
-def quoted(text: str) -> str:
-    """Returns a file's text for a message: short, with invisible characters spelt out."""
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def raise_together(errors: Sequence[str]) -> None:
-    """Raises one `InputError` for all that was found wrong in some files, if anything was."""
-    if len(errors) == 1:
-        raise InputError(errors[0])
-    if errors:
-        rest = ["`w2v check` lists the rest."] if len(errors) > _ERRORS_RAISED else []
-        raise InputError("\n  ".join([f"{len(errors):,} errors:", *errors[:_ERRORS_RAISED], *rest]))
 
 
 class LineFile:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.errors import MAX_SYMBOLS, InputError
-from w2v_plugin.text.files import LineFile, quoted, raise_together, tidy
+from w2v_plugin.errors import MAX_SYMBOLS, InputError, quoted, raise_together
+from w2v_plugin.text.files import LineFile, tidy
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary
 
 _COUNT = re.compile(r"-?\d[\d.,eE+]*")

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import torch
 
 from w2v_plugin.batching.batch import Batch
-from w2v_plugin.corpus.report import listed
 from w2v_plugin.corpus.split import AnySplit
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, listed
 from w2v_plugin.train.objective import LogOutput, read_logs
 from w2v_plugin.train.parallel import OneDevice
 from w2v_plugin.train.step import Outcome
@@ -58,7 +57,7 @@ class DeferredMetrics:
         self._clock = time.perf_counter()
 
     def add(self, number: int, outcome: Outcome, batches: Sequence[Batch]) -> None:
-        seconds = sum(batch.totals.seconds for batch in batches)
+        seconds = sum(batch.seconds for batch in batches)
         rows = [batch.rows for batch in batches]
         self._pending.append(_Pending(number, outcome, seconds, batches[0].split, rows))
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.epochs import BadClips
 from w2v_plugin.batching.packed_split import Batching
-from w2v_plugin.corpus.report import Check
+from w2v_plugin.corpus.checks import Check
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.ctc.packed import PackedTargets
 from w2v_plugin.encoders.network import CtcNetwork

@@ -25,7 +25,7 @@ from w2v_plugin.backends.kernel_checks import (
     warn_of_fallback,
 )
 from w2v_plugin.batching.augmentation import Take, samples_at
-from w2v_plugin.batching.batch import Batch, collate_audio, collate_targets, lay_out, totals_of
+from w2v_plugin.batching.batch import Batch, collate_audio, collate_targets, lay_out
 from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.errors import InputError
@@ -267,10 +267,10 @@ def made_up_batches(step: Step, data: PackedSplit, shapes: Sequence[Shape]) -> l
         rows = [clips[row].tolist() for row in chosen]
         audio = _noise([frames[row].tolist() for row in rows], shape, data, random)
         labels = [[data.split.labels(x) if data.has_loss[x] else None for x in row] for row in rows]
-        targets, totals = collate_targets(labels, audio, shape), totals_of(data.split, clips[:0])
+        targets = collate_targets(labels, audio, shape)
         places = data.places([[Take(x, int(frames[x]), 1.0, (0, 0)) for x in row] for row in rows])
         rows += [[] for _ in range(shape.rows - len(rows))]
-        batch = Batch(audio, targets, rows, places, [], data.split, totals)
+        batch = Batch(audio, targets, rows, places, [], data.split)
         batches.append(step.sample_of(step.upload(batch)))
     return batches
 

@@ -1,7 +1,7 @@
-"""The ways in which corpora are laid out, a module for each, and the choice among them.
+"""The ways in which corpora are laid out, and the choice among them.
 
-To add a layout, write a module here with a function that returns its clips, or None for files that
-are laid out otherwise, and give it a row in `LAYOUTS`. `librispeech` is the shortest example.
+To add a layout, write a function that returns its clips, or None for files that are laid out
+otherwise, and give it a row in `LAYOUTS`. `listing.read_librispeech` is the shortest example.
 """
 
 from __future__ import annotations
@@ -18,14 +18,11 @@ from w2v_plugin.prepare import Clip, SourceOptions
 from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
 from w2v_plugin.prepare.audio_index import Folder, fits
 from w2v_plugin.prepare.layouts.annotations import read_annotated
-from w2v_plugin.prepare.layouts.kaldi import read_kaldi
-from w2v_plugin.prepare.layouts.librispeech import read_chapter
-from w2v_plugin.prepare.layouts.listing import read_listings, refuse_undecoded
-from w2v_plugin.prepare.layouts.pairs import read_pairs
+from w2v_plugin.prepare.layouts.data_folders import read_kaldi, read_prepared
+from w2v_plugin.prepare.layouts.listing import read_librispeech, read_listings, refuse_undecoded
+from w2v_plugin.prepare.layouts.pairs import read_pairs, read_transcripts
 from w2v_plugin.prepare.layouts.parquet import read_parquet
-from w2v_plugin.prepare.layouts.prepared import read_prepared
 from w2v_plugin.prepare.layouts.table import read_tables
-from w2v_plugin.prepare.layouts.transcripts import read_transcripts
 from w2v_plugin.prepare.report import count
 from w2v_plugin.prepare.segments import apply_channel_options
 from w2v_plugin.prepare.source import COLUMN_OPTIONS, CorpusSource, OtherLayout
@@ -43,6 +40,7 @@ class CorpusLayout(NamedTuple):
 
 
 _FOR_ALL = ("layout", "encoding", "speaker_pattern", "where", "channel")
+_AUDIO = ("audio_files",)
 _SEARCH = ("audio_root", "audio_files", "text_files")
 _TABLES = (*_SEARCH, *COLUMN_OPTIONS)
 _PAIRS = ("audio_files", "text_files", "time_unit")
@@ -54,7 +52,7 @@ _TIERS = (*_SEARCH, "tier", "recording")
 LAYOUTS = (
     CorpusLayout("kaldi", "a Kaldi folder", read_kaldi, ("audio_root", "audio_files"), "branch"),
     CorpusLayout("table", "a table", read_tables, _TABLES, "branch"),
-    CorpusLayout("librispeech", "a LibriSpeech tree", read_chapter, ("audio_files",), "folder"),
+    CorpusLayout("librispeech", "a LibriSpeech tree", read_librispeech, _AUDIO, "folder"),
     CorpusLayout("pairs", "audio files with .txt files", read_pairs, _PAIRS, "folder"),
     CorpusLayout("parquet", "Parquet files", read_parquet, _TABLES),
     CorpusLayout("transcripts", "a transcript for each recording", read_transcripts, _TEXTS),

@@ -1,4 +1,4 @@
-"""Files of ids and texts, whose recordings are found by id: MLS, AISHELL, LJ Speech, Arctic."""
+"""Files of ids and texts: LibriSpeech, MLS, AISHELL, LJ Speech, Arctic."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip
 from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
 from w2v_plugin.prepare.audio_index import Folder, Wanted, home_of, or_choose, suffix_of
-from w2v_plugin.prepare.layouts.kaldi import read_entries
-from w2v_plugin.prepare.layouts.pairs import has_time_cells
+from w2v_plugin.prepare.layouts.data_folders import read_entries
+from w2v_plugin.prepare.layouts.pairs import audio_by_stem, has_time_cells
 from w2v_plugin.prepare.layouts.table import find_time_columns, read_records, table_text
 from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.source import COLUMN_OPTIONS, NORMALISED, TABLE_SUFFIXES, CorpusSource
@@ -60,7 +60,26 @@ class _Listing:
         return has_prose, *_rank_of_name(self.path)
 
 
+def read_librispeech(source: CorpusSource, folder: Folder) -> list[Clip] | None:
+    """Returns the clips of one chapter, whose folder has the audio and a `.trans.txt`."""
+    listings = [name for name in folder.files if name.endswith(".trans.txt")]
+    if source.is_file or not listings:
+        return None
+    audio, home = audio_by_stem(source, folder), os.path.abspath(folder.path)
+    clips = []
+    for name in listings:
+        # Ids are SPEAKER-CHAPTER-NUMBER, and in Zeroth's copy of the layout have underscores.
+        for key, (where, text) in read_entries(source, folder.path / name).items():
+            file = audio.pop(key, f"{key.replace('/', '_')}.flac")
+            speaker = key.split("-" if "-" in key else "_")[0]
+            clips.append(Clip(os.path.join(home, file), text, where, speaker))
+    for name in audio.values():
+        source.findings.left_out["no transcript"].append(str(folder.path / name))
+    return clips
+
+
 def read_listings(source: CorpusSource, top: Folder) -> list[Clip] | None:
+    """Returns the clips of the source's lists, whose recordings may lie anywhere in it."""
     # An STM line starts with a recording's name too, but its times are no text.
     is_annotation = source.is_file and suffix_of(source.path.name) in ANNOTATION_SUFFIXES
     if is_annotation or not source.audio.recordings:

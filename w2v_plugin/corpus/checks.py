@@ -1,19 +1,22 @@
 """Checks that a label file belongs with its manifest and its dictionary, and if not, says why.
 
 `check_pairing` counts the lines, `check_symbols` looks the symbols up, and `check_label_order`
-finds labels that belong to other clips. A finding that right data could also give is a warning.
+finds labels that belong to other clips. A `Report` collects their findings, so that one pass over a
+data folder finds them all. A finding that right data could also give is a warning.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
 from w2v_plugin.corpus.manifest import BLANK, Manifest
-from w2v_plugin.corpus.report import Check, Report, counted, listed
-from w2v_plugin.text.files import quoted
+from w2v_plugin.errors import EXAMPLES, InputError, counted, listed, quoted, raise_together
 from w2v_plugin.text.labels import Labels
 from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, WORD_BOUNDARIES, Vocabulary
 
@@ -34,6 +37,64 @@ _POOR_STEPS = 0.2  # what `_step_correlation` gives where the plain one is poor
 _VARIED = 0.25  # standard deviation of a logarithm, below which lengths tell nothing
 _SENTENCE = 15  # labels; in a clip of one or two words, the silence decides the length
 _MANY_LINES, _MANY_SHARE = 100, 0.01  # a stretch below both does a run little harm
+
+
+class Check(Enum):
+    """The checks that stop a run unless `task.skip_checks` names them."""
+
+    LABEL_ORDER = "label_order"
+    WORD_BREAKS = "word_breaks"
+    DICTIONARY = "dictionary"
+    EMPTY_LABELS = "empty_labels"
+    SAME_SOUND = "same_sound"
+    NORMALIZE = "normalize"
+    SAME_DATA = "same_data"
+
+
+class Mistake(NamedTuple):
+    """What a check has found: data that can be read, but is almost surely not what was meant."""
+
+    check: Check
+    text: str
+
+
+@dataclass
+class Report:
+    """The problems found. Errors stop every command, and mistakes stop training."""
+
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    examples: int | None = EXAMPLES  # places that a warning lists; None for all
+    mistakes: list[Mistake] = field(default_factory=list)
+
+    def mistake(self, check: Check, text: str) -> None:
+        """Notes a warning that stops training unless its check is skipped."""
+        self.warnings.append(text)
+        self.mistakes.append(Mistake(check, text))
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Notes an `InputError` that ends the block, and carries on after it."""
+        try:
+            yield
+        except InputError as error:
+            self.errors.append(str(error))
+
+    def raise_errors(self) -> None:
+        raise_together(self.errors)
+
+
+def describe_mistakes(mistakes: Sequence[Mistake], skipped: Collection[Check] = ()) -> list[str]:
+    """Returns an error for each mistake whose check is not skipped."""
+    left = [mistake for mistake in mistakes if mistake.check not in skipped]
+    setting = skip_checks_setting([mistake.check for mistake in left], skipped)
+    return [f"{mistake.text} To train on it as it is, add {setting}" for mistake in left]
+
+
+def skip_checks_setting(checks: Collection[Check], skipped: Collection[Check] = ()) -> str:
+    """Returns the setting that skips these checks, besides those that are skipped already."""
+    names = (check.value for check in Check if check in checks or check in skipped)
+    return f"task.skip_checks={','.join(names)}"
 
 
 def check_pairing(manifest: Manifest, labels: Labels, report: Report) -> bool:
@@ -67,9 +128,8 @@ def check_pairing(manifest: Manifest, labels: Labels, report: Report) -> bool:
         return False
     empty = np.flatnonzero(~filled[:clips])
     if len(empty):
-        places = listed(
-            (f"{labels.path.name}:{row + 1}" for row in empty), len(empty), report.examples
-        )
+        where = (f"{labels.path.name}:{row + 1}" for row in empty)
+        places = listed(where, len(empty), report.examples)
         last = " The last line is one: check that no earlier line is lost."
         report.warnings.append(
             f"{counted(len(empty), 'empty transcript')}, taken to mean no speech: {places}."

@@ -6,7 +6,6 @@ It prints Markdown as it goes, and ends within SECONDS.
 from __future__ import annotations
 
 import json
-import re
 import sys
 import tempfile
 import time
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from benchmarks import ctc, processes
 from w2v_plugin.backends import best_present
-from w2v_plugin.doctor import describe_machine, fallbacks
+from w2v_plugin.doctor import describe_machine, describe_run
 from w2v_plugin.doctor.speed import OURS, STOCK, TimedRun, Trial, Unfinished
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.host import DEVICES, recipe_name
@@ -63,9 +62,9 @@ def _train(trial: Trial, left: Callable[[], float]) -> bool:
             print(f"- **{name}**: " + str(error).replace("\n", "\n\n      "))
             continue
         print(f"- **{name}**: {trial.summary(result)}")
-        for line in re.findall(r"plan: ((?:loss|attention|step): .*)", result.log):
-            print(f"  - {line}")
-        sound &= not list(fallbacks(result.log))
+        for finding in describe_run(result.log):
+            print(f"  - {finding.text}")
+            sound &= finding.passed
     if {STOCK, TRANSFORMERS} <= results.keys():
         peer = max((STOCK, TRANSFORMERS), key=lambda name: results[name].speed)
         for name in sorted({OURS, COMPILED} & results.keys()):

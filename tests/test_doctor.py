@@ -21,6 +21,7 @@ def test_a_sound_machine(device, capsys):
     status, report = main(["doctor", "--device", kind]), capsys.readouterr().out
     assert status == 0, report
     assert "fairseq 0.12.2" in report and "ms a step" in report and "against float64" in report
+    assert re.search(r"ok +run +device \d+ x .*\nok +run +precision ", report)
     assert ("0 host fallbacks" in report) == (kind == "tpu")
 
 
@@ -30,6 +31,17 @@ def test_a_wrong_loss_and_a_failed_run_are_faults(monkeypatch, capsys):
     assert main(["doctor", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert "FAULT loss" in report and "FAULT training" in report and "no driver" in report
+
+
+def test_a_fallback_in_the_run_is_a_fault(monkeypatch, capsys):
+    train = (
+        "from w2v_plugin.backends.kernel_checks import warn_of_fallback as warn;"
+        "from w2v_plugin.run import loop;"
+        "loop.plan_and_check = lambda *_: (warn('flex failed', 'with SDPA'), exit(3));"
+    )
+    monkeypatch.setattr(checks, "_TRAIN", train + checks._TRAIN)
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert "FAULT kernels   flex failed\n" in capsys.readouterr().out
 
 
 def test_a_kernel_that_a_run_would_replace_is_a_fault(tuned, monkeypatch, capsys):

@@ -71,8 +71,10 @@ def excess(error: float, tolerance: float) -> str | None:
 
 
 def warn_of_fallback(fault: str, instead: str) -> None:
-    """Warns that a slower way is taken. `w2v doctor` finds these lines in a run's log."""
-    logger.warning(f"{fault}. Going on {instead}, which is slower.")
+    """Warns that a slower way is taken. `w2v doctor` reports it as a fault."""
+    logger.warning(
+        f"{fault}. Going on {instead}, which is slower.", extra={"facts": {"fault": fault}}
+    )
 
 
 def check(tuned: str, plain: str, measure: Callable[[], float], tolerance: float) -> Choice:

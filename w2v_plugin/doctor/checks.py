@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import json
-import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import soundfile
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from w2v_plugin.backends import Backend, backend_of, open_backend
+from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_state
 from w2v_plugin.ctc import ctc_loss
 from w2v_plugin.ctc.choice import choose_ctc
-from w2v_plugin.doctor import Finding, fallbacks
+from w2v_plugin.doctor import REPORT_FACTS, Finding, describe_run, json_lines
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
@@ -63,12 +62,10 @@ def _check_training(kind: str, folder: Path, compiled: bool) -> Iterator[Finding
         "checkpoint.save_interval": 1,
     }
     command = [sys.executable, "-c", _TRAIN, "--user-dir", "w2v_plugin", "--config-name", "demo"]
-    command += (f"{key}={value}" for key, value in settings.items())
+    command += (f"{key}={value}" for key, value in (settings | REPORT_FACTS).items())
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    epochs = [json.loads(line) for line in re.findall(r"\[train\]\[INFO\] - (\{.*\})", done.stdout)]
-    for line in re.findall(r"plan: (?:device|precision|step:) (.*)", done.stdout):
-        yield Finding("run", line)
-    yield from fallbacks(done.stdout)
+    yield from describe_run(done.stdout)
+    epochs = json_lines(done.stdout, "[train][INFO] -")
     if done.returncode or len(epochs) < 2:
         text = f"ended with status {done.returncode}\n{done.stderr[-3000:]}"
         yield Finding("training", text, passed=False)
@@ -123,17 +120,16 @@ def _check_loss(backend: Backend) -> Finding:
     logits = torch.randn(200, 4, 20, generator=generator)
     targets = torch.randint(1, 20, (4, 40), generator=generator)
     lengths, counts = torch.tensor([[200, 150, 90, 9], [40, 30, 1, 0]])
-    results = []
-    for function, x in (
-        (ctc_loss, logits.to(backend.device, copy=True)),
-        (F.ctc_loss, logits.double()),
-    ):
+
+    def loss_and_gradient(function: Callable[..., Tensor], x: Tensor) -> list[Tensor]:
         log_probs = x.requires_grad_().log_softmax(-1)
         loss = function(log_probs, targets.to(x.device), lengths, counts, 0, "sum")
-        (gradient,) = torch.autograd.grad(loss, x)
-        backend_of(x.device).finish_step()
-        results.append(backend_of(x.device).to_host([loss, gradient]))
-    (loss, gradient), (exact, exact_gradient) = results
+        return [loss, *torch.autograd.grad(loss, x)]
+
+    ours = loss_and_gradient(ctc_loss, logits.to(backend.device, copy=True))
+    backend.finish_step()
+    loss, gradient = backend.to_host(ours)
+    exact, exact_gradient = (x.detach() for x in loss_and_gradient(F.ctc_loss, logits.double()))
     errors = float(abs(loss / exact - 1)), float((gradient - exact_gradient).abs().max())
     text = "against float64, loss off by {:.0e} of itself and gradient by {:.0e}".format(*errors)
     # A path's score is a sum of 200 logarithms, whose errors add up like a random walk.

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import signal
 import statistics
 import subprocess
@@ -20,7 +19,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from w2v_plugin.doctor import Finding, fallbacks
+from w2v_plugin.doctor import REPORT_FACTS, Finding, describe_run, json_lines, reported
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.host import DEVICES
 
@@ -81,9 +80,7 @@ def measure_speed(kind: str, compiled: bool) -> Iterator[Finding]:
             except Unfinished as error:
                 yield Finding(topic, str(error), passed=False)
                 continue
-            for line in re.findall(r"plan: ((?:device|loss:|attention:|step:) .*)", result.log):
-                yield Finding("run", line)
-            yield from fallbacks(result.log)
+            yield from describe_run(result.log)
             yield Finding(topic, trial.summary(result))
             if trainer == OURS:
                 yield Finding("verdict", trial.verdict(result))
@@ -114,6 +111,8 @@ class Timing(NamedTuple):
 
 
 class TimedRun(NamedTuple):
+    """A contender's timing, and all that its process printed."""
+
     timing: Timing
     log: str
 
@@ -151,7 +150,7 @@ class Trial:
             "dataset.num_workers": 0 if self.kind == "cpu" else 6,
         }
         if trainer != STOCK:  # a corpus of this size would not fit the cache
-            settings |= {"task.feature_cache_gb": 0, "model.compile": compiled}
+            settings |= {"task.feature_cache_gb": 0, "model.compile": compiled, **REPORT_FACTS}
         folder = self.folder
         words = training_arguments(trainer, folder / "model.pt", folder / "data", folder, settings)
         return self.time(self._worker("train", seconds, *words), limit)
@@ -177,8 +176,8 @@ class Trial:
                     os.killpg(process.pid, signal.SIGKILL)  # its loader processes too
                 process.wait()
         log = path.read_text(encoding="utf-8", errors="replace")
-        if results := re.findall(r"^result: (.*)", log, re.MULTILINE):
-            return json.loads(results[-1]), log
+        if results := json_lines(log, "result:"):
+            return results[-1], log
         raise Unfinished(f"{ending or f'ended with status {process.returncode}'}\n{log[-2000:]}")
 
     def describe(self) -> str:
@@ -193,8 +192,8 @@ class Trial:
         """Returns a line with a run's speed, share of the matmul rate and peak memory."""
         timing, share = result.timing, self._matmul_share(result)
         if timing.memory is None:
-            estimate = re.findall(r"memory peaks .* at about (\S+ GB)", result.log)[0]
-            memory = f"an estimated {estimate} (the device does not tell)"
+            estimate = reported(result.log, "memory")[0]
+            memory = f"an estimated {estimate / 1e9:.1f} GB (the device does not tell)"
         else:
             memory = f"{timing.memory / 1e9:.1f} GB"
         return (
@@ -213,8 +212,7 @@ class Trial:
         return f"{text} {_verdict(_BY_MEMORY_SHARE, result.timing.memory / self.machine['memory'])}"
 
     def _matmul_share(self, result: TimedRun) -> float:
-        devices = re.search(r"plan: device (\d+) x", result.log)
-        rate = self.machine["matmul"] * (int(devices[1]) if devices else 1)
+        rate = self.machine["matmul"] * max(reported(result.log, "devices"), default=1)
         return result.timing.flops / result.timing.seconds / rate
 
 

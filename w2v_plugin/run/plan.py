@@ -60,17 +60,17 @@ def _try_plan(step: Step, data: RunData, schedule: Schedule, done: int) -> None:
     _show_training(step, data.training, schedule, each, bool(frozen))
     _show_validation(validation, schedule, data.best_metric.metric)
     show(cached)
-    show(choose_kernels(step.parallel, work.shapes, step.compiled))
+    show(choose_kernels(step.parallel, work.shapes, step.compiled), setup=True)
     if step.settings.compile is None and not data.undecided:
-        show([f"step: {step.forms[step.specialised]}, as before the resume"])
+        show([f"step: {step.forms[step.specialised]}, as before the resume"], setup=True)
     if backend.reports_full_memory or backend.compiles_shapes or step.compiled:
-        show(rehearse(step, work))
+        show(rehearse(step, work), setup=True)
     peak = backend.peak_memory()
     if data.undecided:
         updates = left if phases[0] else left - (1 - _FROZEN_SHARE) * frozen
         length = Length(updates, each, 3600 * schedule.stop_time_hours or math.inf)
         winner, text = decide(step, work, length, data.for_compiling)
-        show([text])
+        show([text], setup=True)
         for loader, packed in zip(data.loaders, winner.splits if winner else (), strict=False):
             peak = backend.peak_memory()
             if packed.shapes != loader.data.shapes:
@@ -79,15 +79,16 @@ def _try_plan(step: Step, data: RunData, schedule: Schedule, done: int) -> None:
     if backend.reports_full_memory:
         without = "" if step.optimizer.replayable else f", without {step.optimizer.name}'s state"
         show([f"every step was rehearsed, and took {(peak or 0) / 1e9:.1f} GB{without}"])
-    show(step.describe())
+    show(step.describe(), setup=True)
     for packed in work.splits:
         data.features.fill(packed, data.training.workers, peak or 0)
     data.undecided = False
 
 
-def show(lines: Iterable[str]) -> None:
+def show(lines: Iterable[str], setup: bool = False) -> None:
+    """Logs lines of the plan. `w2v doctor` repeats those on the `setup` of device and kernels."""
     for line in lines:
-        logger.info(f"plan: {line}")
+        logger.info(f"plan: {line}", extra={"facts": {"setup": line}} if setup else None)
 
 
 def _show_training(step: Step, epochs: Epochs, schedule: Schedule, each: int, frozen: bool) -> None:
@@ -99,10 +100,9 @@ def _show_training(step: Step, epochs: Epochs, schedule: Schedule, each: int, fr
         modes.append(
             "gradients summed in buckets" if settings.sums_gradients else settings.strategy
         )
-    logger.info(", ".join([f"plan: device {settings.devices} x {backend.describe()}", *modes]))
-    logger.info(
-        f"plan: precision {type_name(settings.dtype)}, with fp32 weights, gradients and loss"
-    )
+    device = ", ".join([f"device {settings.devices} x {backend.describe()}", *modes])
+    precision = f"precision {type_name(settings.dtype)}, with fp32 weights, gradients and loss"
+    show([device, precision], setup=True)
     if settings.uncaptured and backend.compiles_shapes:
         logger.warning(f"plan: each update is traced anew, which is slow, as {settings.uncaptured}")
     else:
@@ -221,7 +221,8 @@ def _show_memory(step: Step, data: PackedSplit, frozen_until: int) -> None:
     logger.info(
         f"plan: memory peaks {when}, at about {total} GB a device: {state} GB of weights, "
         f"gradients and Adam state, {layers} GB of activations, {attention} GB for attention and "
-        f"{loss} GB for the loss"
+        f"{loss} GB for the loss",
+        extra={"facts": {"memory": int(peak.total), "devices": step.settings.devices}},
     )
     if peak.total > limit:
         logger.warning(

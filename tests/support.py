@@ -21,6 +21,7 @@ import torch
 from w2v_plugin.encoders.wav2vec2.config import Architecture
 
 ROOT = Path(__file__).parents[1]
+RELEASES = ROOT / "tests/releases"  # files that each release wrote; never rewrite them
 BIN = Path(sys.executable).parent
 QUICK_XLA = "--xla_backend_optimization_level=0"  # tiny models take longer to compile than to run
 LETTERS = "abcde|"

@@ -24,7 +24,7 @@ def test_each_family_as_a_folder_and_as_our_file(tmp_path, kind):
 
 
 def test_our_first_format():
-    path = ROOT / "tests/plugin/format_1.pt"
+    path = ROOT / "tests/releases/0.1/checkpoint_last.pt"
     assert read_architecture(path) == load_checkpoint(path).architecture
 
 

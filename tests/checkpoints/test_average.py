@@ -153,5 +153,5 @@ def test_a_hub_models_licence_is_read_at_the_commit_that_was_trained(w2v, run, h
 
 
 def test_release_0_1s_checkpoint_gets_a_card_that_says_what_is_unknown(w2v, tmp_path, caplog):
-    card = card_of(w2v, ROOT / "tests/plugin/format_1.pt", tmp_path)
+    card = card_of(w2v, ROOT / "tests/releases/0.1/checkpoint_last.pt", tmp_path)
     assert "| Its licence | not recorded |" in card.text and "licence was not found" in caplog.text

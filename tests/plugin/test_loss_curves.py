@@ -36,7 +36,7 @@ def curves(mode, corpus, model, folder):
     }
 
 
-@pytest.mark.parametrize("mode", ["eager", "xla", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", MODES)
 def test_the_stored_curve_is_reproduced(corpus, pretrained, tmp_path, mode, request):
     if mode == "xla":
         request.getfixturevalue("xla")

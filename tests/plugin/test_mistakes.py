@@ -2,13 +2,12 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.plugin.helpers import column
 from tests.plugin.test_reruns import message
-from tests.support import train
+from tests.support import RELEASES, train
 
 SHORT = "optimization.max_update=2"
 
@@ -45,7 +44,7 @@ def test_each_check_is_skipped_by_its_own_name(corpus, pretrained, tmp_path):
 
 @pytest.mark.slow
 def test_an_old_run_whose_labels_were_mended_goes_on(corpus, tmp_path):
-    shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
+    shutil.copy(RELEASES / "0.1/checkpoint_last.pt", tmp_path / "checkpoint_last.pt")
     data = shutil.copytree(corpus, tmp_path / "data")
     (data / "train.ltr").write_text((data / "train.ltr").read_text().replace("a", "b", 1))
     run = train(data, "gone.pt", tmp_path, cwd=tmp_path)  # the checkpoint's folder is `data`

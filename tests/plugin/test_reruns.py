@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,16 @@ import torch
 from tests.plugin.helpers import column
 from tests.plugin.test_endings import fail_in
 from tests.plugin.test_faults import LONG, updates
-from tests.support import BIN, execute, start, train, train_command, write_corpus, write_split
+from tests.support import (
+    BIN,
+    RELEASES,
+    execute,
+    start,
+    train,
+    train_command,
+    write_corpus,
+    write_split,
+)
 
 KEEP_EACH = "checkpoint.save_interval_updates=1", "checkpoint.keep_interval_updates=-1"
 MORE = "optimization.max_update=5"
@@ -70,14 +78,14 @@ def test_another_model_is_refused_by_its_content(corpus, pretrained, folder, tmp
 
 
 def test_a_checkpoint_that_cannot_tell_its_model_only_warns(corpus, pretrained, tmp_path):
-    shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
+    shutil.copy(RELEASES / "0.1/checkpoint_last.pt", tmp_path / "checkpoint_last.pt")
     run = train(corpus, pretrained["base"], tmp_path)
     assert "does not record the model" in run.output and column(run, "num_updates") == [4]
 
 
 @pytest.mark.slow
 def test_such_a_checkpoint_still_refuses_another_network(corpus, pretrained, tmp_path):
-    shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
+    shutil.copy(RELEASES / "0.1/checkpoint_last.pt", tmp_path / "checkpoint_last.pt")
     assert "another network" in message(train(corpus, pretrained["large"], tmp_path, check=False))
 
 

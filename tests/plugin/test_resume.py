@@ -1,13 +1,12 @@
 """A stopped run continues as if it had not been stopped, in any mode."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.plugin.helpers import ALL_RANDOMNESS, NO_RANDOMNESS, all_finite, column, distance, on_xla
-from tests.support import train, write_corpus
+from tests.support import RELEASES, train, write_corpus
 
 slow = pytest.mark.slow
 SHARDED = "distributed_training.ddp_backend=fully_sharded"
@@ -25,11 +24,11 @@ MODES = {
 KEEP_EACH = "checkpoint.save_interval_updates=1", "checkpoint.keep_interval_updates=-1"
 
 
-def run_in(mode, request, *arguments):
+def run_in(mode, request, *arguments, **more):
     if "xla" in mode:
         request.getfixturevalue("xla")
     overrides, options = MODES[mode]
-    return train(*arguments, *overrides, **options)
+    return train(*arguments, *overrides, **options, **more)
 
 
 def stopped_copy(run, name, folder):
@@ -129,13 +128,29 @@ def test_a_changed_dictionary_is_refused_and_the_way_out_works(corpus, pretraine
     torch.testing.assert_close(new[5:], old[4:])
 
 
+# What each release logs when it resumes its own checkpoint, with the settings of the next test.
+OWN_LOSSES = {"0.1": [117.356, 88.115, 74.763, 69.71], "0.2": [117.364, 87.767, 74.134, 69.026]}
+
+
+@pytest.mark.parametrize("release", OWN_LOSSES)
+def test_a_releases_checkpoint_goes_on_as_it_did_in_that_release(corpus, tmp_path, release):
+    shutil.copy(RELEASES / release / "checkpoint_last.pt", tmp_path)
+    options = "optimization.max_update=7", "optimization.update_freq=[64]", "optimization.lr=[0.01]"
+    options += *NO_RANDOMNESS, "checkpoint.reset_dataloader=true"
+    run = train(corpus, "base.pt", tmp_path, *options, cwd=tmp_path)  # that model is gone
+    assert column(run, "loss") == pytest.approx(OWN_LOSSES[release], rel=2e-4)
+    assert run.state()["w2v_plugin"]["format"] == 3
+
+
 @pytest.mark.parametrize("mode", ["eager", pytest.param("xla", marks=slow)])
-def test_a_checkpoint_of_format_1_still_resumes(corpus, tmp_path, mode, request):
-    """Never rewrite this file: it stands for those that users have stored."""
-    stored = shutil.copy(Path(__file__).with_name("format_1.pt"), tmp_path / "checkpoint_last.pt")
+@pytest.mark.parametrize("release", OWN_LOSSES)
+def test_a_releases_checkpoint_resumes_in_mid_epoch(corpus, tmp_path, release, mode, request):
+    stored = shutil.copy(RELEASES / release / "checkpoint_last.pt", tmp_path)
     before = torch.load(stored, weights_only=True)["last_optimizer_state"]["state"]
-    run = run_in(mode, request, corpus, "no/longer/there.pt", tmp_path, "optimization.max_update=5")
-    assert column(run, "num_updates") == [4, 5]
+    run = run_in(
+        mode, request, corpus, "base.pt", tmp_path, "optimization.max_update=5", cwd=tmp_path
+    )
+    assert column(run, "num_updates") == [4, 5] and "starts again" not in run.output
     after = run.state()["last_optimizer_state"]["state"]
     assert after.keys() == before.keys() and {x["step"] for x in after.values()} >= {5}
     for name, old in before.items():  # two updates shrink the second moment by 4% at most

@@ -6,6 +6,7 @@ place, and neither package imports fairseq.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
+from w2v_plugin.backends.base import Backend, tensors_of
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.epochs import BadClips
 from w2v_plugin.batching.packed_split import Batching
@@ -107,6 +110,38 @@ class Objective:
         for module in self.modules:
             if module.training != training:
                 module.train(training)
+
+
+class Backward(contextlib.ExitStack):
+    """The `optimizer` that `train_step` gets. As a context, it applies mixed precision."""
+
+    def __init__(self, backend: Backend, dtype: torch.dtype, scale: Tensor | None) -> None:
+        super().__init__()
+        self._backend, self._dtype, self._scale, self.called = backend, dtype, scale, False
+        self.enter_context(backend.autocast(dtype))
+
+    def backward(self, loss: Tensor) -> None:
+        self.close()  # which also frees autocast's copies of the weights
+        (loss if self._scale is None else loss * self._scale).backward()
+        self.called = True
+        self.enter_context(self._backend.autocast(self._dtype))
+
+
+def upload_additions(sample: Sample, batch: Batch, backend: Backend, task: Task) -> Sample:
+    """Sends to the device what a subclass's `make_sample` has added to an uploaded batch."""
+    uploaded = set(map(id, tensors_of((batch.audio, batch.targets))))
+
+    def upload(leaf: Any) -> Any:
+        if leaf is None or id(leaf) in uploaded:
+            return leaf
+        if not isinstance(leaf, Tensor) or leaf.shape[:1] != (len(batch.rows),):
+            raise InputError(
+                f"{place_of(task.make_sample)} adds a value that is not a tensor with a row for "
+                "each of the batch's rows. Only such tensors can enter the step."
+            )
+        return (backend.upload_rows(leaf) if leaf.is_cpu else leaf).to(backend.device)
+
+    return tree_map(upload, sample)
 
 
 def with_sizes(sample: Sample) -> Sample:

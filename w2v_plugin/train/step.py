@@ -16,10 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from w2v_plugin.backends import Backend
-from w2v_plugin.backends.base import Graphs, Program, shapes_of, tensors_of
+from w2v_plugin.backends.base import Graphs, Program, shapes_of
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.ctc.packed import reads_lengths_on_device
@@ -35,12 +33,14 @@ from w2v_plugin.train.gradients import (
 from w2v_plugin.train.objective import (
     CLIP_LOSSES,
     SCORES,
+    Backward,
     DeviceLog,
     LogOutput,
     Sample,
     StepOutput,
     place_of,
     read_logs,
+    upload_additions,
     with_sizes,
 )
 from w2v_plugin.train.optimizer import Optimizer
@@ -65,21 +65,6 @@ class Outcome(NamedTuple):
 
     figures: Tensor  # the summed loss, the sample size, the gradient norm and the loss scale
     batches: list[BatchResult]
-
-
-class _Backward(contextlib.ExitStack):
-    """The `optimizer` that `train_step` gets. As a context, it applies mixed precision."""
-
-    def __init__(self, backend: Backend, dtype: torch.dtype, scale: Tensor | None) -> None:
-        super().__init__()
-        self._backend, self._dtype, self._scale, self.called = backend, dtype, scale, False
-        self.enter_context(backend.autocast(dtype))
-
-    def backward(self, loss: Tensor) -> None:
-        self.close()  # which also frees autocast's copies of the weights
-        (loss if self._scale is None else loss * self._scale).backward()
-        self.called = True
-        self.enter_context(self._backend.autocast(self._dtype))
 
 
 class Step:
@@ -163,24 +148,13 @@ class Step:
 
     def sample_of(self, batch: Batch) -> Sample:
         """Returns the task's sample for an uploaded batch, with what it adds uploaded too."""
-        make_sample, rows = self.objective.task.make_sample, len(batch.rows)
-        if not self.settings.subclassed:
-            return make_sample(batch)
-        uploaded = set(map(id, tensors_of((batch.audio, batch.targets))))
-
-        def upload(leaf: Any) -> Any:
-            if leaf is None or id(leaf) in uploaded:
-                return leaf
-            if not isinstance(leaf, Tensor) or leaf.shape[:1] != (rows,):
-                raise InputError(
-                    f"{place_of(make_sample)} adds a value that is not a tensor with a row for "
-                    "each of the batch's rows. Only such tensors can enter the step."
-                )
-            if leaf.device == torch.device("cpu"):
-                leaf = self.backend.upload_rows(leaf)
-            return leaf.to(self.backend.device)
-
-        return tree_map(upload, make_sample(batch))
+        task = self.objective.task
+        sample = task.make_sample(batch)
+        return (
+            upload_additions(sample, batch, self.backend, task)
+            if self.settings.subclassed
+            else sample
+        )
 
     def _seed(self, update: int, batch: int) -> Tensor | None:
         """Seeds a batch by its place in the run, so that a checkpoint needs no random state."""
@@ -424,7 +398,7 @@ class Step:
         task, criterion, sample = self.objective.task, self.objective.criterion, with_sizes(sample)
         scale = self._scale[0] if self.settings.loss_scaling else None
         self._gradients.before_backward()
-        with self.backend.seeded(seed), _Backward(self.backend, self.settings.dtype, scale) as way:
+        with self.backend.seeded(seed), Backward(self.backend, self.settings.dtype, scale) as way:
             output = task.train_step(sample, self.parallel.wrapped, criterion, way, self._number)
         if not way.called:
             raise InputError(f"{place_of(task.train_step)} must call optimizer.backward(loss).")

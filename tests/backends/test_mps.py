@@ -116,7 +116,7 @@ def test_the_loss_goes_through_the_host(monkeypatch):
     log_probs = torch.randn(1, 9, 4).log_softmax(-1).requires_grad_()
     targets = [torch.tensor([x]) for x in ([1, 2], [2], [0], [8])]
     function = packed.native_loss_and_gradient._init_fn
-    loss, gradient = function(log_probs.detach().as_subclass(WithoutCtc), *targets, 0, False)
+    loss, gradient = function(log_probs.detach().as_subclass(WithoutCtc), targets, 0, False)
     expected = F.ctc_loss(log_probs.transpose(0, 1), targets[0], [8], [2], reduction="sum")
     torch.testing.assert_close(loss.sum(), expected)
     torch.testing.assert_close(gradient, *torch.autograd.grad(expected, log_probs))

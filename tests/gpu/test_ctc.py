@@ -22,7 +22,7 @@ TARGET = 5e-5
 def device(tuned, monkeypatch):
     """Neither road to torch's own kernel is open."""
     assert packed.back_end(tuned) == "triton"
-    monkeypatch.setattr("w2v_plugin.ctc.functional.F", None)
+    monkeypatch.setattr("w2v_plugin.ctc.F", None)
     monkeypatch.setattr(packed, "native_loss_and_gradient", None)
     return tuned
 

@@ -1,7 +1,7 @@
 """The kinds of device. Only this package and `ctc` ask what a device is.
 
 A `Backend` opens a device, moves data to it and runs steps on it, and its `Kernels` do the
-network's operations there. A new kind is a subclass of each, and a line in `_class_of`.
+network's operations there. A new kind is a subclass of each, and an entry in `_EAGER`.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.backends.mps import Mps
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import torch_name
+
+_EAGER: dict[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda, "mps": Mps}
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 # The ids that torch-xla 2.9 counts as TPU chips. Google's disks and network cards have others.
@@ -103,9 +105,7 @@ def _mps_works() -> bool:
 
 
 def _class_of(kind: str) -> type[Backend]:
-    if kind == "xla":
-        return _import_xla()
-    return Cpu if kind == "cpu" else Cuda if kind == "cuda" else Mps if kind == "mps" else Backend
+    return _import_xla() if kind == "xla" else _EAGER.get(kind, Backend)
 
 
 def _import_xla() -> type[Backend]:

@@ -35,9 +35,9 @@ from w2v_plugin.errors import InputError
 
 # Before Ampere, Triton's products do not use the tensor cores, and there is no TF32.
 _TURING, _AMPERE = (7, 5), (8, 0)
-_FOLD = 4093  # sums that stand for a tensor in the check; a prime, so that they cut across rows
+_SUMS = 4093  # that stand for a tensor in the check; a prime, so that they cut across rows
 _TOLERANCE = 0.05  # some backward kernels add in an order that varies, in half precision
-_AHEAD = 4  # replays that may be queued: each keeps a batch on the device
+_MOST_QUEUED = 4  # replays: each keeps a batch on the device
 
 
 class CudaKernels(Kernels):
@@ -48,7 +48,7 @@ class CudaKernels(Kernels):
     dense_attention_price = 4.0
 
     def filter(self, samples: Tensor, weight: Tensor, stride: int) -> Tensor:
-        """Stays exact under TF32, where three products of parts give what one would in fp32."""
+        """Filters exactly under TF32 too, where three products of parts give one of fp32."""
         if not self.rounds_fp32_products:
             return super().filter(samples, weight, stride)
         windows = samples.unfold(1, weight.shape[1], stride)
@@ -144,11 +144,12 @@ class Cuda(Backend):
             torch.backends.cudnn.allow_tf32 = False  # on by default
             return []
         torch.backends.cudnn.benchmark = True
-        if dtype != torch.float32 or torch.cuda.get_device_capability(self.device) < _AMPERE:
-            return ["convolutions: cuDNN's fastest for each shape"]
-        torch.set_float32_matmul_precision("high")
-        self.kernels.rounds_fp32_products = True
-        return ["convolutions: cuDNN's fastest for each shape", "products: TF32"]
+        lines = ["convolutions: cuDNN's fastest for each shape"]
+        if dtype == torch.float32 and torch.cuda.get_device_capability(self.device) >= _AMPERE:
+            torch.set_float32_matmul_precision("high")
+            self.kernels.rounds_fp32_products = True
+            lines.append("products: TF32")
+        return lines
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Copies through pinned memory, as a copy from pageable memory may wait for the queue."""
@@ -192,7 +193,8 @@ class Cuda(Backend):
 
         def finish() -> list[Tensor]:
             done.synchronize()
-            return [torch.empty(x.shape, dtype=x.dtype).copy_(x) for x in pinned]  # that is scarce
+            # Pinned memory is scarce, so the results leave it.
+            return [torch.empty(x.shape, dtype=x.dtype).copy_(x) for x in pinned]
 
         return finish
 
@@ -268,7 +270,7 @@ class CudaGraphs(Graphs):
             return self._function(*arguments)
         results = self._graphs[shapes].run(arguments)
         self._queued.append(torch.cuda.current_stream(self._device).record_event())
-        if len(self._queued) > _AHEAD:
+        if len(self._queued) > _MOST_QUEUED:
             self._queued.popleft().synchronize()
         return results
 
@@ -294,9 +296,11 @@ class CudaGraphs(Graphs):
         early = []
         for number, (_, final) in self._marks.items():
             with self.after(number):
-                early.append(_folded(final))
+                early.append(_checksums(final))
         torch.cuda.synchronize(self._device)
-        return all(map(torch.equal, early, (_folded(final) for _, final in self._marks.values())))
+        return all(
+            map(torch.equal, early, (_checksums(final) for _, final in self._marks.values()))
+        )
 
     def _check(self, shapes: tuple[Any, ...], arguments: Any) -> list[Tensor] | None:
         """Records and checks a graph. Returns its results, or None with the state as it was."""
@@ -311,7 +315,7 @@ class CudaGraphs(Graphs):
 
         def effects(results: list[Tensor]) -> list[Tensor]:
             changes = (x - y.to(x.device) for x, y in zip(self._state, before, strict=True))
-            return [*map(_folded, results), *map(_folded, changes)]
+            return [*map(_checksums, results), *map(_checksums, changes)]
 
         for _ in range(2):  # the first call compiles and tunes, which may draw random numbers
             with self._on_side_stream():
@@ -383,13 +387,13 @@ class _RecordedGraph(NamedTuple):
         return [output.clone() for output in self.outputs]
 
 
-def _folded(tensor: Tensor) -> Tensor:
+def _checksums(tensor: Tensor) -> Tensor:
     """Shrinks a tensor to a few sums, in which every element counts.
 
     An overflow in fp16 is no fault, so what is not finite counts as zero.
     """
     flat = tensor.detach().flatten().float().nan_to_num(0, 0, 0)
-    return F.pad(flat, (0, -len(flat) % _FOLD)).view(-1, _FOLD).sum(0)
+    return F.pad(flat, (0, -len(flat) % _SUMS)).view(-1, _SUMS).sum(0)
 
 
 @functools.cache

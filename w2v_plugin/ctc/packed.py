@@ -87,14 +87,14 @@ class _LossWithGradient(torch.autograd.Function):
     def forward(
         ctx: Any, log_probs: Tensor, blank: int, zero_infinity: bool, *targets: Tensor
     ) -> Tensor:
-        labels, counts, starts, lengths = targets
-        arguments = log_probs, labels, counts, starts, lengths, blank, zero_infinity
+        arguments = log_probs, list(targets), blank, zero_infinity
         if log_probs.device.type == "xla":
             from w2v_plugin.ctc.xla import xla_loss_and_gradient
 
             losses, gradient = xla_loss_and_gradient(*arguments)
         else:
             losses, gradient = native_loss_and_gradient(*arguments)
+        _, _, starts, lengths = targets
         ctx.save_for_backward(gradient, starts, lengths)
         return losses
 
@@ -112,13 +112,7 @@ class _LossWithGradient(torch.autograd.Function):
 
 @torch.library.custom_op("w2v_plugin::ctc_loss_and_gradient", mutates_args=())
 def native_loss_and_gradient(
-    log_probs: Tensor,
-    labels: Tensor,
-    counts: Tensor,
-    starts: Tensor,
-    lengths: Tensor,
-    blank: int,
-    zero_infinity: bool,
+    log_probs: Tensor, targets: list[Tensor], blank: int, zero_infinity: bool
 ) -> tuple[Tensor, Tensor]:
     """Returns (R, S) losses by torch's kernel, and the (R, T, V) gradient of their sum.
 
@@ -129,7 +123,7 @@ def native_loss_and_gradient(
     if not backend_of(home).has_ctc:
         log_probs = log_probs.cpu()
     device = log_probs.device
-    labels, counts, starts, lengths = (x.cpu() for x in (labels, counts, starts, lengths))
+    labels, counts, starts, lengths = (x.cpu() for x in targets)
     losses = log_probs.new_zeros(counts.numel())
     gradient = log_probs.new_zeros(rows * frames + 1, symbols)  # the last row takes the padding
     slots = ((lengths > 0) | (counts > 0)).flatten().nonzero()[:, 0]
@@ -154,5 +148,7 @@ def native_loss_and_gradient(
 
 
 @native_loss_and_gradient.register_fake
-def _(log_probs: Tensor, labels: Tensor, counts: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return log_probs.new_empty(counts.shape), log_probs.new_empty(log_probs.shape)
+def _(log_probs: Tensor, targets: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
+    return log_probs.new_empty(PackedTargets(*targets).counts.shape), log_probs.new_empty(
+        log_probs.shape
+    )

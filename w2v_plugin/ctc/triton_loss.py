@@ -162,7 +162,7 @@ def log_sums(
     FRAMES: tl.constexpr,
     SYMBOLS: tl.constexpr,
 ):
-    """Each frame's logsumexp. The grid is (tiles of frames, R)."""
+    """Computes each frame's logsumexp. The grid is (tiles of frames, R)."""
     row = tl.program_id(1).to(tl.int64)
     time = tl.program_id(0).to(tl.int64) * FRAMES + tl.arange(0, FRAMES)
     own = scores + row * row_stride + tl.minimum(time, frames - 1)[:, None] * frame_stride
@@ -203,7 +203,7 @@ def scan(
     blank,
     W: tl.constexpr,
 ):
-    """The recursion. The grid is (R * S, directions), so both directions run side by side.
+    """Runs the recursion. The grid is (R * S, directions), so both directions run side by side.
 
     The backward one is the forward one on reversed frames and labels. Its history leaves out the
     frame's own emission, so that the product of the two histories counts that once.
@@ -299,7 +299,7 @@ def gradient(
     FRAMES: tl.constexpr,
     SYMBOLS: tl.constexpr,
 ):
-    """Each symbol's probability less its posterior. The grid is (R * S, tiles of frames).
+    """Computes each symbol's probability less its posterior. The grid is (R * S, tiles of frames).
 
     A symbol's labels are neighbours in `order`, so its posterior is a difference of running sums.
     Each number is then written by one thread, and no atomic add makes the result vary.
@@ -359,7 +359,7 @@ def gradient(
 
 @triton.jit
 def _clip(clip, starts, lengths, counts, label_ends, frames, row_labels):
-    """Where a clip's frames and labels lie in its row. One that is out of bounds gets none."""
+    """Returns where a clip's frames and labels lie in its row. One out of bounds gets none."""
     start, length = tl.load(starts + clip), tl.load(lengths + clip)
     count, end = tl.load(counts + clip), tl.load(label_ends + clip)
     inside = (start >= 0) & (length >= 0) & (start + length <= frames)
@@ -370,7 +370,7 @@ def _clip(clip, starts, lengths, counts, label_ends, frames, row_labels):
 
 @triton.jit
 def _power(exponent):
-    """2 to a power of at most 127, and 0 below fp32's range."""
+    """Returns 2 to a power of at most 127, and 0 below fp32's range."""
     return ((tl.maximum(exponent, -127) + 127) << 23).to(tl.float32, bitcast=True)
 
 
@@ -382,7 +382,7 @@ def _add(a, a_exponent, b, b_exponent):
 
 @triton.jit
 def _emit(mantissa, exponent, log_prob):
-    """The product with `exp(log_prob)`, with a mantissa from 1 to 2. A NaN stays one."""
+    """Returns the product with `exp(log_prob)`, with a mantissa from 1 to 2. A NaN stays one."""
     bits = log_prob * _LOG2_E
     bits = tl.where(bits < _ZERO, _ZERO * 1.0, bits)
     whole = tl.floor(bits)

@@ -39,7 +39,7 @@ def _log_add(a: Op, b: Op) -> Op:
 
 
 def _shifted(x: Op, up: bool) -> Op:
-    """(2, R, W) values, each moved to the next state or to the one before."""
+    """Moves each of (2, R, W) values to the next state, or to the one before."""
     _, rows, width = x.shape().sizes
     never = _filled(x, _NEVER, [2, rows, 1])
     parts = [never, x.slice_in_dim(0, width - 1, 2)] if up else [x.slice_in_dim(1, width, 2), never]
@@ -47,7 +47,7 @@ def _shifted(x: Op, up: bool) -> Op:
 
 
 def _step(inwards: bool, t: Op, blanks: Op, labels: Op, *carried: Op) -> Op:
-    """One frame of both lanes. `carried` is the arguments of `_recurse`, and then its results."""
+    """Advances both lanes a frame. `carried` is the arguments of `_recurse`, then its results."""
     *inputs, all_blanks, all_labels, all_peaks = carried
     blank_scores, label_scores, low, high, may_skip = inputs
     states = list(blanks.shape().sizes)
@@ -88,11 +88,11 @@ def _step(inwards: bool, t: Op, blanks: Op, labels: Op, *carried: Op) -> Op:
 
 
 def _recurse(blank_scores: Op, label_scores: Op, low: Op, high: Op, may_skip: Op) -> Op:
-    """The unnormalised log-posteriors of blanks and of labels, (H, 2, R, W), and the amounts
-    subtracted on the way in and on the way out.
+    """Returns the unnormalised log-posteriors of blanks and of labels, both (H, 2, R, W).
 
-    `label_scores` is (2, R, H, W), `may_skip` (2, R, W), and the others (H, 2, R). A frame may
-    use blanks `low` to `high` and the labels between them.
+    After them come the amounts subtracted on the way in and on the way out. `label_scores` is
+    (2, R, H, W), `may_skip` (2, R, W), and the others (H, 2, R). A frame may use blanks `low` to
+    `high` and the labels between them.
     """
     _, rows, frames, width = label_scores.shape().sizes
     states, inputs = [2, rows, width], [blank_scores, label_scores, low, high, may_skip]
@@ -120,25 +120,20 @@ _RECURSE = xla_op_registry.register("ctc_recursion", _recurse)
 
 
 def _fold(x: Tensor) -> Tensor:
-    """(T, ...) as (H, 2, ...)."""
+    """Folds (T, ...) into the two lanes, (H, 2, ...)."""
     return torch.stack([x[: len(x) // 2], x[len(x) // 2 :].flip(0)], 1)
 
 
 def _unfold(first: Tensor, second: Tensor) -> Tensor:
-    """Two lanes of (H, ...) as (T, ...)."""
+    """Joins two lanes of (H, ...) into (T, ...)."""
     return torch.cat([first, second.flip(0)])
 
 
 def xla_loss_and_gradient(
-    log_probs: Tensor,
-    labels: Tensor,
-    counts: Tensor,
-    starts: Tensor,
-    lengths: Tensor,
-    blank: int,
-    zero_infinity: bool,
+    log_probs: Tensor, targets: list[Tensor], blank: int, zero_infinity: bool
 ) -> tuple[Tensor, Tensor]:
-    """(R, S) losses, and the (R, T, V) gradient of their sum."""
+    """Returns (R, S) losses, and the (R, T, V) gradient of their sum."""
+    labels, counts, starts, lengths = targets
     _, frames, symbols = log_probs.shape
     device, most = log_probs.device, labels.shape[1]
     log_probs = F.pad(log_probs, (0, 0, 0, frames % 2))
@@ -179,19 +174,19 @@ def xla_loss_and_gradient(
 
 
 def _look_up(x: Tensor, one_hot: Tensor) -> Tensor:
-    """`x @ one_hot` at full precision, even under autocast."""
+    """Returns `x @ one_hot` at full precision, even under autocast."""
     with torch.autocast("xla", enabled=False):
         return _product(x, one_hot) if runtime.device_type() == "CPU" else split_product(x, one_hot)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """Unlike `@`, this never merges the sharded axis of rows with another."""
+    """Returns `a @ b`, but never merges the sharded axis of rows with another as `@` does."""
     axes = "dr"[4 - a.dim() :]
     return torch.einsum(f"{axes}ij,{axes}jk->{axes}ik", a, b)
 
 
 def split_product(x: Tensor, one_hot: Tensor) -> Tensor:
-    """A TPU rounds a product's operands to bf16, so `x` goes in as pieces that bf16 holds."""
+    """Returns `x @ one_hot` from pieces of `x` that bf16 holds, as a TPU rounds operands to it."""
     whole = x.round()
     fraction = ((x - whole) * 256).round() / 256
     pieces = _product(torch.cat([whole, fraction, x - whole - fraction], -2), one_hot)

@@ -154,15 +154,14 @@ class Xla(Backend):
         return Replay(function, state) if fixed and _replays() else traced(function)
 
     def plan(self, replayable: bool, optimizer: str) -> list[str]:
-        step = "the update is captured once and replayed"
         if not _replays():
-            step = "the update is traced anew each time, as W2V_XLA_REPLAY=0 asks"
-        elif not replayable:
-            step = (
-                f"the gradients are replayed, but the optimizer {optimizer} is traced anew each "
-                "update, which costs host time: only adam can be replayed"
-            )
-        return [step]
+            return ["the update is traced anew each time, as W2V_XLA_REPLAY=0 asks"]
+        if replayable:
+            return ["the update is captured once and replayed"]
+        return [
+            f"the gradients are replayed, but the optimizer {optimizer} is traced anew each "
+            "update, which costs host time: only adam can be replayed"
+        ]
 
     def finish_step(self) -> None:
         torch_xla.sync()

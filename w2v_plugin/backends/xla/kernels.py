@@ -312,13 +312,13 @@ def _attend(
 ) -> Tensor:
     """Attends densely with fp32 scores, a few heads at a time if all would be too large."""
     rows, frames, heads, _ = query.shape
-    size = heads_at_once(-(-rows // mesh_size()), frames, heads)
+    size = heads_at_once(math.ceil(rows / mesh_size()), frames, heads)
     if bias is not None:
         bias = bias._replace(by_query=bias.by_query.float())
     if size == heads:
         return _Attention.apply(query, key, value, segments, p, type(bias), *bias or ())
     results: list[Tensor] = []
-    biases: Any = bias.split_heads(size) if bias else [()] * -(-heads // size)
+    biases: Any = bias.split_heads(size) if bias else [()] * math.ceil(heads / size)
     for q, k, v, b in zip(*(x.split(size, 2) for x in (query, key, value)), biases, strict=True):
         q = _After.apply(q, results[-1]) if results else q
         results.append(_Attention.apply(q, k, v, segments, p, type(b), *b))

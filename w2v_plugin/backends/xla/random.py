@@ -79,7 +79,7 @@ def _shifted(x: Op, bits: int) -> Op:
 
 
 def _mix(x: Op) -> Op:
-    """MurmurHash3's finaliser."""
+    """Scrambles the bits with MurmurHash3's finaliser."""
     x = (x ^ _shifted(x, 16)) * _number(x, 0x85EBCA6B)
     x = (x ^ _shifted(x, 13)) * _number(x, 0xC2B2AE35)
     return x ^ _shifted(x, 16)

@@ -13,13 +13,8 @@ def add_encoding(
     parser: argparse._ActionsContainer, files: str = "text files", **settings: Any
 ) -> None:
     """Adds --encoding, for `text.files.read_text`. `files` says in the help what it is for."""
-    parser.add_argument(
-        "--encoding",
-        type=_encoding,
-        metavar="NAME",
-        help=f"of {files} without a byte order mark, such as cp1251 (default: UTF-8)",
-        **settings,
-    )
+    text = f"of {files} without a byte order mark, such as cp1251 (default: UTF-8)"
+    parser.add_argument("--encoding", type=_encoding, metavar="NAME", help=text, **settings)
 
 
 def _encoding(name: str) -> str:
@@ -30,3 +25,8 @@ def _encoding(name: str) -> str:
             f"{name!r} is not a text encoding. Use a name such as cp1252, cp1251 or gbk."
         ) from None
     return name
+
+
+def add_blank_argument(parser: argparse.ArgumentParser) -> None:
+    text = "a transformers model's blank, or its number (default: found from the model's output)"
+    parser.add_argument("--blank", metavar="TOKEN", help=text)

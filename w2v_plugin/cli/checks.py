@@ -33,22 +33,12 @@ _FULL_RATE, _LONG_SECONDS, _RARE_COUNT = 16000, 30, 10
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", type=Path, metavar="DATA", help="folder with manifests, labels and dictionary")
-    add(
-        "--labels",
-        metavar="KIND",
-        help="suffix of the label files (default: ltr, or that of the only dictionary)",
-    )
-    add(
-        "--split",
-        action="append",
-        metavar="NAME",
-        help="check only this split; may be repeated (default: every .tsv file)",
-    )
-    add(
-        "--decode",
-        action="store_true",
-        help="also decode all the audio, to find damage and silence that headers do not show",
-    )
+    labels = "suffix of the label files (default: ltr, or that of the only dictionary)"
+    add("--labels", metavar="KIND", help=labels)
+    split = "check only this split; may be repeated (default: every .tsv file)"
+    add("--split", action="append", metavar="NAME", help=split)
+    decode = "also decode all the audio, to find damage and silence that headers do not show"
+    add("--decode", action="store_true", help=decode)
 
 
 def run_check(args: argparse.Namespace) -> int:
@@ -125,17 +115,10 @@ def _alphabet_lines(alphabet: Counter[str]) -> list[str]:
 
 def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--device",
-        choices=("auto", *DEVICE_NAMES),
-        default="auto",
-        help="tpu is torch-xla on the devices that PJRT_DEVICE names (default: the best present)",
-    )
-    add(
-        "--speed",
-        action="store_true",
-        help="instead, time a base model beside stock fairseq, in at most 5 minutes",
-    )
+    device = "tpu is torch-xla on the devices that PJRT_DEVICE names (default: the best present)"
+    add("--device", choices=("auto", *DEVICE_NAMES), default="auto", help=device)
+    speed = "instead, time a base model beside stock fairseq, in at most 5 minutes"
+    add("--speed", action="store_true", help=speed)
     add("--compile", action="store_true", help="train with model.compile=true")
 
 

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from w2v_plugin.cli.transcribe import (
+from w2v_plugin.cli.recognition import (
     add_model_arguments,
     add_search_arguments,
     clock,
@@ -45,13 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", default="valid", metavar="NAME", help="default: valid")
     add("--labels", metavar="SUFFIX", help="of the label files (default: ltr, or phn for phones)")
     add("--worst", type=int, default=5, metavar="N", help="clips to show (default: 5)")
-    add(
-        "--suspects",
-        type=int,
-        default=0,
-        metavar="N",
-        help="list the clips whose text the model most disbelieves, to find wrong labels",
-    )
+    suspects = "list the clips whose text the model most disbelieves, to find wrong labels"
+    add("--suspects", type=int, default=0, metavar="N", help=suspects)
     add("--hypotheses", type=Path, metavar="FILE", help="write every clip's result as a table")
     add("--overwrite", action="store_true", help="replace that table if it exists")
     add("--tune", metavar="SPLIT", help="first choose --lm-weight and --word-score on this split")

@@ -32,7 +32,11 @@ COMMANDS = {
     "export": "write a model for transformers, onnxruntime or stock fairseq",
     "doctor": "check that this machine trains correctly",
 }
-_SHARED_MODULES = {"checks": ("check", "doctor"), "checkpoints": ("average", "export")}
+_SHARED_MODULES = {
+    "checks": ("check", "doctor"),
+    "models": ("average", "export", "lm"),
+    "recognition": ("transcribe", "align"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,14 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         if words[:1] == [name]:
             _set_up(command, name)
-    # Only the sub-command's own parser can take settings on both sides of a flag.
-    args = (
-        parser.parse_args(words)
-        if words[:1] != ["train"]
-        else commands.choices["train"].parse_intermixed_args(
-            words[1:], argparse.Namespace(command="train")
-        )
-    )
+    if words[:1] == ["train"]:  # only its own parser can take settings on both sides of a flag
+        args = commands.choices["train"].parse_intermixed_args(words[1:])
+    else:
+        args = parser.parse_args(words)
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter())
     logging.basicConfig(handlers=[handler])
@@ -79,7 +79,7 @@ def _set_up(command: argparse.ArgumentParser, name: str) -> None:
     module = importlib.import_module(f"w2v_plugin.cli.{shared or name}")
     infix = f"_{name}" if shared else ""
     getattr(module, f"add{infix}_arguments")(command)
-    command.set_defaults(run=getattr(module, f"run{infix}"))
+    command.set_defaults(command=name, run=getattr(module, f"run{infix}"))
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -25,97 +25,56 @@ _REPEATABLE = ("tier", "where", "recording", "channel")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "sources",
-        type=Path,
-        nargs="+",
-        metavar="SOURCE",
-        help="a corpus's folder, or one table, list of texts, Parquet file or annotation file; "
-        "several are merged",
-    )
+    source = "a corpus's folder, or one table, list of texts, Parquet file or annotation file"
+    add("sources", type=Path, nargs="+", metavar="SOURCE", help=f"{source}; several are merged")
     add("out", type=Path, metavar="OUT", help="the folder to write: a new or empty one")
     add("--overwrite", action="store_true", help="replace what an earlier run wrote in OUT")
     add("--skip-bad", action="store_true", help="leave out broken clips, and list them")
     add("--convert", action="store_true", help="copy the audio into OUT as 16 kHz mono FLAC")
-    add(
-        "--align",
-        metavar="MODEL",
-        help="cut recordings of over --max-seconds (or 15) and their texts, with this recogniser",
-    )
-    _add_reading((reading := parser.add_argument_group("reading the sources")).add_argument)
-    add_encoding(reading, action=_ForSource)
+    align = "cut recordings of over --max-seconds (or 15) and their texts, with this recogniser"
+    add("--align", metavar="MODEL", help=align)
+    _add_reading(parser.add_argument_group("reading the sources"))
     add_cleaning(parser.add_argument_group("cleaning the text").add_argument)
     _add_filters(parser.add_argument_group("leaving clips out; each is listed").add_argument)
     _add_splitting(parser.add_argument_group("dividing into splits").add_argument)
 
 
-def _add_reading(add_any: _Add) -> None:
+def _add_reading(group: argparse._ArgumentGroup) -> None:
     from w2v_plugin.prepare.layouts import LAYOUTS
 
-    add = partial(add_any, action=_ForSource)
-    add_any(
-        "--for",
-        dest="scope",
-        action=_ChooseSource,
-        type=Path,
-        metavar="SOURCE",
-        help="the options of this group that follow are for this source only",
-    )
-    add(
-        "--layout", choices=[one.name for one in LAYOUTS], help="default: recognised from the files"
-    )
+    scope = "the options of this group that follow are for this source only"
+    choose = partial(group.add_argument, dest="scope", action=_ChooseSource)
+    choose("--for", type=Path, metavar="SOURCE", help=scope)
+    add = partial(group.add_argument, action=_ForSource)
+    layouts = [layout.name for layout in LAYOUTS]
+    add("--layout", choices=layouts, help="default: recognised from the files")
     for role in ("audio", "text", "speaker", "split", "start", "end", "duration"):
         other = "" if role in ("audio", "text") else ", or `none`"
         add(f"--{role}-column", metavar="COLUMN", help=f"its name, or its number from 1{other}")
     add("--time-unit", choices=prepare.TIME_UNITS, help="default: as the names and the values show")
     add("--tier", metavar="NAME", help="of TextGrid and ELAN files; * is a wildcard; repeatable")
-    add(
-        "--recording",
-        type=_recording,
-        metavar="TIER=FILE",
-        help="which of several linked recordings a tier or speaker is cut from; repeatable",
-    )
-    add(
-        "--channel",
-        type=_channel,
-        metavar="NAME=SIDE",
-        help="cut a speaker, tier or named channel from left, right, a number from 1, or all; "
-        "repeatable",
-    )
+    recording = "which of several linked recordings a tier or speaker is cut from; repeatable"
+    add("--recording", type=_recording, metavar="TIER=FILE", help=recording)
+    channel = "cut a speaker, tier or named channel from left, right, a number from 1, or all"
+    add("--channel", type=_channel, metavar="NAME=SIDE", help=f"{channel}; repeatable")
     add("--audio-root", type=Path, metavar="FOLDER", help="where the audio is")
     add("--audio-files", metavar="PATTERN", help="use only such recordings, as in '*_mic1.flac'")
     add("--text-files", metavar="PATTERN", help="use only such texts, as in '*.original.txt'")
-    add(
-        "--speaker-pattern",
-        type=_pattern,
-        metavar="REGEX",
-        help="its group finds the speaker in the audio's path",
-    )
-    add(
-        "--where",
-        type=_condition,
-        metavar="COLUMN=VALUE",
-        help="keep only such rows; also != < <= > >=; repeatable",
-    )
+    speaker = "its group finds the speaker in the audio's path"
+    add("--speaker-pattern", type=_pattern, metavar="REGEX", help=speaker)
+    where = "keep only such rows; also != < <= > >=; repeatable"
+    add("--where", type=_condition, metavar="COLUMN=VALUE", help=where)
+    add_encoding(group, action=_ForSource)
 
 
 def add_cleaning(add: _Add) -> None:
     """Adds the options of `TextOptions`, which `w2v lm` shares."""
     add("--case", choices=("lower", "upper", "keep"), default="lower", help="default: lower")
-    add(
-        "--turkish-i",
-        action=argparse.BooleanOptionalAction,
-        help="pair I with dotless i when changing case (default: as the text suggests)",
-    )
+    turkish = "pair I with dotless i when changing case (default: as the text suggests)"
+    add("--turkish-i", action=argparse.BooleanOptionalAction, help=turkish)
     add("--keep", type=_marks, default="", metavar="MARKS", help="punctuation to keep")
-    add(
-        "--replace",
-        type=_replacement,
-        action="append",
-        default=[],
-        metavar="OLD=NEW",
-        help="replace text before the other steps; NEW may be empty; repeatable",
-    )
+    plain = "replace text before the other steps; NEW may be empty; repeatable"
+    add("--replace", type=_replacement, action="append", default=[], metavar="OLD=NEW", help=plain)
     add(
         "--replace-regex",
         dest="replace",
@@ -132,31 +91,18 @@ def _add_filters(add: _Add) -> None:
     for bound in ("min", "max"):
         add(f"--{bound}-letters-per-second", type=_positive, metavar="N", help="of a clip")
     for flag, which in (("--drop-matching", "leave out"), ("--only-matching", "keep only")):
-        add(
-            flag,
-            type=_pattern,
-            action="append",
-            default=[],
-            metavar="REGEX",
-            help=f"{which} texts that have a match as they are written; repeatable",
-        )
+        text = f"{which} texts that have a match as they are written; repeatable"
+        add(flag, type=_pattern, action="append", default=[], metavar="REGEX", help=text)
     add("--drop-overlaps", action="store_true", help="leave out parts that overlap in time")
 
 
 def _add_splitting(add: _Add) -> None:
-    add(
-        "--valid-share",
-        type=_share,
-        metavar="SHARE",
-        help="to hold out of a source with no validation split (default: 0.1, up to 3000 clips)",
-    )
+    share = "to hold out of a source with no validation split (default: 0.1, up to 3000 clips)"
+    add("--valid-share", type=_share, metavar="SHARE", help=share)
     add("--seed", type=int, help="picks the clips to hold out (default: 0)")
     add("--ignore-speakers", action="store_true", help="let a speaker be in several splits")
-    add(
-        "--separate-speakers",
-        action="store_true",
-        help="take the same speaker id in two sources for two people",
-    )
+    separate = "take the same speaker id in two sources for two people"
+    add("--separate-speakers", action="store_true", help=separate)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Transcripts and alignments, and the formats that they are written in.
+"""Transcripts and alignments, the formats that they are written in, and their subtitle files.
 
 Every format is written so that no terminal, spreadsheet or player takes its text for a command.
 Subtitles are not written with pysubs2, which reads a cue's braces and backslashes as SubStation's
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import html
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,10 +18,12 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from w2v_plugin.errors import UNPRINTABLE, printable
+from w2v_plugin.errors import UNPRINTABLE, InputError, printable
+from w2v_plugin.outputs import refuse_to_replace, replacing, sweep
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 JSON_FORMAT = 1
+SUBTITLES = ("srt", "vtt")
 
 _FORMULA_STARTS = ("=", "+", "-", "@", '"')
 # SubRip has no escapes, so markup characters become their full-width twins.
@@ -87,7 +90,7 @@ class Alignment(Transcript):
 
 def render(kind: str, path: str, result: Transcript) -> str:
     """Returns the transcript or alignment of the recording at `path` in a command's `--format`."""
-    if kind in ("srt", "vtt"):
+    if kind in SUBTITLES:
         return subrip(result) if kind == "srt" else webvtt(result)
     if kind == "jsonl":
         return json_line(path, result)
@@ -199,9 +202,8 @@ def subrip(transcript: Transcript) -> str:
     """Returns the subtitles as an .srt file."""
     blocks = []
     for number, (start, end, lines) in enumerate(cues(transcript), 1):
-        text = _SUBRIP_MARKUP.sub(
-            lambda found: chr(ord(found[0]) + _FULL_WIDTH), "\n".join(map(printable, lines))
-        )
+        text = "\n".join(map(printable, lines))
+        text = _SUBRIP_MARKUP.sub(lambda found: chr(ord(found[0]) + _FULL_WIDTH), text)
         blocks.append(f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n{text}\n\n")
     return "".join(blocks)
 
@@ -298,3 +300,38 @@ def _width(text: str) -> int:
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
+
+
+def plan_subtitle_files(
+    recordings: Sequence[tuple[str, Path]], folder: Path, kind: str, sources: Iterable[Path]
+) -> dict[Path, str]:
+    """Returns the recording for each subtitle file, and makes `folder` ready for them.
+
+    `recordings` has each one's location and its name in the folder. No file may serve two
+    recordings, be a recording itself, or be one of the command's other `sources`.
+    """
+    planned: dict[Path, str] = {}
+    taken: dict[str, str] = {}
+    for location, name in recordings:
+        target = folder / name.with_suffix(f".{kind}")
+        # Links can join two names, and many file systems ignore case and the form of accents.
+        file = unicodedata.normalize("NFC", os.path.realpath(target)).casefold()
+        if file in taken:
+            raise InputError(
+                f"{taken[file]} and {location} would both be written to {target}. "
+                "Rename one, or transcribe them into different folders."
+            )
+        planned[target] = taken[file] = location
+    folder.mkdir(parents=True, exist_ok=True)
+    for parent in {target.parent for target in planned}:
+        sweep(parent)
+    existing = filter(Path.is_file, planned)
+    refuse_to_replace(existing, overwrite=True, sources=[*planned.values(), *sources])
+    return planned
+
+
+def write_subtitle_file(target: Path, text: str, overwrite: bool) -> None:
+    """Writes one of the files that `plan_subtitle_files` has named."""
+    refuse_to_replace([target], overwrite=overwrite)  # it may have been made since the plan
+    with replacing(target, swept=True) as temporary:
+        temporary.write_text(text, encoding="utf-8")

@@ -161,10 +161,10 @@ class _ForSource(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
         scoped = vars(namespace).setdefault("scoped", {})
-        own = scoped.setdefault(namespace.scope, {})
+        given = scoped.setdefault(namespace.scope, {})
         if self.dest in _REPEATABLE:
-            value = (*own.get(self.dest, scoped.get(None, {}).get(self.dest, ())), value)
-        own[self.dest] = value
+            value = (*given.get(self.dest, scoped.get(None, {}).get(self.dest, ())), value)
+        given[self.dest] = value
 
 
 class _RegexReplacement(argparse.Action):

@@ -20,7 +20,7 @@ from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.checkpoints import Checkpoint, build_network
-from w2v_plugin.decode.replicas import BATCHES_A_DEVICE, Replicas
+from w2v_plugin.decode.replicas import BATCHES_PER_DEVICE, Replicas
 from w2v_plugin.decode.windows import (
     LONGEST_WHOLE,
     WINDOW,
@@ -140,7 +140,7 @@ class AcousticModel:
         if self.spare_device is None:
             size = _CPU_POOL if self.replicas.backend.is_host else _DEVICE_POOL
             if devices > 1:
-                size = max(size, (BATCHES_A_DEVICE * devices + 1) * _DEVICE_BATCH)
+                size = max(size, (BATCHES_PER_DEVICE * devices + 1) * _DEVICE_BATCH)
             return _read_pools(sources, self.architecture, size, devices)
         pools = _read_pools(sources, self.architecture, _SPARE_POOL)
         first = next(pools, [])
@@ -160,6 +160,7 @@ class AcousticModel:
             self.replicas = Replicas(self.replicas.network, backends, self._bf16, self._blank)
 
     def _plan(self, frames: np.ndarray) -> Iterable[_Plan]:
+        """Arranges clips of these lengths into the batches that suit the device."""
         backend = self.replicas.backend
         gap, stride = self.architecture.gap, self.architecture.stride
         if backend.compiles_shapes:
@@ -171,6 +172,7 @@ class AcousticModel:
         return fixed_batches(frames, gap, _DEVICE_BATCH // (2 if small else 1), stride)
 
     def _collate(self, pool: list[_Item]) -> _Pool:
+        """Puts a pool's windows into batches. One with a huge sample gets a batch of its own."""
         clips = {place: item for place, item in enumerate(pool) if isinstance(item, Window)}
         huge = {place for place, clip in clips.items() if np.abs(clip.audio).max() > _HUGE_SAMPLE}
         plan = []
@@ -184,9 +186,8 @@ class AcousticModel:
             arrays = [[clips[place].audio for place in row] for row in rows]
             audio = collate_audio(arrays, shape, self.architecture, self._normalize)
             places = [place for row in rows for place in row]
-            return _CollatedBatch(
-                audio, places, sum(clips[x].fresh for x in places) / self.sample_rate
-            )
+            seconds = sum(clips[place].fresh for place in places) / self.sample_rate
+            return _CollatedBatch(audio, places, seconds)
 
         devices = self.replicas.device_count
         batches = list(map_ahead(collate, plan, threads=devices if devices > 1 else 0))
@@ -197,24 +198,23 @@ class AcousticModel:
         self, pools: Iterator[_Pool], log_probs: bool, progress: Progress | None
     ) -> Iterator[tuple[list[_End | _WindowInfo], dict[int, Emissions]]]:
         """Yields each pool's outputs. Where it can, the device meanwhile works on the next."""
+
+        def run(batches: list[_CollatedBatch], progress: Progress | None) -> dict[int, Emissions]:
+            outputs: dict[int, Emissions] = {}
+            results = self.replicas.run([batch.audio for batch in batches], log_probs)
+            for batch, clips in zip(batches, results, strict=True):
+                outputs.update(zip(batch.places, clips, strict=True))
+                if progress:
+                    progress(batch.seconds)
+            return outputs
+
         if not self.replicas.backend.runs_from_any_thread:
-            for items, batches in pools:
-                yield items, dict(self._run(batches, log_probs, progress))
+            yield from ((items, run(batches, progress)) for items, batches in pools)
             return
-        finished = ((pool, dict(self._run(pool[1], log_probs, None))) for pool in pools)
-        for (items, batches), outputs in _prefetched(finished):
+        for (items, batches), outputs in _prefetched((x, run(x[1], None)) for x in pools):
             if progress:  # in the caller's thread
                 progress(sum(batch.seconds for batch in batches))
             yield items, outputs
-
-    def _run(
-        self, batches: list[_CollatedBatch], log_probs: bool, progress: Progress | None
-    ) -> Iterator[tuple[int, Emissions]]:
-        outputs = self.replicas.run([batch.audio for batch in batches], log_probs)
-        for batch, clips in zip(batches, outputs, strict=True):
-            yield from zip(batch.places, clips, strict=True)
-            if progress:
-                progress(batch.seconds)
 
     def _no_frames(self, log_probs: bool, thin: Thinning | None) -> Emissions:
         """Returns the output for a recording that is shorter than a frame."""

@@ -136,10 +136,10 @@ def typed_words(text: str, alphabet: Alphabet) -> list[TypedWord]:
         raise InputError("the text has no words. Give what is said in the recording.")
     if 2 * symbols.count(FOREIGN) > len(symbols):
         example = next(word for word in words if FOREIGN in spell(word))
-        own = (x for n, x in enumerate(vocabulary.symbols) if vocabulary.is_spoken(n))
+        usable = [x for n, x in enumerate(vocabulary.symbols) if vocabulary.is_spoken(n)]
         raise InputError(
             f"the model cannot write most of the text, such as {example[:40]!r}. Its symbols "
-            f"include {' '.join(list(own)[-8:])}. Use a model for the text's script, or write the "
+            f"include {' '.join(usable[-8:])}. Use a model for the text's script, or write the "
             "text in these, with numbers as words."
         )
     return [TypedWord(x, write(x), _UNSPELLED if is_unspelled(x) else spell(x)) for x in words]
@@ -196,10 +196,10 @@ def _find_path(
     passages = find_passages([x for word in spellings for x in word], heard.symbols.tolist())
 
     path = FramePath.empty(count := len(frames))
-    for times, own, band in stretches(spellings, heard.symbols, heard.starts, count, passages):
-        kinds = boundaries[own.start : own.stop + 1]
-        part = best_path(frames[times], spellings[own], silent, band, kinds, passages.trust)
-        path.words[times] = np.append(spelled[own], NO_WORD)[part.words]
+    for times, span, band in stretches(spellings, heard.symbols, heard.starts, count, passages):
+        kinds = boundaries[span.start : span.stop + 1]
+        part = best_path(frames[times], spellings[span], silent, band, kinds, passages.trust)
+        path.words[times] = np.append(spelled[span], NO_WORD)[part.words]
         path.places[times], path.filled[times] = part.places, part.filled
     return path
 
@@ -210,9 +210,8 @@ def _boundary_kind(words: Sequence[TypedWord], before: int, after: int) -> int:
         return OTHER_WORD
     if before < 0 or after == len(words) or after > before + 1:
         return PUNCTUATION
-    return (
-        PUNCTUATION if _PUNCTUATION.search(words[before].text[-1] + words[after].text[0]) else SPACE
-    )
+    edges = words[before].text[-1] + words[after].text[0]
+    return PUNCTUATION if _PUNCTUATION.search(edges) else SPACE
 
 
 def _timed_words(
@@ -223,15 +222,15 @@ def _timed_words(
     bounds = np.searchsorted(path.words[used], np.arange(len(words) + 1)).tolist()
     end = 0.0
     for number, (text, _, symbols) in enumerate(words):
-        own = used[bounds[number] : bounds[number + 1]]
-        if not len(own):
+        times = used[bounds[number] : bounds[number + 1]]
+        if not len(times):
             yield AlignedWord(text, end, end, 0.0, spoken=False)
             continue
-        places = path.places[own]
-        scores = scores_of(frames[own], np.array(symbols)[places, None])
+        places = path.places[times]
+        scores = scores_of(frames[times], np.array(symbols)[places, None])
         least = np.maximum.reduceat(scores, run_starts(places)).min()
-        end = int(own[-1] + 1) * step
-        yield AlignedWord(text, int(own[0]) * step, end, float(np.exp(least)), spoken=True)
+        end = int(times[-1] + 1) * step
+        yield AlignedWord(text, int(times[0]) * step, end, float(np.exp(least)), spoken=True)
 
 
 def _attach_punctuation(
@@ -245,8 +244,9 @@ def _attach_punctuation(
         before, after, opens = marks[0] - 1, marks[-1] + 1, marks[0] == 0
         for n in marks:
             opens = opens or bool(_OPENING.search(f"{words[n - 1].text} {words[n].text}"))
-            owner = timed[after if opens and after < len(words) else before]
-            time = owner.start if opens and after < len(words) else owner.end
+            goes_ahead = opens and after < len(words)
+            owner = timed[after if goes_ahead else before]
+            time = owner.start if goes_ahead else owner.end
             timed[n] = AlignedWord(words[n].text, time, time, float(owner.spoken), owner.spoken)
     return tuple(timed)
 
@@ -255,10 +255,10 @@ def _extra_speech(path: FramePath, heard: _HeardSymbols) -> Iterator[tuple[int, 
     """Yields the frames of each stretch of speech that the filler took, and that no word has."""
     words_before = np.maximum.accumulate(path.words)[heard.starts]
     for _, run in groupby(np.flatnonzero(path.filled[heard.starts]), words_before.__getitem__):
-        if heard.letters[own := list(run)].sum() >= _FEWEST_EXTRA:
-            last = slice(heard.starts[own[-1]], heard.stops[own[-1]])
+        if heard.letters[taken := list(run)].sum() >= _FEWEST_EXTRA:
+            last = slice(heard.starts[taken[-1]], heard.stops[taken[-1]])
             length = np.logical_and.accumulate(path.filled[last]).sum()
-            yield int(heard.starts[own[0]]), int(last.start + length)
+            yield int(heard.starts[taken[0]]), int(last.start + length)
 
 
 class _UnspelledWord(NamedTuple):
@@ -292,21 +292,21 @@ def _place_unspelled(
         place = np.searchsorted(owners, after)
         begin = used[place - 1] + 1 if place else -np.inf
         end = used[place] if place < len(used) else np.inf
-        own = free[slice(*np.searchsorted(free_starts, [begin, end]))]
-        if not len(own):
+        gap = free[slice(*np.searchsorted(free_starts, [begin, end]))]
+        if not len(gap):
             continue
-        gaps = np.append(heard.starts[own], end) - np.append(begin, heard.stops[own])
+        gaps = np.append(heard.starts[gap], end) - np.append(begin, heard.stops[gap])
         silences = np.maximum(gaps - _FLUENT, 0) / (pause - _FLUENT)
-        firsts = np.union1d(0, np.flatnonzero(heard.begins_word[own] | (silences[:-1] >= 1)))
-        edges = np.append(firsts, len(own))
+        firsts = np.union1d(0, np.flatnonzero(heard.begins_word[gap] | (silences[:-1] >= 1)))
+        edges = np.append(firsts, len(gap))
         shares = _assign_speech(
             [_UnspelledWord(words[n].written, has_stop(n), has_stop(n + 1)) for n in numbers],
-            np.add.reduceat(heard.letters[own], firsts),
+            np.add.reduceat(heard.letters[gap], firsts),
             silences[edges],
         )
         for number, share in zip(numbers, shares, strict=True):
             if share is not None:
-                first, last = own[edges[share.start]], own[edges[share.stop] - 1]
+                first, last = gap[edges[share.start]], gap[edges[share.stop] - 1]
                 taken = slice(heard.starts[first], min(heard.stops[last], end))
                 path.words[taken], path.filled[taken] = number, False
 
@@ -323,7 +323,7 @@ def _assign_speech(
         half, middle = len(words) // 2, len(sizes) * (len(words) // 2) // len(words)
         later = _assign_speech(words[half:], sizes[middle:], silences[middle:])
         return _assign_speech(words[:half], sizes[:middle], silences[: middle + 1]) + [
-            own and slice(own.start + middle, own.stop + middle) for own in later
+            share and slice(share.start + middle, share.stop + middle) for share in later
         ]
     edges, fluency = np.arange(len(silences)), 1 - np.minimum(silences, 1)
     cuts = _MID_PHRASE * fluency

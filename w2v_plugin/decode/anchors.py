@@ -171,8 +171,8 @@ def find_passages(text: Sequence[int], heard: Sequence[int]) -> Passages:
     passages = [ours[n : n + length] for n in starts]
     windows = [theirs[n : n + length] for n in places]
 
-    def distances(own: list[str]) -> np.ndarray:
-        return cdist(own, windows, scorer=Levenshtein.distance, dtype=np.int16)
+    def distances(texts: list[str]) -> np.ndarray:
+        return cdist(texts, windows, scorer=Levenshtein.distance, dtype=np.int16)
 
     chance = distances([passage[::-1] for passage in passages]).min(1, keepdims=True)
     rows, columns = _best_chain(chance - distances(passages) - np.float32(_LEAD * length))
@@ -193,8 +193,8 @@ def _best_chain(gains: np.ndarray) -> tuple[list[int], list[int]]:
     apart = _PASSAGE // _STEP // 2
     # Entry (r, apart + c) is the highest sum of r rows, in the columns up to c.
     sums = np.zeros((len(gains) + 1, apart + gains.shape[1]), np.float32)
-    for row, own in enumerate(gains):
-        taken = np.maximum.accumulate(sums[row, :-apart] + own)
+    for row, row_gains in enumerate(gains):
+        taken = np.maximum.accumulate(sums[row, :-apart] + row_gains)
         sums[row + 1, apart:] = np.maximum(sums[row, apart:], taken)
     rows, columns, last = [], [], sums.shape[1] - 1
     for row in reversed(range(len(gains))):

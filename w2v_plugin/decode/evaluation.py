@@ -124,13 +124,11 @@ def evaluate(
             text = respell(decoder.text(log_probs))
             words = word_errors(reference, text)
         errors = words, character_errors(reference, text), greedy
-        doubted = None
+        doubt = None
         if suspect_labels and log_probs is not None:
-            doubted = label_mismatch(log_probs, reference, split.symbols(index), alphabet)
-        place = split.where(index), split.location(index)
-        clips.append(
-            ScoredClip(*place, reference, text, *errors, doubted, split.unreadable.get(index))
-        )
+            doubt = label_mismatch(log_probs, reference, split.symbols(index), alphabet)
+        place, fault = (split.where(index), split.location(index)), split.unreadable.get(index)
+        clips.append(ScoredClip(*place, reference, text, *errors, doubt, fault))
     phones = are_phones(vocabulary, split.label_kind)
     if decoder is None or not decoder.known_words:
         return Evaluation(clips, phones)
@@ -232,8 +230,8 @@ def _emissions(
     frames = recognizer.acoustic.architecture.frames(split.samples)
     if len(short := np.flatnonzero((frames == 0) & (split.samples > 0))):
         logger.warning(
-            "Clips too short for one frame, whose hypothesis is empty: %d, the first at %s",
-            *(len(short), split.where(int(short[0]))),
+            f"Clips too short for one frame, whose hypothesis is empty: {len(short)}, the first at "
+            f"{split.where(int(short[0]))}"
         )
     sources = (partial(read, index) for index in rows)
     results = recognizer.acoustic.emissions(sources, log_probs, progress)
@@ -259,8 +257,8 @@ def _references(split: Split, recognizer: Recognizer) -> tuple[Sequence[str], Ca
     if ours is None or theirs is None or ours == theirs:
         return texts, respell
     logger.info(
-        "The model writes %s case and the references are in %s case, so the case is matched.",
-        *(ours, theirs),
+        f"The model writes {ours} case and the references are in {theirs} case, so the case is "
+        "matched."
     )
     return texts, lambda text: respell(text.upper() if theirs == "upper" else text.lower())
 
@@ -294,10 +292,8 @@ def label_mismatch(
     """
     vocabulary, ids = alphabet.vocabulary, alphabet.vocabulary.ids
     between = [] if alphabet.separator is None else [alphabet.separator]
-    if (
-        all(x in ids for x in symbols)
-        and vocabulary.scored(vocabulary.text(ids[x] for x in symbols)) == text
-    ):
+    known = all(symbol in ids for symbol in symbols)
+    if known and vocabulary.scored(vocabulary.text(ids[x] for x in symbols)) == text:
         labels = [ids[symbol] for symbol in symbols]
     else:
         words = alphabet.write(text).split()
@@ -312,10 +308,9 @@ def label_mismatch(
     heard = collapse(log_probs.argmax(1), vocabulary.blank)
     # Models differ in whether a separator follows the last word.
     bare = labels[:-1] if labels[-1:] == between else labels
-    *ours, theirs = (
-        _ctc_loss(log_probs, x, vocabulary.blank) for x in (bare, bare + between, heard)
-    )
-    return max(min(ours) - theirs, 0.0) / max(len(labels), len(heard), 1)
+    loss = partial(_ctc_loss, log_probs, blank=vocabulary.blank)
+    excess = min(loss(bare), loss(bare + between)) - loss(heard)
+    return max(excess, 0.0) / max(len(labels), len(heard), 1)
 
 
 def _ctc_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
@@ -341,10 +336,12 @@ def _banded_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
         block = log_probs[begin : begin + _BAND_FRAMES]
         first = 2 * max(centre[begin] - _BAND_LABELS, 0)
         stop = min(2 * (centre[begin + len(block)] + _BAND_LABELS) + 1, len(states))
-        own, allowed = row[first : stop + 2], leaps[first:stop]
-        own[:2] = -np.inf
+        band, allowed = row[first : stop + 2], leaps[first:stop]
+        band[:2] = -np.inf
         for scores in np.maximum(block[:, states[first:stop]], _FLOOR):
-            own[2:] = np.logaddexp(np.logaddexp(own[2:], own[1:-1]), own[:-2] + allowed) + scores
+            band[2:] = (
+                np.logaddexp(np.logaddexp(band[2:], band[1:-1]), band[:-2] + allowed) + scores
+            )
     return -float(np.logaddexp(*row[-2:]))
 
 

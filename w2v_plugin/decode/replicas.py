@@ -25,7 +25,7 @@ from w2v_plugin.nn.layout import PackedAudio
 
 logger = logging.getLogger(__name__)
 
-BATCHES_A_DEVICE = 4  # waiting, for one more device to be used
+BATCHES_PER_DEVICE = 4  # waiting, for one more device to be used
 # The check runs one batch twice. It waits for this many times that batch's frames, and for at
 # least the frames that repay a second set of kernels or, on XLA, a compilation.
 _CHECK_RATIO = 4
@@ -125,7 +125,7 @@ class Replicas:
         return first.launch(audio, dtype, log_probs)
 
     def _replicas_for(self, batches: int) -> list[_Replica]:
-        wanted = max(1, batches // BATCHES_A_DEVICE)
+        wanted = max(1, batches // BATCHES_PER_DEVICE)
         while self._unused and len(self._replicas) < wanted:
             backend = self._unused.pop(0)
             try:

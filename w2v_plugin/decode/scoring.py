@@ -11,7 +11,7 @@ import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -67,14 +67,6 @@ class Errors:
         """The error rate. Against an empty reference an insertion is 100%, as in jiwer."""
         return 100 * self.count / max(self.length, 1)
 
-    def __add__(self, other: Errors) -> Errors:
-        return Errors(
-            self.length + other.length,
-            self.substitutions + other.substitutions,
-            self.deletions + other.deletions,
-            self.insertions + other.insertions,
-        )
-
 
 def word_errors(reference: str, hypothesis: str) -> Errors:
     return edit_errors(reference.split(), hypothesis.split())
@@ -91,7 +83,7 @@ def edit_errors(reference: Sequence[Hashable], hypothesis: Sequence[Hashable]) -
 
 
 def total(errors: Iterable[Errors]) -> Errors:
-    return sum(errors, Errors())
+    return Errors(*map(sum, zip(*map(astuple, errors), strict=True)))
 
 
 def describe_error_rate(cer: float) -> str:
@@ -177,20 +169,20 @@ def find_overlaps(
     for split in splits:
         lines = map(split.symbols, range(len(split)))
         keys[split.name] = list(_sentence_keys(lines, split.alphabet, split.label_kind, vocabulary))
-    scored = {key for own in keys.values() for key in own if key}
+    scored = {key for sentences in keys.values() for key in sentences if key}
     trained = held = None
     if training:
-        trained = {
-            key for path in training for key in _keys_in_file(path, vocabulary) if key in scored
-        }
+        trained = scored.intersection(key for x in training for key in _keys_in_file(x, vocabulary))
     if lm and search:
         # The closed search's copy of the model does not tell which n-gram gave a score.
         finder = _SentenceFinder(search.ngrams or load_ngrams(Path(lm)), vocabulary)
         if finder.tells_sentences_apart(are_phones(vocabulary, splits[0].label_kind)):
             held = set(filter(finder.holds, scored))
 
-    def rows(own: list[str], seen: set[str] | None) -> frozenset[int] | None:
-        return None if seen is None else frozenset(n for n, key in enumerate(own) if key in seen)
+    def rows(sentences: list[str], seen: set[str] | None) -> frozenset[int] | None:
+        return (
+            None if seen is None else frozenset(n for n, key in enumerate(sentences) if key in seen)
+        )
 
     return {name: Overlap(rows(x, trained), rows(x, held)) for name, x in keys.items()}
 
@@ -229,10 +221,8 @@ class _SentenceFinder:
     """
 
     def __init__(self, ngrams: Ngrams, vocabulary: Vocabulary) -> None:
-        import kenlm
-
-        self._model, words = ngrams
-        self._new_state, self._size = kenlm.State, len(words)
+        self._model, words, self._new_state, self._start = ngrams
+        self._size = len(words)
         self._units = units_of(words, vocabulary)
         self._words: dict[str, list[str]] = defaultdict(list)  # by key, which is "" for a comma
         for word in words:
@@ -248,10 +238,9 @@ class _SentenceFinder:
 
     def holds(self, key: str) -> bool:
         """Returns whether the sentence can be cut into the model's words with no n-gram missing."""
-        text, start = self._spaced(key), self._new_state()
-        self._model.BeginSentenceWrite(start)
+        text = self._spaced(key)
         # Each path has its place in the text, KenLM's state, and the length of its next n-gram.
-        paths = [(0, start, 2)]
+        paths = [(0, self._start, 2)]
         tried = set(paths)
         while paths:
             place, state, length = paths.pop()

@@ -102,9 +102,9 @@ def best_path(
     edges, pauses = _filler_edge_costs(best, silent), _pause_shares(best, silent)
 
     def search(block: Block, start: _Row) -> _Lattice:
-        times, own = block
-        costs, own_kinds = _Costs(edges[times.start :], pauses[times], trust), kinds[own.start :]
-        return _Lattice(frames[times], words[own], own_kinds, silent, costs, start)
+        times, span = block
+        costs, span_kinds = _Costs(edges[times.start :], pauses[times], trust), kinds[span.start :]
+        return _Lattice(frames[times], words[span], span_kinds, silent, costs, start)
 
     shifts = [after.words.start - before.words.start for before, after in pairwise(band)]
     starts = [_Row(np.zeros(1), np.full(1, -np.inf))]
@@ -246,7 +246,7 @@ def _score_table(
     times, kept = np.nonzero(np.isin(frames["symbols"], symbols))
     columns = _SPECIAL + np.searchsorted(symbols, frames["symbols"][times, kept])
     table[times, columns] = frames["scores"][times, kept] - best[times]
-    blank, separator = (scores_of(frames, own) - best for own in silent)
+    blank, separator = (scores_of(frames, group) - best for group in silent)
     table[:, _GAP] = np.maximum(blank, separator)
     table[:, _BLANK] = np.maximum(blank, separator - _SPLIT) - _STRETCH
     table[:, _WILD_SYMBOL] = np.where(table[:, _GAP] < 0, -_WILD, -_WRONG)
@@ -269,6 +269,6 @@ def top_symbols(log_probs: np.ndarray) -> np.ndarray:
 
 def scores_of(frames: np.ndarray, symbols: np.ndarray) -> np.ndarray:
     """Returns each frame's best score among `symbols`: (N,) for all frames, or (T, 1) for each."""
-    own = frames["symbols"]
-    found = np.isin(own, symbols) if symbols.ndim == 1 else own == symbols
+    kept = frames["symbols"]
+    found = np.isin(kept, symbols) if symbols.ndim == 1 else kept == symbols
     return frames["scores"].max(1, where=found, initial=-np.inf)

@@ -72,9 +72,8 @@ class SearchOptions:
             search = OpenSearch(vocabulary, Path(self.lm), **given)
         else:
             lexicon = None if self.lexicon is None else Path(self.lexicon)
-            search = LexiconSearch(
-                vocabulary, Path(self.lm), lexicon=lexicon, encoding=self.encoding, **given
-            )
+            given |= {"lexicon": lexicon, "encoding": self.encoding}
+            search = LexiconSearch(vocabulary, Path(self.lm), **given)
         if self.hot_words:
             search.second_pass = self._hot_words(vocabulary).write_into
         return search

@@ -6,6 +6,7 @@ The lexicon is a file, or else the language model's own words in the acoustic mo
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -103,9 +104,9 @@ class LexiconSearch(Search):
         start = self._lm.start(False)
         scores = [self._lm.score(start, index)[1] for index in range(len(self._texts))]
         self._trie = Trie(len(self.vocabulary), self._silence)
-        spelt: dict[tuple[int, ...], int] = {}
+        spelt: Counter[tuple[int, ...]] = Counter()
         for word, _, spelling in sorted(dict.fromkeys(entries), key=lambda e: -scores[ids[e.word]]):
-            spelt[spelling] = spelt.get(spelling, 0) + 1
+            spelt[spelling] += 1
             if spelt[spelling] <= _HOMOPHONES:
                 self._trie.insert(list(spelling), ids[word], scores[ids[word]])
         self._trie.smear(SmearingMode.MAX)
@@ -183,7 +184,7 @@ def _lexicon_for(
 ) -> list[LexiconEntry]:
     """Returns the lexicon: the file's, or else one of the language model's units or words."""
     if lexicon is not None:
-        return _read_lexicon(Path(lexicon), words, vocabulary, encoding)
+        return _read_lexicon(lexicon, words, vocabulary, encoding)
     if units := units_of(words, vocabulary):
         ids = {written(x, vocabulary.post_process): n for x, n in symbol_ids(vocabulary).items()}
         return [LexiconEntry(unit, x, (ids[x],)) for unit, x in units.items() if x in ids]
@@ -199,9 +200,8 @@ def _generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Lexi
     separator = vocabulary.bar
     whole_words = vocabulary.post_process in SPACED
     unspaced = any(map(UNSPACED_SCRIPT.match, ids))
-    if not whole_words and (
-        vocabulary.post_process != "letter" or (separator is None and not unspaced)
-    ):
+    letters = vocabulary.post_process == "letter" and (separator is not None or unspaced)
+    if not (whole_words or letters):
         raise InputError(
             "Spellings can be generated only for letters with | between words, or for symbols "
             "that are whole words. Give a lexicon that spells each word in this model's symbols, "
@@ -224,7 +224,7 @@ def _generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Lexi
 
 
 def _read_lexicon(
-    path: Path, words: Iterable[str], vocabulary: Vocabulary, encoding: str | None = None
+    path: Path, words: Iterable[str], vocabulary: Vocabulary, encoding: str | None
 ) -> list[LexiconEntry]:
     """Reads fairseq's format: on each line a word, then its symbols. Case is matched both ways."""
     known = _by_any_case({vocabulary.respell(word): word for word in words})
@@ -246,9 +246,8 @@ def _read_lexicon(
         spelling = tuple(found)
         spelt = join_symbols((vocabulary.symbols[i] for i in spelling), vocabulary.post_process)
         text = spelt if spelt.lower() == word.lower() else word
-        entries.append(
-            LexiconEntry(known.get(word, known.get(word.lower(), word)), f"{text} ", spelling)
-        )
+        lm_word = known.get(word, known.get(word.lower(), word))
+        entries.append(LexiconEntry(lm_word, f"{text} ", spelling))
     return entries
 
 

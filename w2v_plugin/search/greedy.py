@@ -11,6 +11,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -92,11 +93,9 @@ def spoken_runs(
     if not len(path):
         return
     starts = run_starts(path)
-    stops = [*starts[1:].tolist(), len(path)]
-    peaks = np.maximum.reduceat(scores, starts).tolist()
-    for index, start, stop, peak in zip(
-        path[starts].tolist(), starts.tolist(), stops, peaks, strict=True
-    ):
+    symbols, peaks = path[starts].tolist(), np.maximum.reduceat(scores, starts).tolist()
+    bounds = pairwise([*starts.tolist(), len(path)])
+    for index, (start, stop), peak in zip(symbols, bounds, peaks, strict=True):
         if vocabulary.is_spoken(index):
             yield index, start, stop, math.exp(peak)
 
@@ -140,7 +139,7 @@ class Search(ABC):
         self.known_words: frozenset[str] = frozenset()  # the language model's, as they are written
         self.joins_words = False  # whether those may follow each other without a space
         self.second_pass: Callable[[Sentence, np.ndarray], list[Span]] | None = None
-        self.ngrams: Any = None  # `ngram.files.Ngrams`, if it has loaded them so
+        self.ngrams: Any = None  # `ngram_files.Ngrams`, if it has loaded them so
 
     def reweighted(self: Self, weight: float, word_score: float) -> Self:
         """Returns a search with other weights that shares this one's language model."""

@@ -34,10 +34,10 @@ from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
 
 _CLEAR = 0.9  # the probability of a letter that was clearly spoken
 _CONTEXT = 6  # units on each side, which is as far as a language model looks
-_CACHED_FRAMES = 1024  # frames
+_CACHED_FRAMES = 1024
 
-_Trail = tuple[int, int, Any] | None  # a frame, its symbol, and the trail before it
-_Beam = dict[tuple[str, int], tuple[float, _Trail]]  # by the text so far and the last symbol
+_Backtrace = tuple[int, int, Any] | None  # a frame, its symbol, and those before it
+_Beam = dict[tuple[str, int], tuple[float, _Backtrace]]  # by the text so far and the last symbol
 _Symbols = list[tuple[int, float]]  # each with its score, less that of its frame's best
 
 
@@ -119,10 +119,10 @@ class HotWords:
         earned = [0.0] * len(units)
         for first in range(len(units)):
             for stop in range(first + 1, len(units) + 1):
-                if (text := _text(own := units[first:stop])) not in self._bonus:
+                if (text := _text(run := units[first:stop])) not in self._bonus:
                     break
                 if text in self._phrases:
-                    earned[first:stop] = (self._score * len(unit.span.text) for unit in own)
+                    earned[first:stop] = (self._score * len(unit.span.text) for unit in run)
         return earned
 
     def _likely_symbols(self, log_probs: np.ndarray, frame: int) -> _Symbols:
@@ -148,11 +148,11 @@ class HotWords:
                 if not (beam := self._advance(beam, frame, symbols(frame))):
                     return
                 frame += 1
-            for (text, _), (score, trail) in beam.items():
+            for (text, _), (score, backtrace) in beam.items():
                 if text.rstrip() in self._phrases:
                     path = np.full(frame - start, blank)
-                    while trail is not None:
-                        time, symbol, trail = trail
+                    while backtrace is not None:
+                        time, symbol, backtrace = backtrace
                         path[time - start] = symbol
                     yield stop, path, score
 
@@ -160,7 +160,7 @@ class HotWords:
         """Returns the beam one frame on. A letter's bonus counts at once, to keep it there."""
         blank = self._vocabulary.blank
         found: _Beam = {}
-        for (text, last), (before, trail) in beam.items():
+        for (text, last), (before, backtrace) in beam.items():
             for symbol, heard in symbols:
                 longer = text
                 if symbol not in (blank, last):
@@ -170,7 +170,7 @@ class HotWords:
                 score = before + heard + (self._bonus[longer] - self._bonus[text])
                 rival = found.get(key := (longer, symbol))
                 if score > (-self._margin if rival is None else rival[0]):
-                    found[key] = score, trail if symbol == blank else (frame, symbol, trail)
+                    found[key] = score, backtrace if symbol == blank else (frame, symbol, backtrace)
         return dict(heapq.nlargest(self._beam, found.items(), key=lambda item: item[1][0]))
 
 

@@ -61,11 +61,11 @@ def build_lm(text: Sentences, order: int, out: Path) -> LmSummary:
     with replacing(out) as temporary, temporary.open("w", encoding="utf-8") as file:
         write_arpa(levels, text.words, file)
     counts = np.bincount(text.tokens)
-    own, sentences = counts[len(MARKS) :], int(counts[END])
+    per_word, sentences = counts[len(MARKS) :], int(counts[END])
     words = len(text.tokens) - 2 * sentences
-    unknown = 100 * int((own == 1).sum() + counts[UNKNOWN]) / words
+    unknown = 100 * int((per_word == 1).sum() + counts[UNKNOWN]) / words
     ngrams = sum(len(level.words) for level in levels)
-    return LmSummary(ngrams, len(levels), sentences, words, len(own), unknown)
+    return LmSummary(ngrams, len(levels), sentences, words, len(per_word), unknown)
 
 
 class Sentences(NamedTuple):
@@ -200,15 +200,15 @@ def write_arpa(levels: Sequence[Level], words: Sequence[str], file: TextIO) -> N
     for size, level in enumerate(levels, 1):
         file.write(f"\n\\{size}-grams:\n")
         for start in range(0, len(level.words), _LINES):
-            own = slice(start, start + _LINES)
-            grams = np.arange(start, start + len(level.words[own]))
+            chunk = slice(start, start + _LINES)
+            grams = np.arange(start, start + len(level.words[chunk]))
             parts: list[list[str]] = []
             for below in reversed(levels[:size]):
                 parts.insert(0, names[below.words[grams]].tolist())
                 grams = below.contexts[grams]
-            columns = [_logs(level.probs[own]), map(" ".join, zip(*parts, strict=True))]
+            columns = [_logs(level.probs[chunk]), map(" ".join, zip(*parts, strict=True))]
             if level.backoffs is not None:
-                columns.append(_logs(level.backoffs[own]))
+                columns.append(_logs(level.backoffs[chunk]))
             file.write("\n".join(map("\t".join, zip(*columns, strict=True))) + "\n")
     file.write("\n\\end\\\n")
 

@@ -17,6 +17,7 @@ import shutil
 import sys
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -25,7 +26,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from w2v_plugin.errors import MAX_ORDER, InputError, how_to_install
 from w2v_plugin.outputs import scratch
-from w2v_plugin.text.files import read_text, stream_lines
+from w2v_plugin.text.files import NotText, decode, read_text, stream_lines
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,8 @@ class Ngrams(NamedTuple):
 
     model: Any  # a `kenlm.Model`
     words: list[str]
+    new_state: Callable[[], Any]  # `kenlm.State`
+    start: Any  # the state after <s>
 
 
 def load_ngrams(source: Path) -> Ngrams:
@@ -60,7 +63,9 @@ def load_ngrams(source: Path) -> Ngrams:
         import kenlm
     config = kenlm.Config()
     config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
-    return Ngrams(*open_lm(source, lambda file, _: kenlm.Model(str(file), config)))
+    model, words = open_lm(source, lambda file, _: kenlm.Model(str(file), config))
+    model.BeginSentenceWrite(start := kenlm.State())
+    return Ngrams(model, words, kenlm.State, start)
 
 
 def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list[str]]:
@@ -79,18 +84,26 @@ def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list
         file.seek(0)
         binary = head.startswith(_KENLM)
         found = _binary_words(path, file) if binary else _plain_words(file)
+
+    def load_with(file: Path, listed: list[str] | None) -> tuple[T, list[str]]:
+        if not listed:
+            raise InputError(
+                f"{path} lists no words. Give an ARPA file, or a KenLM binary built without -v. "
+                "`w2v lm` builds one from plain text."
+            )
+        words = [word for word in listed if word not in FAIRSEQ_SPECIALS]
+        return load(file, words), words
+
     try:
-        if found is not None:
+        if binary or found:
             try:
-                return load(path, words := _decoded(found, path)), words
+                return load_with(path, found)
             except (RuntimeError, ValueError, OSError) as error:
                 if binary or isinstance(error, InputError):
                     raise
         with scratch(Path(tempfile.gettempdir())) as folder:
             copy = folder / "lm.arpa"
-            return load(
-                copy, words := _decoded(_rewrite_arpa(_lines(path), path, copy), path)
-            ), words
+            return load_with(copy, _as_text(_rewrite_arpa(path, copy)))
     except InputError:
         raise
     except (RuntimeError, ValueError, OSError) as error:
@@ -131,9 +144,8 @@ def _find_model(source: Path) -> Path:
         fetch("unigrams.txt")
     if "attrs.json" in names:
         logger.info(
-            "Using %s. The weights in attrs.json are for pyctcdecode's search, and are not used: "
-            "`w2v evaluate --tune` finds ours.",
-            path,
+            f"Using {path}. The weights in attrs.json are for pyctcdecode's search, and are not "
+            "used: `w2v evaluate --tune` finds ours."
         )
     return path
 
@@ -154,27 +166,25 @@ def _folder_files(source: str) -> tuple[list[str], Callable[[str], Path | None]]
     return sorted(x.name for x in folder.glob("*")), folder.joinpath
 
 
-def _binary_words(path: Path, file: IO[bytes]) -> list[bytes]:
+def _binary_words(path: Path, file: IO[bytes]) -> list[str] | None:
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         # The words close the file, each ended by a zero byte, and <unk> is the first.
-        if (start := data.rfind(b"<unk>\0")) >= 0:
-            return data[start:].split(b"\0")[:-1]
-    listed = path.with_name("unigrams.txt")
-    return read_text(listed, way_out=_CONVERT).encode().split() if listed.is_file() else []
+        start = data.rfind(b"<unk>\0")
+        words = data[start:].split(b"\0")[:-1] if start >= 0 else []
+    if not words and (listed := path.with_name("unigrams.txt")).is_file():
+        words = read_text(listed, way_out=_CONVERT).encode().split()
+    if (texts := _as_text(words)) is None:
+        word = next(word for word in words if _as_text([word]) is None)
+        raise InputError(f"{path}: the word {word!r} is not UTF-8. Build it again from UTF-8 text.")
+    return texts
 
 
-def _decoded(words: list[bytes], path: Path) -> list[str]:
-    if not words:
-        raise InputError(
-            f"{path} lists no words. Give an ARPA file, or a KenLM binary built without -v. "
-            "`w2v lm` builds one from plain text."
-        )
-    try:
-        return [text for word in words if (text := word.decode()) not in FAIRSEQ_SPECIALS]
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path}: the word {error.object!r} is not UTF-8. Build it again from UTF-8 text."
-        ) from None
+def _as_text(words: list[bytes]) -> list[str] | None:
+    """Returns the words as text, or None unless all are UTF-8."""
+    try:  # after a newline, the first word cannot be taken for a byte order mark
+        return decode(b"\n".join([b"", *words]), Path()).split("\n")[1:]
+    except NotText:
+        return None
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -192,7 +202,7 @@ def _lines(path: Path) -> Iterator[bytes]:
         raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
 
 
-def _plain_words(lines: Iterable[bytes]) -> list[bytes] | None:
+def _plain_words(lines: Iterable[bytes]) -> list[str] | None:
     """Returns the words of a file whose start is as KenLM wants it, or else None."""
     words, inside = [], False
     for line in lines:
@@ -206,11 +216,8 @@ def _plain_words(lines: Iterable[bytes]) -> list[bytes] | None:
                 return None
             words.append(_mark(fields[1]))
         inside |= line == b"\\1-grams:\n"
-    try:
-        b" ".join(words).decode()
-    except UnicodeDecodeError:
-        return None  # rewriting the file names the line
-    return words if words and len(set(words)) == len(words) else None
+    # A word that is not UTF-8 gives None too, so that rewriting the file names its line.
+    return _as_text(words) if len(set(words)) == len(words) else None
 
 
 def _mark(word: bytes) -> bytes:
@@ -225,11 +232,11 @@ class _ArpaEntry(NamedTuple):
     backoff: float
 
 
-def _rewrite_arpa(lines: Iterable[bytes], where: Path, target: Path) -> list[bytes]:
+def _rewrite_arpa(where: Path, target: Path) -> list[bytes]:
     """Writes the same model in KenLM's layout, and returns its words."""
     counts, words = [], []
     with tempfile.TemporaryFile(dir=target.parent) as body:
-        for size, entries in groupby(_entries(lines, where), lambda entry: len(entry.words)):
+        for size, entries in groupby(_entries(where), lambda entry: len(entry.words)):
             kept: Iterable[_ArpaEntry] = entries
             if size == 1:
                 kept = _unigrams(kept, where)
@@ -261,12 +268,12 @@ def arpa_header(counts: Iterable[int]) -> str:
     return "\\data\\\n" + "".join(f"ngram {n}={count}\n" for n, count in enumerate(counts, 1))
 
 
-def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_ArpaEntry]:
+def _entries(where: Path) -> Iterator[_ArpaEntry]:
     """Yields the n-grams, less those above KenLM's highest order. Comments may come first."""
     stated: dict[int, int] = {}
-    found: dict[int, int] = {}
+    found: Counter[int] = Counter()
     size, top, started = 0, MAX_ORDER, False
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(_lines(where), 1):
         text = line.strip()
         if not started:
             started = text == b"\\data\\"
@@ -278,17 +285,15 @@ def _entries(lines: Iterable[bytes], where: Path) -> Iterator[_ArpaEntry]:
         elif not size and (count := _COUNT.fullmatch(text)):
             stated[int(count[1])] = int(count[2])
         elif text:
-            found[size] = found.get(size, 0) + 1
+            found[size] += 1
             if size <= MAX_ORDER:
                 yield _entry(text, size, size < top, where, number)
     else:
-        if started and found != {n: count for n, count in stated.items() if count}:
+        if started and found != Counter(stated):
             raise InputError(f"{where} is cut off: it has no \\end\\ line. Copy or build it again.")
     for n in sorted(stated):
-        if stated[n] != found.get(n, 0):
-            logger.warning(
-                "%s states %d %d-grams, and has %d", where, stated[n], n, found.get(n, 0)
-            )
+        if stated[n] != found[n]:
+            logger.warning(f"{where} states {stated[n]} {n}-grams, and has {found[n]}")
     if size > MAX_ORDER:
         logger.warning("%s has %d-grams. KenLM uses those up to %d.", where, size, MAX_ORDER)
 
@@ -327,11 +332,11 @@ def _unigrams(entries: Iterable[_ArpaEntry], where: Path) -> list[_ArpaEntry]:
                 kept[entry.words[0]] = entry
     if repeats:
         first, again = repeats[0]
-        word, more = first.words[0], len(repeats) - 1
+        word = first.words[0]
+        rest = f" {len(repeats) - 1} more entries repeat a word." if repeats[1:] else ""
         logger.warning(
-            "%s:%d: %s is also on line %d. The entry on line %d is used.%s",
-            *(where, again.line, word.decode(), first.line, kept[word].line),
-            f" {more} more entries repeat a word." * bool(more),
+            f"{where}:{again.line}: {word.decode()} is also on line {first.line}. The entry on "
+            f"line {kept[word].line} is used.{rest}"
         )
     for mark, score in _MISSING_MARKS.items():
         kept.setdefault(mark, _ArpaEntry(0, score, [mark], 0.0))

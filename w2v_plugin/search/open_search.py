@@ -34,7 +34,7 @@ from w2v_plugin.search.ngram_files import load_ngrams
 from w2v_plugin.search.spelling import FOREIGN, Alphabet, spellable, units_of
 from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, Vocabulary
 
-_CACHED_STATES = 50_000  # states, which later sentences meet again
+_CACHED_STATES = 50_000  # which later sentences meet again
 _CACHED_PREFIXES = 1 << 16  # beginnings of words
 
 _NEW_WORDS = (1e-4, 0.5)  # bounds on their share of a text
@@ -59,9 +59,8 @@ class Prefix(NamedTuple):
     is_new: bool = False  # if no known word starts so; then only the last letters are kept
 
 
-_Reading = tuple[
-    Prefix, float, int
-]  # where some text leads, its score, and the words that it finishes
+# Where some text leads, its score, and the words that it finishes.
+_Reading = tuple[Prefix, float, int]
 
 
 class _State:
@@ -74,8 +73,8 @@ class _State:
         self.moves: dict[int, list[tuple[_State, float]]] = {}  # by symbol, with the score it adds
 
 
-_Trail = tuple[int, Any] | None  # a frame's symbol, and the trail before it
-_Beam = dict[tuple[_State, int], tuple[float, _Trail]]  # by state and last symbol
+_Backtrace = tuple[int, Any] | None  # a frame's symbol, and those before it
+_Beam = dict[tuple[_State, int], tuple[float, _Backtrace]]  # by state and last symbol
 
 
 class OpenSearch(Search):
@@ -145,10 +144,10 @@ class OpenSearch(Search):
                 searched.append(frame)
             idle = only_blank
         last = max(beam, key=lambda key: beam[key][0] + self._finish(key[0]))
-        trail = beam[last][1]
+        backtrace = beam[last][1]
         for frame in reversed(searched):
-            assert trail is not None
-            path[frame], trail = trail
+            assert backtrace is not None
+            path[frame], backtrace = backtrace
         return path
 
     def _candidates(self, log_probs: np.ndarray) -> list[list[tuple[int, float]]]:
@@ -160,27 +159,27 @@ class OpenSearch(Search):
         scores = np.take_along_axis(log_probs, symbols, 1)
         sizes = (scores >= scores[:, :1] - self._margin).sum(1).tolist()
         rows = zip(symbols.tolist(), scores.tolist(), sizes, strict=True)
-        return [list(zip(own[:size], values, strict=False)) for own, values, size in rows]
+        return [list(zip(ids[:size], values, strict=False)) for ids, values, size in rows]
 
     def _advance(self, beam: _Beam, symbols: list[tuple[int, float]]) -> _Beam:
         """Returns the beam one frame on, the best first."""
         blank, floor, margin = self.vocabulary.blank, -math.inf, self._margin
         found: _Beam = {}
-        for (state, last), (before, trail) in beam.items():
+        for (state, last), (before, backtrace) in beam.items():
             for symbol, heard in symbols:
                 heard += before
                 if symbol in (blank, last):
                     moves = [(state, 0.0)]
                 elif heard < floor:  # not worth asking the language model about
                     break
-                elif (moves := state.moves.get(symbol, [])) == []:
+                elif not (moves := state.moves.get(symbol, [])):
                     moves = state.moves[symbol] = self._moves(state, symbol)
                 for following, gain in moves:
                     if (score := heard + gain) < floor:
                         continue
                     rival = found.get(key := (following, symbol))
                     if rival is None or score > rival[0]:
-                        found[key] = score, (symbol, trail)
+                        found[key] = score, (symbol, backtrace)
                         if score - margin > floor:
                             floor = score - margin
         best = heapq.nlargest(self.beam, found.items(), key=lambda item: item[1][0])
@@ -204,14 +203,9 @@ class OpenVocabularyLm:
     """An n-gram model that gives any word a score, also one that is only begun."""
 
     def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
-        self.ngrams = self._model, words = load_ngrams(path)
-        import kenlm  # which `load_ngrams` has found
-
-        self._new_state = kenlm.State
-        nothing, start = kenlm.State(), kenlm.State()
-        self._model.NullContextWrite(nothing)
-        self._model.BeginSentenceWrite(start)
+        self.ngrams = self._model, words, self._new_state, start = load_ngrams(path)
         self.start = Prefix(start, "")
+        self._model.NullContextWrite(nothing := self._new_state())
 
         self._units = units_of(words, vocabulary)
         texts = self._units or spellable(words, vocabulary, path)
@@ -266,8 +260,8 @@ class OpenVocabularyLm:
             return Prefix(history, ""), score + spelt - by_chance, words + 1
         if not letters:
             return reading
-        own, history = self._word(history, letters)
-        return Prefix(history, ""), score + own - (self._lookahead(letters) or 0), words + 1
+        ratio, history = self._word(history, letters)
+        return Prefix(history, ""), score + ratio - (self._lookahead(letters) or 0), words + 1
 
     def _add_letter(self, reading: _Reading, letter: str) -> _Reading:
         (history, letters, is_new), score, words = reading
@@ -287,9 +281,7 @@ class OpenVocabularyLm:
         readings = [(prefix, 0.0, 0)]
         if not self._units:
             for letter in text:
-                readings = [
-                    following for reading in readings for following in self._read(reading, letter)
-                ]
+                readings = [new for old in readings for new in self._read(old, letter)]
         elif text and (text != " " or text in self._words):
             score, history = self._word(prefix.history, text)
             readings = [(Prefix(history, ""), score, 1)]

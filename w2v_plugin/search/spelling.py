@@ -28,7 +28,7 @@ class Alphabet:
     """Writes text as people type it in a model's own letters, and spells it in its symbols."""
 
     def __init__(self, vocabulary: Vocabulary, turkish_i: bool = False) -> None:
-        # `turkish_i` is about the text, and counts only if the model has those letters.
+        """`turkish_i` is about the text, and counts only if the model has those letters."""
         self.vocabulary, self._respell = vocabulary, vocabulary.respell
         # Each symbol's text has a space wherever it ends a word.
         self._ids = {
@@ -104,9 +104,8 @@ def spellable(words: Sequence[str], vocabulary: Vocabulary, lm: Path) -> dict[st
     symbols = symbol_ids(vocabulary).keys()
     is_spaced = vocabulary.post_process in SPACED
     fits = symbols.__contains__ if is_spaced else Alphabet(vocabulary).can_write
-    texts = {
-        x: text for x in words if (text := next(filter(fits, case_forms(x, vocabulary)), None))
-    }
+    forms = {word: next(filter(fits, case_forms(word, vocabulary)), None) for word in words}
+    texts = {word: text for word, text in forms.items() if text}
     if is_spaced and 2 * len(set(texts.values())) < len(symbols):
         raise InputError(
             f"{lm} lacks most of the model's symbols, which are phones or whole words. To turn "

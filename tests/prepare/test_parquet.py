@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 import zipfile
 
 import numpy as np
@@ -73,6 +74,15 @@ def test_shards_are_stored_zips_of_the_same_bytes(tmp_path, out, prepare, monkey
     for u, (place, _, _) in zip(CORPUS, read_rows(out, "train"), strict=True):
         name, offset, length = place.name.split(":")
         assert place.with_name(name).read_bytes()[int(offset) :][: int(length)] == sound(u.samples)
+
+
+def test_decoded_arrays_give_the_same_shard_at_any_time(tmp_path, out, prepare):
+    path = write_parquet(tmp_path / "a.parquet", cell=CELLS["decoded"])
+    prepare(path, "--valid-share", 0)
+    first = {file.name: file.read_bytes() for file in (out / "shards").iterdir()}
+    time.sleep(1.1)  # libsndfile reads the clock itself, in whole seconds
+    prepare(path, "--overwrite", "--valid-share", 0)
+    assert {file.name: file.read_bytes() for file in (out / "shards").iterdir()} == first
 
 
 def test_converting_and_cutting_go_into_shards_too(tmp_path, out, prepare):

@@ -388,4 +388,7 @@ def _audio_bytes(cell: Any) -> bytes | None:
     if samples.dtype.kind == "i":
         samples = samples / 32768
     soundfile.write(content, samples, cell["sampling_rate"].as_py(), "FLOAT", format="WAV")
+    # libsndfile stamps the PEAK chunk with the time, and shards are named by their content.
+    content.seek(content.getvalue().index(b"PEAK") + 12)
+    content.write(bytes(4))
     return content.getvalue()

@@ -137,8 +137,9 @@ def test_a_gpu_keeps_what_fits_beside_the_peak_and_pins_the_rest(on_gpu, monkeyp
     cache, blocks = features.cache, {x.untyped_storage().data_ptr() for x in pinned}
     entries = [cache.get(data.key(clip, 1)) for clip in range(24)]
     spilled = sum(x.nbytes for x in entries if x.untyped_storage().data_ptr() in blocks)
-    assert 25_000 < cache.device_size <= 30_000
-    assert spilled == cache.size == cache.bytes_for(data.frames.sum()) - cache.device_size > 0
+    on_device = sum(x.nbytes for x in entries) - spilled
+    assert 25_000 < on_device <= 30_000
+    assert spilled == cache.size == cache.bytes_for(data.frames.sum()) - on_device > 0
     assert read_epoch(features, data, 0) == 0
 
 

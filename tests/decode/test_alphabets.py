@@ -18,7 +18,7 @@ from w2v_plugin import Recognizer, load_model
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.search.greedy import collapse
 from w2v_plugin.text.labels import read_dictionary
-from w2v_plugin.text.vocabulary import Speller, choose_post_process
+from w2v_plugin.text.vocabulary import Vocabulary, choose_post_process
 
 YYA = "\u09df"  # NFC takes it apart
 # What stands for | A B C, the kind of labels, and how they become text.
@@ -187,7 +187,8 @@ LETTERS = st.sampled_from(
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.sets(LETTERS), st.text(LETTERS, max_size=8))
 def test_spelling_keeps_the_text_and_forgets_its_form(alphabet, text):
-    spell, decomposed = Speller(sorted(alphabet)), unicodedata.normalize("NFD", text)
+    spell = Vocabulary(tuple(sorted(alphabet))).respell
+    decomposed = unicodedata.normalize("NFD", text)
     assert unicodedata.normalize("NFD", spell(text)) == decomposed
     assert spell(text) == spell(decomposed) == spell(spell(text))
 

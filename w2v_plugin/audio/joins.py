@@ -92,13 +92,14 @@ def _first_size(source: Source) -> int | None:
         return None
     source = source.part(skipped, source.size) if skipped else source
     if format := format_at(source, 0):
-        own, (body, end) = {format} & (_FRAMED | _BROADCASTS), _extent(source, format)
+        inner = {format} & (_FRAMED | _BROADCASTS)  # formats whose starts recur within the file
+        body, end = _extent(source, format)
     else:  # a recorded stream may be cut anywhere, and other files may follow stray bytes
         offset, format = next(find_starts(source), (source.size, ""))
         if not format:
             return None
         offset, format = (offset, format) if offset < _STRAY_BYTES else (0, "")
-        own, body = _BROADCASTS | ({format} & _FRAMED), offset + 1
+        inner, body = _BROADCASTS | ({format} & _FRAMED), offset + 1
         end = body if format in FRAMES else None
     if end is not None and end > body and source.size - end in (0, ID3V1_BYTES):
         return None
@@ -106,7 +107,7 @@ def _first_size(source: Source) -> int | None:
     for offset, found in find_starts(source, body):
         if found == "id3":
             tag, after_tag = offset, after_tags(source, offset)
-        elif found not in own and (found not in _FRAMED or (end is not None and offset >= end)):
+        elif found not in inner and (found not in _FRAMED or (end is not None and offset >= end)):
             return skipped + (tag if offset == after_tag else offset)
     return None
 
@@ -152,9 +153,9 @@ def _extent(source: Source, format: str) -> tuple[int, int | None]:
             end += source.read(end, 2) == b"\0"  # a padding byte
         case "mp4":  # a run of boxes, of which only the first is `ftyp`
             body = 8
-            while _BOX_NAME.match(name := source.read(end + 4, 4)) and not (
-                end and name == b"ftyp"
-            ):
+            while _BOX_NAME.match(name := source.read(end + 4, 4)):
+                if end and name == b"ftyp":
+                    break
                 size = number(end + 8, 8) if number(end, 4) == 1 else number(end, 4)
                 if not 8 <= size <= source.size - end:
                     return body, None if name == b"mdat" else end

@@ -108,7 +108,7 @@ class _Track:
             )
         origin = (container.start_time or 0) / 1e6
         self._start = float((stream.start_time or 0) * stream.time_base)
-        self._clock = _PlaybackClock(origin, self._start > origin + 1e-3, self._format in _ENDLESS)
+        self._clock = _PlaybackClock(origin, self._start, may_jump=self._format in _ENDLESS)
 
     def pieces(self) -> Iterator[Piece]:
         """Yields the samples, with silence where the sound starts late or pauses."""
@@ -192,12 +192,9 @@ class _Track:
             for packet in page[:-1]:
                 packet.pts, packet.dts = packet.pts + shift, packet.pts + shift
             self._start += float(shift * self._stream.time_base)
-            pictures = self._container.streams.video
-            starts = [
-                float(s.start_time * s.time_base) for s in pictures if s.start_time is not None
-            ]
-            origin = min([self._start, *starts])
-            self._clock = _PlaybackClock(origin, self._start > origin + 1e-3, may_jump=False)
+            pictures = (x for x in self._container.streams.video if x.start_time is not None)
+            starts = [float(x.start_time * x.time_base) for x in pictures]
+            self._clock = _PlaybackClock(min([self._start, *starts]), self._start, may_jump=False)
         yield from page
         yield from packets
 
@@ -227,11 +224,11 @@ class _Track:
 class _PlaybackClock:
     """Finds from a container's time stamps, in seconds, where a player falls silent."""
 
-    def __init__(self, origin: float, starts_late: bool, may_jump: bool) -> None:
-        """`origin` is the stamp at which the first of the file's streams starts."""
+    def __init__(self, origin: float, start: float, may_jump: bool) -> None:
+        """`origin` is the stamp at which the file's first stream starts, and `start` the sound."""
         self.played = 0.0
         self._origin, self._may_jump = origin, may_jump
-        self._tolerance = 0.0 if starts_late else _JITTER
+        self._tolerance = 0.0 if start > origin + 1e-3 else _JITTER
         self._picture: float | None = None
         self._shown = 0.0  # of the picture so far
         self._step = 0.0  # from one picture to the next

@@ -201,7 +201,7 @@ def _open_joined(source: Source, bounds: list[int]) -> Recording:
 
     stated = [(part.rate, part.channels, part.samples) for part in parts()]
     rate, channels, _ = stated[0]
-    lengths = [resampled_length(n, own, rate) for own, _, n in stated if n is not None]
+    lengths = [resampled_length(n, native, rate) for native, _, n in stated if n is not None]
     samples = sum(lengths) if len(lengths) == len(stated) else None
     return Recording(rate, channels, samples, blocks(), warnings)
 

@@ -110,11 +110,12 @@ def conform(pieces: Iterable[Piece], rate: int, channels: int) -> Iterator[np.nd
     """Brings pieces to one rate and layout. Another layout is mixed down onto every channel."""
 
     def spread(run: Iterable[Piece], own_rate: int) -> Iterator[np.ndarray]:
-        for own, blocks in itertools.groupby((block for _, block in run), lambda b: b.shape[1]):
-            if own == channels:
+        for width, blocks in itertools.groupby((block for _, block in run), lambda b: b.shape[1]):
+            if width == channels:
                 yield from blocks
             else:
-                yield from (np.tile(b[:, None], channels) for b in mix_down(blocks, own_rate, own))
+                mono = mix_down(blocks, own_rate, width)
+                yield from (np.tile(block[:, None], channels) for block in mono)
 
     for own_rate, run in itertools.groupby(pieces, key=lambda piece: piece[0]):
         yield from resample(spread(run, own_rate), own_rate, rate)
@@ -133,10 +134,10 @@ def mix_down(blocks: Iterable[np.ndarray], rate: int, channels: int) -> Iterator
     judged = ((window, _polarity(window)) for window in _windows(blocks, _WINDOW_SECONDS * rate))
     current = next(judged, None)
     while current:
-        (window, own), current = current, next(judged, None)
+        (window, found), current = current, next(judged, None)
         if current:  # inverted speech may start in a window's last moments
             signs = np.where(current[1] < 0, -1, signs)
-        signs = np.where(own, own, signs)
+        signs = np.where(found, found, signs)
         yield from (_mean(block, signs) for block in window)
 
 

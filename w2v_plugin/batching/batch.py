@@ -86,16 +86,16 @@ def collate_audio(
     starts, lengths = lay_out(sizes, shape, encoder)
     clips = (
         (row, slot, standardise(clip) if normalize else clip)
-        for row, own in enumerate(rows)
-        for slot, clip in enumerate(own)
+        for row, waves in enumerate(rows)
+        for slot, clip in enumerate(waves)
     )
     if not encoder.has_extractor:
         inner, stride = np.zeros_like(lengths), encoder.stride
         features = np.zeros((shape.rows, shape.frames * stride, encoder.feature_dim), np.float32)
         for row, slot, clip in clips:
-            own = encoder.features(clip)
-            features[row, starts[row, slot] * stride :][: len(own)] = own
-            inner[row, slot] = len(own)
+            found = encoder.features(clip)
+            features[row, starts[row, slot] * stride :][: len(found)] = found
+            inner[row, slot] = len(found)
         first, frames, values, counts = map(torch.from_numpy, (starts, lengths, features, inner))
         return PackedAudio(None, first, frames, features=values, inner_lengths=counts)
     samples = np.zeros((shape.rows, shape.frames * hop), np.float32)
@@ -158,7 +158,7 @@ class FeatureCache:
 
     def __init__(self, limit: int, width: int, dtype: torch.dtype, backend: Backend) -> None:
         self.limit, self.width, self.dtype, self.backend = limit, width, dtype, backend
-        self.size = self.device_size = 0  # bytes of clips on the host, and on the device
+        self.size = 0  # bytes of clips on the host
         self._entries: dict[Key, Tensor] = {}
         # What is left of the device's part, and of the host's newest block.
         self._on_device = self._on_host = torch.empty(0, width, dtype=dtype)
@@ -174,9 +174,6 @@ class FeatureCache:
     def free_frames(self) -> int:
         return len(self._on_device) + (self.limit - self.size) // self.bytes_for(1)
 
-    def has_room(self, frames: int) -> bool:
-        return frames <= len(self._on_device) or self.size + self.bytes_for(frames) <= self.limit
-
     def get(self, key: Key) -> Tensor | None:
         """Returns the clip's (frames, width) features."""
         return self._entries.get(key)
@@ -184,11 +181,12 @@ class FeatureCache:
     def keep(self, key: Key, features: Tensor) -> None:
         """Copies a clip's features in, if there is room."""
         frames = len(features)
-        if key in self._entries or not self.has_room(frames):
+        if key in self._entries:
             return
         if frames <= len(self._on_device):
             place, self._on_device = self._on_device[:frames], self._on_device[frames:]
-            self.device_size += self.bytes_for(frames)
+        elif self.size + self.bytes_for(frames) > self.limit:
+            return
         else:
             if frames > len(self._on_host):
                 block = max(frames, min(_BLOCK, self.limit - self.size) // self.bytes_for(1))

@@ -149,33 +149,29 @@ class Epochs:
         old, new = state.get("mix"), self._mix()
         same_data = state["corpus"] == self.data.split.fingerprint
         same_names, same_mix = (_column(old, x) == _column(new, x) for x in ("split", "repeats"))
+        epoch, finished = state["epoch"] + state["finished"], state["finished"]
         # New clips move the repeats too, and are then the cause to name.
         if not same_names or (same_data and not same_mix):
-            epoch = state["epoch"] + state["finished"]
             logger.warning(
                 f"the mix has changed from {_describe(old)} to {_describe(new)}, so epoch {epoch} "
-                f"starts {'with the new one' if state['finished'] else 'again'}"
+                f"starts {'with the new one' if finished else 'again'}"
             )
+        elif not same_data and not finished:
+            logger.warning(f"the training data has changed, so epoch {epoch} starts again")
+        if finished or not (same_data and same_names and same_mix):
             self._start(epoch, nothing)
-            return
-        if state["finished"]:
-            self._start(state["epoch"] + 1, nothing)
-            return
-        if not same_data:
-            logger.warning(f"the training data has changed, so epoch {state['epoch']} starts again")
-            self._start(state["epoch"], nothing)
             return
         before, seen = (
             (x if old else np.unpackbits(x, count=len(nothing))).astype(np.int32)
             for x in (state["seen_before"].numpy(), state["seen"].numpy())
         )
         if state["plan"] == self._plan():
-            self._start(state["epoch"], before)
+            self._start(epoch, before)
             self.position = min(state["iterations_in_epoch"], len(self.steps))
             if np.array_equal(self._seen(), seen):  # another release may pack differently
                 return
-        logger.info(f"the batch shapes have changed: repacking the rest of epoch {state['epoch']}")
-        self._start(state["epoch"], seen)
+        logger.info(f"the batch shapes have changed: repacking the rest of epoch {epoch}")
+        self._start(epoch, seen)
 
 
 def _column(mix: list[dict[str, Any]] | None, key: str) -> list[Any]:

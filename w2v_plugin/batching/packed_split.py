@@ -141,7 +141,7 @@ class PackedSplit:
             selection = select_for_scoring(split, batching.encoder, batching.longest_fitting)
         self.left_out, self.has_loss = selection.left_out, selection.has_loss
         self.packed, self.unheard = selection.packed, selection.unheard
-        self._groups, self._wholes = selection.groups, selection.wholes
+        self._groups = selection.groups
         self.is_lone = self.packed & (split.samples > batching.longest_shared)
         self.label_counts = split.label_counts * self.has_loss
         self.mixer = Mixer(split, self.packed, batching.mix)
@@ -284,9 +284,11 @@ class PackedSplit:
         source, index = source_of(self.split, clip)
         return source.name, index, speed
 
-    def _fault(self, clip: int) -> str | None:
-        source, index = source_of(self.split, self._wholes.get(clip, clip))
-        return source.unreadable.get(index)
+    def _fault(self, clip: int) -> tuple[int, str] | None:
+        """Returns the clip, or the one that it is a part of, and why that failed to decode."""
+        whole = self.split.clip_of(clip) if isinstance(self.split, ScoredSplit) else clip
+        source, index = source_of(self.split, whole)
+        return (whole, source.unreadable[index]) if index in source.unreadable else None
 
     def padding(self, steps: Steps) -> float:
         """Returns the share of an epoch's frames that belong to no clip."""
@@ -311,8 +313,8 @@ class PackedSplit:
         for row, takes in enumerate(rows):
             starts = starts_of([take.frames for take in takes], self.batching.encoder.gap)
             for take, start in zip(takes, starts, strict=True):
-                own = slice(start, start + take.frames)
-                places.append(Place(take, row, own, bool(self.has_loss[take.clip])))
+                frames = slice(start, start + take.frames)
+                places.append(Place(take, row, frames, bool(self.has_loss[take.clip])))
         return places
 
     def load(self, steps: Steps, step: int, threads: int = 0) -> Batch:
@@ -335,13 +337,12 @@ class PackedSplit:
             frames = [[take.frames for take in row] for row in rows]
             starts, lengths = map(torch.from_numpy, lay_out(frames, shape, batching.encoder))
             audio = PackedAudio(None, starts, lengths, features=features)
-        failed = {x.clip: why for x in places if (why := self._fault(x.clip))}
+        failed = {x.clip: fault for x in places if (fault := self._fault(x.clip))}
         clips = [[take.clip for take in row] for row in rows]
         labels = [
             [split.labels(x) if self.has_loss[x] and x not in failed else None for x in row]
             for row in clips
         ]
-
         everyone = steps.clips_of(step)
         return Batch(
             audio,
@@ -352,11 +353,7 @@ class PackedSplit:
             split,
             seconds_of(split, everyone[self.has_loss[everyone]]),
             () if step or batching.rank else self.unheard,
-            [
-                (self._wholes.get(x.clip, x.clip), failed[x.clip])
-                for x in places
-                if x.clip in failed
-            ],
+            [failed[place.clip] for place in places if place.clip in failed],
         )
 
     def _audio(self, take: Take) -> np.ndarray:
@@ -368,8 +365,8 @@ class PackedSplit:
 
         def some(rows: list[list[Take]]) -> PackedAudio:
             waves = [list(map(self._audio, row)) for row in rows]
-            own = shape._replace(rows=len(rows))
-            return collate_audio(waves, own, self.batching.encoder, self.batching.normalize)
+            cut = shape._replace(rows=len(rows))
+            return collate_audio(waves, cut, self.batching.encoder, self.batching.normalize)
 
         if threads < 2 or len(rows) < 2:
             return some(rows)

@@ -42,6 +42,11 @@ class Packing:
         bounds = self.row_bounds[self.batch_bounds[batch] : self.batch_bounds[batch + 1] + 1]
         return shape, [self.clips[a:b].tolist() for a, b in pairwise(bounds)]
 
+    @property
+    def row_shapes(self) -> np.ndarray:
+        """For each row, its index into `shapes`."""
+        return np.repeat(self.batch_shapes, np.diff(self.batch_bounds))
+
     def clips_of(self, batch: int) -> np.ndarray:
         first, last = self.row_bounds[self.batch_bounds[batch : batch + 2]]
         return self.clips[first:last]

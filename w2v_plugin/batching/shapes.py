@@ -61,14 +61,30 @@ def plan_shapes(
     sizes = frames + encoder.gap
     if sizes.max() > budget:
         raise ValueError(f"a clip takes {sizes.max()} frames, over the budget of {budget}")
-    limits = _Limits(budget, encoder, max_clips, hardware or Hardware())
-    priced = slice(None) if typical is None else np.append(typical, frames.argmax())
-    _, shapes = _plan(frames[priced], labels[priced], limits, min(max_shapes, MOST_SHAPES))
+    hardware = hardware or Hardware()
+
+    def plan(frames: np.ndarray, labels: np.ndarray, most: int) -> tuple[float, list[Shape]]:
+        """Returns the cost and the shapes, with one apart for the outliers if that pays."""
+        planner = _Planner(frames, labels, budget, encoder, max_clips, hardware)
+        shapes = planner.plan(min(most, hardware.common_shapes))
+        # Only the choice of outliers counts idle devices, so other shapes are alike on any number.
+        cost, shapes = planner.cost(shapes, hardware.in_step), planner.with_labels(shapes)
+        if most > 1 and (long := _outliers(frames, encoder, hardware)).any():
+            long_cost, [wide] = plan(frames[long], labels[long], 1)
+            rest_cost, rest = plan(frames[~long], labels[~long], most - 1)
+            # The packer gives a clip the narrowest shape that holds it.
+            widths = [shape.frames for shape in rest]
+            apart = max(widths) < frames[long].max() and wide.frames not in widths
+            if apart and long_cost + rest_cost < cost * (1 - _OUTLIER_GAIN):
+                return long_cost + rest_cost, [*rest, wide]
+        return cost, shapes
 
     def with_room_for_any_clip(shape: Shape) -> Shape:
         single = labels.max(where=sizes <= shape.frames, initial=1)
         return shape._replace(labels=round_up(max(single, shape.labels), _ALIGN))
 
+    priced = slice(None) if typical is None else np.append(typical, frames.argmax())
+    _, shapes = plan(frames[priced], labels[priced], min(max_shapes, MOST_SHAPES))
     return sorted(map(with_room_for_any_clip, shapes), key=lambda shape: shape.frames)
 
 
@@ -89,8 +105,8 @@ def plan_lone_shapes(
     gain = _OUTLIER_GAIN if hardware.common_shapes == 1 else _SMALLEST_GAIN
 
     def cost(chosen: list[int]) -> float:
-        own = np.sort(chosen)
-        return float(counts @ prices[own[np.searchsorted(own, np.arange(len(widths)))]])
+        rising = np.sort(chosen)
+        return float(counts @ prices[rising[np.searchsorted(rising, np.arange(len(widths)))]])
 
     chosen = [len(widths) - 1]
     while len(chosen) < max_shapes:
@@ -104,66 +120,44 @@ def plan_lone_shapes(
     ]
 
 
-@dataclass(frozen=True)
-class _Limits:
-    budget: int  # frames a batch
-    encoder: BaseArchitecture
-    max_clips: int | None
-    hardware: Hardware
-
-
-def _plan(
-    frames: np.ndarray, labels: np.ndarray, limits: _Limits, max_shapes: int
-) -> tuple[float, list[Shape]]:
-    """Returns the cost and the shapes, with one apart for the outliers if that pays."""
-    planner = _Planner(frames, labels, limits)
-    shapes = planner.plan(min(max_shapes, limits.hardware.common_shapes))
-    # Only the choice of outliers counts idle devices, so other shapes are the same on any number.
-    cost = planner.cost(shapes, limits.hardware.in_step)
-    seen = planner.labels_a_row(shapes)
-    shapes = [shape._replace(labels=int(1.05 * seen[shape.frames])) for shape in shapes]
-    if max_shapes > 1 and (long := _outliers(frames, limits)).any():
-        own_cost, own = _plan(frames[long], labels[long], limits, 1)
-        rest_cost, rest = _plan(frames[~long], labels[~long], limits, max_shapes - 1)
-        # The packer gives a clip the narrowest shape that holds it.
-        apart = max(shape.frames for shape in rest) < frames[long].max()
-        apart &= own[0].frames not in (shape.frames for shape in rest)
-        if apart and own_cost + rest_cost < cost * (1 - _OUTLIER_GAIN):
-            return own_cost + rest_cost, [*rest, *own]
-    return cost, shapes
-
-
-def _outliers(frames: np.ndarray, limits: _Limits) -> np.ndarray:
+def _outliers(frames: np.ndarray, encoder: BaseArchitecture, hardware: Hardware) -> np.ndarray:
     """Returns a mask of the longest clips, cut where rows of two widths would cost least.
 
     It may be empty. They are looked for among all the clips, as a sample would miss them.
     """
     lengths, counts = np.unique(frames, return_counts=True)
-    widths, longest = lengths + limits.encoder.gap, lengths[-1] + limits.encoder.gap
+    widths, longest = lengths + encoder.gap, lengths[-1] + encoder.gap
     below = np.cumsum(widths * counts)
-    above = np.maximum(below[-1] - below, longest * limits.hardware.in_step)
-    price = limits.hardware.attention_price
-    a_frame = limits.encoder.row_cost(widths.astype(float), 1, price) / widths
+    above = np.maximum(below[-1] - below, longest * hardware.in_step)
+    a_frame = encoder.row_cost(widths.astype(float), 1, hardware.attention_price) / widths
     costs = (below * a_frame + above * a_frame[-1])[widths * _OUTLIER_RATIO <= longest]
     return frames > lengths[costs.argmin() if len(costs) else -1]
 
 
 def outlier_cost(frames: np.ndarray, encoder: BaseArchitecture) -> tuple[np.ndarray, float]:
     """Returns a mask of the outliers, and the factor on the work if all rows have their width."""
-    long = _outliers(frames, _Limits(0, encoder, None, Hardware()))
+    long = _outliers(frames, encoder, Hardware())
     widths = np.array([frames.max(), frames[~long].max()], float) + encoder.gap
     wide, narrow = encoder.row_cost(widths, 1) / widths
-    return long, wide / np.average(
-        [wide, narrow], weights=[frames[long].sum(), frames[~long].sum()]
-    )
+    weights = frames[long].sum(), frames[~long].sum()
+    return long, wide / np.average([wide, narrow], weights=weights)
 
 
 class _Planner:
     """Chooses shapes for some clips. A cost is that of all of them, from a sample."""
 
-    def __init__(self, frames: np.ndarray, labels: np.ndarray, limits: _Limits) -> None:
-        self.limits, self.budget, self.gap = limits, limits.budget, limits.encoder.gap
-        self.multiple = limits.hardware.multiple_within(limits.budget)
+    def __init__(
+        self,
+        frames: np.ndarray,
+        labels: np.ndarray,
+        budget: int,
+        encoder: BaseArchitecture,
+        max_clips: int | None,
+        hardware: Hardware,
+    ) -> None:
+        self.budget, self.max_clips, self.hardware = budget, max_clips, hardware
+        self.row_cost, self.gap = encoder.row_cost, encoder.gap
+        self.multiple = hardware.multiple_within(budget)
         self.longest, self.count = int(frames.max()) + self.gap, len(frames)
         chosen = np.arange(self.count)
         if self.count > _SAMPLE:
@@ -173,7 +167,7 @@ class _Planner:
         self.scale = (frames.sum() + self.count * self.gap) / self.sizes.sum()
 
     def _pack(self, shapes: list[Shape]) -> Packing:
-        return pack(self.frames, self.labels, shapes, self.gap, 0, self.limits.max_clips)
+        return pack(self.frames, self.labels, shapes, self.gap, 0, self.max_clips)
 
     def _batches(self, packing: Packing, in_step: int = 1) -> dict[Shape, float]:
         """Returns how many batches of each shape an epoch has."""
@@ -187,28 +181,28 @@ class _Planner:
 
     def _attended(self, packing: Packing) -> dict[Shape, float]:
         """Returns by shape what attention costs over its multiply-adds on all pairs of frames."""
-        hardware, count = self.limits.hardware, len(packing.shapes)
+        hardware, count = self.hardware, len(packing.shapes)
         shares = np.ones(count)
         if hardware.block:
-            kinds = np.repeat(packing.batch_shapes, np.diff(packing.batch_bounds))
+            kinds = packing.row_shapes
             computed = computed_blocks(packing, self.frames, self.gap, hardware.block)
             rows = np.bincount(kinds, minlength=count).clip(min=1)
             shares = np.bincount(kinds, computed, count) / rows + _NEVER_SKIPPED
         return dict(zip(packing.shapes, (hardware.attention_price * shares).tolist(), strict=True))
 
     def cost(self, shapes: list[Shape], in_step: int = 1) -> float:
-        row_cost, packing = self.limits.encoder.row_cost, self._pack(shapes)
+        packing = self._pack(shapes)
         attended = self._attended(packing)
-        overhead = self.budget if self.limits.hardware.fills_batches else _BATCH_OVERHEAD
+        overhead = self.budget if self.hardware.fills_batches else _BATCH_OVERHEAD
         return sum(
-            count * (x.rows * row_cost(x.frames, x.slots, attended[x]) + overhead)
+            count * (x.rows * self.row_cost(x.frames, x.slots, attended[x]) + overhead)
             for x, count in self._batches(packing, in_step).items()
         )
 
     def _shape(self, width: int) -> Shape:
         """Returns as many rows of this width as fit, with typical slots and no label limit."""
         fitting = self.sizes[self.sizes <= width]
-        rows = min(self.budget // width, self.limits.max_clips or self.budget, self.count)
+        rows = min(self.budget // width, self.max_clips or self.budget, self.count)
         slots = min(int(np.ceil(1.25 * width / fitting.mean())), len(fitting))
         return Shape(rows, width, slots, 2**31)
 
@@ -225,7 +219,7 @@ class _Planner:
 
     def _fits(self, shape: Shape) -> bool:
         labels = shape.frames * self.labels.sum() // self.sizes.sum()
-        return self.limits.hardware.fits(shape._replace(labels=int(labels)))
+        return self.hardware.fits(shape._replace(labels=int(labels)))
 
     def _trim(self, shapes: list[Shape], index: int, cost: float) -> float:
         """Varies the slots and rows of one shape, in place, while that pays."""
@@ -279,15 +273,15 @@ class _Planner:
             cost = self._trim(shapes, index, cost)
         return cost, shapes
 
-    def labels_a_row(self, shapes: list[Shape]) -> dict[int, int]:
-        """Returns by width the most labels that a row of the sample has."""
+    def with_labels(self, shapes: list[Shape]) -> list[Shape]:
+        """Gives each shape room for a few more labels than its fullest row of the sample has."""
         packing = self._pack(shapes)
         per_row = np.add.reduceat(self.labels[packing.clips], packing.row_bounds[:-1])
-        kind_of_row = np.repeat(packing.batch_shapes, np.diff(packing.batch_bounds))
-        return {
-            shape.frames: per_row.max(where=kind_of_row == kind, initial=0)
+        most = {
+            shape.frames: per_row.max(where=packing.row_shapes == kind, initial=0)
             for kind, shape in enumerate(packing.shapes)
         }
+        return [shape._replace(labels=int(1.05 * most[shape.frames])) for shape in shapes]
 
 
 def computed_blocks(packing: Packing, frames: np.ndarray, gap: int, block: int) -> np.ndarray:
@@ -297,8 +291,7 @@ def computed_blocks(packing: Packing, frames: np.ndarray, gap: int, block: int) 
     Neighbours share none of those but the diagonal's.
     """
     sizes, firsts = frames[packing.clips] + gap, packing.row_bounds[:-1]
-    widths = np.array([shape.frames for shape in packing.shapes])[packing.batch_shapes]
-    widths = np.repeat(widths, np.diff(packing.batch_bounds))
+    widths = np.array([shape.frames for shape in packing.shapes])[packing.row_shapes]
     starts = np.cumsum(sizes) - sizes
     starts -= np.repeat(starts[firsts], np.diff(packing.row_bounds))
 

@@ -212,22 +212,23 @@ def find_move(manifest: Path, written: Iterable[str]) -> Move | None:
         for folder in folders:
             for slash in re.finditer("/", path):
                 old, name = path[: slash.start()], path[slash.end() :]
-                own, status = locate(folder, name)
+                here, status = locate(folder, name)
                 if status is None or os.path.isabs(name):
                     continue
                 if os.path.realpath(f"{old}/") == folder:
                     return None
-                if os.path.realpath(own) == os.path.realpath(path):
+                if os.path.realpath(here) == os.path.realpath(path):
                     continue
                 if _is_former_place(old, name, manifest):
                     return Move(old, folder)
                 other = locate(f"{old}/", name)[0]
-                if not ambiguity and _differ(own, other):
+                if not ambiguity and _differ(here, other):
+                    relative = os.path.relpath(os.path.realpath(f"{old}/"), folder)
                     ambiguity = (
-                        f"{manifest} names {other}, but its own folder holds {own}, which differs. "
-                        f"If the folder was moved, write {folder} for {old} in the manifest. If "
-                        f"not, write {os.path.relpath(os.path.realpath(f'{old}/'), folder)} for "
-                        "it. Or move away the audio that is not meant."
+                        f"{manifest} names {other}, but its own folder holds {here}, which "
+                        f"differs. If the folder was moved, write {folder} for {old} in the "
+                        f"manifest. If not, write {relative} for it. Or move away the audio that "
+                        "is not meant."
                     )
     if ambiguity:
         raise InputError(ambiguity)

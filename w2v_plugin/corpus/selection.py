@@ -58,17 +58,16 @@ class Selection(NamedTuple):
     packed: np.ndarray  # whether a batch holds the clip
     groups: np.ndarray  # as in `ScoredSplit`
     unheard: list[int]  # clips that no batch holds, which score as silence
-    wholes: dict[int, int]  # for each part, its clip
 
 
 def select_for_training(split: AnySplit, reasons: dict[Reason, np.ndarray]) -> Selection:
     """Selects the clips that `left_out` gave no reason against. Each split must keep one."""
     kept = _mask_without(reasons, len(split))
-    for part, own in parts_of(split):
-        if not kept[own].any():
-            causes = " ".join(describe_left_out(part, left_out_of_part(reasons, own)))
+    for part, rows in parts_of(split):
+        if not kept[rows].any():
+            causes = " ".join(describe_left_out(part, left_out_of_part(reasons, rows)))
             raise InputError(f"The split {part.name!r} has no usable clip. {causes}")
-    return Selection(reasons, kept, kept.copy(), np.zeros(len(split), np.int8), [], {})
+    return Selection(reasons, kept, kept.copy(), np.zeros(len(split), np.int8), [])
 
 
 def select_for_scoring(
@@ -84,8 +83,7 @@ def select_for_scoring(
             f"No clip of {split.name} could be decoded, or is as long as a frame. Run "
             "`w2v check --decode`."
         )
-    unheard, wholes = np.flatnonzero(~heard).tolist(), {n: x.clip for n, x in split.parts.items()}
-    return Selection(reasons, has_loss, packed, split.groups, unheard, wholes)
+    return Selection(reasons, has_loss, packed, split.groups, np.flatnonzero(~heard).tolist())
 
 
 def _mask_without(reasons: Mapping[Reason, np.ndarray], size: int) -> np.ndarray:
@@ -105,7 +103,7 @@ def left_out(
 ) -> dict[Reason, np.ndarray]:
     """Returns the clips' indices by the first reason that applies, for the reasons that do.
 
-    `samples` stands in for the clips' own lengths. `fitting_samples` is the most that memory takes.
+    `samples` stands in for the clips' lengths. `fitting_samples` is the most that memory takes.
     """
     samples = split.samples if samples is None else samples
     short = samples < max(encoder.receptive_field, min_samples or 0)
@@ -124,8 +122,8 @@ def left_out(
 
 def left_out_of_part(reasons: Mapping[Reason, np.ndarray], part: slice) -> dict[Reason, np.ndarray]:
     """Returns the left-out clips of one of several joined splits, by their indices in it."""
-    own = {why: x[(part.start <= x) & (x < part.stop)] - part.start for why, x in reasons.items()}
-    return {why: clips for why, clips in own.items() if len(clips)}
+    inside = {why: x[(part.start <= x) & (x < part.stop)] for why, x in reasons.items()}
+    return {why: clips - part.start for why, clips in inside.items() if len(clips)}
 
 
 def describe_left_out(
@@ -278,16 +276,15 @@ class Mixer:
 
     def __init__(self, split: AnySplit, usable: np.ndarray, mix: Mix) -> None:
         """`usable` is a mask over the clips. With weights, it has at least one of each split."""
-        self._size, parts = len(usable), [x for x in parts_of(split) if usable[x[1]].any()]
-        clips = [own.start + np.flatnonzero(usable[own]) for _, own in parts]
-        seconds = np.array([split.samples[own].sum() / split.sample_rate for own in clips])
+        self._size = len(usable)
+        parts = [(part, rows) for part, rows in parts_of(split) if usable[rows].any()]
+        clips = [rows.start + np.flatnonzero(usable[rows]) for _, rows in parts]
+        seconds = np.array([split.samples[x].sum() / split.sample_rate for x in clips])
         repeats = mix.shares(seconds) * seconds.sum() / seconds
-        self.portions = [
-            Portion(part.name, own, length, max(1, round(times * len(own) * _PARTS_OF_A_CLIP)))
-            for (part, _), own, length, times in zip(
-                parts, clips, seconds.tolist(), repeats.tolist(), strict=True
-            )
-        ]
+        self.portions = []
+        for n, (part, _) in enumerate(parts):
+            stride = max(1, round(float(repeats[n]) * len(clips[n]) * _PARTS_OF_A_CLIP))
+            self.portions.append(Portion(part.name, clips[n], float(seconds[n]), stride))
 
     @property
     def is_even(self) -> bool:
@@ -297,7 +294,7 @@ class Mixer:
     def shares(self) -> list[float]:
         """Returns each split's share of the audio, over many epochs."""
         seconds = [portion.seconds * portion.repeats for portion in self.portions]
-        return [own / sum(seconds) for own in seconds]
+        return [heard / sum(seconds) for heard in seconds]
 
     def counts(self, seed: int, epoch: int) -> np.ndarray:
         """Returns how often each clip comes in this epoch. Epochs count from 1."""

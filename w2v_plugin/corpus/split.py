@@ -23,8 +23,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from w2v_plugin.audio.reading import AudioError, decode_audio, hash_excerpt, resampled_length
-from w2v_plugin.audio.samples import fit
+from w2v_plugin.audio.reading import AudioError, decode_audio, hash_excerpt
+from w2v_plugin.audio.samples import fit, resampled_length
 from w2v_plugin.corpus.checks import (
     Report,
     check_label_order,
@@ -291,20 +291,20 @@ class JoinedSplits:
         return len(self.samples)
 
     def labels(self, index: int) -> np.ndarray:
-        source, own = source_of(self, index)
-        return source.labels(own)
+        source, row = source_of(self, index)
+        return source.labels(row)
 
     def symbols(self, index: int) -> list[str]:
-        source, own = source_of(self, index)
-        return source.symbols(own)
+        source, row = source_of(self, index)
+        return source.symbols(row)
 
     def audio_or_silence(self, index: int) -> np.ndarray:
-        source, own = source_of(self, index)
-        return source.audio_or_silence(own)
+        source, row = source_of(self, index)
+        return source.audio_or_silence(row)
 
     def where(self, index: int) -> str:
-        source, own = source_of(self, index)
-        return source.where(own)
+        source, row = source_of(self, index)
+        return source.where(row)
 
 
 AnySplit = Split | JoinedSplits

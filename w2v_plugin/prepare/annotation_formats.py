@@ -122,10 +122,8 @@ def _subtitle_cues(text: str, path: Path) -> Iterator[Cue]:
         if match := _TIMING.fullmatch(line):
             if cue:
                 yield cue
-            start, end = (
-                _stamp_seconds(*match.group(1, 2, 3, 4)),
-                _stamp_seconds(*match.group(5, 6, 7, 8)),
-            )
+            start = _stamp_seconds(*match.group(1, 2, 3, 4))
+            end = _stamp_seconds(*match.group(5, 6, 7, 8))
             cue, in_comment = Cue(start, end, "", index + 1), False
         elif not line:
             in_comment = False
@@ -173,15 +171,15 @@ def _drop_repeated_lines(cues: list[Cue]) -> list[Cue]:
     """Removes the lines that automatic and live captions show again above the next one."""
     lines = [[line.strip() for line in cue.text.splitlines() if line.strip()] for cue in cues]
     repeats = [
-        next((n for n in range(len(own), 0, -1) if own[:n] == before[-n:]), 0)
-        for before, own in pairwise([[], *lines])
+        next((n for n in range(len(shown), 0, -1) if shown[:n] == before[-n:]), 0)
+        for before, shown in pairwise([[], *lines])
     ]
     # People repeat themselves too, but not in most cues and not above new words.
-    rolls = any(0 < n < len(own) for n, own in zip(repeats, lines, strict=True))
+    rolls = any(0 < n < len(shown) for n, shown in zip(repeats, lines, strict=True))
     if not rolls or 2 * sum(map(bool, repeats)) <= len(cues):
         return cues
-    for cue, own, repeated in zip(cues, lines, repeats, strict=True):
-        cue.text = "\n".join(own[repeated:])
+    for cue, shown, repeated in zip(cues, lines, repeats, strict=True):
+        cue.text = "\n".join(shown[repeated:])
     cues[0].removed.append("lines that repeat the cue before")
     return [cue for cue, repeated in zip(cues, repeats, strict=True) if cue.text or not repeated]
 

@@ -23,7 +23,7 @@ from w2v_plugin.prepare import grouped
 from w2v_plugin.prepare.report import option
 from w2v_plugin.prepare.splits import splits_of_folders
 
-_Parts = tuple[str, ...]
+_Folders = tuple[str, ...]
 # Lower is better: another split, then fewer folders in common, then another file ending.
 _Distance = tuple[bool, int, int, bool]
 # VCTK and others record each utterance with several microphones.
@@ -34,7 +34,7 @@ _SKIPPED_FOLDERS = ("__MACOSX", CONVERTED)
 
 class IndexedAudio(NamedTuple):
     path: str
-    folders: _Parts
+    folders: _Folders
     split: str
 
 
@@ -48,6 +48,8 @@ class Wanted(NamedTuple):
 
 
 class AudioIndex:
+    """The recordings under `root` whose paths fit `pattern`, by their names."""
+
     def __init__(self, tree: FolderTree, root: Path, pattern: str | None) -> None:
         self.root = root
         self._top = os.path.abspath(root)
@@ -169,7 +171,7 @@ class AudioIndex:
         best = min(groups, default=(True, 0, 0, True))
         return best, groups.get(best, []), contested
 
-    def _narrow(self, key: str, folders: _Parts) -> list[IndexedAudio]:
+    def _narrow(self, key: str, folders: _Folders) -> list[IndexedAudio]:
         """Returns the namesakes that share the rarest folder names, to spare comparing all."""
         namesakes = self._by_key[key]
         if key not in self._by_folder:
@@ -198,12 +200,12 @@ def _fold(name: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _parts(folder: str) -> _Parts:
+def _parts(folder: str) -> _Folders:
     return tuple(part for part in _fold(folder).split("/") if part not in ("", ".", ".."))
 
 
 @lru_cache(maxsize=4096)
-def _in_common(one: _Parts, other: _Parts) -> tuple[int, int]:
+def _in_common(one: _Folders, other: _Folders) -> tuple[int, int]:
     """Counts the folders that two paths share: anywhere, and in order at their starts and ends."""
     head = _shared_start(one, other)
     one, other = one[head:], other[head:]
@@ -212,7 +214,7 @@ def _in_common(one: _Parts, other: _Parts) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=4096)
-def _folder_match(one: _Parts, other: _Parts) -> int | None:
+def _folder_match(one: _Folders, other: _Folders) -> int | None:
     """Returns 2 if the last folders match, 1 if others do, else 0; None if a tree is flat."""
     head = _shared_start(one, other)
     mine, theirs = ([name for name in p[head + 1 :] if not role_of(name)] for p in (one, other))
@@ -221,7 +223,7 @@ def _folder_match(one: _Parts, other: _Parts) -> int | None:
     return 2 if mine[-1] in other[head:] else int(not set(mine).isdisjoint(other[head:]))
 
 
-def _shared_start(one: _Parts, other: _Parts) -> int:
+def _shared_start(one: _Folders, other: _Folders) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
 
@@ -234,6 +236,8 @@ class Folder(NamedTuple):
 
 
 class FolderTree:
+    """Walks folders, and lists each only once however many layouts are tried."""
+
     def __init__(self) -> None:
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
 

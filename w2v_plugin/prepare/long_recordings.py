@@ -1,7 +1,8 @@
 """Cuts a long recording and its untimed text into clips, with a recogniser's alignment.
 
 Each word, and each stretch of speech that the text lacks, ends up either in one clip or in the
-report. No clip is over the limit, and none reaches into what the report calls left out."""
+report. No clip is over the limit, and none reaches into what the report calls left out.
+"""
 
 from __future__ import annotations
 
@@ -37,18 +38,15 @@ class TimedWord(NamedTuple):
     usable: bool
 
 
-Aligner = Callable[
-    [str, str], Sequence[TimedWord]
-]  # from a recording and its text, in order of time
+# From a recording and its text, in order of time.
+Aligner = Callable[[str, str], Sequence[TimedWord]]
 
 
 def timed_words(alignment: Any) -> list[TimedWord]:
     """Returns what an `Aligner` does, from the result of `Recognizer.align`."""
     spaces = [*(before for before, _ in alignment.spaced()), ""][1:]
     pairs = zip(alignment.words, spaces, strict=True)
-    words = [
-        TimedWord(word.text + space, word.start, word.end, word.spoken) for word, space in pairs
-    ]
+    words = [TimedWord(x.text + space, x.start, x.end, x.spoken) for x, space in pairs]
     words += [TimedWord("", start, end, False) for start, end in alignment.extra]
     return sorted(words, key=lambda word: (word.start, word.end))
 
@@ -79,11 +77,11 @@ def cut_long(
         return _clips(clip, align(clip.audio, rules(clip.text)), seconds, longest, findings)
 
     result = []
-    for clip, own in zip(clips, in_parallel(cut, clips, len(clips), "Aligning", 0), strict=True):
-        if isinstance(own, InputError):
-            findings.errors.append(f"{clip.where}: {own}")
+    for clip, parts in zip(clips, in_parallel(cut, clips, len(clips), "Aligning", 0), strict=True):
+        if isinstance(parts, InputError):
+            findings.errors.append(f"{clip.where}: {parts}")
         else:
-            result += own
+            result += parts
     if len(result) == len(clips) and all(map(operator.is_, result, clips)):
         findings.notes.append(f"--align cut nothing: no whole recording is over {longest:g} s.")
     return result
@@ -100,8 +98,8 @@ def _clips(
 
     def span(words: Sequence[TimedWord]) -> tuple[float, float]:
         """Returns the words' time, with as much of the pauses around as the limit allows."""
-        own = [word for word in words if word.end > word.start]
-        start, end = own[0].start, own[-1].end
+        heard = [word for word in words if word.end > word.start]
+        start, end = heard[0].start, heard[-1].end
         before, after = bisect_right(ends, start) - 1, bisect_left(starts, end)
         earliest = (ends[before] + start) / 2 if before >= 0 else 0
         latest = (starts[after] + end) / 2 if after < len(starts) else seconds
@@ -118,12 +116,12 @@ def _clips(
         return f"a word of over {room:g} s" if part.end - part.start > room else ""
 
     clips, room = [], max(longest - _SPARE, 0)
-    for cause, run in groupby(parts, fault):
-        own = list(run)
+    for cause, group in groupby(parts, fault):
+        run = list(group)
         if cause:
-            findings.left_out[cause] += _places(whole, own)
-        elif any(word.end > word.start for word in own):
-            for words in _divide(own, room - _BEFORE - _AFTER):
+            findings.left_out[cause] += _places(whole, run)
+        elif any(word.end > word.start for word in run):
+            for words in _divide(run, room - _BEFORE - _AFTER):
                 (start, end), text = span(words), "".join(word.text for word in words).strip()
                 where = f"{whole.where} {_when(start, end)}"
                 clip = replace(whole, text=text, replaced=True, where=where)
@@ -152,9 +150,10 @@ def _divide(words: Sequence[TimedWord], longest: float) -> Iterator[Sequence[Tim
         return following.start - words[sounding[first]].start > longest / 3, pause
 
     ends = [words[n].end for n in sounding]
-    while (
-        stop := max(bisect_right(ends, words[sounding[first]].start + longest), first + 1)
-    ) < len(ends):
+    while True:
+        limit = words[sounding[first]].start + longest
+        if (stop := max(bisect_right(ends, limit), first + 1)) >= len(ends):
+            break
         first = max(range(first + 1, stop + 1), key=quality_of_cut)
         yield words[begin : sounding[first]]
         begin = sounding[first]

@@ -97,13 +97,13 @@ class Destination:
 
     def others(self) -> list[str]:
         """Returns the names in the folder that are not from an earlier run."""
-        own = self._earlier_files()
+        earlier = self._earlier_files()
         for folder in (self.path / CONVERTED, self.path / SHARDS):
             # With no log, these may be from a first run that was killed as it moved them in.
             files = (prepared_name(str(file)) for file in folder.glob("*"))
-            if LOG in own or (folder.is_dir() and all(files)):
-                own.append(folder.name)
-        return [name for name in self._entries() if name not in own]
+            if LOG in earlier or (folder.is_dir() and all(files)):
+                earlier.append(folder.name)
+        return [name for name in self._entries() if name not in earlier]
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
@@ -141,7 +141,7 @@ class Destination:
             # A link may lead to audio that another data folder uses.
             if folder.is_dir() and not folder.is_symlink():
                 for file in folder.iterdir():
-                    if (own := prepared_name(str(file))) and own not in needed:
+                    if (prepared := prepared_name(str(file))) and prepared not in needed:
                         file.unlink()
                 with suppress(OSError):
                     folder.rmdir()
@@ -227,9 +227,9 @@ def convert_files(clips: list[Clip], folder: Path, findings: Findings) -> list[C
     """Writes each clip as 16 kHz mono FLAC, and points it there. Returns those that failed."""
     folder.mkdir()
 
-    def write(own: list[Clip]) -> None:
-        source, written = own[0].audio, []
-        for channel, same in grouped((clip.channel, clip) for clip in own).items():
+    def write(parts: list[Clip]) -> None:
+        source, written = parts[0].audio, []
+        for channel, same in grouped((clip.channel, clip) for clip in parts).items():
             for part in cut(stream_audio(source, RATE, channel=channel), same, folder):
                 # `gather_audio` gives the final name, and removes the files that no clip has.
                 part.write(target := folder / f"{Path(source).stem[:50]}-{id(part.clip):x}.flac")
@@ -240,10 +240,10 @@ def convert_files(clips: list[Clip], folder: Path, findings: Findings) -> list[C
     recordings, failed = grouped((clip.audio, clip) for clip in clips).values(), []
     # Far ahead, so that one long recording does not idle the other threads.
     results = in_parallel(write, recordings, len(recordings), "Converting", _THREADS, ahead=512)
-    for own, result in zip(recordings, results, strict=True):
+    for parts, result in zip(recordings, results, strict=True):
         if isinstance(result, InputError):
-            findings.errors += [f"{clip.where}: {result}" for clip in own]
-            failed += own
+            findings.errors += [f"{clip.where}: {result}" for clip in parts]
+            failed += parts
     return failed
 
 
@@ -284,8 +284,8 @@ def _write_shards(clips: list[Clip], folder: Path, convert: bool, findings: Find
 def _contents(clips: list[Clip]) -> Iterator[tuple[Clip, bytes]]:
     """Yields the embedded clips with their bytes, reading each Parquet file once."""
     files = grouped((c.embedded[:2], (c.embedded.row, c)) for c in clips if c.embedded)
-    for (path, column), own in files.items():
-        rows = dict(own)
+    for (path, column), numbered in files.items():
+        rows = dict(numbered)
         for number, content in enumerate(stream_cells(path, column), 1):
             if number in rows:
                 yield rows[number], content or b""
@@ -322,10 +322,10 @@ class ClipBuffer:
 
     def add(self, block: np.ndarray, position: int) -> None:
         stop = None if self.stop is None else self.stop - position
-        if len(own := block[max(self.start - position, 0) : stop]):
-            self._peak = max(self._peak, float(np.abs(own).max()))
-            self.samples += len(own)
-            self._held.write(own.astype(np.float32).tobytes())
+        if len(inside := block[max(self.start - position, 0) : stop]):
+            self._peak = max(self._peak, float(np.abs(inside).max()))
+            self.samples += len(inside)
+            self._held.write(inside.astype(np.float32).tobytes())
 
     def write(self, target: Path | BinaryIO) -> None:
         with self._held:
@@ -344,9 +344,8 @@ class ClipBuffer:
 
 def cut(blocks: Iterable[np.ndarray], clips: Sequence[Clip], folder: Path) -> Iterator[ClipBuffer]:
     """Yields the clips of one recording, each as soon as the stream has passed its end."""
-    waiting = deque(
-        sorted((ClipBuffer(clip, folder) for clip in clips), key=lambda part: part.start)
-    )
+    buffers = (ClipBuffer(clip, folder) for clip in clips)
+    waiting = deque(sorted(buffers, key=lambda part: part.start))
     under_way: list[ClipBuffer] = []
     position = 0
     for block in blocks:

@@ -91,19 +91,19 @@ def _read(
     names = name_sources([source.path for source in opened]) if len(opened) > 1 else [("", "")]
     titles, clips = [], []
     for source, (corpus, split) in zip(opened, names, strict=True):
-        layout, own = read_source(source)
+        layout, found = read_source(source)
         out.check_sources(source.findings.guarded)
-        out.check_sources(dict.fromkeys(clip.audio for clip in own))
+        out.check_sources(dict.fromkeys(clip.audio for clip in found))
         findings.add(source.findings)
         titles.append(f"{source.path} as {layout.title}")
-        for clip in own:
+        for clip in found:
             clip.corpus, clip.split = corpus, clip.split or split
             if options.separate_speakers and clip.speaker:
                 clip.speaker = f"{corpus}/{clip.speaker}"
         if align is not None:
-            own = _cut_long(own, align, options, findings)
-        own = _filter(own, _rejected_by_text, options.filters, findings)
-        clips += clean_clips(own, options.text, findings)
+            found = _cut_long(found, align, options, findings)
+        found = _filter(found, _rejected_by_text, options.filters, findings)
+        clips += clean_clips(found, options.text, findings)
     return titles, clips
 
 
@@ -214,5 +214,5 @@ def _require_clips(paths: list[Path], clips: list[Clip], findings: Findings, ski
 
 def _without(gone: list[Clip], clips: list[Clip], splits: Splits) -> tuple[list[Clip], Splits]:
     ids = set(map(id, gone))
-    kept = {name: [clip for clip in own if id(clip) not in ids] for name, own in splits.items()}
+    kept = {name: [clip for clip in splits[name] if id(clip) not in ids] for name in splits}
     return [clip for clip in clips if id(clip) not in ids], {x: kept[x] for x in kept if kept[x]}

@@ -186,9 +186,8 @@ def _speaking_rate(clips: list[Clip], unit: str) -> float:
 
 def _are_cut_already(clips: list[Clip], unit: str) -> bool:
     """Returns whether the times are those that the clips had before they were cut out."""
-    if len({clip.audio for clip in clips}) < len(clips) or all(
-        _fits_recording(c, unit) for c in clips
-    ):
+    shares_recordings = len({clip.audio for clip in clips}) < len(clips)
+    if shares_recordings or all(_fits_recording(clip, unit) for clip in clips):
         return False
 
     def is_whole(clip: Clip) -> bool:

@@ -137,7 +137,7 @@ def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Finding
         role = role_of(clip.split or "train")
         clip.split = role if role in ("train", "valid") else clip.split
     corpora = grouped((clip.corpus, clip) for clip in clips)
-    without_valid = {x: own for x, own in corpora.items() if all(c.split != "valid" for c in own)}
+    without_valid = [name for name in corpora if all(c.split != "valid" for c in corpora[name])]
     if not without_valid and (options.valid_share is not None or options.seed is not None):
         raise InputError(
             "every source has its own validation split, so --valid-share and --seed have nothing "
@@ -145,8 +145,8 @@ def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Finding
         )
     shared = set() if options.ignore_speakers else _unite_speakers(clips, findings)
 
-    for name, own in without_valid.items():
-        train = [clip for clip in own if clip.split == "train" and clip.speaker not in shared]
+    for name in without_valid:
+        train = [c for c in corpora[name] if c.split == "train" and c.speaker not in shared]
         speakers = {clip.speaker for clip in train} - {""}
         # One speaker's clips would have to be divided, or all be held out.
         if len(train) > 1 and (len(speakers) != 1 or options.ignore_speakers):
@@ -166,7 +166,7 @@ def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Finding
 def _unite_speakers(clips: Sequence[Clip], findings: Findings) -> set[str]:
     """Gives each speaker of several corpora one role. Returns these speakers."""
     by_speaker = grouped((c.speaker, c) for c in clips if c.speaker and role_of(c.split))
-    shared = {name for name, own in by_speaker.items() if len({c.corpus for c in own}) > 1}
+    shared = {name for name, said in by_speaker.items() if len({c.corpus for c in said}) > 1}
     heading = (
         "Moved, as the speaker is held out in another source "
         "(if these are different people, add --separate-speakers)"
@@ -253,15 +253,15 @@ def name_sources(paths: Sequence[Path]) -> list[tuple[str, str]]:
         stem = without_shard_number(path.stem) if path.suffix == ".parquet" else path.stem
         as_folder = splits_of_folders([path.name]).get(path.name, "")
         split = as_folder if path.is_dir() else split_of_file(stem)
-        own = path if path.is_dir() else path.parent / stem
+        home = path if path.is_dir() else path.parent / stem
         if part := next((name for name in path.parts if name.startswith("split=")), None):
             # Partitioned Parquet has the split's folder above others: split=dev/language=deu_Latn.
             folder = path if path.is_dir() else path.parent
-            split, own = split_name(part), Path(*(name for name in folder.parts if name != part))
+            split, home = split_name(part), Path(*(name for name in folder.parts if name != part))
         elif split:
-            prefix = split_name(own.name).rpartition("_")[0]
-            own = path.parent / prefix if not role_of(split_name(own.name)) else path.parent
-        homes.append(own.resolve())
+            prefix = split_name(home.name).rpartition("_")[0]
+            home = path.parent / prefix if not role_of(split_name(home.name)) else path.parent
+        homes.append(home.resolve())
         splits.append(split)
     names: dict[Path, str] = {}
     for home in dict.fromkeys(homes):

@@ -24,6 +24,7 @@ from w2v_plugin.prepare.audio_index import IndexedAudio, Wanted, fits, home_of, 
 from w2v_plugin.prepare.report import option
 from w2v_plugin.prepare.source import CorpusSource
 
+_CHANNEL_JOINTS = ("_", "-", ".", "", "_ch", "-ch")  # as in `talk_A.wav` for an STM file
 _SPEAKER_TIER = re.compile(r"(speakers?|spk)([ _]?ids?)?", re.IGNORECASE)
 
 
@@ -74,9 +75,9 @@ def find_files(source: CorpusSource) -> dict[Path, AnnotationFile]:
         if first and path.suffix.lower() == ".eaf":
             media[:] = finder.with_microphones(path, media, taken)
         if first and source.options.recording:
-            own = [medium.recording for medium in media]
+            used = [medium.recording for medium in media]
             beside = finder.named_after(path, first.recording)
-            spare += (replace(m, origin=first.origin) for m in beside if m.recording not in own)
+            spare += (replace(m, origin=first.origin) for m in beside if m.recording not in used)
     return files
 
 
@@ -99,12 +100,12 @@ def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> 
     turns = [c for t in tiers if _SPEAKER_TIER.fullmatch(t.name) for c in t.cues if c.text.strip()]
     turns.sort(key=lambda turn: turn.start)
     for tier in chosen:
-        own = tier.speaker()
+        speaker = tier.speaker()
         for cue in tier.cues:
             middle = (cue.start + cue.end) / 2
             index = bisect.bisect(turns, middle, key=lambda turn: turn.start) - 1
             is_inside = index >= 0 and middle < turns[index].end
-            cue.speaker = turns[index].text.strip() if is_inside else own
+            cue.speaker = turns[index].text.strip() if is_inside else speaker
     return chosen
 
 
@@ -176,8 +177,8 @@ def _named_by(tier: Tier, media: Sequence[Medium]) -> list[Medium]:
     for name in filter(None, map(_words, (tier.participant, tier.speaker(), tier.name))):
         equal = [m for m, words in pairs if words == name]
         holding = [m for m in media if _contains(m.words, name) and not common.issuperset(name)]
-        own = [(m, _unless_number(words) or _unless_number(m.words[-2:])) for m, words in pairs]
-        if found := equal or holding or [m for m, words in own if _contains(name, words)]:
+        tails = [(m, _unless_number(words) or _unless_number(m.words[-2:])) for m, words in pairs]
+        if found := equal or holding or [m for m, words in tails if _contains(name, words)]:
             return found
     return []
 
@@ -230,9 +231,8 @@ class _MediaFinder:
             return []
         # These stand in if there are several, or if a tier or --recording names one.
         tiers, media = read_tiers(path, source.text), self.named_after(path)
-        named = (
-            _named_by(x, media) or _recording_options(x, source.options.recording) for x in tiers
-        )
+        answers = source.options.recording
+        named = (_named_by(tier, media) or _recording_options(tier, answers) for tier in tiers)
         return media if len(media) > 1 or any(named) else []
 
     def with_microphones(self, path: Path, media: list[Medium], taken: set[str]) -> list[Medium]:
@@ -246,8 +246,8 @@ class _MediaFinder:
         if len(sounds) != 1 or not (linked := sounds[0].recording):
             return media
         after = self.named_after(path, linked)
-        own = [medium for medium in after if _key(medium.paths[0]) == _key(linked.path)]
-        others = after if any(_named_by(tier, own) for tier in tiers) else []
+        same = [medium for medium in after if _key(medium.paths[0]) == _key(linked.path)]
+        others = after if any(_named_by(tier, same) for tier in tiers) else []
         found = [medium.recording for medium in others if medium.recording]
         # `2024_ana.wav` leads to `2024_ben.wav`, and `ana/talk.wav` to `ben/talk.wav`.
         top, words = _key(linked.path)
@@ -300,17 +300,15 @@ class _MediaFinder:
         paths = [medium.recording.path for medium in media if medium.recording]
         for medium in media:
             if medium.recording and paths.count(found_path := medium.recording.path) > 1:
-                own = _last_words(found_path)
-                medium.recording = medium.recording if _contains(own, medium.words) else None
+                is_its_file = _contains(_last_words(found_path), medium.words)
+                medium.recording = medium.recording if is_its_file else None
         return media
 
     def _stm_media(self, path: Path, split: str, tiers: Sequence[Tier]) -> list[Medium]:
         """Returns the file that is named for each recording and channel of an STM file."""
         media = []
         for tier in tiers:
-            sides = (
-                tier.name + joint + tier.channel for joint in ("_", "-", ".", "", "_ch", "-ch")
-            )
+            sides = (tier.name + joint + tier.channel for joint in _CHANNEL_JOINTS)
             name = next(filter(self._source.audio.has, (tier.name, *sides)), tier.name)
             found = self._find(name, path, split, beside=True)
             media.append(Medium(tier.name, found, paths=[found.path] if found else []))

@@ -57,11 +57,6 @@ class Vocabulary:
         return len(self.symbols)
 
     @cached_property
-    def respell(self) -> Speller:
-        """Puts a text in the alphabet's own characters."""
-        return Speller(self.symbols)
-
-    @cached_property
     def ids(self) -> dict[str, int]:
         """Each symbol's index. Of a symbol that is there twice, labels mean the later."""
         return {symbol: index for index, symbol in enumerate(self.symbols)}
@@ -90,6 +85,30 @@ class Vocabulary:
         """Returns the text of a label sequence whose CTC repeats are already merged."""
         spoken = (self.symbols[index] for index in indices if self.is_spoken(index))
         return join_symbols(spoken, self.post_process)
+
+    def respell(self, text: str) -> str:
+        """Writes a text in the alphabet's own characters, so that equivalent texts are spelt alike.
+
+        NFC alone will not do. It takes apart letters that alphabets have whole, such as the Bengali
+        U+09DF, and it joins the accents and the Korean jamo that others have apart.
+        """
+        if text.isascii():
+            return text
+        return "".join(map(self._spell_cluster, _CLUSTER.findall(normalize("NFC", text))))
+
+    @cached_property
+    def _letters(self) -> dict[str, str]:
+        return {normalize("NFD", c): c for symbol in self.symbols for c in symbol}
+
+    def _spell_cluster(self, cluster: str) -> str:
+        """Returns a letter and its marks in the fewest of the alphabet's characters, if it can."""
+        rest, spelt = normalize("NFD", cluster), ""
+        while rest:
+            sizes = range(_LONGEST_DECOMPOSITION, 0, -1)
+            if not (size := next((n for n in sizes if rest[:n] in self._letters), 0)):
+                return cluster
+            spelt, rest = spelt + self._letters[rest[:size]], rest[size:]
+        return spelt
 
 
 def written(symbol: str, post_process: str) -> str:
@@ -120,15 +139,15 @@ def choose_post_process(
     `letter` is fairseq's default, so files state it for any alphabet. It is taken at its word only
     where there is a bar to part the words, and for phones only if it is known to be `meant`.
     """
-    own = [symbol for symbol in symbols if not TAG.fullmatch(symbol)]
-    if stated and (stated != "letter" or (_BAR in own and (meant or kind not in PHONE_KINDS))):
+    units = [symbol for symbol in symbols if not TAG.fullmatch(symbol)]
+    if stated and (stated != "letter" or (_BAR in units and (meant or kind not in PHONE_KINDS))):
         return stated
     if kind in (WORDS, *PHONE_KINDS):
         return "none"
-    if marked := _post_process_by_marks(own):
+    if marked := _post_process_by_marks(units):
         return marked
-    unspaced = sum(bool(UNSPACED_SCRIPT.match(symbol)) for symbol in own)
-    return "letter" if 2 * unspaced > len(own) or all(map(_CLUSTER.fullmatch, own)) else "none"
+    unspaced = sum(bool(UNSPACED_SCRIPT.match(symbol)) for symbol in units)
+    return "letter" if 2 * unspaced > len(units) or all(map(_CLUSTER.fullmatch, units)) else "none"
 
 
 def post_process_of_labels(symbols: Collection[str], kind: str, model: Vocabulary) -> str:
@@ -153,29 +172,3 @@ def _post_process_by_marks(symbols: Collection[str]) -> str | None:
     if _BAR in symbols:
         return "letter"
     return "wordpiece" if sum(symbol.startswith("_") for symbol in symbols) > 1 else None
-
-
-class Speller:
-    """Writes text in an alphabet's own characters, so that equivalent texts are spelt alike.
-
-    NFC alone will not do. It takes apart letters that alphabets have whole, such as the Bengali
-    U+09DF, and it joins the accents and the Korean jamo that others have apart.
-    """
-
-    def __init__(self, symbols: Iterable[str]) -> None:
-        self._letters = {normalize("NFD", c): c for symbol in symbols for c in symbol}
-
-    def __call__(self, text: str) -> str:
-        if text.isascii():
-            return text
-        return "".join(map(self._spell_cluster, _CLUSTER.findall(normalize("NFC", text))))
-
-    def _spell_cluster(self, cluster: str) -> str:
-        """Returns a letter and its marks in the fewest of the alphabet's characters, if it can."""
-        rest, spelt = normalize("NFD", cluster), ""
-        while rest:
-            sizes = range(_LONGEST_DECOMPOSITION, 0, -1)
-            if not (size := next((n for n in sizes if rest[:n] in self._letters), 0)):
-                return cluster
-            spelt, rest = spelt + self._letters[rest[:size]], rest[size:]
-        return spelt

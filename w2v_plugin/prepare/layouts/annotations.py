@@ -53,8 +53,8 @@ def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
     clips: list[Clip] = []
     for path, (group, recordings) in _files_to_read(source, files, versions).items():
         turns = _turns(source, files[path], group, tiers_seen)
-        own = [(c, audio, n) for c, audio, n in turns if audio in recordings or not _is_stm(path)]
-        clips += _clips(source, files[path], own)
+        won = [(c, audio, n) for c, audio, n in turns if audio in recordings or not _is_stm(path)]
+        clips += _clips(source, files[path], won)
     check_options(source, list(tiers_seen.values()))
     linked = {path: None for file in files.values() for m in file.media for path in m.paths}
     cut = {clip.audio for clip in clips}

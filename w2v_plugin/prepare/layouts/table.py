@@ -115,10 +115,10 @@ def _read_files(
             continue
         if path.stem.lower() == "metadata" and "split" not in columns:
             _take_splits_from_paths(clips)
-        own = "" if source.is_file else split_of_file(path.stem) or split
-        source.follow_paths(path, clips, own or split_of_file(path.stem))
+        named = "" if source.is_file else split_of_file(path.stem) or split
+        source.follow_paths(path, clips, named or split_of_file(path.stem))
         for clip in clips:
-            clip.split = clip.split or own
+            clip.split = clip.split or named
         read[path] = clips
     return read
 
@@ -265,21 +265,21 @@ def find_time_columns(table: Table, options: SourceOptions) -> TimeColumns | Non
     unit = options.time_unit or _unit_in_name(table, start) or _unit_in_cells(table, columns)
     scale = 1.0
     if duration is not None and end is None:
-        own = _unit_in_name(table, duration) or unit
-        scale = {("s", "ms"): 1000, ("ms", "s"): 0.001}.get((own, unit), 1.0)
-        if unit == "" and own:
-            unit = own
-        elif own != unit and scale == 1:
+        other = _unit_in_name(table, duration) or unit
+        scale = {("s", "ms"): 1000, ("ms", "s"): 0.001}.get((other, unit), 1.0)
+        if unit == "" and other:
+            unit = other
+        elif other != unit and scale == 1:
             raise InputError(
-                f"{table.path}: the starts are in {unit} and the durations in {own}. "
+                f"{table.path}: the starts are in {unit} and the durations in {other}. "
                 "Write both in one unit, or add a column of ends."
             )
     elif end is not None and not options.time_unit:
-        own = _unit_in_name(table, end)
-        if own and unit and own != unit:
+        other = _unit_in_name(table, end)
+        if other and unit and other != unit:
             raise InputError(
-                f"{table.path}: the starts are in {unit} and the ends in {own}. Choose two columns "
-                f"of one unit with --start-column and --end-column: {table.describe()}."
+                f"{table.path}: the starts are in {unit} and the ends in {other}. Choose two "
+                f"columns of one unit with --start-column and --end-column: {table.describe()}."
             )
     return TimeColumns(start, end, duration, TimeFormat(str(table.path), unit), scale)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import models, processes, speech
 from benchmarks.summary import Run
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICES
 

@@ -16,7 +16,7 @@ from w2v_plugin.batching.batch import lay_out
 from w2v_plugin.batching.packing import pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
 from w2v_plugin.doctor.timing import clip_lengths
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import Layout
 

@@ -68,7 +68,7 @@ def import_plugin() -> Callable[[Path, str], int]:
     from w2v_plugin.batching.shapes import plan_shapes
     from w2v_plugin.corpus.selection import left_out
     from w2v_plugin.corpus.split import Clips, load_split
-    from w2v_plugin.encoders.wav2vec2.config import Architecture
+    from w2v_plugin.encoders.architecture import Architecture
     from w2v_plugin.text.labels import read_dictionary
 
     def as_listed(manifest: Any, rate: int, _: object) -> Clips:

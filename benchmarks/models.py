@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 
 SMALL = Architecture(
     conv_layers=((32, 10, 5), *[(32, 3, 2)] * 4, *[(32, 2, 2)] * 2),

@@ -17,7 +17,7 @@ from benchmarks import ctc, processes
 from w2v_plugin.backends import best_present
 from w2v_plugin.doctor import describe_machine, describe_run
 from w2v_plugin.doctor.speed import OURS, STOCK, TimedRun, Trial, Unfinished
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.host import DEVICES, recipe_name
 
 TRANSFORMERS, COMPILED = "transformers", f"{OURS}, compiled"

@@ -9,7 +9,7 @@ from benchmarks.bench import Bench
 from benchmarks.summary import Report, spread, table
 from w2v_plugin.batching.packing import Packing, pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 
 _EPOCHS = 5
 

@@ -18,7 +18,7 @@ import numpy as np
 import soundfile
 import torch
 
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 
 ROOT = Path(__file__).parents[1]
 RELEASES = ROOT / "tests/releases"  # files that each release wrote; never rewrite them

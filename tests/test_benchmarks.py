@@ -8,7 +8,7 @@ from benchmarks import hlo, training, transcription, xla
 from benchmarks.trainers import read_log
 from w2v_plugin.doctor.speed import OURS, STOCK
 from w2v_plugin.doctor.timing import forward_flops
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 
 
 def rows(table):

@@ -18,8 +18,8 @@ from w2v_plugin import load_model
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import make_header, write_state
 from w2v_plugin.cli.main import main
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.encoders.network import CtcNetwork
-from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 pytestmark = [

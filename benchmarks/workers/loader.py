@@ -11,7 +11,7 @@ from typing import Any
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import load_split
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.text.labels import read_dictionary
 
 _BATCHES, _MAX_TOKENS = 8, 3_200_000

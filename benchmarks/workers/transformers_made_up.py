@@ -14,7 +14,7 @@ from benchmarks.workers.transformers_training import Loop
 from w2v_plugin.backends import open_backend
 from w2v_plugin.doctor.speed import REGULARISATION
 from w2v_plugin.doctor.timing import Stopwatch
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

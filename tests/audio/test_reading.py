@@ -29,7 +29,7 @@ from w2v_plugin.audio import reading
 from w2v_plugin.audio.reading import read_audio, read_header, stream_audio
 from w2v_plugin.audio.samples import convert
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.errors import MAX_CLIP_SECONDS, InputError
 
 OPUS = {"format": "OGG", "subtype": "OPUS"}

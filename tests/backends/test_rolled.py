@@ -7,11 +7,11 @@ import torch
 
 from benchmarks import hlo
 from w2v_plugin.backends import backend_of
-from w2v_plugin.encoders.mms.config import MmsArchitecture
+from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers
-from w2v_plugin.encoders.w2v_bert.config import BertArchitecture
-from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.encoders.wavlm.config import WavLmArchitecture
+from w2v_plugin.encoders.w2v_bert import BertArchitecture
+from w2v_plugin.encoders.wavlm import WavLmArchitecture
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
 

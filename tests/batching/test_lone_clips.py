@@ -8,7 +8,7 @@ from w2v_plugin.batching.augmentation import Augmentation
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 
 MODEL, TOKENS = Architecture(), 320_000
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from w2v_plugin.batching.packing import pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

@@ -16,6 +16,7 @@ from tests.checkpoints.builders import (
     write_pretrained,
     write_transformers,
 )
+from w2v_plugin.checkpoints.from_fairseq import parse_convolutions
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import read_state
 from w2v_plugin.checkpoints.pickles import read_pickle
@@ -122,15 +123,15 @@ terms = st.tuples(
 def test_expressions_mean_what_python_says(parts, flipped):
     text = " + ".join(f"{n} * {layers}" if flipped else f"{layers}*{n}" for layers, n in parts)
     expected = tuple(layer for layers, times in parts for layer in layers * times)
-    assert ForeignConfig({"key": text}, "file").convolutions("key", "") == expected
+    assert parse_convolutions(ForeignConfig({"conv_feature_layers": text}, "file")) == expected
 
 
 @pytest.mark.parametrize(
     "text", ["[(1,1,1)] * 999999999999", "[(1,1)]", "[(8,0,0)]", "[(8.5,2,2)]", "3", "[" * 999, "x"]
 )
 def test_other_expressions_are_refused(text):
-    with pytest.raises(InputError, match="file: key is"):
-        ForeignConfig({"key": text}, "file").convolutions("key", "")
+    with pytest.raises(InputError, match="file: conv_feature_layers is"):
+        parse_convolutions(ForeignConfig({"conv_feature_layers": text}, "file"))
 
 
 @pytest.mark.parametrize("old", [False, True])

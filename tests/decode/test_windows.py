@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from w2v_plugin.decode.windows import LONG_SILENCE, OVERLAP, WINDOW, Emissions, cut, join
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.search.greedy import collapse
 
 SMALL_HOP = Architecture(conv_layers=((8, 5, 4),))

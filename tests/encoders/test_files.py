@@ -21,7 +21,6 @@ from w2v_plugin import InputError, Recognizer, Regularisation, load_model
 from w2v_plugin.checkpoints import fingerprint
 from w2v_plugin.checkpoints.load import Changes, load_checkpoint
 from w2v_plugin.cli.main import main
-from w2v_plugin.encoders.families import FAMILIES
 
 
 def babble(letters):
@@ -145,9 +144,8 @@ def test_a_w2v_bert_that_we_would_run_wrongly_is_refused(folder_of, tmp_path, ke
         load_checkpoint(folder)
 
 
-def test_every_familys_config_loads_without_torch():
-    modules = ", ".join(family.architecture.__module__ for family in FAMILIES.values())
-    script = f"import sys, {modules}; assert 'torch' not in sys.modules"
+def test_the_architecture_loads_without_torch():
+    script = "import sys, w2v_plugin.encoders.architecture; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -17,7 +17,7 @@ from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import build_network
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.encoders.families import converter_for
-from w2v_plugin.encoders.w2v_bert.filterbank import filterbanks
+from w2v_plugin.encoders.w2v_bert import filterbanks
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.train.tuning import choose_attention

@@ -66,7 +66,7 @@ def miscompiling(what):
 
 def small_gpu(frames):
     """It holds so many frames once the encoder is trained."""
-    from w2v_plugin.encoders.wav2vec2.model import TransformerLayer
+    from w2v_plugin.encoders.wav2vec2 import TransformerLayer
 
     def forward(layer, x, *rest, usual=TransformerLayer.forward):
         if x.requires_grad and x.shape[0] * x.shape[1] > frames:

@@ -16,8 +16,8 @@ from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.batching.batch import collate_audio, lay_out
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import Hardware, computed_blocks, plan_shapes
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers
-from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
 

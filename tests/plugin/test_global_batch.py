@@ -21,7 +21,7 @@ from tests.plugin.test_resume import KEEP_EACH, stopped_copy
 from tests.support import BIN, ROOT, execute, write_corpus
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.run import global_batch
 from w2v_plugin.run.global_batch import GlobalBatch, pack_for_devices, useful_devices
 

@@ -13,12 +13,12 @@ from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
 from w2v_plugin.checkpoints.from_fairseq import PUBLISHED
-from w2v_plugin.encoders.mms.config import MmsArchitecture
+from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
-from w2v_plugin.encoders.omnilingual.config import OmnilingualArchitecture
-from w2v_plugin.encoders.w2v_bert.config import BertArchitecture
-from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.encoders.wavlm.config import WavLmArchitecture
+from w2v_plugin.encoders.omnilingual import OmnilingualArchitecture
+from w2v_plugin.encoders.w2v_bert import BertArchitecture
+from w2v_plugin.encoders.wavlm import WavLmArchitecture
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.settings import StepSettings

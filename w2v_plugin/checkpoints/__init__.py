@@ -22,8 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.conversion import unsupported
-from w2v_plugin.encoders.mms.config import MmsArchitecture
-from w2v_plugin.encoders.mms.model import ADAPTER
+from w2v_plugin.encoders.mms import BOTTLENECK, MmsArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.regularisation import Regularisation
@@ -260,7 +259,7 @@ class _SkipInitialisation(TorchFunctionMode):
 
 def is_language_weight(name: str) -> bool:
     """Returns whether each language has its own such weight: an adapter or the output layer."""
-    return ADAPTER in name or name in OUTPUT_LAYER
+    return BOTTLENECK in name or name in OUTPUT_LAYER
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:

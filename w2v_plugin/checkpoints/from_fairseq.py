@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import logging
 import os
 import re
@@ -21,8 +22,8 @@ from w2v_plugin.checkpoints import (
     output_size,
 )
 from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
+from w2v_plugin.encoders.architecture import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.encoders.conversion import ForeignConfig, plain_weight_norm, unsupported
-from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.text.vocabulary import POST_PROCESSES, Vocabulary, choose_post_process
@@ -34,6 +35,8 @@ _FINETUNED = ("wav2vec_ctc", "hubert_ctc")
 _PRETRAINING_ONLY = re.compile(
     r"w2v_model\.(quantizer|project_q|final_proj|target_glu|label_embs_concat|_ema)(\.|$)"
 )
+_MAX_LAYERS = 64  # of convolutions
+_MAX_EXPRESSION = 2000  # characters that describe them
 ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_accurate", "relu": "relu"}  # ours to fairseq's
 _MEANINGS = {"gelu_fast": "gelu_tanh", **{theirs: ours for ours, theirs in ACTIVATIONS.items()}}
 
@@ -160,7 +163,7 @@ def _architecture(config: _RunConfig) -> Architecture:
     model.require(
         layer_type="transformer", pos_conv_depth=1, quantize_input=False, crop_seq_to_multiple=1
     )
-    convolutions = model.convolutions("conv_feature_layers", str(list(STANDARD_CONVOLUTIONS)))
+    convolutions = parse_convolutions(model)
     sizes = {ours: model.size(key, getattr(Architecture, ours)) for ours, key in SIZE_KEYS.items()}
     norm = model.choice("extractor_mode", "default", {"default": "group", "layer_norm": "layer"})
     return model.architecture(
@@ -173,6 +176,35 @@ def _architecture(config: _RunConfig) -> Architecture:
         activation=model.choice("activation_fn", "gelu", _MEANINGS),
         **sizes,
     )
+
+
+def parse_convolutions(model: ForeignConfig) -> tuple[tuple[int, int, int], ...]:
+    """Parses an expression like `[(512, 10, 5)] + [(512, 3, 2)] * 4`, which fairseq evals."""
+    text = model.get("conv_feature_layers", str(list(STANDARD_CONVOLUTIONS))).strip()
+    try:
+        if len(text) > _MAX_EXPRESSION:
+            raise ValueError("too long")
+        return tuple(_layers(ast.parse(text, mode="eval").body))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        expected = f"up to {_MAX_LAYERS} (channels, taps, stride) in lists joined by + and *"
+        raise model.wrong("conv_feature_layers", expected) from None
+
+
+def _layers(node: ast.expr) -> list[tuple[int, int, int]]:
+    match node:
+        case ast.BinOp(left, ast.Add(), right):
+            layers = _layers(left) + _layers(right)
+        case ast.BinOp(part, ast.Mult(), ast.Constant(int(times))) | ast.BinOp(
+            ast.Constant(int(times)), ast.Mult(), part
+        ):
+            layers = _layers(part) * min(times, _MAX_LAYERS + 1)
+        case _:
+            layers = [(dim, taps, stride) for dim, taps, stride in ast.literal_eval(node)]
+    if len(layers) > _MAX_LAYERS or not all(
+        type(size) is int and size > 0 for layer in layers for size in layer
+    ):
+        raise ValueError("not a list of convolutions")
+    return layers
 
 
 def _published_architecture(

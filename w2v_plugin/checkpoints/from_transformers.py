@@ -32,7 +32,7 @@ from w2v_plugin.checkpoints.hub import VOCABULARIES, ModelFolder, adapter_file
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
 from w2v_plugin.encoders.conversion import Converter, ForeignConfig, unsupported
 from w2v_plugin.encoders.families import FAMILIES, converter_for
-from w2v_plugin.encoders.mms.config import MmsConverter
+from w2v_plugin.encoders.mms import MmsConverter
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary, choose_post_process
 

@@ -49,13 +49,11 @@ from w2v_plugin.checkpoints.native import (
     write_state,
 )
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
-from w2v_plugin.encoders.architecture import BaseArchitecture
+from w2v_plugin.encoders.architecture import Architecture, BaseArchitecture
 from w2v_plugin.encoders.families import FAMILIES
-from w2v_plugin.encoders.mms.config import MmsArchitecture
+from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.encoders.network import checkpoint_layers
-from w2v_plugin.encoders.w2v_bert.config import BertArchitecture
-from w2v_plugin.encoders.w2v_bert.model import ADAPTER
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.w2v_bert import OUTPUT_ADAPTER, BertArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary, choose_post_process
@@ -330,7 +328,9 @@ def _with_adapter(model: Checkpoint, wanted: bool, where: object) -> Checkpoint:
     if wanted:
         logger.info("A new adapter halves the frame rate, and starts from the seed.")
     reason = "model.add_adapter=false"
-    weights = drop_weights(model.weights, lambda name: name.startswith(ADAPTER), reason, where)
+    weights = drop_weights(
+        model.weights, lambda name: name.startswith(OUTPUT_ADAPTER), reason, where
+    )
     return replace(model, architecture=replace(sizes, adapter_layers=int(wanted)), weights=weights)
 
 

@@ -18,7 +18,7 @@ from w2v_plugin.corpus.header_cache import in_batches
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.selection import describe_excess, describe_left_out, describe_long, left_out
 from w2v_plugin.corpus.split import Clips, Split, find_splits, inspect_split, role_of, subset_of
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.errors import InputError, counted, listed, quoted
 from w2v_plugin.text.labels import scan_dictionary
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary

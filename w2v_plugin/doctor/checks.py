@@ -20,8 +20,8 @@ from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_sta
 from w2v_plugin.ctc import ctc_loss
 from w2v_plugin.ctc.choice import choose_ctc
 from w2v_plugin.doctor import REPORT_FACTS, Finding, describe_run, json_lines
+from w2v_plugin.encoders.architecture import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.encoders.network import CtcNetwork
-from w2v_plugin.encoders.wav2vec2.config import STANDARD_CONVOLUTIONS, Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.text.labels import read_dictionary

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from w2v_plugin.doctor import REPORT_FACTS, Finding, describe_run, json_lines, reported
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.host import DEVICES
 
 OURS, STOCK = "w2v_plugin", "stock fairseq"

@@ -23,8 +23,8 @@ from torch import Tensor
 from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.backends.base import type_name
 from w2v_plugin.doctor.speed import Timing, first_and_steady
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.encoders.network import CtcNetwork
-from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.host import this_host
 
 _RECIPE_TOKENS, _RECIPE_MEMORY = 3_200_000, 15e9

@@ -1,6 +1,6 @@
-"""The speech encoders, a folder for each family. To add one, see `families`.
+"""The speech encoders, a module for each family. To add one, see `families`.
 
-A family's `config` holds its `BaseArchitecture` (from `architecture`) and its `Converter` (from
-`conversion`), and its `model` holds its `Encoder` (from `encoder`). `network` puts a CTC output
-layer on any of them. A `config` loads without torch, so no `__init__` here imports anything.
+A family's module holds its `BaseArchitecture` (from `architecture`), its `Encoder` (from `encoder`)
+and its `Converter` (from `conversion`), in that order. `network` puts a CTC output layer on any of
+them. `architecture` must load without torch, so this file imports nothing.
 """

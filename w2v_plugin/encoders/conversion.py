@@ -6,17 +6,15 @@ transformers or fairseq wrote, and refuses one that describes a network that we 
 
 from __future__ import annotations
 
-import ast
 import re
 import reprlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
 
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 T = TypeVar("T")
 NameTable = list[tuple[str, str]]  # (ours, theirs); {} stands for a layer's number
@@ -28,13 +26,11 @@ _ACTIVATIONS = {
     "relu": "relu",
 }
 
-_MAX_LAYERS = 64  # of convolutions
-_MAX_EXPRESSION = 2000
-
 
 class Converter:
     """Converts one model's config.json, feature extractor and weights, in both directions."""
 
+    kind: type[BaseArchitecture]
     model_types: tuple[str, ...]  # in config.json
     prefixes: tuple[str, ...]  # that the encoder's weights have in a model with a head
     head = "lm_head"
@@ -73,8 +69,9 @@ class Converter:
         raise NotImplementedError
 
     @classmethod
-    def read_sizes(cls, config: ForeignConfig, kind: type[BaseArchitecture]) -> dict[str, Any]:
+    def read_sizes(cls, config: ForeignConfig) -> dict[str, Any]:
         """Returns `size_keys` and the rest of `BaseArchitecture`, with the defaults of `kind`."""
+        kind = cls.kind
         return {
             **{ours: config.size(key, getattr(kind, ours)) for ours, key in cls.size_keys.items()},
             "activation": config.activation("hidden_act", kind.activation),
@@ -192,17 +189,6 @@ class ForeignConfig:
             if (found := self.get(key, value)) != value:
                 raise unsupported(self.where, f"a network with {key}={found!r}")
 
-    def convolutions(self, key: str, default: str) -> tuple[tuple[int, int, int], ...]:
-        """Parses an expression like `[(512, 10, 5)] + [(512, 3, 2)] * 4`, which fairseq evals."""
-        text = self.get(key, default).strip()
-        try:
-            if len(text) > _MAX_EXPRESSION:
-                raise ValueError("too long")
-            return tuple(_layers(ast.parse(text, mode="eval").body))
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            expected = f"up to {_MAX_LAYERS} (channels, taps, stride) in lists joined by + and *"
-            raise self.wrong(key, expected) from None
-
     def architecture(self, kind: type[T], **fields: Any) -> T:
         """Builds an architecture, and names this file if the fields do not fit together."""
         try:
@@ -216,20 +202,3 @@ class ForeignConfig:
             f"{self.where}: {key} is {reprlib.repr(self.values.get(key))}, but must be {expected}. "
             "Correct the configuration, or fetch the model again."
         )
-
-
-def _layers(node: ast.expr) -> list[tuple[int, int, int]]:
-    match node:
-        case ast.BinOp(left, ast.Add(), right):
-            layers = _layers(left) + _layers(right)
-        case ast.BinOp(part, ast.Mult(), ast.Constant(int(times))) | ast.BinOp(
-            ast.Constant(int(times)), ast.Mult(), part
-        ):
-            layers = _layers(part) * min(times, _MAX_LAYERS + 1)
-        case _:
-            layers = [(dim, taps, stride) for dim, taps, stride in ast.literal_eval(node)]
-    if len(layers) > _MAX_LAYERS or not all(
-        type(size) is int and size > 0 for layer in layers for size in layer
-    ):
-        raise ValueError("not a list of convolutions")
-    return layers

@@ -1,26 +1,25 @@
 """The registry of encoder families.
 
-To add one, write a folder with a `config` and a `model` (`wavlm` is a short example), give it a
-row in `FAMILIES`, and name it in the message of `conversion.unsupported`.
+To add one, write a module beside this one (`wavlm` is a short example), give it a row in
+`FAMILIES`, and name it in the message of `conversion.unsupported`.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from w2v_plugin.encoders.architecture import BaseArchitecture
+from w2v_plugin.encoders.architecture import Architecture, BaseArchitecture
 from w2v_plugin.encoders.conversion import Converter
 from w2v_plugin.encoders.encoder import Encoder
-from w2v_plugin.encoders.mms.config import MmsArchitecture, MmsConverter
-from w2v_plugin.encoders.mms.model import Mms
-from w2v_plugin.encoders.omnilingual.config import OmnilingualArchitecture, OmnilingualConverter
-from w2v_plugin.encoders.omnilingual.model import Omnilingual
-from w2v_plugin.encoders.w2v_bert.config import BertArchitecture, BertConverter
-from w2v_plugin.encoders.w2v_bert.model import Bert
-from w2v_plugin.encoders.wav2vec2.config import Architecture, Wav2VecConverter
-from w2v_plugin.encoders.wav2vec2.model import Wav2Vec
-from w2v_plugin.encoders.wavlm.config import WavLmArchitecture, WavLmConverter
-from w2v_plugin.encoders.wavlm.model import WavLm
+from w2v_plugin.encoders.mms import Mms, MmsArchitecture, MmsConverter
+from w2v_plugin.encoders.omnilingual import (
+    Omnilingual,
+    OmnilingualArchitecture,
+    OmnilingualConverter,
+)
+from w2v_plugin.encoders.w2v_bert import Bert, BertArchitecture, BertConverter
+from w2v_plugin.encoders.wav2vec2 import Wav2Vec, Wav2VecConverter
+from w2v_plugin.encoders.wavlm import WavLm, WavLmArchitecture, WavLmConverter
 
 
 class Family(NamedTuple):

@@ -40,7 +40,9 @@ class CtcNetwork(nn.Module):
         nn.init.xavier_uniform_(self.proj.weight)
         nn.init.zeros_(self.proj.bias)
         self._check_settings()
-        train_only(self, self.trained_weights(frozen=False))
+        trained = set(self.trained_weights(frozen=False))
+        for weight in self.parameters():
+            weight.requires_grad_(weight in trained)
 
     def forward(self, audio: PackedAudio) -> Tensor:
         return self.classify(self.w2v_model(audio.to(self.proj.weight.device)))
@@ -93,40 +95,36 @@ class CtcNetwork(nn.Module):
         if not settings.mask_prob:
             trained.discard(encoder.mask_emb)
         if settings.freeze_layers:  # with all that lies beneath, or the backward pass would remain
-            upper = (
-                x for layer in [*self.layers][settings.freeze_layers :] for x in layer.parameters()
-            )
+            upper = self.layers[settings.freeze_layers :].parameters()
             trained &= {*upper, *encoder.weights_on_top(), *after}
         return [weight for weight in self.parameters() if weight in trained]
 
     def _check_settings(self) -> None:
         settings, title = self.regularisation, FAMILIES[self.architecture.family].title
-        if settings.freeze_layers > len(self.layers):
+        frozen, layers = settings.freeze_layers, len(self.layers)
+        if frozen > layers:
             raise InputError(
-                f"freeze_layers={settings.freeze_layers}, but the model has {len(self.layers)} "
-                "layers. Lower it."
+                f"freeze_layers={frozen}, but the model has {layers} layers. Lower it."
             )
         if settings.adapters_only and len(self.new_weights()) == len([*self.proj.parameters()]):
             raise InputError(
                 "model.adapters_only needs a model with adapters. Add them with new_adapters or, "
                 "for w2v-BERT, add_adapter; or leave the setting out."
             )
-        if settings.freeze_layers and self.w2v_model.bottleneck_weights():
-            if self.adapters_only and settings.freeze_layers == len(self.layers):
+        if frozen and self.w2v_model.bottleneck_weights():
+            if self.adapters_only and frozen == layers:
                 raise InputError(
-                    f"freeze_layers={settings.freeze_layers} freezes every adapter, and only "
-                    "adapters are trained. Leave it out: the encoder is frozen already."
+                    f"freeze_layers={frozen} freezes every adapter, and only adapters are trained. "
+                    "Leave it out: the encoder is frozen already."
                 )
-            logger.info(
-                "The adapters of the %d frozen layers are frozen too.", settings.freeze_layers
-            )
+            logger.info("The adapters of the %d frozen layers are frozen too.", frozen)
         if settings.conv_dropout and self.architecture.has_extractor:
             raise InputError(
                 f"conv_dropout={settings.conv_dropout} is for w2v-BERT, not {title}. Set it to 0."
             )
         for conflict, cause in (
             (not self.architecture.has_extractor, f"{title} has none"),
-            (settings.freeze_layers, "freeze_layers freezes it"),
+            (frozen, "freeze_layers freezes it"),
             (self.adapters_only, "adapters_only freezes it"),
         ):
             if conflict and settings.feature_grad_mult:
@@ -134,13 +132,6 @@ class CtcNetwork(nn.Module):
                     f"feature_grad_mult={settings.feature_grad_mult} would train the extractor, "
                     f"and {cause}. Set it to 0."
                 )
-
-
-def train_only(network: nn.Module, weights: Iterable[nn.Parameter]) -> None:
-    """Freezes every other weight."""
-    trained = set(weights)
-    for weight in network.parameters():
-        weight.requires_grad_(weight in trained)
 
 
 def checkpoint_layers(layers: Iterable[nn.Module]) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 from w2v_plugin.checkpoints import MASK_EMBEDDING, Checkpoint
 from w2v_plugin.checkpoints.from_fairseq import ACTIVATIONS, SIZE_KEYS
 from w2v_plugin.checkpoints.native import PREFIX, write_state
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.encoders.families import FAMILIES
-from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 

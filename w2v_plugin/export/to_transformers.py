@@ -28,7 +28,7 @@ from w2v_plugin.checkpoints.from_transformers import special_tokens
 from w2v_plugin.checkpoints.hub import VOCABULARIES, adapter_file, local_folder
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.encoders.families import converter_for
-from w2v_plugin.encoders.mms.config import MmsArchitecture
+from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.errors import InputError, how_to_install
 from w2v_plugin.text.vocabulary import UNKNOWN, Vocabulary, written
 

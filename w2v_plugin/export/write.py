@@ -15,7 +15,7 @@ from torch import Tensor
 from w2v_plugin.checkpoints import Checkpoint, check_code, normalizes, require_vocabulary
 from w2v_plugin.checkpoints.hub import VOCABULARIES
 from w2v_plugin.checkpoints.load import CtcModel, load_checkpoint, model_files
-from w2v_plugin.encoders.mms.config import MmsArchitecture
+from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.export import to_fairseq, to_onnx, to_transformers
 from w2v_plugin.export.card import write_card

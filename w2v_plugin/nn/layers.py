@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -38,9 +39,9 @@ class Linear(nn.Linear):
 class ActivatedLinear(nn.Linear):
     """An activation, dropout and a linear layer as one, so that a back end can fuse them."""
 
-    def __init__(self, inputs: int, outputs: int, activation: Activation, p: float) -> None:
+    def __init__(self, inputs: int, outputs: int, activation: str, p: float) -> None:
         super().__init__(inputs, outputs)
-        self.activation, self.p = activation, p
+        self.activation, self.p = ACTIVATIONS[activation], p
 
     def forward(self, x: Tensor) -> Tensor:
         p = self.p if self.training else 0.0
@@ -108,10 +109,20 @@ class _Keys(Linear):
 
 
 class Layer(nn.Module):
-    """A layer that activation checkpointing can act on. Its first argument is the residual."""
+    """An encoder's layer, with LayerDrop and activation checkpointing around its `transform`."""
 
     recomputed = False
     constrain: Callable[[Tensor], Tensor] | None = None  # lays the result out over devices
+
+    def transform(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self, x: Tensor, layout: Layout, keep: Tensor | None = None, *shared: Tensor
+    ) -> Tensor:
+        """Applies the layer, or returns `x` where `keep` is false."""
+        y = self.transform(x, layout, *shared)
+        return y if keep is None else torch.where(keep, y, x)
 
     def __call__(self, x: Tensor, *rest: Any) -> Tensor:
         if self.recomputed and x.requires_grad:

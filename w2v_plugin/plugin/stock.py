@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from w2v_plugin.backends import Backend, backend_of
-from w2v_plugin.encoders.wav2vec2.config import Architecture
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.export.to_fairseq import encoder_config
 from w2v_plugin.run.loop import Run
 

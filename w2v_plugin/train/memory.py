@@ -15,8 +15,8 @@ from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.ctc.packed import back_end
+from w2v_plugin.encoders.architecture import Architecture
 from w2v_plugin.encoders.network import CtcNetwork
-from w2v_plugin.encoders.wav2vec2.config import Architecture
 from w2v_plugin.errors import MAX_CLIP_SECONDS
 from w2v_plugin.train.settings import StepSettings
 

@@ -1,14 +1,15 @@
-"""WavLM's bias by distance, and each layer's gate on it. Letters: see `nn.layout`; H is the heads.
+"""WavLM: wav2vec 2.0 with a gated bias on attention, by the distance between frames.
 
 The table of distances belongs to the encoder, where the published code has it in layer 0. So it is
-there when LayerDrop or sharding takes that layer away.
+there when LayerDrop or sharding takes that layer away. Letters: see `nn.layout`; H is the heads.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +18,34 @@ from torch import Tensor, nn
 from w2v_plugin.backends import kernels_for
 from w2v_plugin.backends.biases import GatedBias
 from w2v_plugin.backends.kernels import without_autocast
-from w2v_plugin.encoders.wav2vec2.model import TransformerLayer, Wav2Vec
-from w2v_plugin.encoders.wavlm.config import WavLmArchitecture
+from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.conversion import NameTable
+from w2v_plugin.encoders.wav2vec2 import TransformerLayer, Wav2Vec, Wav2VecConverter
+from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layers import Linear, SelfAttention
 from w2v_plugin.nn.layout import count_to
 from w2v_plugin.nn.regularisation import Regularisation
+
+# The architecture
+
+
+@dataclass(frozen=True)
+class WavLmArchitecture(Architecture):
+    """The defaults are those of the base model."""
+
+    family: ClassVar[str] = "wavlm"
+    biased: ClassVar[bool] = True
+
+    buckets: int = 320  # of distances, half for each direction
+    farthest: int = 800  # frames, from which distances share the last bucket
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.buckets // 4 < self.farthest:
+            raise InputError(f"{self.buckets} buckets cannot cover {self.farthest} frames")
+
+
+# The network
 
 
 def _bucket_starts(count: int, farthest: int) -> list[int]:
@@ -89,3 +113,21 @@ class WavLm(Wav2Vec):
     def embed(self, features: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Any, ...]:
         x, layout = super().embed(features, starts, lengths)
         return x, layout, self.rel_attn_embed(layout.slot)
+
+
+# Conversion to and from transformers
+
+
+class WavLmConverter(Wav2VecConverter):
+    model_types, prefixes, kind = ("wavlm",), ("wavlm.",), WavLmArchitecture
+    size_keys: Mapping[str, str] = {
+        **Wav2VecConverter.size_keys,
+        "buckets": "num_buckets",
+        "farthest": "max_bucket_distance",
+    }
+
+    def config(self) -> dict[str, Any]:
+        return {**super().config(), "model_type": "wavlm", "architectures": ["WavLMForCTC"]}
+
+    def names(self) -> NameTable:
+        return [("rel_attn_embed", "encoder.layers.0.attention.rel_attn_embed"), *super().names()]

@@ -1,12 +1,14 @@
-"""wav2vec 2.0's encoder: strided convolutions, a positional convolution and transformer layers.
+"""wav2vec 2.0, XLSR, XLS-R, pre-trained MMS and HuBERT.
 
-The parts come in the order in which audio passes them, and `Wav2Vec` at the end runs them. The
-weights have fairseq's names. Dimension letters are those of `nn.layout`.
+Strided convolutions feed a positional convolution and transformer layers. The parts come in that
+order, and `Wav2Vec` runs them. The weights have fairseq's names, and the sizes are in
+`architecture.Architecture`. Dimension letters are those of `nn.layout`.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,22 +17,26 @@ from torch import Tensor, nn
 
 from w2v_plugin.backends import kernels_for
 from w2v_plugin.backends.kernels import compute_type, without_autocast
+from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.conversion import Converter, ForeignConfig, NameTable
 from w2v_plugin.encoders.encoder import Encoder
-from w2v_plugin.encoders.wav2vec2.config import Architecture
-from w2v_plugin.nn.layers import (
-    ACTIVATIONS,
-    ActivatedLinear,
-    Layer,
-    LayerNorm,
-    Linear,
-    SelfAttention,
-    dropout,
-)
+from w2v_plugin.nn.layers import ActivatedLinear, Layer, LayerNorm, Linear, SelfAttention, dropout
 from w2v_plugin.nn.layout import Layout, PackedAudio, count_to
 from w2v_plugin.nn.regularisation import Regularisation
 
 _EPSILON = 1e-5
 _STRETCH = 100  # frames
+_CONVOLUTION_KEYS = "conv_dim", "conv_kernel", "conv_stride"
+LAYER_NAMES = (  # after the layer's own name
+    ("self_attn", "attention"),
+    ("self_attn_layer_norm", "layer_norm"),
+    ("fc1", "feed_forward.intermediate_dense"),
+    ("fc2", "feed_forward.output_dense"),
+    ("final_layer_norm", "final_layer_norm"),
+)
+
+
+# The network
 
 
 class Extractor(nn.Module):
@@ -138,6 +144,7 @@ class _WaveformConv(nn.Conv1d):
         return mean, ((y - mean) * inside).square().sum(1, keepdim=True) / count
 
     def _per_clip(self, audio: PackedAudio, y: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        """Scales and shifts each step of `y` by the (R, S, C) values of its clip."""
         rows, steps, channels = y.shape
         per_frame = self.hop // self.stride[0]
         frames = -(-steps // per_frame)
@@ -217,33 +224,19 @@ class TransformerLayer(Layer):
 
     attention = SelfAttention
 
-    def __init__(self, architecture: Architecture, regularisation: Regularisation) -> None:
+    def __init__(self, sizes: Architecture, settings: Regularisation) -> None:
         super().__init__()
-        self.pre_norm = architecture.pre_norm
-        self.regularisation = regularisation
-        self.self_attn = self.attention(
-            architecture.dim, architecture.heads, regularisation.attention_dropout
-        )
-        self.self_attn_layer_norm = LayerNorm(architecture.dim, architecture.norm_eps)
-        self.fc1 = Linear(architecture.dim, architecture.ffn_dim)
-        self.fc2 = ActivatedLinear(
-            architecture.ffn_dim,
-            architecture.dim,
-            ACTIVATIONS[architecture.activation],
-            regularisation.activation_dropout,
-        )
-        self.final_layer_norm = LayerNorm(architecture.dim, architecture.norm_eps)
+        dim, ffn_dim = sizes.dim, sizes.ffn_dim
+        self.pre_norm, self.regularisation = sizes.pre_norm, settings
+        self.self_attn = self.attention(dim, sizes.heads, settings.attention_dropout)
+        self.self_attn_layer_norm = LayerNorm(dim, sizes.norm_eps)
+        self.fc1 = Linear(dim, ffn_dim)
+        self.fc2 = ActivatedLinear(ffn_dim, dim, sizes.activation, settings.activation_dropout)
+        self.final_layer_norm = LayerNorm(dim, sizes.norm_eps)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.zeros_(module.bias)
-
-    def forward(
-        self, x: Tensor, layout: Layout, keep: Tensor | None = None, *shared: Tensor
-    ) -> Tensor:
-        """Applies the layer, or returns `x` where `keep` is false."""
-        y = self.transform(x, layout, *shared)
-        return y if keep is None else torch.where(keep, y, x)
 
     def transform(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
         if self.pre_norm:
@@ -260,23 +253,6 @@ class TransformerLayer(Layer):
         return dropout(self.fc2(self.fc1(x)), self.regularisation.dropout, self.training)
 
 
-class Transformer(nn.Module):
-    """Holds the encoder's parts under fairseq's names. `Wav2Vec` runs them."""
-
-    def __init__(
-        self,
-        architecture: Architecture,
-        regularisation: Regularisation,
-        positional: type[PositionalConv],
-        layer: type[TransformerLayer],
-    ) -> None:
-        super().__init__()
-        self.pos_conv = nn.ModuleList([positional(architecture)])
-        layers = (layer(architecture, regularisation) for _ in range(architecture.layers))
-        self.layers = nn.ModuleList(layers)
-        self.layer_norm = LayerNorm(architecture.dim, architecture.norm_eps)
-
-
 class Wav2Vec(Encoder):
     """The whole encoder. A family that derives from it replaces `positional` or `layer`."""
 
@@ -288,7 +264,11 @@ class Wav2Vec(Encoder):
         width, dim = architecture.feature_dim, architecture.dim
         self.feature_extractor = Extractor(architecture)
         self.post_extract_proj = Linear(width, dim) if architecture.project else nn.Identity()
-        self.encoder = Transformer(architecture, regularisation, self.positional, self.layer)
+        self.encoder = nn.ModuleDict()  # only for fairseq's names
+        self.encoder.pos_conv = nn.ModuleList([self.positional(architecture)])
+        layers = (self.layer(architecture, regularisation) for _ in range(architecture.layers))
+        self.encoder.layers = nn.ModuleList(layers)
+        self.encoder.layer_norm = LayerNorm(dim, architecture.norm_eps)
         self.layer_norm: nn.Module = nn.Identity()
         if architecture.feature_norm:
             self.layer_norm = LayerNorm(width, architecture.norm_eps)
@@ -298,6 +278,7 @@ class Wav2Vec(Encoder):
         return self.encoder.layer_norm(x) if self.architecture.pre_norm else x
 
     def _extract(self, audio: PackedAudio) -> Tensor:
+        """Returns the extractor's output, with its gradient scaled by `feature_grad_mult`."""
         if audio.features is not None:
             return audio.features
         extractor = self.feature_extractor
@@ -326,3 +307,93 @@ class Wav2Vec(Encoder):
 
     def weights_on_top(self) -> list[nn.Parameter]:
         return list(self.encoder.layer_norm.parameters()) if self.architecture.pre_norm else []
+
+
+# Conversion to and from transformers
+
+
+class Wav2VecConverter(Converter):
+    """For `Wav2Vec2ForCTC` and `HubertForCTC`."""
+
+    model_types: tuple[str, ...] = "wav2vec2", "hubert"
+    prefixes: tuple[str, ...] = "wav2vec2.", "hubert."
+    kind: type[Architecture] = Architecture
+    size_keys: Mapping[str, str] = {
+        **Converter.size_keys,
+        "pos_kernel": "num_conv_pos_embeddings",
+        "pos_groups": "num_conv_pos_embedding_groups",
+    }
+
+    @classmethod
+    def read(cls, config: ForeignConfig) -> Architecture:
+        config.require(add_adapter=False, conv_pos_batch_norm=False, feat_extract_activation="gelu")
+        hubert = config.get("model_type", "") == "hubert"
+        return config.architecture(
+            cls.kind,
+            **cls.read_sizes(config),
+            extractor_norm=config.get("feat_extract_norm", "group"),
+            feature_norm=not hubert or config.get("feat_proj_layer_norm", True),
+            pre_norm=config.get("do_stable_layer_norm", False),
+        )
+
+    @classmethod
+    def read_sizes(cls, config: ForeignConfig) -> dict[str, Any]:
+        """Adds the extractor's convolutions, which transformers lists by column."""
+        sizes, usual = super().read_sizes(config), zip(*cls.kind.conv_layers, strict=True)
+        columns = list(map(config.sizes, _CONVOLUTION_KEYS, map(list, usual)))
+        if len({len(column) for column in columns}) > 1:
+            raise config.wrong("conv_dim", "as long as conv_kernel and conv_stride")
+        sizes["conv_layers"] = tuple(zip(*columns, strict=True))
+        return sizes | {"conv_bias": config.get("conv_bias", cls.kind.conv_bias)}
+
+    def write_sizes(self) -> dict[str, Any]:
+        columns = zip(*self.architecture.conv_layers, strict=True)
+        sizes = super().write_sizes() | dict(zip(_CONVOLUTION_KEYS, columns, strict=True))
+        return sizes | {"conv_bias": self.architecture.conv_bias}
+
+    @property
+    def prefix(self) -> str:
+        """HuBERT's for a network without the norm after the extractor, which only it can lack."""
+        return self.prefixes[0] if self.architecture.feature_norm else "hubert."
+
+    def config(self) -> dict[str, Any]:
+        sizes = self.architecture
+        kind: dict[str, Any] = {"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]}
+        if not sizes.feature_norm:
+            kind.update(model_type="hubert", architectures=["HubertForCTC"])
+            kind.update(feat_proj_layer_norm=False)
+        return {
+            **kind,
+            **self.write_sizes(),
+            "feat_extract_norm": sizes.extractor_norm,
+            "do_stable_layer_norm": sizes.pre_norm,
+        }
+
+    def feature_extractor(self, normalize: bool) -> dict[str, Any]:
+        return {
+            "feature_extractor_type": "Wav2Vec2FeatureExtractor",
+            "feature_size": 1,
+            "do_normalize": normalize,
+            "padding_value": 0.0,
+            "return_attention_mask": self.architecture.extractor_norm == "layer",
+        }
+
+    def their_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.architecture.project:  # transformers always projects
+            dim, name = self.architecture.dim, "w2v_model.post_extract_proj."
+            weights = weights | {name + "weight": torch.eye(dim), name + "bias": torch.zeros(dim)}
+        return super().their_weights(weights)
+
+    def names(self) -> NameTable:
+        conv, layer = "feature_extractor.conv_layers.{}.", "encoder.layers.{}."
+        norm = "2" if self.architecture.extractor_norm == "group" else "2.1"
+        return [
+            (conv + "0", conv + "conv"),
+            (conv + norm, conv + "layer_norm"),
+            ("layer_norm", "feature_projection.layer_norm"),
+            ("post_extract_proj", "feature_projection.projection"),
+            ("mask_emb", "masked_spec_embed"),
+            ("encoder.pos_conv.0", "encoder.pos_conv_embed.conv"),
+            ("encoder.layer_norm", "encoder.layer_norm"),
+            *((layer + ours, layer + theirs) for ours, theirs in LAYER_NAMES),
+        ]

@@ -1,60 +1,76 @@
-"""Omnilingual's sizes, and their names in transformers. The defaults are the 300M model's."""
+"""Omnilingual CTC: the network of XLS-R under other names, without weight norm."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from w2v_plugin.encoders.conversion import Converter, ForeignConfig, NameTable
-from w2v_plugin.encoders.wav2vec2.config import (
-    LAYER_NAMES,
-    POSITIONAL_KEYS,
-    Architecture,
-    read_convolutions,
-    write_convolutions,
-)
+from torch import Tensor, nn
+
+from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.conversion import ForeignConfig, NameTable
+from w2v_plugin.encoders.wav2vec2 import LAYER_NAMES, PositionalConv, Wav2Vec, Wav2VecConverter
+
+# The architecture
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OmnilingualArchitecture(Architecture):
+    """The defaults are those of the 300M model."""
+
     family: ClassVar[str] = "omnilingual"
 
     extractor_norm: str = "layer"
     conv_bias: bool = True
     pre_norm: bool = True
-    dim: int = field(default=1024, kw_only=True)
-    ffn_dim: int = field(default=4096, kw_only=True)
-    layers: int = field(default=24, kw_only=True)
-    heads: int = field(default=16, kw_only=True)
+    dim: int = 1024
+    ffn_dim: int = 4096
+    layers: int = 24
+    heads: int = 16
 
 
-class OmnilingualConverter(Converter):
+# The network
+
+
+class PlainConv(PositionalConv):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.weight = nn.Parameter(self.random_weight())
+
+    def kernel(self) -> Tensor:
+        return self.weight
+
+
+class Omnilingual(Wav2Vec):
+    positional = PlainConv
+
+
+# Conversion to and from transformers
+
+
+class OmnilingualConverter(Wav2VecConverter):
+    kind = OmnilingualArchitecture
     model_types = "omniasr_ctc", "omniasr_audio"
     prefixes = "model.audio_tower.", "audio_tower.", "model."
     head, processor, alphabet_file = "ctc_head", "OmniASRCTCProcessor", "tokenizer.json"
     names_its_blank = True
     has_mask_embedding = False
-    size_keys: Mapping[str, str] = {**Converter.size_keys, **POSITIONAL_KEYS}
 
     @classmethod
-    def read(cls, config: ForeignConfig) -> OmnilingualArchitecture:
+    def read(cls, config: ForeignConfig) -> Architecture:
         if config.get("model_type", "") == "omniasr_ctc":
             config = ForeignConfig(config.get("audio_config", {}), config.where)
         config.require(hidden_act="gelu")  # there it is the convolutions' activation too
-        kind = OmnilingualArchitecture
-        sizes = cls.read_sizes(config, kind) | read_convolutions(config, kind)
-        return config.architecture(kind, **sizes)
+        return config.architecture(cls.kind, **cls.read_sizes(config))
 
     def read_normalize(self, audio: ForeignConfig) -> bool:
         return audio.get("do_normalize", True)
 
     def config(self) -> dict[str, Any]:
-        encoder = {**self.write_sizes(), **write_convolutions(self.architecture)}
         return {
             "model_type": "omniasr_ctc",
             "architectures": ["OmniASRForCTC"],
-            "audio_config": {"model_type": "omniasr_audio", **encoder},
+            "audio_config": {"model_type": "omniasr_audio", **self.write_sizes()},
         }
 
     def feature_extractor(self, normalize: bool) -> dict[str, Any]:

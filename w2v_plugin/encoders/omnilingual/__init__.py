@@ -1,1 +1,0 @@
-"""Omnilingual CTC: the network of XLS-R under other names, without weight norm."""

@@ -1,1 +1,0 @@
-"""w2v-BERT 2.0: Conformer layers on filterbanks."""

@@ -1,1 +1,0 @@
-"""wav2vec 2.0, XLSR, XLS-R, pre-trained MMS and HuBERT."""

@@ -85,7 +85,7 @@ def test_saved_and_exported_it_is_the_same_model(folder_of, kind, tmp_path):
     folder = talkative(folder_of(kind), tmp_path / "model")
     load_model(folder).save(tmp_path / "ours.pt")
     header = torch.load(tmp_path / "ours.pt", weights_only=True)["w2v_plugin"]
-    assert header["format"] == 2 and kind.startswith(header["family"])
+    assert header["format"] == 3 and kind.startswith(header["family"])
     assert export(tmp_path / "ours.pt", tmp_path / "out", "transformers") == 0
     before, after, clip = Theirs(folder), Theirs(tmp_path / "out"), babble(20)
     clip = clip[: len(clip) - (len(clip) - 560) % 320]  # or the pipeline decodes a padded frame

@@ -132,10 +132,10 @@ def test_gradients_equal_stock_with_a_trained_extractor(pretrained, kind):
 @pytest.mark.parametrize("kind", ["base", "large"])
 @torch.no_grad()
 def test_takes_stocks_padded_call(device, pretrained, kind):
-    from w2v_plugin.plugin.model import StaticWav2VecCtc
+    from w2v_plugin.plugin.model import ModelConfig, StaticWav2VecCtc
 
     stock, clips = stock_model(pretrained[kind], kind), clip_rows()[0]
-    model = StaticWav2VecCtc(twin_of(stock, kind), 0).eval().to(device)
+    model = StaticWav2VecCtc(ModelConfig(), twin_of(stock, kind)).eval().to(device)
     source = torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, clips)], True, 7.0)
     output = model(source=source, padding_mask=source == 7.0)
     log_probs = model.get_normalized_probs(output, log_probs=True).cpu()

@@ -155,7 +155,7 @@ def test_training_keeps_phones_apart_and_logs_their_error_rate(w2v, pretrained, 
     state = run.state()
     header = state["w2v_plugin"]  # made as release 0.1 wrote it
     header["format"], header["vocabulary"]["post_process"] = 1, "letter"
-    del header["family"], header["language"], header["base"], state["extra_state"]["judge"]
+    del header["family"], header["language"], header["base"], state["extra_state"]["best_metric"]
     torch.save(state, tmp_path / "old.pt")
     assert rates(w2v, tmp_path / "old.pt", data, "--labels", "phn") == [line]
 

@@ -79,7 +79,8 @@ def test_a_best_score_of_the_closed_search_is_not_compared_with_the_open_one(
     def restarts(updates, *overrides):
         for path in () if recorded else folder.glob("*.pt"):
             state = torch.load(path, weights_only=True)
-            state["extra_state"].pop("judge", None)
+            state["w2v_plugin"]["format"] = 1
+            state["extra_state"].pop("best_metric", None)
             torch.save(state, path)
         run = train(data, model, folder, f"optimization.max_update={updates}", *overrides)
         return "starts anew" in run.output

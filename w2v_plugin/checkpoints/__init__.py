@@ -137,8 +137,7 @@ def check_shapes(
             f"{where}: {len(weights)} weights cannot fill the {architecture.layers} layers of "
             "its configuration. Fetch or save the model again."
         )
-    if symbols is None:
-        symbols = output_size(weights)
+    symbols = symbols or output_size(weights)
     with torch.device("meta"), _SkipInitialisation():
         network = CtcNetwork(architecture, symbols or 1)
     shapes = {name: tuple(weight.shape) for name, weight in network.named_parameters()}

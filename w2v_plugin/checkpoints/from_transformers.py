@@ -49,14 +49,15 @@ _SPECIAL_TOKENS = {
     "word_delimiter_token": "|",
 }
 _PROBE_FRAMES = 100
-_CLEARLY = 10  # times as probable as the padding token, which another blank must be
+_BLANK_MARGIN = 10  # another blank must be so many times as probable as the padding token
 
 
 def from_transformers(
-    folder: ModelFolder, where: object, blank: str | int | None, language: str | None, shared: bool
+    folder: ModelFolder, blank: str | int | None, language: str | None, shared: bool
 ) -> Checkpoint:
     """Returns the model in a folder. The last arguments are those of `load_checkpoint`."""
-    config, converter = read_config(folder, where)
+    config, converter = read_config(folder)
+    where = folder.where
     # transformers 5 nests these settings in the processor's file, and reads that first.
     values = fields(folder.json("processor_config.json").get("feature_extractor"))
     audio = ForeignConfig(values or folder.json("preprocessor_config.json"), where)
@@ -65,13 +66,13 @@ def from_transformers(
     own: dict[str, Any] = {}
     has_languages = isinstance(converter, MmsConverter)
     if has_languages and not shared:
-        language, own = _read_language(folder, converter, language, where)
+        language, own = _read_language(folder, converter, language)
     elif language is not None:
         raise InputError(
             f"{where}: it has no language adapters to choose {language} from. Leave the language "
             "out or, to train new ones, add model.new_adapters=true."
         )
-    saved = _read_weights(folder, where)
+    saved = _read_weights(folder)
     saved = drop_weights(saved, lambda name: name.startswith(_PRETRAINING_ONLY), NOT_FOR_CTC, where)
     weights = {converter.our_name(name): value for name, value in saved.items()}
     if own:
@@ -82,11 +83,12 @@ def from_transformers(
     model = Checkpoint(converter.architecture, weights, None, normalize, rate, language=language)
     if has_languages and shared:
         return model
-    return replace(model, vocabulary=_read_alphabet(folder, config, model, blank, where))
+    return replace(model, vocabulary=_read_alphabet(folder, config, model, blank))
 
 
-def read_config(folder: ModelFolder, where: object) -> tuple[ForeignConfig, Converter]:
+def read_config(folder: ModelFolder) -> tuple[ForeignConfig, Converter]:
     """Returns config.json, and the family's converter, which holds the architecture."""
+    where = folder.where
     if folder("config.json") is None:
         raise InputError(
             f"{where}: it has no config.json, so it is no transformers model. "
@@ -109,9 +111,10 @@ def read_config(folder: ModelFolder, where: object) -> tuple[ForeignConfig, Conv
 
 
 def _read_language(
-    folder: ModelFolder, converter: Converter, wanted: str | None, where: object
+    folder: ModelFolder, converter: Converter, wanted: str | None
 ) -> tuple[str | None, dict[str, Any]]:
     """Returns the language, and its weights unless they are those in the model's large file."""
+    where = folder.where
     usual = ForeignConfig(_read_tokenizer(folder), where).get("target_lang", "") or None
     known = [code for code, x in folder.json(VOCABULARIES).items() if isinstance(x, dict)]
     if wanted is None:
@@ -136,7 +139,7 @@ def _read_language(
     return wanted, {}
 
 
-def _read_weights(folder: ModelFolder, where: object) -> dict[str, Any]:
+def _read_weights(folder: ModelFolder) -> dict[str, Any]:
     for name in _WEIGHT_FILES:
         if path := folder(name):
             return _read_tensors(path)
@@ -151,7 +154,7 @@ def _read_weights(folder: ModelFolder, where: object) -> dict[str, Any]:
                 weights.update(_read_tensors(path))
             return weights
     raise InputError(
-        f"{where}: it has neither {' nor '.join(_WEIGHT_FILES)}, whole or in shards. "
+        f"{folder.where}: it has neither {' nor '.join(_WEIGHT_FILES)}, whole or in shards. "
         "Fetch the model again, or save it with save_pretrained."
     )
 
@@ -172,22 +175,22 @@ def _read_tensors(path: Path) -> dict[str, Any]:
 
 
 def _read_alphabet(
-    folder: ModelFolder, config: ForeignConfig, model: Checkpoint, wanted: object, where: object
+    folder: ModelFolder, config: ForeignConfig, model: Checkpoint, wanted: object
 ) -> Vocabulary | None:
     """Returns the tokenizer's alphabet in our spelling. `wanted` is the user's blank, if any."""
     outputs, converter = output_size(model.weights), converter_for(model.architecture)
     if not outputs or (path := folder(converter.alphabet_file)) is None:
         return None
-    tokenizer = _read_tokenizer(folder)
+    tokenizer, where = _read_tokenizer(folder), folder.where
     if model.language:
         tokenizer["target_lang"] = model.language
-    if path.name == "tokenizer.json":
+    if is_fast := path.name == "tokenizer.json":  # transformers' "fast" kind of tokenizer
         tokenizer["word_delimiter_token"] = " "
     tokens, special = _tokens(folder, path, tokenizer, outputs), special_tokens(tokenizer)
 
     phones = "Phoneme" in str(tokenizer.get("tokenizer_class"))
     renamed = {token: ours for ours, token in special.items() if isinstance(token, str)}
-    if path.name == "tokenizer.json":  # its padding may be its blank, <s>, beside a <pad>
+    if is_fast:  # its padding may be its blank, <s>, beside a <pad>
         renamed = {token: ours for token, ours in renamed.items() if token not in FAIRSEQ_SPECIALS}
     if "|" in tokens and "|" not in renamed and not phones:
         logger.warning("%s: its letter | is shown as ¦, as | separates words here.", where)
@@ -196,13 +199,13 @@ def _read_alphabet(
         renamed = {**{token: token.lower() for token in tokens}, **renamed}
     symbols = [renamed.get(token, token) for token in tokens]
 
-    if wanted is None and converter.names_its_blank:
+    if wanted is not None:
+        blank = _named_blank(wanted, tokens, where)
+    elif converter.names_its_blank:
         if (blank := config.get("blank_token_id", 0)) not in range(outputs):
             raise config.wrong("blank_token_id", f"one of the {outputs} outputs")
-    elif wanted is None:
-        blank = _find_blank(model, tokens, _blank_candidates(symbols, config, where), where)
     else:
-        blank = _named_blank(wanted, tokens, where)
+        blank = _find_blank(model, tokens, _blank_candidates(symbols, config, where), where)
     if symbols[blank] not in ("<s>", "<pad>"):
         symbols[blank] = "<s>" if "<pad>" in symbols else "<pad>"
     symbols, post_process = _restore_word_marks(symbols)
@@ -319,7 +322,9 @@ def _find_blank(
         return stated
     shares = _mean_probabilities(replace(model, vocabulary=Vocabulary(tuple(tokens))))
     rival = max(others, key=shares.__getitem__)
-    blank = rival if shares[rival] > max(_CLEARLY * shares[stated], 1 / len(tokens)) else stated
+    blank = (
+        rival if shares[rival] > max(_BLANK_MARGIN * shares[stated], 1 / len(tokens)) else stated
+    )
     logger.log(
         logging.INFO if blank == stated else logging.WARNING,
         "%s: the blank is output %d, %s. Without speech the model gives its padding token %s "

@@ -11,7 +11,7 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,6 +39,7 @@ _PATIENCE_IF_CACHED = 5
 class ModelFolder:
     """The files of one model, wherever they are."""
 
+    where: str | Path  # its path or hub name, for messages
     fetch: Callable[[str], Path | None]
     language_model: list[str]  # the names of the files in that folder
 
@@ -65,7 +66,7 @@ def adapter_file(language: str, suffix: str = "safetensors") -> str:
 
 def local_folder(path: Path) -> ModelFolder:
     inside = sorted(file.name for file in path.glob(f"{LANGUAGE_MODEL}/*"))
-    return ModelFolder(lambda name: path / name if (path / name).is_file() else None, inside)
+    return ModelFolder(path, lambda name: path / name if (path / name).is_file() else None, inside)
 
 
 def is_hub_name(source: str | Path) -> bool:
@@ -92,7 +93,8 @@ def hub_folder(name: str) -> tuple[ModelFolder, str | None]:
         if snapshot is None:
             raise _hub_error(error, name) from None
         logger.info("%s: the hub is not available, so the cached copy is used", name)
-        return local_folder(snapshot), snapshot.name  # the cache names it after the commit
+        # The cache names the folder after the commit.
+        return replace(local_folder(snapshot), where=name), snapshot.name
     present = {file.rfilename for file in info.siblings or ()}
 
     @cache  # a file that is asked for by branch costs a request each time
@@ -108,7 +110,7 @@ def hub_folder(name: str) -> tuple[ModelFolder, str | None]:
             raise _hub_error(error, name) from None
 
     inside = sorted(Path(file).name for file in present if file.startswith(f"{LANGUAGE_MODEL}/"))
-    return ModelFolder(fetch, inside), info.sha
+    return ModelFolder(name, fetch, inside), info.sha
 
 
 def _hub_error(error: Exception, name: str) -> InputError:

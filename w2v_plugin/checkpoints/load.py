@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -74,17 +73,17 @@ def load_checkpoint(
     `language` chooses among its adapters. With `shared`, only the encoder that they share matters,
     so no language or alphabet of theirs is read.
     """
-    where, folder, revision = _locate(source)
-    if folder is not None:
-        model = from_transformers(folder, where, blank, language, shared)
-        model = replace(model, revision=revision, has_language_model=bool(folder.language_model))
+    found, revision = _locate(source)
+    if isinstance(found, ModelFolder):
+        model = from_transformers(found, blank, language, shared)
+        model = replace(model, revision=revision, has_language_model=bool(found.language_model))
     else:
         if blank is not None:
-            raise InputError(f"{where} records its blank. Leave model.blank or --blank out.")
-        state = _read_model_file(path := Path(where))
-        model = from_native(state, path) if HEADER in state else from_fairseq(state, path)
+            raise InputError(f"{found} records its blank. Leave model.blank or --blank out.")
+        state = _read_model_file(found)
+        model = from_native(state, found) if HEADER in state else from_fairseq(state, found)
         if language not in (None, model.language):
-            raise no_such_language(str(language), filter(None, [model.language]), path)
+            raise no_such_language(str(language), filter(None, [model.language]), found)
     if blank is not None and model.vocabulary is None:
         raise InputError(f"{source} has no alphabet, and so no blank. Leave that setting out.")
     return model
@@ -95,13 +94,13 @@ def read_architecture(source: str | Path) -> BaseArchitecture:
 
     No weight is fetched, read or checked, and the warnings are left to the full load.
     """
-    where, folder, _ = _locate(source)
-    if folder is not None:
-        return read_config(folder, where)[1].architecture
-    state = _read_model_file(path := Path(where), weights=False)
+    found, _ = _locate(source)
+    if isinstance(found, ModelFolder):
+        return read_config(found)[1].architecture
+    state = _read_model_file(found, weights=False)
     if HEADER in state:
-        return parse_header(state[HEADER], path).architecture
-    return fairseq_architecture(state, path)[0]
+        return parse_header(state[HEADER], found).architecture
+    return fairseq_architecture(state, found)[0]
 
 
 def read_own_file(source: str | Path) -> dict[str, Any]:
@@ -119,12 +118,12 @@ def model_files(source: str | Path) -> list[Path]:
     return [path]
 
 
-def _locate(source: str | Path) -> tuple[str | Path, ModelFolder | None, str | None]:
-    """Returns the model's name or path, its folder unless it is one file, and any hub commit."""
+def _locate(source: str | Path) -> tuple[Path | ModelFolder, str | None]:
+    """Returns the model's one file or its folder, and any hub commit."""
     if not str(source):
         raise InputError("no model was given. Give a .pt file, a folder or a hub name.")
     if is_hub_name(source):
-        return source, *hub_folder(str(source))
+        return hub_folder(str(source))
     path = Path(os.path.expanduser(source))
     if not path.exists():
         raise InputError(
@@ -132,9 +131,9 @@ def _locate(source: str | Path) -> tuple[str | Path, ModelFolder | None, str | N
             "or a hub name such as facebook/wav2vec2-base-960h."
         )
     if not path.is_dir():
-        return path, None, None
+        return path, None
     if (path / "config.json").is_file():
-        return path, local_folder(path), None
+        return local_folder(path), None
     files = sorted(path.glob("*.pt"), key=lambda file: ("best" not in file.name, file.name))
     way_out = f"Name one of its files, such as {files[0]}." if files else "Check the path."
     raise InputError(f"{path}: it has no config.json, so it is no transformers folder. {way_out}")
@@ -303,13 +302,9 @@ def _with_lowest_layers(model: Checkpoint, count: int, where: object) -> Checkpo
         raise InputError(
             f"model.keep_layers={count}, but {where} has {layers} layers. Give 1 to {layers}."
         )
-
-    def is_above(name: str) -> bool:
-        found = re.match(r"w2v_model\.encoder\.layers\.(\d+)", name)
-        return found is not None and int(found[1]) >= count
-
+    above = tuple(f"w2v_model.encoder.layers.{n}." for n in range(count, layers))
     reason = f"model.keep_layers={count} keeps {count} of its {layers} layers"
-    weights = drop_weights(model.weights, is_above, reason, where)
+    weights = drop_weights(model.weights, lambda name: name.startswith(above), reason, where)
     return replace(model, architecture=replace(model.architecture, layers=count), weights=weights)
 
 
@@ -328,9 +323,7 @@ def _with_adapter(model: Checkpoint, wanted: bool, where: object) -> Checkpoint:
     if wanted:
         logger.info("A new adapter halves the frame rate, and starts from the seed.")
     reason = "model.add_adapter=false"
-    weights = drop_weights(
-        model.weights, lambda name: name.startswith(OUTPUT_ADAPTER), reason, where
-    )
+    weights = drop_weights(model.weights, lambda x: x.startswith(OUTPUT_ADAPTER), reason, where)
     return replace(model, architecture=replace(sizes, adapter_layers=int(wanted)), weights=weights)
 
 

@@ -18,7 +18,6 @@ from w2v_plugin.checkpoints.load import CtcModel, load_checkpoint, model_files
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.export import to_fairseq, to_onnx, to_transformers
-from w2v_plugin.export.card import write_card
 from w2v_plugin.outputs import refuse_to_replace, replacing, scratch
 from w2v_plugin.text.vocabulary import Vocabulary
 
@@ -57,7 +56,7 @@ def export(
     with scratch(folder) as staging:
         difference = _write_checked(checkpoint, vocabulary, target, int8, staging, out)
         if target == "transformers":
-            write_card(source, staging)
+            to_transformers.write_card(source, staging)
         main = {"transformers": "config.json", "onnx": to_onnx.MODEL}.get(target, out.name)
         others = {file.name for file in staging.iterdir()} - {main}
         if target == "fairseq":  # a dictionary that is there has the same alphabet, and stays
@@ -139,7 +138,10 @@ def _write_checked(
     # An ONNX graph is traced at the first length, and has to be right at others.
     shorter = probe[: len(probe) * 3 // 7], probe[: model.architecture.receptive_field]
     probes = [probe, *shorter] if target == "onnx" else [probe]
-    ours = _our_logits(model, vocabulary, probes)
+    network = CtcModel(model, vocabulary, bool(model.normalize), None).eval()
+    with torch.no_grad():
+        ours = torch.cat([network(clip[None])[0][0] for clip in probes])
+    del network  # or its weights would stay beside the library's copy
     if target == "transformers":
         to_transformers.write(model, vocabulary, staging)
         to_transformers.refuse_leftovers(staging, out)
@@ -171,13 +173,8 @@ def _probe(checkpoint: Checkpoint) -> Tensor:
     return noise * torch.linspace(0.2, 1.0, samples) + 0.2
 
 
-def _our_logits(checkpoint: Checkpoint, vocabulary: Vocabulary, probes: list[Tensor]) -> Tensor:
-    model = CtcModel(checkpoint, vocabulary, bool(checkpoint.normalize), None).eval()
-    with torch.no_grad():
-        return torch.cat([model(probe[None])[0][0] for probe in probes])
-
-
 def _difference(theirs: Tensor, ours: Tensor, tolerance: float, out: Path, target: str) -> float:
+    """Returns the largest difference between the logits, and raises if that is too large."""
     difference = float((theirs - ours).abs().max()) if theirs.shape == ours.shape else torch.inf
     if not difference <= tolerance * max(1.0, float(ours.abs().max())):
         raise InputError(

@@ -58,7 +58,7 @@ def test_the_last_the_best_and_named_checkpoints(w2v, run, tmp_path):
 def test_the_highest_scores_are_best_if_the_run_said_so(w2v, run, tmp_path):
     for update, path in numbered(run).items():
         state = torch.load(path, weights_only=True)
-        state["cfg"]["checkpoint"]["maximize_best_checkpoint_metric"] = True
+        state["extra_state"]["best_metric"]["maximize"] = True
         state["extra_state"]["val_loss"] = [None, 1, 9, None, 8, 2][update]
         torch.save(state, tmp_path / path.name)
     assert w2v("average", tmp_path, tmp_path / "mean.pt", "--best", 2)[0] == 0

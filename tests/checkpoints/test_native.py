@@ -24,13 +24,13 @@ def test_round_trip_as_plain_data(ours, tmp_path):
     assert_close(our_output(ours), our_output(tmp_path / "stock.pt"))
     new, old = load_checkpoint(ours), load_checkpoint(tmp_path / "stock.pt")
     assert (new.vocabulary, new.normalize) == (old.vocabulary, True)
-    assert torch.load(ours, weights_only=True)["w2v_plugin"]["format"] == 2
+    assert torch.load(ours, weights_only=True)["w2v_plugin"]["format"] == 3
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header: header.update(format=3, architecture=None), "format 3.*Upgrade"),
+        (lambda header: header.update(format=4, architecture=None), "format 4.*Upgrade"),
         (lambda header: header.pop("vocabulary"), "header is damaged"),
         (lambda header: header["vocabulary"].update(blank=99), "header is damaged"),
         (lambda header: header["architecture"].update(heads=0), "header is damaged"),

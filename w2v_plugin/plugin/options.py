@@ -1,10 +1,12 @@
 """The options of the task, the criterion and the model: stock's, and the few that we add."""
 
+import argparse
 from dataclasses import dataclass, field, replace
 from typing import Any, Optional
 
 from fairseq.criterions.ctc import CtcCriterionConfig
 from fairseq.models.wav2vec.wav2vec2_asr import Wav2Vec2CtcConfig
+from fairseq.optim import OPTIMIZER_REGISTRY
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig
 from omegaconf import II, OmegaConf
 
@@ -211,3 +213,10 @@ def search_of(criterion: Any) -> SearchOptions:
         weight=usual[0] if weight is None else weight,
         word_score=usual[1] if word_score is None else word_score,
     )
+
+
+def legacy_defaults(optimizer: str) -> dict[str, Any]:
+    """Returns the options of an optimizer from before hydra, such as `sgd`, which has flags."""
+    parser = argparse.ArgumentParser()
+    OPTIMIZER_REGISTRY[optimizer].add_args(parser)
+    return vars(parser.parse_args([]))

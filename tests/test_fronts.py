@@ -20,6 +20,7 @@ from tests.plugin.helpers import distance
 from tests.support import BIN, execute, tiny_architecture
 from w2v_plugin import InputError, finetune
 from w2v_plugin.checkpoints.native import HEADER, make_header, write_state
+from w2v_plugin.checkpoints.run_state import RunState
 from w2v_plugin.cli.main import main
 from w2v_plugin.run.command import setting
 from w2v_plugin.text.vocabulary import Vocabulary
@@ -66,7 +67,7 @@ def test_the_recipe_follows_the_hours(pretrained, tmp_path, capsys, hours, amoun
         ([setting("dataset.train_subset", ["b", "é"])], 12),
         (["--train-splits", "b, é", "--multirun"], 12),
         (["dataset.train_subset=a,b", "--multirun"], 1.5),
-        (["dataset.train_subset=[a,b],[a,é]", "--multirun"], 6),
+        (["dataset.train_subset=[a,b],[a,'é']", "--multirun"], 6),
     ],
 )
 def test_the_hours_are_those_of_all_training_splits(pretrained, tmp_path, capsys, words, minutes):
@@ -148,7 +149,8 @@ def test_a_wide_model_gets_a_large_recipe_even_when_its_first_file_is_gone(
     corpus, tmp_path, capsys
 ):
     header = make_header(replace(tiny_architecture(), dim=1024), Vocabulary(("a",)), True, 16000)
-    write_state({HEADER: header, "optimizer_history": []}, tmp_path / "checkpoint_last.pt")
+    run = RunState(train_iterator={"epoch": 1}).stored()
+    write_state({HEADER: header, **run}, tmp_path / "checkpoint_last.pt")
     main(["train", str(corpus), "--model", "gone.pt", "--dry-run", "--out", str(tmp_path)])
     assert "--config-name large_10m" in capsys.readouterr().out
 

@@ -45,12 +45,12 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
 def test_a_rank_fits_its_threads_to_its_cores(
     monkeypatch, cores, typed, own_limit, loaders, threads
 ):
-    cfg, limits = OmegaConf.create({"dataset": {"num_workers": 6}, "fixed_num_workers": typed}), []
+    cfg, limits = OmegaConf.create({"dataset": {"num_workers": 6}}), []
     monkeypatch.setattr(settings, "this_host", lambda: process(range(cores)))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", limits.append)
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     if not own_limit:
         monkeypatch.delenv("OMP_NUM_THREADS")
-    settings._take_share_of_host(cfg, Backend(torch.device("meta")))
+    settings._take_share_of_host(cfg, settings.Launch(None, typed), Backend(torch.device("meta")))
     assert (cfg.dataset.num_workers, limits) == (loaders, threads)

@@ -204,9 +204,9 @@ def announce_programs():
 
     from w2v_plugin.train.step import Step
 
-    def prepare(step, frozen, usual=Step.prepare):
+    def prepare(step, number, usual=Step.prepare):
         print(f"compiled so far: {(metrics.metric_data('CompileTime') or [0])[0]}", flush=True)
-        usual(step, frozen)
+        usual(step, number)
 
     Step.prepare = prepare
 

@@ -51,9 +51,9 @@ def test_the_partitioned_step_only_sums_fp32(xla, corpus, pretrained, tmp_path, 
     wide = (x for x in hlo.instructions(step) if {"s64", "f64"} & set(x.types))
     assert max(math.prod(x.sizes) for x in wide) < 64  # a TPU emulates these types
     assert not [x for x in hlo.instructions(step) if x.kind.startswith("rng")]
-    # All but the batch's losses and the update's figures go into the buffers of the old state.
+    # All but the batch's losses and log, and the update's figures, go into the old state's buffers.
     header = hlo.largest_compiled(tmp_path / "dump").partition("\n")[0]
-    assert 10 < header.count("may-alias") >= header.partition(")->")[2].count("f32[") - 2
+    assert 10 < header.count("may-alias") >= header.partition(")->")[2].count("f32[") - 3
 
 
 def use_torchs_layer_norm():

@@ -92,6 +92,7 @@ def test_twice_the_loss_is_twice_the_gradient(run, plain, mode):
         assert first(doubled, key) == pytest.approx(2 * first(plain, key), rel=1e-4)
     assert first(doubled, "nll_loss") == pytest.approx(first(plain, "nll_loss"), rel=1e-4)
     assert column(doubled, "factor") == [2] * 3 and column(doubled, "factor", "valid") == [2]
+    assert column(doubled, "frames") == [5] * 3 and "blanks" not in doubled.logged("train")[0]
     assert ("compilations" in doubled.logged("train_inner")[0]) == (mode[:3] in ("com", "xla"))
     assert "traced anew" not in doubled.output and "failed its check" not in doubled.output
 
@@ -101,7 +102,9 @@ def test_the_gradient_is_divided_by_the_sample_size_that_is_returned(run, plain)
     assert first(halved, "gnorm") == pytest.approx(2 * first(plain, "gnorm"), rel=1e-4)
 
 
-@pytest.mark.parametrize("mode", ["eager", "xla", pytest.param("compiled", marks=slow)])
+@pytest.mark.parametrize(
+    "mode", ["eager", *(pytest.param(x, marks=slow) for x in ("xla", "compiled"))]
+)
 def test_code_that_cannot_be_captured_runs_for_every_batch(run, mode):
     one_batch = "optimization.update_freq=[1]", "dataset.disable_validation=true"
     growing = run("criterion._name=growing", *one_batch, mode=mode)
@@ -119,6 +122,38 @@ def test_a_hook_within_a_layer_is_called(run, plain, mode):
     one_batch = "criterion._name=hooked", "dataset.max_tokens=640000"
     assert_same(run(*one_batch, mode=mode), eager := run(*one_batch), ["gnorm"])
     assert first(eager, "loss") > first(plain, "loss")
+
+
+@slow
+def test_a_patched_layer_is_not_taken_for_its_neighbour_on_xla(run, plain):
+    eager = run("model._name=patched")
+    assert_same(run("model._name=patched", mode="xla"), eager)
+    assert first(eager, "loss") != pytest.approx(first(plain, "loss"), rel=0.01)
+
+
+@slow
+def test_stocks_train_step_unfreezes_in_a_replay(run):
+    freeze = "model.freeze_finetune_updates=1"
+    assert_same(run("task._name=as_stock", freeze, mode="xla"), run(freeze))
+
+
+def test_the_error_rates_are_of_the_unchanged_sample(run, plain):
+    assert column(run("criterion._name=two_views"), "cer", "valid") == column(plain, "cer", "valid")
+
+
+def test_a_resume_keeps_weights_that_the_subclass_sets_anew(run, corpus, tmp_path):
+    before = run("model._name=redrawn", folder=tmp_path).state()
+    more = "model._name=redrawn", "optimization.max_update=4", "optimization.lr=[0]"
+    assert distance(run(*more, folder=tmp_path).state(), before) < 1e-6
+    assert before["model"]["w2v_encoder.w2v_model.encoder.layers.1.fc2.weight"].abs().max() > 1e-4
+    Recognizer.load(tmp_path / "checkpoint_last.pt").transcribe(corpus / "valid0.wav")
+
+
+def test_a_loss_with_other_options_does_not_compete_for_the_best(run, tmp_path):
+    options = "criterion._name=scaled", "checkpoint.best_checkpoint_metric=loss"
+    run(*options, folder=tmp_path)
+    other = run(*options, "criterion.factor=0.1", "optimization.max_update=4", folder=tmp_path)
+    assert "starts anew" in other.output and (tmp_path / "earlier1/checkpoint_best.pt").exists()
 
 
 def test_a_models_own_weights_are_trained_and_its_frozen_ones_are_not(with_gain, plain, pretrained):
@@ -143,7 +178,7 @@ def test_such_a_model_trains_alike_in_every_mode(run, with_gain, mode):
 def test_such_a_model_resumes_and_is_not_taken_for_the_plain_one(run, with_gain, corpus, tmp_path):
     last = with_gain.save_dir / "checkpoint_last.pt"
     with pytest.raises(InputError, match="WithGain"):
-        Recognizer(last)
+        Recognizer.load(last)
     shutil.copy(last, tmp_path)
     assert "set model._name and its options back" in message(run(folder=tmp_path, check=False))
     more = "model._name=with_gain", "optimization.max_update=4", "optimization.lr=[0]"
@@ -200,7 +235,7 @@ def test_the_example_trains_its_own_head_and_leaves_a_plain_model(example, plain
     assert state["criterion"]["head.0.bias"].abs().max() > 0
     assert "criterion.head.1.weight" in state["last_optimizer_state"]["state"]
     assert state["model"].keys() == plain.state()["model"].keys()
-    Recognizer(example.save_dir / "checkpoint_last.pt").transcribe(corpus / "valid0.wav")
+    Recognizer.load(example.save_dir / "checkpoint_last.pt").transcribe(corpus / "valid0.wav")
 
 
 def test_the_example_resumes_exactly_when_it_is_named_by_the_flag(corpus, pretrained, tmp_path):

@@ -22,7 +22,6 @@ from tests.support import BIN, ROOT, execute, write_corpus
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.encoders.architecture import Architecture
-from w2v_plugin.run import global_batch
 from w2v_plugin.run.global_batch import GlobalBatch, pack_for_devices, useful_devices
 
 RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml"))
@@ -55,6 +54,12 @@ def seconds_an_update(data, steps_an_update):
     return data.split.samples[clips].sum() / 16000 / whole
 
 
+def ranks_for(cfg, gpus, capped, longest=None):
+    stated = cfg.distributed_training.distributed_world_size, list(cfg.optimization.update_freq)
+    limits = cfg.dataset.max_tokens, None, lambda: (longest, longest / 16000)
+    return useful_devices(GlobalBatch(*stated), gpus, capped, *limits)
+
+
 def run_of(recipe, split, devices, max_tokens, max_clips=None, fits=None):
     """The run's split and `update_freq`, and its audio an update over the recipe's."""
     limits = functools.partial(Batching, Architecture(), False, max_tokens, max_clips, 1)
@@ -75,17 +80,16 @@ def run_of(recipe, split, devices, max_tokens, max_clips=None, fits=None):
         pytest.param(6, sentences, marks=pytest.mark.slow),
     ],
 )
-def test_every_recipe_uses_the_gpus_and_keeps_its_audio(monkeypatch, devices, corpus):
+def test_every_recipe_uses_the_gpus_and_keeps_its_audio(devices, corpus):
     split, outcome = corpus(), functools.cache(lambda *x: run_of(GlobalBatch(x[0], [x[1]]), *x[2:]))
-    monkeypatch.setattr(global_batch, "_longest_clip", lambda cfg: split.samples.max())
     for name in RECIPES:
         cfg = configuration(name)
-        ranks = useful_devices(cfg, False, devices)
+        ranks, batch = ranks_for(cfg, devices, False, split.samples.max())
         recipe = cfg.distributed_training.distributed_world_size, cfg.optimization.update_freq[0]
         data, update_freq, ratio = outcome(*recipe, split, ranks, cfg.dataset.max_tokens)
         assert data.batching.busy_devices == ranks, name
         assert ranks == devices or (name == "demo" and ranks == 320_000 // split.samples.max())
-        assert list(cfg.global_batch.unused_gpus) == list(range(ranks, devices))
+        assert list(batch.unused_gpus) == list(range(ranks, devices))
         assert ratio == pytest.approx(1, abs=0.1), name
         stated = recipe[0] * recipe[1] * cfg.dataset.max_tokens / 16000
         # A device's share of the smallest updates is a clip or two, which cannot fill it.
@@ -149,8 +153,9 @@ def test_an_update_of_long_clips_keeps_the_recipes_number_of_batches(devices, bu
 
 def test_a_number_that_the_user_set_is_the_most():
     cfg = configuration("base_10h")
-    assert useful_devices(cfg, True, 8) == 2
-    assert "distributed_world_size=2 is set" in cfg.global_batch.why_unused
+    ranks, batch = ranks_for(cfg, 8, True)
+    assert ranks == 2
+    assert "distributed_world_size=2 is set" in batch.why_unused
 
 
 # The real command
@@ -228,12 +233,12 @@ def gpus(count):
     del os.environ["OMP_NUM_THREADS"]
 
 
-def simulated_rank(place, cfg, ranks):
+def simulated_rank(place, *arguments):
     from w2v_plugin.plugin import launch
 
     quick_gpu()
     print(f"rank {place} has OMP_NUM_THREADS={os.environ['OMP_NUM_THREADS']}", flush=True)
-    launch._run_spawned_rank(place, cfg, ranks)
+    launch._run_spawned_rank(place, *arguments)
     assert not torch.distributed.is_initialized()
 
 

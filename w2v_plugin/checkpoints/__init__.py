@@ -67,7 +67,7 @@ def require_vocabulary(checkpoint: Checkpoint, where: object) -> Vocabulary:
     """Returns the alphabet of a model that is to be used as it is, or says why it has none."""
     if checkpoint.subclass:
         raise InputError(
-            f"{where}: it was trained as the model {checkpoint.subclass}, whose code a checkpoint "
+            f"{where}: it was trained with {checkpoint.subclass}, whose code a checkpoint "
             "does not hold. Run it with fairseq-validate or a program of your own and your "
             "--user-dir, or see keeps_logits in docs/extending.md."
         )

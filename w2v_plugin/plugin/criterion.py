@@ -25,7 +25,7 @@ from w2v_plugin.plugin.options import (
 )
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.text.vocabulary import are_phones, choose_post_process
-from w2v_plugin.train.objective import CLIP_LOSSES, LogOutput, Sample, StepOutput
+from w2v_plugin.train.objective import CLIP_LOSSES, ERROR_COUNTS, LogOutput, Sample, StepOutput
 from w2v_plugin.train.validation import Scorer
 
 logger = logging.getLogger(__name__)
@@ -89,14 +89,14 @@ class StaticCtcCriterion(FairseqCriterion):
         """Logs the losses of some batches in bits, as stock does."""
 
         def total(name: str) -> float:
-            return sum(log.get(name, log["loss"]) for log in logging_outputs)  # for `nll_loss`
+            return sum(log[name] for log in logging_outputs)
 
         size, tokens = total("sample_size"), total("ntokens")
+        ctc = total("nll_loss" if all("nll_loss" in log for log in logging_outputs) else "loss")
         # Without weight, the NaN shows only if no clip of a validation has a loss.
-        unit = math.log(2) if size or not any("words" in x for x in logging_outputs) else math.nan
+        unit = math.nan if not size and ERROR_COUNTS in logging_outputs[0] else math.log(2)
         metrics.log_scalar("loss", total("loss") / unit / (size or 1), size, round=3)
-        nll_loss = total("nll_loss") / unit / (tokens or 1)
-        metrics.log_scalar("nll_loss", nll_loss, tokens, round=3)
+        metrics.log_scalar("nll_loss", ctc / unit / (tokens or 1), tokens, round=3)
         metrics.log_scalar("ntokens", round(tokens))
         metrics.log_scalar("nsentences", round(total("nsentences")))
 

@@ -55,8 +55,8 @@ def launch(cfg: Any) -> float:
     OmegaConf.set_struct(cfg, True)
     try:
         score = _start_ranks(cfg).score
-    except Exception as error:
-        if not cfg.common.suppress_crashes:
+    except (Exception, SystemExit) as error:  # a spawned rank's error comes as an exit
+        if not cfg.common.suppress_crashes or getattr(error, "code", None) in STOPPED:
             raise
         logger.error(f"Crashed! {error}")
         score = None

@@ -88,7 +88,7 @@ class StaticWav2VecCtc(BaseFairseqModel):
 
     def set_num_updates(self, num_updates: int) -> None:
         """Freezes the encoder for the first updates, and tells the modules that want to know."""
-        self.freeze_encoder(num_updates < self._freeze_updates)
+        self._freeze(num_updates < self._freeze_updates)
         for module in self._listeners:
             module.set_num_updates(num_updates)
 
@@ -96,7 +96,7 @@ class StaticWav2VecCtc(BaseFairseqModel):
     def _listeners(self) -> list[Any]:
         return [x for x in self.modules() if x is not self and hasattr(x, "set_num_updates")]
 
-    def freeze_encoder(self, frozen: bool) -> None:
+    def _freeze(self, frozen: bool) -> None:
         """Holds the encoder's trained weights, or lets go of those that it held."""
         if frozen == self.frozen:
             return

@@ -22,7 +22,9 @@ from w2v_plugin.corpus.split import split_names
 from w2v_plugin.errors import InputError, counted
 from w2v_plugin.host import Share, share_of, this_host
 from w2v_plugin.plugin.options import (
+    CRITERION,
     REFUSED,
+    CriterionConfig,
     compile_of,
     items_of,
     refuse_unsupported,
@@ -44,7 +46,8 @@ _STRATEGIES = {
     "fully_sharded": "fully_sharded",
 }
 _SHARDABLE_OPTIMIZERS = ("adam", "sgd", "nag", "adagrad", "adadelta", "adamax")
-_SCORES = ("loss", "nll_loss", "wer", "raw_wer", "uer", "cer", "per")
+_ERROR_RATES = ("wer", "raw_wer", "uer", "cer", "per")
+_SCORES = ("loss", "nll_loss", *_ERROR_RATES)
 _SPEEDS = 0.5, 2.0
 _MOST_GAIN = 60.0
 _NOISE_CHANCE = 0.5
@@ -188,6 +191,9 @@ def run_options(cfg: Any, launch: Launch, task: Any, criterion: Any) -> RunOptio
         search = search_of(cfg.criterion)
         decoding += [os.path.basename(lm), search.weight, search.word_score]
         decoding += ["open"] * search.is_open
+    if checkpoint.best_checkpoint_metric not in _ERROR_RATES and cfg.criterion._name != CRITERION:
+        own = cfg.criterion.keys() - {option.name for option in fields(CriterionConfig)}
+        decoding += [cfg.criterion._name, {name: cfg.criterion[name] for name in sorted(own)}]
     metric = checkpoint.best_checkpoint_metric, checkpoint.maximize_best_checkpoint_metric
     steps = None if dataset.disable_validation else dataset.max_valid_steps
     data = typed(

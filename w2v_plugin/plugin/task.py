@@ -24,7 +24,7 @@ from w2v_plugin.batching.epochs import BadClips, Epochs
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import MOST_SHAPES
 from w2v_plugin.checkpoints import Checkpoint, drop_weights, normalizes
-from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, parse_header
+from w2v_plugin.checkpoints.native import HEADER, make_header, parse_header
 from w2v_plugin.checkpoints.run_state import Origin
 from w2v_plugin.corpus.checks import Check, Mistake, Report, describe_mistakes, skip_checks_setting
 from w2v_plugin.corpus.duplicates import describe_shared_sound
@@ -37,6 +37,7 @@ from w2v_plugin.run.data import EAGER_SHAPES
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.train.objective import (
+    ERROR_COUNTS,
     SCORES,
     DeviceLog,
     LogOutput,
@@ -68,9 +69,7 @@ _SUMS = {
     "clips": "clips_scored",
     "unreadable": "clips_not_scored",
 }
-_KNOWN = {"loss", "nll_loss", "sample_size", "ntokens", "nsentences", *_SUMS}.union(
-    *_RATES.values()
-)
+_KNOWN = {"loss", "nll_loss", "sample_size", "ntokens", "nsentences", ERROR_COUNTS}
 
 
 def overrides(kind: type, base: type, method: str) -> bool:
@@ -191,14 +190,16 @@ class StaticAudioFinetuningTask(FairseqTask):
         unfit = saved.keys() - fitting.keys()
         drop_weights(saved, unfit.__contains__, "this model lacks some of them", "model.w2v_path")
         nn.Module.load_state_dict(model, fitting, strict=False)
-        differs = any(overrides(kind, _ours(kind), x) for x in ("forward", "get_logits"))
-        differs = differs or any(name.startswith(PREFIX) for name in added)
-        subclass = kind.__name__ if differs and not vars(kind).get("keeps_logits") else None
-        if subclass:
+        # Nothing can tell what a subclass has done to the network, so it has to say.
+        makers = [kind] * (kind is not _ours(kind))
+        makers += [type(self)] * overrides(type(self), _ours(type(self)), "build_model")
+        silent = next((x for x in makers if not vars(x).get("keeps_logits")), None)
+        if silent:
             logger.warning(
-                f"{place_of(kind)} may change the logits, so `w2v transcribe`, `evaluate` and "
+                f"{place_of(silent)} may change the logits, so `w2v transcribe`, `evaluate` and "
                 "`export` will refuse its checkpoints. If it does not, set keeps_logits = True."
             )
+        subclass = silent.__name__ if silent else None
         self.model_spec = replace(self.model_spec, extras=added, subclass=subclass)
 
     def state_dict(self) -> dict[str, Any]:
@@ -316,10 +317,16 @@ class StaticAudioFinetuningTask(FairseqTask):
     @torch.no_grad()
     def valid_step(self, sample: Sample, model: Any, criterion: Any) -> StepOutput:
         """Computes a batch's loss, and logs the model's frame scores for the error rates."""
-        outputs: list[Any] = []
-        with model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        inputs, calls = sample["net_input"], []
+        with model.register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True):
             loss, sample_size, logging_output = criterion(model, sample)
-        logits = model.get_logits(outputs[0] if outputs else model(**sample["net_input"]))
+        # The criterion's own call serves, if it was made with the sample as it is.
+        fitting = (
+            result
+            for _, given, result in calls
+            if all(given.get(name) is value for name, value in inputs.items())
+        )
+        logits = model.get_logits(next(fitting, None) or model(**inputs))
         scores = criterion.scorer.scores(logits.transpose(0, 1))
         output = loss, sample_size, {**logging_output, SCORES: scores}
         if not isinstance(sample, _StockSample):
@@ -327,7 +334,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         to_host = backend_of(loss.device).to_host
         (log,) = read_logs([DeviceLog.of(output, sample, loss.device, type(criterion))], to_host)
         counts = criterion.scorer.counts(sample.batch, *to_host([scores]))
-        return loss, log["sample_size"], log | counts
+        return loss, log["sample_size"], log | {ERROR_COUNTS: counts}
 
     def post_validate(self, model: Any, stats: dict[str, Any], meters: Any) -> None:
         """Is called after each validation split. What it adds to `stats` is logged."""
@@ -340,7 +347,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         criterion.reduce_metrics(logging_outputs)
         total: Counter[str] = Counter()
         for log in logging_outputs:
-            total.update(log)
+            total.update(log.get(ERROR_COUNTS, {}))
         for rate, (part, whole) in _RATES.items():
             if whole in total:
                 metrics.log_scalar_sum(f"_{rate}_part", total[part])
@@ -349,12 +356,12 @@ class StaticAudioFinetuningTask(FairseqTask):
         for count, name in _SUMS.items():
             if total.get(count) or (count in total and count == name):
                 metrics.log_scalar_sum(name, total[count])
-        others = sorted(total.keys() - _KNOWN)
+        others = sorted(set().union(*logging_outputs) - _KNOWN)
         kinds = type(self), type(criterion)
         if others and not any(overrides(x, _ours(x), "reduce_metrics") for x in kinds):
             for name in others:
-                batches = sum(name in log for log in logging_outputs)
-                metrics.log_scalar(name, total[name] / batches, batches, priority=30)
+                values = [log[name] for log in logging_outputs if name in log]
+                metrics.log_scalar(name, sum(values) / len(values), len(values), priority=30)
 
 
 def _percentage(rate: str, meters: Any) -> float:

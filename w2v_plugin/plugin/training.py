@@ -16,6 +16,7 @@ import numpy as np
 from fairseq import optim, tasks, utils
 from fairseq.optim import lr_scheduler
 from omegaconf import OmegaConf
+from torch import nn
 
 from w2v_plugin.checkpoints.load import Changes
 from w2v_plugin.errors import InputError
@@ -96,9 +97,14 @@ def _build(cfg: Any, start: Start) -> tuple[Any, Any, Any]:
                     f"resume it, set {key}._name and its options back. For a new run, give this "
                     "file as model.w2v_path with a new checkpoint.save_dir."
                 )
+        # Again, as a subclass may have set some weights anew while it was built.
+        nn.Module.load_state_dict(model, saved.content["model"])
         criterion.load_state_dict(saved.content.get("criterion", {}))
     for name, built in (("task", task), ("model", model), ("criterion", criterion)):
         logger.info(f"{name}: {type(built).__name__}")
+    weights = [(x.numel(), x.requires_grad) for x in model.parameters()]
+    total, trained = sum(size for size, _ in weights), sum(size for size, yes in weights if yes)
+    logger.info(f"num. shared model params: {total:,} (num. trained: {trained:,})")
     return task, model, criterion
 
 

@@ -28,6 +28,7 @@ from w2v_plugin.run.resume import Start, resume
 from w2v_plugin.run.same_data import SameData
 from w2v_plugin.run.saving import Saver, Signals
 from w2v_plugin.train.metrics import DeferredMetrics, Diverged
+from w2v_plugin.train.objective import ERROR_COUNTS
 from w2v_plugin.train.step import Step
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def train(run: Run) -> Path | None:
                 over = run.limit_on_updates() or run.limit_on_time()
                 now = state.num_updates, run.ended_epoch()
                 score = run.validate() if over or schedule.validates_at(*now) else None
-                over = over or run.limit_on_patience(score)
+                over = run.limit_on_patience(score) or over
                 if over or schedule.saves_at(*now) or run.saver.wants(score):
                     run.save(score)
                 if over:
@@ -165,10 +166,10 @@ class Run:
         self.objective.set_training(True)
         batches = self.data.complete(batches)
         with self.parallel.exchanging():
-            self.step.prepare(self.objective.model.frozen)
+            self.step.prepare(state.num_updates)
             if self._profile:
                 self._profile.before_update()
-            outcome = self.step(batches, state.num_updates)
+            outcome = self.step(batches)
         state.num_updates, self._position = state.num_updates + 1, self.data.training.position
         self.metrics.add(state.num_updates, outcome, batches)
         self._follow_updates()
@@ -248,9 +249,10 @@ class Run:
                 self.data.complete([batch])
                 with self.parallel.exchanging():
                     logged, scores = self.step.validate(self.step.sample_of(batch))
-                self.log.add_validation(self.parallel.gather(logged | scorer.counts(batch, scores)))
+                logged[ERROR_COUNTS] = scorer.counts(batch, scores)
+                self.log.add_validation(self.parallel.gather(logged))
         stats = self.log.validation_stats()
-        score = self._score_in(stats, split)
+        score = self.parallel.gather(self._score_in(stats, split))[0]  # hooks may differ by rank
         stats["num_updates"] = self.state.num_updates
         unreached = len(self.objective.task.dataset(split)) - stats["clips_scored"]
         self.progress.validated(split, stats, unreached, scorer.examples)

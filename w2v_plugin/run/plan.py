@@ -53,8 +53,8 @@ def _try_plan(step: Step, data: RunData, schedule: Schedule, done: int) -> None:
     each = data.update_freq[-1]
     left = schedule.updates_left(data.training, done, each)
     frozen = min(left, max(0, schedule.freeze_finetune_updates - done))
-    phases = [False] * (left > frozen or not frozen) + [True] * bool(frozen)
-    work = Workload(training, validation, phases)
+    phases = [done + int(frozen), done] if 0 < frozen < left else [done]
+    work = Workload(training, validation, phases, always_frozen=0 < frozen == left)
 
     cached = data.features.choose(work.splits)
     _show_training(step, data.training, schedule, each, bool(frozen))
@@ -67,7 +67,7 @@ def _try_plan(step: Step, data: RunData, schedule: Schedule, done: int) -> None:
         show(rehearse(step, work), setup=True)
     peak = backend.peak_memory()
     if data.undecided:
-        updates = left if phases[0] else left - (1 - _FROZEN_SHARE) * frozen
+        updates = left if work.always_frozen else left - (1 - _FROZEN_SHARE) * frozen
         length = Length(updates, each, 3600 * schedule.stop_time_hours or math.inf)
         winner, text = decide(step, work, length, data.for_compiling)
         show([text], setup=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import numbers
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -35,6 +36,7 @@ StepOutput = tuple[Tensor, Any, LogOutput]  # the summed loss, the sample size, 
 CRITERION_PREFIX = "criterion."  # of its weights' names in an optimizer's state
 # The two entries of a logging output that are not single numbers.
 CLIP_LOSSES, SCORES = "clip_losses", "frame_scores"
+ERROR_COUNTS = "error_counts"  # the entry that a validation adds on the host
 
 
 class Model(Protocol):
@@ -43,7 +45,6 @@ class Model(Protocol):
     w2v_encoder: CtcNetwork
     frozen: bool
 
-    def freeze_encoder(self, frozen: bool) -> None: ...
     def set_num_updates(self, num_updates: int) -> None: ...
 
 
@@ -65,6 +66,7 @@ class Task(Protocol):
     vocabulary: Vocabulary
     bad_clips: BadClips
     skipped_checks: set[Check]
+    network_weights: set[str]  # the names that the model has without a subclass
 
     def dataset(self, split: str) -> Split: ...
     def refuse_mistakes(self, train: Sequence[Split], valid: Sequence[Split]) -> None: ...
@@ -162,22 +164,21 @@ class DeviceLog(NamedTuple):
         """Takes a step's output. Its loss and sample size come first, whatever was logged."""
         loss, size, logged = output
         sizes = {name: sample[name] for name in ("ntokens", "nsentences")}
-        numbers = dict.fromkeys(["loss", "sample_size"]) | sizes | logged
-        numbers.update(loss=loss, sample_size=size)
+        entries = dict.fromkeys(["loss", "sample_size"]) | sizes | logged
+        entries.update(loss=loss, sample_size=size)
         for name in (CLIP_LOSSES, SCORES):
-            numbers.pop(name, None)
-        values = [_scalar(name, value, device, by) for name, value in numbers.items()]
-        return cls(list(numbers), torch.stack(values))
+            entries.pop(name, None)
+        values = [_scalar(name, value, device, by) for name, value in entries.items()]
+        return cls(list(entries), torch.stack(values))
 
 
 def _scalar(name: str, value: Any, device: torch.device, by: Any) -> Tensor:
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value.detach().reshape(()).float().to(device, non_blocking=True)
-    try:
-        if not isinstance(value, Tensor | str):
-            return torch.full((), float(value), device=device)
-    except TypeError:
-        pass
+        if not value.is_cpu:
+            return value.detach().reshape(()).float()
+        value = value.item()  # a copy from the host might wait, or read freed memory
+    if isinstance(value, numbers.Real):
+        return torch.full((), float(value), device=device)
     raise InputError(
         f"{place_of(by)} gives {name} a value that is not a single number. Sum it, or leave it "
         "out of the logging output."
@@ -190,7 +191,7 @@ def read_logs(
     """Waits for the device, and returns the logging outputs with Python's numbers."""
     values = to_host([log.values for log in logs])
     pairs = zip(logs, values, strict=True)
-    return [dict(zip(log.names, numbers.tolist(), strict=True)) for log, numbers in pairs]
+    return [dict(zip(log.names, row.tolist(), strict=True)) for log, row in pairs]
 
 
 def place_of(code: Any) -> str:

@@ -33,10 +33,12 @@ def trainable_weights(parallel: OneDevice, new_lr_scale: float = 1.0) -> list[We
     """Returns the weights that the run may train, once the encoder is unfrozen."""
     network, added = parallel.network, parallel.objective.added_weights()
     trained = {*network.trained_weights(frozen=False), *added}
-    scales = dict.fromkeys([*network.new_weights(), *added], new_lr_scale)
+    named, usual = parallel.objective.named_weights(), parallel.objective.task.network_weights
+    new = [*network.new_weights(), *(x for name, x in named.items() if name not in usual)]
+    scales = dict.fromkeys(new, new_lr_scale)
     return [
         Weight(name, weight, parallel.own_part(weight), scales.get(weight, 1.0))
-        for name, weight in parallel.objective.named_weights().items()
+        for name, weight in named.items()
         if weight in trained
     ]
 

@@ -62,7 +62,8 @@ class Workload(NamedTuple):
 
     training: PackedSplit
     validation: Sequence[PackedSplit]
-    phases: Sequence[bool]  # whether the encoder is frozen in each; the run starts in the last
+    phases: Sequence[int]  # the first update of each, the latest first: a freeze is a phase
+    always_frozen: bool
 
     @property
     def splits(self) -> list[PackedSplit]:
@@ -111,8 +112,8 @@ def first_fault(step: Step, work: Workload) -> Fault | None:
     step.backend.forget_peak()
     model, data = MemoryModel(step.network, step.settings), work.training
     shapes = sorted(data.shapes, key=lambda x: -model.estimate(x, data.cache is not None).total)
-    for frozen in work.phases:
-        if text := _on_all_ranks(step, functools.partial(step.prepare, frozen)):
+    for number in work.phases:
+        if text := _on_all_ranks(step, functools.partial(step.prepare, number)):
             return Fault(text, data, shapes[0])
         for shape in shapes:
             if text := _on_all_ranks(step, functools.partial(_update, step, data, shape)):
@@ -122,7 +123,7 @@ def first_fault(step: Step, work: Workload) -> Fault | None:
         # In each phase, as compiled code is built anew when other weights are trained.
         for split in work.validation:
             for shape in split.shapes:
-                validation = functools.partial(_validation, step, frozen, split, shape)
+                validation = functools.partial(_validation, step, number, split, shape)
                 if text := _on_all_ranks(step, validation):
                     return Fault(text, split, shape)
     return None
@@ -175,8 +176,8 @@ def _update(step: Step, data: PackedSplit, shape: Shape) -> str | None:
     return None
 
 
-def _validation(step: Step, frozen: bool, data: PackedSplit, shape: Shape) -> str | None:
-    step.prepare(frozen)  # a run validates beside the gradients' buffer,
+def _validation(step: Step, number: int, data: PackedSplit, shape: Shape) -> str | None:
+    step.prepare(number)  # a run validates beside the gradients' buffer,
     step.release()  # but not beside the graphs
     (sample,) = made_up_batches(step, data, [shape])
     audio = sample["net_input"]["source"]

@@ -98,9 +98,9 @@ class Step:
     def _zeros(self) -> Tensor:
         return self.backend.place(self.backend.upload(torch.zeros(2)))
 
-    def __call__(self, batches: Sequence[Batch], number: int) -> Outcome:
-        """Makes update `number`, at the optimizer's present learning rate."""
-        self._number, samples = number, [self.sample_of(batch) for batch in batches]
+    def __call__(self, batches: Sequence[Batch]) -> Outcome:
+        """Makes the prepared update, at the optimizer's present learning rate."""
+        number, samples = self._number, [self.sample_of(batch) for batch in batches]
         numbers = self._numbers(self.parallel.averaged_over)
         if self._in_one_piece:
             figures, *outputs = self._run_whole(samples[0], self._seed(number, 0), numbers)
@@ -161,9 +161,13 @@ class Step:
         entropy = [self.settings.seed, update, self.settings.rank, batch]
         return self.backend.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
-    def prepare(self, frozen: bool) -> None:
-        """Rebuilds the step if other weights are now trained. All ranks call it for each update."""
-        self.objective.model.freeze_encoder(frozen)
+    def prepare(self, number: int) -> None:
+        """Readies update `number`, and rebuilds the step if that trains other weights.
+
+        All ranks call it, before a real update or a rehearsed one.
+        """
+        self._number = number
+        self.objective.model.set_num_updates(number)
         trained = [weight.requires_grad for weight in self._weights.values()]
         if trained != self._trained:
             known = {weight.name for weight in self.optimizer.weights}

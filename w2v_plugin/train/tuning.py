@@ -282,7 +282,8 @@ def _place_of(step: Step, work: Workload, length: Length) -> Path:
     facts = (
         (__version__, torch.__version__, wanted_kernels()),
         (step.backend.describe(), settings.devices, settings.dtype),
-        (network.architecture, network.regularisation, network.proj.out_features, work.phases[0]),
+        (network.architecture, network.regularisation, network.proj.out_features),
+        work.always_frozen,
         [type(x).__qualname__ for x in (step.objective.task, *step.objective.modules)],
         (data.shapes, data.cache is None, length.batches_an_update),
     )

@@ -29,7 +29,7 @@ class Scaled(StaticCtcCriterion):
 
     def forward(self, model, sample, reduce=True):
         loss, size, log = super().forward(model, sample)
-        return self.cfg.factor * loss, size, {**log, "factor": self.cfg.factor}
+        return self.cfg.factor * loss, size, {**log, "factor": self.cfg.factor, "frames": 5}
 
 
 @register_criterion("halved_size")
@@ -64,6 +64,14 @@ class Hooked(StaticCtcCriterion):
         return loss + seen[0].float().square().mean(), size, log
 
 
+@register_criterion("two_views")
+class TwoViews(StaticCtcCriterion):
+    def forward(self, model, sample, reduce=True):
+        source = sample["net_input"]["source"]
+        model(source=source._replace(features=0 * source.features))
+        return super().forward(model, sample)
+
+
 @register_criterion("logs_a_list")
 class LogsAList(StaticCtcCriterion):
     def forward(self, model, sample, reduce=True):
@@ -96,6 +104,33 @@ class WithGain(StaticWav2VecCtc):
         return {**output, "encoder_out": output["encoder_out"] * self.gain}
 
 
+@register_model("redrawn")
+class Redrawn(StaticWav2VecCtc):
+    keeps_logits = True
+
+    def __init__(self, cfg, w2v_encoder):
+        super().__init__(cfg, w2v_encoder)
+        nn.init.zeros_(w2v_encoder.layers[-1].fc2.weight)
+
+
+@register_model("patched")
+class Patched(StaticWav2VecCtc):
+    def __init__(self, cfg, w2v_encoder):
+        super().__init__(cfg, w2v_encoder)
+        last = w2v_encoder.layers[-1].fc2
+        last.forward = lambda x, usual=last.forward: 9 * usual(x)
+
+
+@register_task("as_stock")
+class AsStock(StaticAudioFinetuningTask):
+    replayable = True
+
+    def train_step(self, sample, model, criterion, optimizer, update_num, ignore_grad=False):
+        model.train()
+        model.set_num_updates(update_num)
+        return super().train_step(sample, model, criterion, optimizer, update_num)
+
+
 @dataclass
 class TwiceConfig(TaskConfig):
     instead: str = "train"
@@ -124,7 +159,8 @@ class Twice(StaticAudioFinetuningTask):
         print(f"hook: validating in epoch {epoch}", flush=True)
 
     def post_validate(self, model, stats, meters):
-        stats["mine"] = -stats["loss"]
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        stats["mine"] = -stats["loss"] * (1 - 2 * rank)  # the ranks must still agree on the best
 
 
 @register_task("own_batches")

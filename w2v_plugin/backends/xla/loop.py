@@ -53,14 +53,16 @@ def run_layers(
 def _likeness(layer: nn.Module) -> list[Any] | None:
     """Returns what the layers of one loop must share, as only the first is traced.
 
-    Returns None for a layer with hooks or buffers, which a loop would not serve.
+    Returns None for a layer with hooks, buffers or a patched `forward`, which no loop can serve.
     """
     found: list[Any] = [weight.requires_grad for weight in layer.parameters()]
     for part in layer.modules():
         hooks = part._forward_hooks, part._forward_pre_hooks, part._backward_hooks
-        if any(hooks) or part._buffers:
+        if any(hooks) or part._buffers or "forward" in vars(part):
             return None
-        plain = {k: v for k, v in vars(part).items() if isinstance(v, int | float | str)}
+        plain = {
+            k: v for k, v in vars(part).items() if isinstance(v, int | float | str) or callable(v)
+        }
         found.append((type(part), plain))
     return found
 

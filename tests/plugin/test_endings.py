@@ -234,7 +234,7 @@ def fail_in(place, call, rank=None):
 @pytest.mark.parametrize(
     "place,call,saved",
     [
-        ("batching.batches.PackedSplit.load", 6, 2),  # the second batch of an update
+        ("batching.packed_split.PackedSplit.load", 6, 2),  # the second batch of an update
         pytest.param("train.step.Step._accumulate", 6, 2, marks=slow),
         pytest.param("train.validation.Scorer.counts", 1, 3, marks=slow),
     ],
@@ -262,9 +262,9 @@ def test_an_error_inside_the_optimizer_saves_nothing(corpus, pretrained, tmp_pat
 @pytest.mark.parametrize(
     "place,options",
     [
-        ("batching.batches.PackedSplit.load", (SHARDED,)),
+        ("batching.packed_split.PackedSplit.load", (SHARDED,)),
         ("train.step.Step._accumulate", ()),
-        pytest.param("batching.batches.PackedSplit.load", (), marks=slow),
+        pytest.param("batching.packed_split.PackedSplit.load", (), marks=slow),
     ],
 )
 def test_an_error_on_the_second_rank_saves(corpus, pretrained, tmp_path, place, options):

@@ -22,7 +22,7 @@ from w2v_plugin.checkpoints.load import Changes
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.log import FairseqLog
 from w2v_plugin.plugin.model import wanted_model
-from w2v_plugin.plugin.patches import legacy_defaults
+from w2v_plugin.plugin.options import legacy_defaults
 from w2v_plugin.plugin.settings import (
     Launch,
     check_config,

@@ -1,4 +1,4 @@
-"""Fine-tune wav2vec 2.0 under DeepSpeed ZeRO-3, outside fairseq. See docs/deepspeed.md.
+"""Fine-tune wav2vec 2.0 under DeepSpeed ZeRO-3, outside fairseq. See docs/api.md.
 
 torchrun --nproc-per-node 2 examples/deepspeed_zero3.py MODEL DATA OUT.pt
 """

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Trains under SLURM, and goes on after pre-emption and after the time limit. See docs/clusters.md.
+# Trains under SLURM, and goes on after pre-emption and after the time limit. See docs/devices.md.
 #
 #   sbatch --nodes 2 --gpus-per-node 8 examples/train.sbatch --config-name large_960h \
 #       task.data=data model.w2v_path=libri960_big.pt checkpoint.save_dir=/shared/run

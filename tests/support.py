@@ -189,9 +189,7 @@ def environment(**changes):
 
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["fairseq_cli.hydra_train", "torch._dynamo", "matplotlib.figure", __name__]
-)
+_FORKS.set_forkserver_preload(["tests.calls", __name__])
 
 
 def default_signals():
@@ -200,8 +198,10 @@ def default_signals():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _enter(command, log, cwd, env, prelude):
+def _enter(command, log, cwd, env, prelude, called):
     from fairseq_cli import hydra_train
+
+    from tests import calls
 
     gc.freeze()  # or each full collection walks, and so copies, all that the server imported
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -211,6 +211,8 @@ def _enter(command, log, cwd, env, prelude):
     os.environ.clear()
     os.environ.update(env)
     default_signals()
+    if called:
+        calls.skip_composing()
     if prelude:
         prelude()
     sys.argv = command
@@ -222,9 +224,12 @@ class Job:
 
     `fairseq-hydra-train` is forked from a process that has imported it, which saves seconds a
     test, unless `fresh` is set. `prelude` runs in the fork first, to inject a fault.
+    A `called` one takes its recipe ready-made from that process too.
     """
 
-    def __init__(self, command, save_dir, cwd=None, env=None, fresh=False, prelude=None):
+    def __init__(
+        self, command, save_dir, cwd=None, env=None, fresh=False, prelude=None, called=False
+    ):
         self.save_dir, self._folder = Path(save_dir), tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         command, env = [str(word) for word in command], environment(**(env or {}))
@@ -235,7 +240,7 @@ class Job:
                 self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=cwd, env=env)
             else:
                 self.process = _FORKS.Process(
-                    target=_enter, args=(command, self._log, cwd, env, prelude)
+                    target=_enter, args=(command, self._log, cwd, env, prelude, called)
                 )
                 self.process.start()
 
@@ -263,12 +268,23 @@ class Job:
 
 def start(data, model, save_dir, *overrides, recipe="demo", ranks=1, **options):
     command = train_command(data, model, save_dir, *overrides, recipe=recipe, ranks=ranks)
-    return Job(command, save_dir, **options)
+    return Job(command, save_dir, called=True, **options)
 
 
-def train(*arguments, check=True, **options):
-    """Run `fairseq-hydra-train` to its end, in a process of its own. Arguments as for `start`."""
-    return start(*arguments, **options).finish(check)
+def train(*arguments, check=True, ranks=1, launcher=False, env=None, **options):
+    """Trains to the end, in a process for each rank. Other arguments are as for `start`.
+
+    Ranks are forked with the variables that torchrun would set, unless the `launcher` is wanted.
+    """
+    if ranks == 1 or launcher or "device=gpu" in arguments:
+        return start(*arguments, ranks=ranks, env=env, **options).finish(check)
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks}
+    data, model, save_dir, *overrides = arguments
+    overrides.insert(0, f"distributed_training.distributed_world_size={ranks}")
+    places = ({**(env or {}), **world, "RANK": n, "LOCAL_RANK": n} for n in range(ranks))
+    jobs = [start(data, model, save_dir, *overrides, env=place, **options) for place in places]
+    runs = [job.finish(check) for job in jobs]
+    return Run(max(x.status for x in runs), "".join(x.output for x in runs), runs[0].save_dir)
 
 
 def execute(command, save_dir, check=True, **options):

@@ -150,7 +150,7 @@ def test_a_wide_model_gets_a_large_recipe_even_when_its_first_file_is_gone(
 ):
     header = make_header(replace(tiny_architecture(), dim=1024), Vocabulary(("a",)), True, 16000)
     run = RunState(train_iterator={"epoch": 1}).stored()
-    write_state({HEADER: header, **run}, tmp_path / "checkpoint_last.pt")
+    write_state({HEADER: header, "model": {}, **run}, tmp_path / "checkpoint_last.pt")
     main(["train", str(corpus), "--model", "gone.pt", "--dry-run", "--out", str(tmp_path)])
     assert "--config-name large_10m" in capsys.readouterr().out
 

@@ -130,6 +130,13 @@ def test_non_finite_losses_that_persist_stop_the_run(pretrained, tmp_path):
 def test_one_failing_rank_ends_the_job_with_its_error(pretrained, tmp_path):
     data = spoil(write_corpus(tmp_path / "data"), [5], np.nan)
     run = train(
-        data, pretrained["base"], tmp_path, *LONG, "task.max_bad_clips=0", ranks=2, check=False
+        data,
+        pretrained["base"],
+        tmp_path,
+        *LONG,
+        "task.max_bad_clips=0",
+        ranks=2,
+        launcher=True,
+        check=False,
     )
     assert run.status != 0 and "error: " in run.output and "train.tsv:7" in run.output

@@ -174,7 +174,7 @@ class DeviceLog(NamedTuple):
 
 def _scalar(name: str, value: Any, device: torch.device, by: Any) -> Tensor:
     if isinstance(value, Tensor) and value.numel() == 1:
-        if not value.is_cpu:
+        if value.device == device or not value.is_cpu:
             return value.detach().reshape(()).float()
         value = value.item()  # a copy from the host might wait, or read freed memory
     if isinstance(value, numbers.Real):

@@ -79,7 +79,9 @@ def assert_same(run, one_device, pretrained):
 def test_two_ranks_equal_one(data, pretrained, one_device, tmp_path, backend):
     options = *SAME_UPDATES, f"distributed_training.ddp_backend={backend}"
     run = train(data, pretrained["base"], tmp_path, *options, ranks=2, launcher=True)
-    assert re.search(rf"plan: device 2 x CPU .*, {backend}\n", run.output)
+    assert re.search(
+        rf"plan: device 2 x CPU .*, {backend.replace('legacy', 'pytorch')}\n", run.output
+    )
     assert_same(run, one_device, pretrained)
 
 

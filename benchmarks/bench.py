@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import models, processes, speech
 from benchmarks.summary import Run
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICES
 
@@ -57,7 +57,7 @@ class Bench:
     @cached_property
     def machine(self) -> Run:
         """The device's name, and its matmul rates."""
-        rows = self.max_tokens // Architecture().hop
+        rows = self.max_tokens // Wav2VecArchitecture().hop
         run = self.work("matmul", self.logs / "matmul.log", bf16=self.bf16, rows=rows)
         if "error" in run:
             raise InputError(f"Measuring the {self.device}'s matmul rate {run['error']}")
@@ -69,7 +69,7 @@ class Bench:
         return {"short": prompts, "long": speech.join(prompts)}
 
     @cached_property
-    def base_model(self) -> tuple[Path, Architecture]:
+    def base_model(self) -> tuple[Path, Wav2VecArchitecture]:
         path = self.scratch / "base.pt"
         return path, models.write_pretrained(path, self.model)
 

@@ -56,7 +56,7 @@ def host_time(bench: Bench) -> Report:
     header = ["Main thread's CPU, ms an update", "Whole update, ms"]
     note = (
         f"24 layers of width {models.THIN.dim}, XLA on {bench.xla_platform}. The main thread runs "
-        "fairseq's loop, the loader and the step; XLA computes in other threads."
+        "the loop, the loader and the step; XLA computes in other threads."
     )
     cells = contender_table(header, runs, lambda n: [f"{host[n]:.1f}", f"{wall[n]:.1f}"])
     return Report(f"{note}\n\n{cells}", runs)

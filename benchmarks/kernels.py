@@ -16,7 +16,7 @@ from w2v_plugin.batching.batch import lay_out
 from w2v_plugin.batching.packing import pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
 from w2v_plugin.doctor.timing import clip_lengths
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import Layout
 
@@ -45,7 +45,7 @@ def builds(bench: Bench) -> Report:
 
 def _blocks(frames: np.ndarray) -> dict[str, Any]:
     model, hardware = (
-        Architecture(),
+        Wav2VecArchitecture(),
         Hardware(flex.BLOCK, common_shapes=1, block=flex.BLOCK, fills_batches=True),
     )
     shapes = plan_shapes(frames, frames // 4, _BUDGET, model, 3, hardware=hardware)
@@ -64,7 +64,9 @@ def _blocks(frames: np.ndarray) -> dict[str, Any]:
 def skipped_blocks(bench: Bench) -> Report:
     lengths = {name: np.array(speech.lengths(clips)) for name, clips in bench.corpora.items()}
     lengths["LibriSpeech's lengths, made up"] = clip_lengths(2000)
-    raw = {name: _blocks(Architecture().frames(samples)) for name, samples in lengths.items()}
+    raw = {
+        name: _blocks(Wav2VecArchitecture().frames(samples)) for name, samples in lengths.items()
+    }
     rows = [
         [
             name,

@@ -68,14 +68,14 @@ def import_plugin() -> Callable[[Path, str], int]:
     from w2v_plugin.batching.shapes import plan_shapes
     from w2v_plugin.corpus.selection import left_out
     from w2v_plugin.corpus.split import Clips, load_split
-    from w2v_plugin.encoders.architecture import Architecture
+    from w2v_plugin.encoders.architecture import Wav2VecArchitecture
     from w2v_plugin.text.labels import read_dictionary
 
     def as_listed(manifest: Any, rate: int, _: object) -> Clips:
         return Clips(manifest, manifest.counts, rate)
 
     def load(folder: Path, kind: str) -> int:
-        architecture = Architecture()
+        architecture = Wav2VecArchitecture()
         vocabulary = read_dictionary(folder / f"dict.{kind}.txt")
         with mock.patch("w2v_plugin.corpus.split.measure_clips", as_listed):  # there is no audio
             split = load_split(folder, "train", kind, vocabulary)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 
-SMALL = Architecture(
+SMALL = Wav2VecArchitecture(
     conv_layers=((32, 10, 5), *[(32, 3, 2)] * 4, *[(32, 2, 2)] * 2),
     dim=128,
     ffn_dim=512,
     layers=2,
     heads=4,
 )
-THIN = Architecture(
+THIN = Wav2VecArchitecture(
     tuple((8, taps, stride) for _, taps, stride in SMALL.conv_layers),
     dim=16,
     ffn_dim=32,
@@ -21,7 +21,7 @@ THIN = Architecture(
     pos_kernel=16,
     pos_groups=2,
 )
-LARGE = Architecture(
+LARGE = Wav2VecArchitecture(
     extractor_norm="layer",
     conv_bias=True,
     pre_norm=True,
@@ -33,7 +33,7 @@ LARGE = Architecture(
 SMALL_TEXT = f"A random model of {SMALL.layers} layers of width {SMALL.dim}"
 
 
-def write_pretrained(path: Path, source: str | Architecture) -> Architecture:
+def write_pretrained(path: Path, source: str | Wav2VecArchitecture) -> Wav2VecArchitecture:
     """The encoder of `source`, or a random one of those sizes."""
     import torch
 
@@ -42,7 +42,7 @@ def write_pretrained(path: Path, source: str | Architecture) -> Architecture:
     from w2v_plugin.plugin import stock
 
     torch.manual_seed(0)
-    if isinstance(source, Architecture):
+    if isinstance(source, Wav2VecArchitecture):
         sizes, weights = source, CtcNetwork(source, 1).state_dict()
     else:
         checkpoint = load_checkpoint(source)

@@ -17,7 +17,7 @@ from benchmarks import ctc, processes
 from w2v_plugin.backends import best_present
 from w2v_plugin.doctor import describe_machine, describe_run
 from w2v_plugin.doctor.speed import OURS, STOCK, TimedRun, Trial, Unfinished
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.host import DEVICES, recipe_name
 
 TRANSFORMERS, COMPILED = "transformers", f"{OURS}, compiled"
@@ -84,7 +84,7 @@ def main(seconds: float) -> int:
 
     print(". ".join(finding.text for finding in describe_machine()))
     with tempfile.TemporaryDirectory() as folder:
-        trial = Trial(recipe_name(best_present()), Architecture(), Path(folder), left())
+        trial = Trial(recipe_name(best_present()), Wav2VecArchitecture(), Path(folder), left())
         print(f"\n{trial.describe()}\n\n## CTC: {ctc.WORK}\n")
         passed = _ctc(trial, left)
         print("\n## Training the base model on made-up clips\n")

@@ -9,7 +9,7 @@ from benchmarks.bench import Bench
 from benchmarks.summary import Report, spread, table
 from w2v_plugin.batching.packing import Packing, pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 
 _EPOCHS = 5
 
@@ -21,7 +21,7 @@ def padding(packing: Packing, frames: np.ndarray) -> float:
 
 
 def run(bench: Bench) -> Report:
-    model, rows, raw = Architecture(), [], {}
+    model, rows, raw = Wav2VecArchitecture(), [], {}
     corpora = {
         name: model.frames(np.array(speech.lengths(clips))) for name, clips in bench.corpora.items()
     }

@@ -18,7 +18,7 @@ import numpy as np
 import soundfile
 import torch
 
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 
 ROOT = Path(__file__).parents[1]
 RELEASES = ROOT / "tests/releases"  # files that each release wrote; never rewrite them
@@ -30,7 +30,7 @@ CONVOLUTIONS = ((16, 10, 5), *[(16, 3, 2)] * 4, *[(16, 2, 2)] * 2)
 
 def tiny_architecture(kind="base"):
     large = kind == "large"
-    return Architecture(
+    return Wav2VecArchitecture(
         conv_layers=CONVOLUTIONS,
         extractor_norm="layer" if large else "group",
         conv_bias=large,

@@ -8,7 +8,7 @@ from benchmarks import hlo, training, transcription, xla
 from benchmarks.trainers import read_log
 from w2v_plugin.doctor.speed import OURS, STOCK
 from w2v_plugin.doctor.timing import forward_flops
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 
 
 def rows(table):
@@ -82,7 +82,7 @@ def test_the_operations_are_those_that_torch_counts_in_transformers():
         model = transformers.Wav2Vec2Model(config).eval()
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 160_000, device="meta"))
-    extractor, encoder = forward_flops(Architecture(), 160_000)
+    extractor, encoder = forward_flops(Wav2VecArchitecture(), 160_000)
     assert extractor == sum(counter.get_flop_counts()["Wav2Vec2Model.feature_extractor"].values())
     # transformers computes one frame more of the positional convolution, and drops it.
     assert extractor + encoder == pytest.approx(counter.get_total_flops(), rel=1e-4)

@@ -18,7 +18,7 @@ from w2v_plugin import load_model
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.native import make_header, write_state
 from w2v_plugin.cli.main import main
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
@@ -30,7 +30,7 @@ pytestmark = [
 EXAMPLE = Path(__file__).parents[1] / "examples" / "deepspeed_zero3.py"
 TEXTS = ("a b |", "b b a |", "c |", "a c | b |")
 LEARNING_RATE = 3e-3
-LARGE_KIND = Architecture(
+LARGE_KIND = Wav2VecArchitecture(
     conv_layers=((16, 10, 5), (16, 8, 8), (16, 8, 8)),
     extractor_norm="layer",
     conv_bias=True,

@@ -45,11 +45,11 @@ def test_a_fallback_in_the_run_is_a_fault(monkeypatch, capsys):
 
 
 def test_a_kernel_that_a_run_would_replace_is_a_fault(tuned, monkeypatch, capsys):
-    from w2v_plugin.ctc import choice, triton_loss
+    from w2v_plugin.ctc import triton_check, triton_loss
 
     gradient, kind = triton_loss._gradient, "cpu" if tuned.type == "cpu" else "gpu"
     monkeypatch.setattr(triton_loss, "_gradient", lambda *x: 1.001 * gradient(*x))
-    monkeypatch.setattr(choice, "_choose", functools.cache(choice._choose.__wrapped__))
+    monkeypatch.setattr(triton_check, "_choose", functools.cache(triton_check._choose.__wrapped__))
     monkeypatch.setattr(checks, "_check_training", lambda *_: [])
     assert main(["doctor", "--device", kind]) == 1
     report = capsys.readouterr().out

@@ -11,7 +11,7 @@ from typing import Any
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import load_split
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.text.labels import read_dictionary
 
 _BATCHES, _MAX_TOKENS = 8, 3_200_000
@@ -22,7 +22,7 @@ _SLOWER = 1.5  # the step, than the loader
 def measure(device: str, data: str, cores: int, updates: int) -> dict[str, Any]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])  # new threads inherit it
     split = load_split(data, "train", "ltr", read_dictionary(Path(data, "dict.ltr.txt")))
-    batching = Batching(Architecture(), False, _MAX_TOKENS, None, 1, update_steps=_BATCHES)
+    batching = Batching(Wav2VecArchitecture(), False, _MAX_TOKENS, None, 1, update_steps=_BATCHES)
     epochs = Epochs(PackedSplit("train", split, batching, training=True), 1, _THREADS)
     batches = itertools.chain.from_iterable(epochs.next_epoch() for _ in itertools.count())
 

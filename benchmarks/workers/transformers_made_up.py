@@ -14,7 +14,7 @@ from benchmarks.workers.transformers_training import Loop
 from w2v_plugin.backends import open_backend
 from w2v_plugin.doctor.speed import REGULARISATION
 from w2v_plugin.doctor.timing import Stopwatch
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,7 +27,7 @@ def measure(
     Wav2Vec2ForCTC(Wav2Vec2Config()).save_pretrained(model)
     Wav2Vec2FeatureExtractor().save_pretrained(model)
     loop = Loop(str(model), Path(folder, "data"), backend, _TYPES[precision], REGULARISATION)
-    clock = Stopwatch(backend, Architecture(), seconds, backend.wait)
+    clock = Stopwatch(backend, Wav2VecArchitecture(), seconds, backend.wait)
     while True:
         for clips, loss in loop.epoch(max_tokens):
             sizes = loop.split.samples[clips].tolist()

@@ -29,7 +29,7 @@ from w2v_plugin.audio import reading
 from w2v_plugin.audio.reading import read_audio, read_header, stream_audio
 from w2v_plugin.audio.samples import convert
 from w2v_plugin.corpus.selection import Reason, describe_left_out, left_out
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.errors import MAX_CLIP_SECONDS, InputError
 
 OPUS = {"format": "OGG", "subtype": "OPUS"}
@@ -273,7 +273,7 @@ def test_clips_left_out_of_training_at_the_exact_bounds(folder):
     folder.manifest([f"{number}.wav" for number in range(6)], [samples for samples, _ in cases])
     folder.write("train.ltr", [line for _, line in cases])
     split = folder.load()
-    reasons = left_out(split, Architecture(), None, 9000)
+    reasons = left_out(split, Wav2VecArchitecture(), None, 9000)
     assert {reason: rows.tolist() for reason, rows in reasons.items()} == {
         Reason.TOO_SHORT: [0],
         Reason.TOO_LONG: [5],
@@ -281,7 +281,7 @@ def test_clips_left_out_of_training_at_the_exact_bounds(folder):
     }
     for line, row in zip(describe_left_out(split, reasons), (0, 5, 3), strict=True):
         assert_mentions(line, "1 of 6 clips", f"train.tsv:{row + 2} ({row}.wav)")
-    assert left_out(split, Architecture(), 1040, None)[Reason.TOO_SHORT].tolist() == [0, 1]
+    assert left_out(split, Wav2VecArchitecture(), 1040, None)[Reason.TOO_SHORT].tolist() == [0, 1]
     # The split itself keeps them whole, for validation to score.
     assert [len(split.audio(row)) for row in range(6)] == [samples for samples, _ in cases]
 

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import hlo
 from w2v_plugin.backends import backend_of
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers
 from w2v_plugin.encoders.w2v_bert import BertArchitecture
@@ -17,7 +17,7 @@ from w2v_plugin.nn.regularisation import Regularisation
 
 slow = pytest.mark.slow
 SIZES = {"dim": 8, "ffn_dim": 12, "heads": 2, "layers": 3}
-BASE = Architecture(((4, 10, 5),), pos_kernel=4, pos_groups=2, **SIZES)
+BASE = Wav2VecArchitecture(((4, 10, 5),), pos_kernel=4, pos_groups=2, **SIZES)
 WAVLM, MMS = WavLmArchitecture(**asdict(BASE)), MmsArchitecture(**asdict(BASE) | {"pre_norm": True})
 BERT = BertArchitecture(**SIZES, taps=3, left=4, right=2)
 RANDOM = {"layerdrop": 0.3, "dropout": 0.2, "attention_dropout": 0.2, "activation_dropout": 0.2}

@@ -8,9 +8,9 @@ from w2v_plugin.batching.augmentation import Augmentation
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 
-MODEL, TOKENS = Architecture(), 320_000
+MODEL, TOKENS = Wav2VecArchitecture(), 320_000
 
 
 class Lengths(Split):

@@ -6,10 +6,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from w2v_plugin.decode.windows import LONG_SILENCE, OVERLAP, WINDOW, Emissions, cut, join
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.search.greedy import collapse
 
-SMALL_HOP = Architecture(conv_layers=((8, 5, 4),))
+SMALL_HOP = Wav2VecArchitecture(conv_layers=((8, 5, 4),))
 SILENCES = st.lists(st.tuples(st.integers(0, 20_000), st.integers(500, 9000)), max_size=3)
 
 
@@ -40,12 +40,15 @@ def test_cutting_and_joining_gives_every_frame_once(samples, block, silences):
 def test_clicks_do_not_end_a_silence():
     audio = np.random.default_rng(0).normal(0, 0.1, 38 * 16000)
     audio[32000:] *= np.arange(36 * 16000) % 64000 > 63840
-    assert [window.start for window in cut([audio], Architecture())] == [0, 125]
+    assert [window.start for window in cut([audio], Wav2VecArchitecture())] == [0, 125]
 
 
 def test_a_minute_goes_through_whole_and_more_does_not():
     def lengths(seconds):
-        return [len(w.audio) for w in cut([np.zeros(16000, np.float32)] * seconds, Architecture())]
+        return [
+            len(w.audio)
+            for w in cut([np.zeros(16000, np.float32)] * seconds, Wav2VecArchitecture())
+        ]
 
     assert lengths(60) == [960_000]
     assert max(lengths(61)) == 320_080

@@ -52,7 +52,7 @@ def _pretend_meta_is_a_gpu():
     from w2v_plugin.backends import flex
     from w2v_plugin.backends.cuda import Cuda
     from w2v_plugin.backends.kernel_checks import Choice
-    from w2v_plugin.ctc import choice, triton_loss
+    from w2v_plugin.ctc import triton_check, triton_loss
     from w2v_plugin.train import tuning
 
     def launch(kernel, grid, *arguments, **options):
@@ -68,7 +68,7 @@ def _pretend_meta_is_a_gpu():
     pretend_gpu("meta", capability=(9, 0))
     torch.Tensor.pin_memory = lambda x: _pinned.append(x.clone()) or _pinned[-1]
     # These come before the first update, and compare values.
-    choice.check = tuning.check = lambda tuned, *_, **__: Choice(True, tuned)
+    triton_check.check = tuning.check = lambda tuned, *_, **__: Choice(True, tuned)
     Cuda.reports_full_memory = False
     triton_loss._launch, flex.compiled = launch, lambda: attend
 

@@ -16,7 +16,7 @@ from w2v_plugin.backends.kernels import Kernels
 from w2v_plugin.batching.batch import collate_audio, lay_out
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import Hardware, computed_blocks, plan_shapes
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.network import CtcNetwork, checkpoint_layers
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
@@ -72,7 +72,7 @@ def test_the_planner_prices_the_blocks_that_flex_computes(seed, width):
 
 def test_rows_are_long_with_flex_and_short_without():
     frames = np.random.default_rng(0).integers(50, 750, 600)
-    arguments = frames, frames // 4, 10000, Architecture()
+    arguments = frames, frames // 4, 10000, Wav2VecArchitecture()
     dear = Hardware(16, attention_price=CudaKernels.dense_attention_price)
     (skipping,), (dense,) = (
         plan_shapes(*arguments, hardware=Hardware(128, block=block)) for block in (128, 0)

@@ -139,7 +139,7 @@ def test_on_a_cpu_inductor_builds_everything_before_the_first_update(auto):
     assert choice(run).startswith("compiled; ") and not warnings(run)
     plain, compiled = re.findall(r"plan: train shapes .*\) (.*)", run.output)
     assert "," in plain and "," not in compiled
-    before, _, after = run.output.partition("Start iterating")
+    before, after = run.output.split("Start iterating", 1)
     assert "built a graph" in before and "built a graph" not in after
 
 
@@ -147,7 +147,7 @@ def test_on_a_cpu_inductor_builds_everything_before_the_first_update(auto):
 def test_xla_unrolls_a_run_that_repays_it_and_compiles_nothing_later(xla, auto, tmp_path):
     options = "device=tpu", *KEEP_EACH, "dataset.validate_interval_updates=4"
     run = auto("run", 100, 30, *options, setup=announce_programs)
-    before, _, after = run.output.partition("Start iterating")
+    before, after = run.output.split("Start iterating", 1)
     assert choice(run).startswith("unrolled; ") and not warnings(run)
     assert len(set(re.findall(r"compiled so far: \d+", after))) == 1 and "compiled so far" in before
     rolled = auto("rolled", 100, 30, *options, "model.compile=false", setup=announce_programs)

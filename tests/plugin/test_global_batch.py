@@ -21,7 +21,7 @@ from tests.plugin.test_resume import KEEP_EACH, stopped_copy
 from tests.support import BIN, ROOT, execute, write_corpus
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.batching.shapes import Hardware
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.run.global_batch import GlobalBatch, pack_for_devices, useful_devices
 
 RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml"))
@@ -62,7 +62,7 @@ def ranks_for(cfg, gpus, capped, longest=None):
 
 def run_of(recipe, split, devices, max_tokens, max_clips=None, fits=None):
     """The run's split and `update_freq`, and its audio an update over the recipe's."""
-    limits = functools.partial(Batching, Architecture(), False, max_tokens, max_clips, 1)
+    limits = functools.partial(Batching, Wav2VecArchitecture(), False, max_tokens, max_clips, 1)
     data, update_freq = pack_for_devices(recipe, split, limits(devices=devices, hardware=GPU), fits)
     usual = PackedSplit("train", split, limits(devices=recipe.devices, hardware=GPU), True)
     assert np.array_equal(data.packed, usual.packed)

@@ -14,7 +14,7 @@ from w2v_plugin.checkpoints.upgrade import _best_metric
 from w2v_plugin.corpus.split import Likeness, choose_sample, compare_identities, join, load_held_out
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.options import CheckpointOptions
-from w2v_plugin.run.same_data import SameData
+from w2v_plugin.run.same_data import DataComparison
 from w2v_plugin.run.save_dir import SavedRun
 
 UPDATES = 5
@@ -31,7 +31,7 @@ def start(data, train="train", valid="valid"):
     trained, scored = (
         [load_held_out(data, name, "ltr", None) for name in x.split(",")] for x in (train, valid)
     )
-    run, first, whole = SameData(data, trained, scored, ()), scored[0], join(trained)
+    run, first, whole = DataComparison(data, trained, scored, ()), scored[0], join(trained)
     metric = BestMetric("wer", False, first.name, first.fingerprint, "", first.content, 30_000)
     epoch = {"corpus": whole.fingerprint, "epoch": 1, "finished": False}
     state = RunState(num_updates=UPDATES, best=1, best_metric=metric, train_iterator=epoch)

@@ -13,7 +13,7 @@ from w2v_plugin.backends import backend_of
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import Hardware, plan_shapes
 from w2v_plugin.checkpoints.from_fairseq import PUBLISHED
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.encoders.omnilingual import OmnilingualArchitecture
@@ -50,7 +50,7 @@ def recipe(path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.stem)
 def test_every_recipe_fits_a_tpu_core_with_its_own_batch(xla, path):
     cfg = recipe(path)
-    sizes = FAMILIES.get(path.stem, LARGE if "large" in path.stem else Architecture())
+    sizes = FAMILIES.get(path.stem, LARGE if "large" in path.stem else Wav2VecArchitecture())
     options = {x.name: cfg.model[x.name] for x in fields(Regularisation) if x.name in cfg.model}
     regularisation, budget = Regularisation(**options), cfg.dataset.max_tokens // 320
     model = model_of(xla, sizes, 32, regularisation)
@@ -75,8 +75,8 @@ def test_every_recipe_fits_a_tpu_core_with_its_own_batch(xla, path):
 
 
 def test_it_grows_with_the_square_of_the_width_and_with_the_alphabet(xla):
-    model = model_of(xla, Architecture())
+    model = model_of(xla, Wav2VecArchitecture())
     narrow, wide = model.estimate(Shape(8, 512, 1, 8)), model.estimate(Shape(4, 1024, 1, 8))
     assert wide.attention == 2 * narrow.attention >= 4 * 12 * 4 * 1024**2
-    larger = model_of(xla, Architecture(), 5032).estimate(Shape(4, 1024, 1, 8))
+    larger = model_of(xla, Wav2VecArchitecture(), 5032).estimate(Shape(4, 1024, 1, 8))
     assert larger.loss - wide.loss >= 2 * 4 * 5000 * 4096  # the logits and their gradient

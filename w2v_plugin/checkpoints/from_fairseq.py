@@ -22,7 +22,7 @@ from w2v_plugin.checkpoints import (
     output_size,
 )
 from w2v_plugin.checkpoints.pickles import fields, first_text, read_pickle
-from w2v_plugin.encoders.architecture import STANDARD_CONVOLUTIONS, Architecture
+from w2v_plugin.encoders.architecture import STANDARD_CONVOLUTIONS, Wav2VecArchitecture
 from w2v_plugin.encoders.conversion import ForeignConfig, plain_weight_norm, unsupported
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.labels import read_dictionary
@@ -40,7 +40,7 @@ _MAX_EXPRESSION = 2000  # characters that describe them
 ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_accurate", "relu": "relu"}  # ours to fairseq's
 _MEANINGS = {"gelu_fast": "gelu_tanh", **{theirs: ours for ours, theirs in ACTIVATIONS.items()}}
 
-# The fields of `Architecture` that are positive whole numbers, each with its key in fairseq.
+# The fields of `Wav2VecArchitecture` that are positive whole numbers, each with its key in fairseq.
 SIZE_KEYS = {
     "dim": "encoder_embed_dim",
     "ffn_dim": "encoder_ffn_embed_dim",
@@ -50,10 +50,10 @@ SIZE_KEYS = {
     "pos_groups": "conv_pos_groups",
 }
 
-_LARGE = Architecture(dim=1024, ffn_dim=4096, layers=24, heads=16)
+_LARGE = Wav2VecArchitecture(dim=1024, ffn_dim=4096, layers=24, heads=16)
 _PRE_NORM = replace(_LARGE, extractor_norm="layer", pre_norm=True)
 PUBLISHED = {
-    "wav2vec 2.0 or HuBERT base": Architecture(),
+    "wav2vec 2.0 or HuBERT base": Wav2VecArchitecture(),
     "wav2vec 2.0 large (LibriSpeech)": _LARGE,
     "large (LV-60, XLSR-53, XLS-R or MMS 300M, HuBERT)": _PRE_NORM,
     "XLS-R or MMS 1B, or HuBERT extra large": replace(_PRE_NORM, dim=1280, ffn_dim=5120, layers=48),
@@ -130,7 +130,9 @@ def _fold_blank_weight(weights: dict[str, Tensor], model: ForeignConfig) -> None
 # The architecture
 
 
-def fairseq_architecture(state: dict[str, Any], path: Path) -> tuple[Architecture, str | None]:
+def fairseq_architecture(
+    state: dict[str, Any], path: Path
+) -> tuple[Wav2VecArchitecture, str | None]:
     """Returns the encoder's architecture, and a warning if that had to be assumed."""
     config = _RunConfig.of(state, path)
     if config.name not in _PRETRAINED + _FINETUNED:
@@ -156,7 +158,7 @@ def _encoder_config(config: _RunConfig, path: Path) -> _RunConfig | None:
     return None
 
 
-def _architecture(config: _RunConfig) -> Architecture:
+def _architecture(config: _RunConfig) -> Wav2VecArchitecture:
     model = config.model
     if config.name not in _PRETRAINED:
         raise unsupported(model.where, f"the encoder {config.name or 'without a name'}")
@@ -164,10 +166,12 @@ def _architecture(config: _RunConfig) -> Architecture:
         layer_type="transformer", pos_conv_depth=1, quantize_input=False, crop_seq_to_multiple=1
     )
     convolutions = parse_convolutions(model)
-    sizes = {ours: model.size(key, getattr(Architecture, ours)) for ours, key in SIZE_KEYS.items()}
+    sizes = {
+        ours: model.size(key, getattr(Wav2VecArchitecture, ours)) for ours, key in SIZE_KEYS.items()
+    }
     norm = model.choice("extractor_mode", "default", {"default": "group", "layer_norm": "layer"})
     return model.architecture(
-        Architecture,
+        Wav2VecArchitecture,
         conv_layers=convolutions,
         extractor_norm=norm,
         conv_bias=model.get("conv_bias", False),
@@ -209,7 +213,7 @@ def _layers(node: ast.expr) -> list[tuple[int, int, int]]:
 
 def _published_architecture(
     weights: Mapping[str, Any], path: Path, pointer: str
-) -> tuple[Architecture, str]:
+) -> tuple[Wav2VecArchitecture, str]:
     """Returns the published encoder that has these weights' sizes, and a warning that says so.
 
     A fine-tuned file may describe its encoder only by a path on someone else's machine. Weights do

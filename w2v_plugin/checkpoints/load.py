@@ -48,7 +48,7 @@ from w2v_plugin.checkpoints.native import (
     write_state,
 )
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
-from w2v_plugin.encoders.architecture import Architecture, BaseArchitecture
+from w2v_plugin.encoders.architecture import BaseArchitecture, Wav2VecArchitecture
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.encoders.network import checkpoint_layers
@@ -334,7 +334,7 @@ def _with_new_bottlenecks(model: Checkpoint, language: str | None, where: object
         weights = drop_weights(model.weights, is_language_weight, reason, where)
         return replace(model, weights=weights, vocabulary=None, base=None)
     try:
-        if type(sizes) is not Architecture:
+        if type(sizes) is not Wav2VecArchitecture:
             title = FAMILIES[sizes.family].title
             raise InputError(f"transformers has no such adapters for {title}")
         adapted = MmsArchitecture(**asdict(sizes))

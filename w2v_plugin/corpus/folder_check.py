@@ -18,12 +18,12 @@ from w2v_plugin.corpus.header_cache import in_batches
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.selection import describe_excess, describe_left_out, describe_long, left_out
 from w2v_plugin.corpus.split import Clips, Split, find_splits, inspect_split, role_of, subset_of
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.errors import InputError, counted, listed, quoted
 from w2v_plugin.text.labels import scan_dictionary
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary
 
-SAMPLE_RATE = 16000  # of every published model, as are the frames of `Architecture()`
+SAMPLE_RATE = 16000  # of every published model, as are the frames of `Wav2VecArchitecture()`
 # Unknown symbols are more than strays above this share of the labels, which is about one word in
 # twenty. A small split must also have so many of them, or so many different ones.
 _MANY_SHARE, _MANY_LABELS, _MANY_SYMBOLS = 0.01, 10, 5
@@ -74,7 +74,7 @@ def check_folder(
             result.splits.append(SplitSummary(name, seconds, clips.layouts))
             if split is not None:
                 loaded[clips.manifest] = split
-                reasons = left_out(split, Architecture(), None, None).items()
+                reasons = left_out(split, Wav2VecArchitecture(), None, None).items()
                 kept = {why: rows[readable[rows]] for why, rows in reasons if readable[rows].any()}
                 report.warnings += describe_left_out(split, kept, examples=None)
                 if role_of(clips.manifest.path.stem) == "train":

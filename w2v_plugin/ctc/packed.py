@@ -60,7 +60,7 @@ def back_end(device: torch.device) -> str:
     if not torch.compiler.is_compiling() and backend_of(device).why_plain():
         return "native"
     # Imported late, as it loads the compiler, which takes seconds.
-    from w2v_plugin.ctc.choice import triton_is_chosen
+    from w2v_plugin.ctc.triton_check import triton_is_chosen
 
     return "triton" if triton_is_chosen(device) else "native"
 

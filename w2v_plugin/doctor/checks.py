@@ -18,9 +18,9 @@ from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, make_header, write_state
 from w2v_plugin.ctc import ctc_loss
-from w2v_plugin.ctc.choice import choose_ctc
+from w2v_plugin.ctc.triton_check import choose_ctc
 from w2v_plugin.doctor import REPORT_FACTS, Finding, describe_run, json_lines
-from w2v_plugin.encoders.architecture import STANDARD_CONVOLUTIONS, Architecture
+from w2v_plugin.encoders.architecture import STANDARD_CONVOLUTIONS, Wav2VecArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layers import SelfAttention
@@ -96,7 +96,7 @@ def _write_task(folder: Path) -> None:
     (folder / "dict.ltr.txt").write_text("".join(f"{letter} 1\n" for letter in _LETTERS))
     vocabulary = read_dictionary(folder / "dict.ltr.txt")
     convolutions = tuple((16, taps, stride) for _, taps, stride in STANDARD_CONVOLUTIONS)
-    tiny = Architecture(convolutions, dim=32, ffn_dim=64, layers=1, heads=2, pos_groups=4)
+    tiny = Wav2VecArchitecture(convolutions, dim=32, ffn_dim=64, layers=1, heads=2, pos_groups=4)
     torch.manual_seed(0)
     weights = CtcNetwork(tiny, len(vocabulary)).state_dict(prefix=PREFIX)
     header = make_header(tiny, vocabulary, normalize=False, sample_rate=16000)

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from w2v_plugin.doctor import REPORT_FACTS, Finding, describe_run, json_lines, reported
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.host import DEVICES
 
 OURS, STOCK = "w2v_plugin", "stock fairseq"
-SIZES = Architecture()
+SIZES = Wav2VecArchitecture()
 SECONDS = {"cpu": 40.0, "gpu": 15.0, "tpu": 15.0}  # measured, for each contender
 _LIMIT = 285  # seconds in all
 _STOCK_START_UP = 50  # seconds that are kept for it, beside its measured ones
@@ -128,7 +128,7 @@ class Trial:
     This process leaves the device alone, as a TPU serves only one.
     """
 
-    def __init__(self, kind: str, sizes: Architecture, folder: Path, limit: float) -> None:
+    def __init__(self, kind: str, sizes: Wav2VecArchitecture, folder: Path, limit: float) -> None:
         self.kind, self.sizes, self.folder = kind, sizes, folder
         self.machine, _ = self._execute(self._worker("prepare", DEVICES[kind], folder), limit)
 

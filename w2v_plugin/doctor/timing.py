@@ -23,7 +23,7 @@ from torch import Tensor
 from w2v_plugin.backends import Backend, open_backend
 from w2v_plugin.backends.base import type_name
 from w2v_plugin.doctor.speed import Timing, first_and_steady
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.host import this_host
 
@@ -41,7 +41,7 @@ _FILES = 16
 _COPIES = 1250  # 70 hours, so that an epoch outlasts a measurement
 
 
-def prepare(sizes: Architecture, device: str, folder: str) -> dict[str, object]:
+def prepare(sizes: Wav2VecArchitecture, device: str, folder: str) -> dict[str, object]:
     """Writes a random model and a corpus, and returns the device's figures and settings."""
     from w2v_plugin.plugin.stock import write_pretrained
 
@@ -63,7 +63,7 @@ def prepare(sizes: Architecture, device: str, folder: str) -> dict[str, object]:
     }
 
 
-def train(sizes: Architecture, seconds: float) -> None:
+def train(sizes: Wav2VecArchitecture, seconds: float) -> None:
     """Runs `fairseq-hydra-train` until `seconds` of it are timed, prints the `Timing` and exits."""
     from w2v_plugin.plugin.stock import WatchedUpdate, train_watched
 
@@ -86,7 +86,11 @@ class Stopwatch:
     """
 
     def __init__(
-        self, backend: Backend, sizes: Architecture, seconds: float, finish: Callable[[], object]
+        self,
+        backend: Backend,
+        sizes: Wav2VecArchitecture,
+        seconds: float,
+        finish: Callable[[], object],
     ) -> None:
         self._finish = finish
         self.backend, self._sizes, self._seconds = backend, sizes, seconds
@@ -127,7 +131,7 @@ class Stopwatch:
         )
 
 
-def forward_flops(model: Architecture, samples: int) -> tuple[int, int]:
+def forward_flops(model: Wav2VecArchitecture, samples: int) -> tuple[int, int]:
     """Counts the operations in one unpadded clip's products: the extractor's and the encoder's."""
     extractor, length, inputs = 0, samples, 1
     for channels, taps, stride in model.conv_layers:
@@ -140,7 +144,7 @@ def forward_flops(model: Architecture, samples: int) -> tuple[int, int]:
     return 2 * extractor, 2 * length * frame
 
 
-def training_flops(model: Architecture, lengths: Iterable[int], cached: bool) -> int:
+def training_flops(model: Wav2VecArchitecture, lengths: Iterable[int], cached: bool) -> int:
     """Counts the operations of training on clips of these lengths, in samples.
 
     A backward pass costs two forward ones. The extractor has none, and a cache skips it.
@@ -197,7 +201,7 @@ def write_corpus(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    mode, architecture = sys.argv.pop(1), Architecture.from_dict(json.loads(sys.argv.pop(1)))
+    mode, architecture = sys.argv.pop(1), Wav2VecArchitecture.from_dict(json.loads(sys.argv.pop(1)))
     if mode == "prepare":
         print(f"\nresult: {json.dumps(prepare(architecture, *sys.argv[1:]))}", flush=True)
     else:

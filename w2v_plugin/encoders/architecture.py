@@ -1,7 +1,7 @@
 """An encoder's sizes as plain data, with what follows from them on the host.
 
 That is all that batching knows of an encoder: its frames, its front end and the cost of a row.
-`BaseArchitecture` has what all families share, and `Architecture` is wav2vec 2.0's. It is here, and
+`BaseArchitecture` has what all families share, and its own is wav2vec 2.0's. It is here, and
 not with its network, because the check of a data folder needs it without torch.
 """
 
@@ -119,7 +119,7 @@ class BaseArchitecture:
 
 
 @dataclass(frozen=True)
-class Architecture(BaseArchitecture):
+class Wav2VecArchitecture(BaseArchitecture):
     """A wav2vec 2.0 or HuBERT encoder. The defaults are wav2vec 2.0 base."""
 
     family: ClassVar[str] = "wav2vec2"

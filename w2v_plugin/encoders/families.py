@@ -1,14 +1,15 @@
 """The registry of encoder families.
 
 To add one, write a module beside this one (`wavlm` is a short example), give it a row in
-`FAMILIES`, and name it in the message of `conversion.unsupported`.
+`FAMILIES`, name it in the message of `conversion.unsupported`, and write its recipe,
+`config/FAMILY.yaml`, which `run/recipe.py` finds by that name.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from w2v_plugin.encoders.architecture import Architecture, BaseArchitecture
+from w2v_plugin.encoders.architecture import BaseArchitecture, Wav2VecArchitecture
 from w2v_plugin.encoders.conversion import Converter
 from w2v_plugin.encoders.encoder import Encoder
 from w2v_plugin.encoders.mms import Mms, MmsArchitecture, MmsConverter
@@ -34,7 +35,7 @@ FAMILIES = {
     family.architecture.family: family
     for family in (
         Family("MMS with adapters", MmsArchitecture, Mms, MmsConverter),
-        Family("wav2vec 2.0", Architecture, Wav2Vec, Wav2VecConverter),
+        Family("wav2vec 2.0", Wav2VecArchitecture, Wav2Vec, Wav2VecConverter),
         Family("Omnilingual CTC", OmnilingualArchitecture, Omnilingual, OmnilingualConverter),
         Family("WavLM", WavLmArchitecture, WavLm, WavLmConverter),
         Family("w2v-BERT 2.0", BertArchitecture, Bert, BertConverter),

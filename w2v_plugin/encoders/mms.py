@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v_plugin.encoders.architecture import Architecture, SavedActivations
+from w2v_plugin.encoders.architecture import SavedActivations, Wav2VecArchitecture
 from w2v_plugin.encoders.conversion import ForeignConfig, NameTable
 from w2v_plugin.encoders.wav2vec2 import TransformerLayer, Wav2Vec, Wav2VecConverter
 from w2v_plugin.errors import InputError
@@ -24,7 +24,7 @@ BOTTLENECK = ".adapter_layer."  # in the name of each adapter's weights, here an
 
 
 @dataclass(frozen=True)
-class MmsArchitecture(Architecture):
+class MmsArchitecture(Wav2VecArchitecture):
     family: ClassVar[str] = "mms"
     kept: ClassVar[SavedActivations] = SavedActivations(9, 4, 1)
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.conversion import ForeignConfig, NameTable
 from w2v_plugin.encoders.wav2vec2 import LAYER_NAMES, PositionalConv, Wav2Vec, Wav2VecConverter
 
@@ -15,7 +15,7 @@ from w2v_plugin.encoders.wav2vec2 import LAYER_NAMES, PositionalConv, Wav2Vec, W
 
 
 @dataclass(frozen=True, kw_only=True)
-class OmnilingualArchitecture(Architecture):
+class OmnilingualArchitecture(Wav2VecArchitecture):
     """The defaults are those of the 300M model."""
 
     family: ClassVar[str] = "omnilingual"
@@ -33,7 +33,7 @@ class OmnilingualArchitecture(Architecture):
 
 
 class PlainConv(PositionalConv):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Wav2VecArchitecture) -> None:
         super().__init__(architecture)
         self.weight = nn.Parameter(self.random_weight())
 
@@ -57,7 +57,7 @@ class OmnilingualConverter(Wav2VecConverter):
     has_mask_embedding = False
 
     @classmethod
-    def read(cls, config: ForeignConfig) -> Architecture:
+    def read(cls, config: ForeignConfig) -> Wav2VecArchitecture:
         if config.get("model_type", "") == "omniasr_ctc":
             config = ForeignConfig(config.get("audio_config", {}), config.where)
         config.require(hidden_act="gelu")  # there it is the convolutions' activation too

@@ -2,7 +2,7 @@
 
 Strided convolutions feed a positional convolution and transformer layers. The parts come in that
 order, and `Wav2Vec` runs them. The weights have fairseq's names, and the sizes are in
-`architecture.Architecture`. Dimension letters are those of `nn.layout`.
+`architecture.Wav2VecArchitecture`. Dimension letters are those of `nn.layout`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from w2v_plugin.backends import kernels_for
 from w2v_plugin.backends.kernels import compute_type, without_autocast
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.conversion import Converter, ForeignConfig, NameTable
 from w2v_plugin.encoders.encoder import Encoder
 from w2v_plugin.nn.layers import ActivatedLinear, Layer, LayerNorm, Linear, SelfAttention, dropout
@@ -46,7 +46,7 @@ class Extractor(nn.Module):
     the group norm needs to know where the clips lie.
     """
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Wav2VecArchitecture) -> None:
         super().__init__()
         self.conv_layers = nn.ModuleList()
         self.hop, self.gap = architecture.hop, architecture.gap
@@ -107,7 +107,7 @@ class Extractor(nn.Module):
 class _WaveformConv(nn.Conv1d):
     """The first layer. It runs in fp32: a norm after it would magnify rounding in quiet bands."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Wav2VecArchitecture) -> None:
         channels, taps, stride = architecture.conv_layers[0]
         super().__init__(1, channels, taps, stride, bias=architecture.conv_bias)
         self.hop, self.receptive_field = architecture.hop, architecture.receptive_field
@@ -175,7 +175,7 @@ class _Affine(nn.Module):
 class PositionalConv(nn.Module):
     """A convolution in which no clip sees its neighbours. A subclass holds the weight."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Wav2VecArchitecture) -> None:
         super().__init__()
         self.dim, self.taps = architecture.dim, architecture.pos_kernel
         self.groups = architecture.pos_groups
@@ -207,7 +207,7 @@ class NormalisedConv(PositionalConv):
     `forward`.
     """
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Wav2VecArchitecture) -> None:
         super().__init__(architecture)
         expected_norm = math.sqrt(4 * self.dim / self.groups / self.taps)  # of a tap's direction
         self.weight_g = nn.Parameter(torch.full((1, 1, self.taps), expected_norm))
@@ -224,7 +224,7 @@ class TransformerLayer(Layer):
 
     attention = SelfAttention
 
-    def __init__(self, sizes: Architecture, settings: Regularisation) -> None:
+    def __init__(self, sizes: Wav2VecArchitecture, settings: Regularisation) -> None:
         super().__init__()
         dim, ffn_dim = sizes.dim, sizes.ffn_dim
         self.pre_norm, self.regularisation = sizes.pre_norm, settings
@@ -259,7 +259,7 @@ class Wav2Vec(Encoder):
     positional: type[PositionalConv] = NormalisedConv
     layer: type[TransformerLayer] = TransformerLayer
 
-    def __init__(self, architecture: Architecture, regularisation: Regularisation) -> None:
+    def __init__(self, architecture: Wav2VecArchitecture, regularisation: Regularisation) -> None:
         super().__init__(architecture, regularisation)
         width, dim = architecture.feature_dim, architecture.dim
         self.feature_extractor = Extractor(architecture)
@@ -317,7 +317,7 @@ class Wav2VecConverter(Converter):
 
     model_types: tuple[str, ...] = "wav2vec2", "hubert"
     prefixes: tuple[str, ...] = "wav2vec2.", "hubert."
-    kind: type[Architecture] = Architecture
+    kind: type[Wav2VecArchitecture] = Wav2VecArchitecture
     size_keys: Mapping[str, str] = {
         **Converter.size_keys,
         "pos_kernel": "num_conv_pos_embeddings",
@@ -325,7 +325,7 @@ class Wav2VecConverter(Converter):
     }
 
     @classmethod
-    def read(cls, config: ForeignConfig) -> Architecture:
+    def read(cls, config: ForeignConfig) -> Wav2VecArchitecture:
         config.require(add_adapter=False, conv_pos_batch_norm=False, feat_extract_activation="gelu")
         hubert = config.get("model_type", "") == "hubert"
         return config.architecture(

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from w2v_plugin.backends import kernels_for
 from w2v_plugin.backends.biases import GatedBias
 from w2v_plugin.backends.kernels import without_autocast
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.conversion import NameTable
 from w2v_plugin.encoders.wav2vec2 import TransformerLayer, Wav2Vec, Wav2VecConverter
 from w2v_plugin.errors import InputError
@@ -30,7 +30,7 @@ from w2v_plugin.nn.regularisation import Regularisation
 
 
 @dataclass(frozen=True)
-class WavLmArchitecture(Architecture):
+class WavLmArchitecture(Wav2VecArchitecture):
     """The defaults are those of the base model."""
 
     family: ClassVar[str] = "wavlm"

@@ -13,7 +13,7 @@ from torch import Tensor
 from w2v_plugin.checkpoints import MASK_EMBEDDING, Checkpoint
 from w2v_plugin.checkpoints.from_fairseq import ACTIVATIONS, SIZE_KEYS
 from w2v_plugin.checkpoints.native import PREFIX, write_state
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
@@ -109,7 +109,7 @@ def _rows(vocabulary: Vocabulary) -> dict[str, int | None]:
     return {**dict.fromkeys(FAIRSEQ_SPECIALS), **ours}
 
 
-def encoder_config(architecture: Architecture) -> dict[str, Any]:
+def encoder_config(architecture: Wav2VecArchitecture) -> dict[str, Any]:
     """Returns the sizes, under the keys of fairseq's `Wav2Vec2Config`."""
     return {
         "_name": "wav2vec2",
@@ -126,7 +126,7 @@ def _config(
 ) -> dict[str, Any]:
     """Returns the file's `cfg`. Refuses a network that stock fairseq cannot build."""
     architecture = checkpoint.architecture
-    if type(architecture) is not Architecture:
+    if type(architecture) is not Wav2VecArchitecture:
         title = FAMILIES[architecture.family].title
         raise InputError(f"{out}: stock fairseq has no {title}. Use --to transformers.")
     square = architecture.feature_dim == architecture.dim

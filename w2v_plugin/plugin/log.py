@@ -22,6 +22,7 @@ from w2v_plugin.train.objective import LogOutput
 from w2v_plugin.train.settings import StepSettings
 
 logger = logging.getLogger(__name__)
+stock_logger = logging.getLogger("fairseq_cli.train")  # for the lines that stock writes too
 
 _EPOCH, _INTERVAL = "train", "train_inner"  # fairseq's tags
 
@@ -60,7 +61,7 @@ class FairseqLog:
         metrics.log_start_time("wall", priority=790, round=0)
         if cfg.common.log_file:
             handler = logging.FileHandler(cfg.common.log_file)
-            progress_bar.logger.handlers = [handler]
+            progress_bar.logger.handlers, stock_logger.handlers = [handler], [handler]
 
     def _bar(self, items: CountingIterator, epoch: int, prefix: str | None = None) -> Any:
         """Returns fairseq's writer for one pass. Only rank 0 writes to trackers."""
@@ -93,6 +94,8 @@ class FairseqLog:
     ) -> Iterator[list[Batch]]:
         self._training = self._bar(CountingIterator(updates, done, done + left), epoch)
         self._training.update_config(OmegaConf.to_container(self._cfg))
+        self._epoch = epoch
+        stock_logger.info("Start iterating over samples")
         return iter(self._training)
 
     def add_updates(self, updates: Sequence[Update], seconds: float) -> None:
@@ -117,6 +120,7 @@ class FairseqLog:
         self._training.log(stats, tag=_INTERVAL, step=num_updates)
 
     def write_epoch(self, num_updates: int, lr: float, counters: dict[str, int]) -> None:
+        stock_logger.info(f"end of epoch {self._epoch} (average epoch stats below)")
         stats = self._take_means(_EPOCH, num_updates, lr, counters)
         self._training.print(stats, tag=_EPOCH, step=num_updates)
 
@@ -139,6 +143,7 @@ class FairseqLog:
     def follow_validation(
         self, split: str, epoch: int, batches: Iterable[Batch], count: int
     ) -> Iterator[Iterable[Batch]]:
+        stock_logger.info(f'begin validation on "{split}" subset')
         items = CountingIterator(batches, 0, count)
         self._validating = self._bar(items, epoch, f"valid on '{split}' subset")
         with metrics.aggregate(new_root=True) as self._means:

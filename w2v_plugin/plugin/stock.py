@@ -14,12 +14,12 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from w2v_plugin.backends import Backend, backend_of
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.export.to_fairseq import encoder_config
 from w2v_plugin.run.loop import Run
 
 
-def write_pretrained(path: Path, sizes: Architecture, weights: Mapping[str, Tensor]) -> None:
+def write_pretrained(path: Path, sizes: Wav2VecArchitecture, weights: Mapping[str, Tensor]) -> None:
     """Writes a `CtcNetwork`'s encoder as a pre-trained checkpoint that stock fine-tunes too."""
     encoder = {
         name.removeprefix("w2v_model."): weight.contiguous()

@@ -9,6 +9,7 @@ import argparse
 import logging
 import logging.config
 import math
+import time
 from dataclasses import asdict
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch import nn
 
 from w2v_plugin.checkpoints.load import Changes
 from w2v_plugin.errors import InputError
-from w2v_plugin.plugin.log import FairseqLog
+from w2v_plugin.plugin.log import FairseqLog, stock_logger
 from w2v_plugin.plugin.model import wanted_model
 from w2v_plugin.plugin.options import legacy_defaults
 from w2v_plugin.plugin.settings import (
@@ -35,13 +36,11 @@ from w2v_plugin.plugin.subclasses import load_user_dir
 from w2v_plugin.run.command import Result
 from w2v_plugin.run.loop import Run, train
 from w2v_plugin.run.options import CheckpointOptions, Scheduler
-from w2v_plugin.run.resume import Start, check_dictionary, choose_start
+from w2v_plugin.run.resume import StartingPoint, check_dictionary, choose_start
 from w2v_plugin.train.objective import Objective, place_of
 from w2v_plugin.train.optimizer import FusedAdam, Optimizer, StackedAdam, trainable_weights
-from w2v_plugin.train.parallel import OneDevice, parallelize
+from w2v_plugin.train.parallel import Parallelism, parallelize
 from w2v_plugin.train.step import Step
-
-logger = logging.getLogger("fairseq_cli.train")  # for the lines that stock has too
 
 
 def main(cfg: Any, launch: Launch) -> Result:
@@ -56,7 +55,7 @@ def main(cfg: Any, launch: Launch) -> Result:
     start = choose_start(files, wanted_model(cfg.model), claims=settings.rank == 0)
     np.random.seed(cfg.common.seed)
     utils.set_torch_seed(cfg.common.seed)
-    logger.info(cfg)
+    stock_logger.info(cfg)
 
     task, model, criterion = _build(cfg, start)
     parallel = parallelize(Objective(task, model, criterion), settings)
@@ -65,14 +64,16 @@ def main(cfg: Any, launch: Launch) -> Result:
     step.specialise(bool(settings.compile))
     log = FairseqLog(cfg, settings, task, model, criterion)
     run = Run(step, scheduler, log, run_options(cfg, launch, task, criterion), start)
+    began = time.monotonic()
     checkpoint = train(run)
-    result = Result(checkpoint and str(checkpoint), run.state.best)  # type: ignore[arg-type]
+    stock_logger.info(f"done training in {time.monotonic() - began:.1f} seconds")
+    result = Result(str(checkpoint) if checkpoint else None, run.state.best)
     if settings.rank == 0:
         result.report()
     return result
 
 
-def _build(cfg: Any, start: Start) -> tuple[Any, Any, Any]:
+def _build(cfg: Any, start: StartingPoint) -> tuple[Any, Any, Any]:
     """Builds the registered task, model and criterion, with the weights to start from."""
     if start.weights:
         cfg.model.update({"w2v_path": start.weights, "blank": None, "no_pretrained_weights": False})
@@ -101,14 +102,14 @@ def _build(cfg: Any, start: Start) -> tuple[Any, Any, Any]:
         nn.Module.load_state_dict(model, saved.content["model"])
         criterion.load_state_dict(saved.content.get("criterion", {}))
     for name, built in (("task", task), ("model", model), ("criterion", criterion)):
-        logger.info(f"{name}: {type(built).__name__}")
+        stock_logger.info(f"{name}: {type(built).__name__}")
     weights = [(x.numel(), x.requires_grad) for x in model.parameters()]
     total, trained = sum(size for size, _ in weights), sum(size for size, yes in weights if yes)
-    logger.info(f"num. shared model params: {total:,} (num. trained: {trained:,})")
+    stock_logger.info(f"num. shared model params: {total:,} (num. trained: {trained:,})")
     return task, model, criterion
 
 
-def _build_optimizer(cfg: Any, parallel: OneDevice) -> tuple[Optimizer, Scheduler]:
+def _build_optimizer(cfg: Any, parallel: Parallelism) -> tuple[Optimizer, Scheduler]:
     """Builds fairseq's optimizer and scheduler, and wraps the optimizer for the step."""
     name, options = cfg.optimizer._name, cfg.optimizer
     if name == "adam":

@@ -65,7 +65,7 @@ class RunData:
     def batches_an_update(self, epoch: int) -> int:
         return self.update_freq[min(epoch, len(self.update_freq)) - 1]
 
-    def complete(self, batches: Sequence[Batch]) -> list[Batch]:
+    def finish_loading(self, batches: Sequence[Batch]) -> list[Batch]:
         """Extracts the features that the loader lacked, and notes any rank's unreadable clips."""
         for batch in batches:
             self.features.complete(batch)

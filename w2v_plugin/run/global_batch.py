@@ -24,7 +24,7 @@ from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.errors import counted
 from w2v_plugin.train.memory import MemoryModel
-from w2v_plugin.train.parallel import OneDevice
+from w2v_plugin.train.parallel import Parallelism
 
 logger = logging.getLogger("w2v_plugin")
 
@@ -114,7 +114,7 @@ def _why_idle(max_tokens: int | None, max_clips: int | None, seconds: float) -> 
 
 
 def divide(
-    recipe: GlobalBatch, split: AnySplit, batching: Batching, parallel: OneDevice, may_merge: bool
+    recipe: GlobalBatch, split: AnySplit, batching: Batching, parallel: Parallelism, may_merge: bool
 ) -> tuple[PackedSplit, list[int]]:
     """Returns the training split in this run's batches, and `update_freq`. All ranks call it."""
     backend, fits = parallel.settings.backend, None

@@ -24,8 +24,8 @@ from w2v_plugin.run.data import RunData
 from w2v_plugin.run.options import Log, RunOptions, Scheduler
 from w2v_plugin.run.plan import plan_and_check
 from w2v_plugin.run.progress import Profile, Progress, summarise
-from w2v_plugin.run.resume import Start, resume
-from w2v_plugin.run.same_data import SameData
+from w2v_plugin.run.resume import StartingPoint, resume
+from w2v_plugin.run.same_data import DataComparison
 from w2v_plugin.run.saving import Saver, Signals
 from w2v_plugin.train.metrics import DeferredMetrics, Diverged
 from w2v_plugin.train.objective import ERROR_COUNTS
@@ -38,28 +38,28 @@ def train(run: Run) -> Path | None:
     """Trains until a limit is reached. Returns the best checkpoint, or else the last, on rank 0."""
     state, schedule = run.state, run.options.schedule
     with run.saving_on_error():
-        if over := run.limit_on_epochs() or run.limit_on_updates():
-            logger.info(f"this run has reached {over}, which leaves nothing to train")
+        if limit := run.limit_on_epochs() or run.limit_on_updates():
+            logger.info(f"this run has reached {limit}, which leaves nothing to train")
         else:
             run.start()
             if state.mid_validation:  # a signal or an error cut it short
-                over = run.limit_on_patience(score := run.validate())
+                limit = run.count_patience(score := run.validate())
                 run.save(score)
-        while not over:
+        while not limit:
             for batches in run.next_epoch():
                 run.update(batches)
-                over = run.limit_on_updates() or run.limit_on_time()
+                limit = run.limit_on_updates() or run.limit_on_time()
                 now = state.num_updates, run.ended_epoch()
-                score = run.validate() if over or schedule.validates_at(*now) else None
-                over = run.limit_on_patience(score) or over
-                if over or schedule.saves_at(*now) or run.saver.wants(score):
+                score = run.validate() if limit or schedule.validates_at(*now) else None
+                limit = run.count_patience(score) or limit
+                if limit or schedule.saves_at(*now) or run.saver.wants(score):
                     run.save(score)
-                if over:
-                    logger.info(f"stopping at update {state.num_updates}, as {over} is reached")
+                if limit:
+                    logger.info(f"stopping at update {state.num_updates}, as {limit} is reached")
                     break
                 run.stop_if_signalled()
-            run.end_epoch(score, goes_on=not over)
-            over = over or run.limit_on_epochs()
+            run.end_epoch(score, goes_on=not limit)
+            limit = limit or run.limit_on_epochs()
         return run.finish()
 
 
@@ -67,14 +67,14 @@ class Run:
     """A run that is ready to train: its data is loaded, and what it resumes is restored."""
 
     def __init__(
-        self, step: Step, scheduler: Scheduler, log: Log, options: RunOptions, start: Start
+        self, step: Step, scheduler: Scheduler, log: Log, options: RunOptions, start: StartingPoint
     ) -> None:
         self.step, self.scheduler, self.log, self.options = step, scheduler, log, options
         self.parallel, self.objective, self.state = step.parallel, step.objective, start.state
         task, settings, files = self.objective.task, step.settings, start.options
         self.data = RunData(step, options, start.saved and start.saved.state.step)
         self.state.best_metric = self.data.best_metric
-        self.same_data = SameData(
+        self.same_data = DataComparison(
             task.data_dir, self.data.train, self.data.valid, task.skipped_checks
         )
         self.metrics = DeferredMetrics(self.parallel)
@@ -85,7 +85,7 @@ class Run:
         self._profile: Profile | None = None
         self._ended = False
         self._unsaved_score: float | None = None  # of the first split, from when it is logged
-        self._validated_at: int | None = None
+        self._validated_at: int | None = None  # the last update that was scored on every split
 
         if resume(start, step, scheduler, options, self.same_data, self.data.training):
             self._validated_at = self.state.num_updates
@@ -97,7 +97,7 @@ class Run:
         self._position = self.data.training.position  # in the epoch, after the last whole update
         self.scheduler.step_update(self.state.num_updates)
         self.scheduler.step(self.data.training.epoch)
-        self._follow_updates()
+        self._pass_on_update_count()
 
     def start(self) -> None:
         """Plans and checks the run, and then takes its folder over."""
@@ -105,7 +105,7 @@ class Run:
         with self.parallel.exchanging(), self.step.keeping_buffers():
             plan_and_check(self.step, self.data, self.options, self.state.num_updates)
         self._position = self.data.training.position
-        self._follow_updates()
+        self._pass_on_update_count()
         self._take_folder()
         self.progress.begin(self.state.num_updates, self._updates_left())
         if self.options.profile:
@@ -125,6 +125,7 @@ class Run:
         return "optimization.max_update" if reached else None
 
     def limit_on_epochs(self) -> str | None:
+        """Checks the two limits that apply between epochs."""
         schedule, epochs = self.options.schedule, self.data.training
         if 0 < schedule.max_epoch < epochs.epoch + epochs.end_of_epoch():
             return "optimization.max_epoch"
@@ -135,8 +136,8 @@ class Run:
         reached = hours > 0 and self.parallel.gather(time.time() - self._began)[0] > 3600 * hours
         return "optimization.stop_time_hours" if reached else None
 
-    def limit_on_patience(self, score: float | None) -> str | None:
-        """Also counts this score, if there is one."""
+    def count_patience(self, score: float | None) -> str | None:
+        """Counts this score, if there is one, towards the patience."""
         patience = self.options.schedule.patience
         if score is None or patience <= 0:
             return None
@@ -151,7 +152,7 @@ class Run:
         batches, each = epochs.next_epoch(), self.data.batches_an_update(epochs.epoch)
         self._position = epochs.position
         self.scheduler.step_begin_epoch(epochs.epoch)
-        self._follow_updates()
+        self._pass_on_update_count()
         self.objective.task.begin_epoch(epochs.epoch, self.objective.model)
         self.metrics.restart_clock()
         done, left = (
@@ -164,7 +165,7 @@ class Run:
         """Makes one update. Its results stay on the device until the log needs them."""
         state = self.state
         self.objective.set_training(True)
-        batches = self.data.complete(batches)
+        batches = self.data.finish_loading(batches)
         with self.parallel.exchanging():
             self.step.prepare(state.num_updates)
             if self._profile:
@@ -172,7 +173,7 @@ class Run:
             outcome = self.step(batches)
         state.num_updates, self._position = state.num_updates + 1, self.data.training.position
         self.metrics.add(state.num_updates, outcome, batches)
-        self._follow_updates()
+        self._pass_on_update_count()
         if self._profile:
             self._profile.after_update()
         logs = not state.num_updates % self.options.schedule.log_interval
@@ -193,13 +194,13 @@ class Run:
         self.log.write_epoch(self.state.num_updates, self.lr, self.metrics.counters())
         if goes_on:
             self.scheduler.step(self.data.training.epoch, score)
-            self._follow_updates()
+            self._pass_on_update_count()
 
     @property
     def lr(self) -> float:
         return self.scheduler.optimizer.get_lr()
 
-    def _follow_updates(self) -> None:
+    def _pass_on_update_count(self) -> None:
         self.objective.model.set_num_updates(self.state.num_updates)
         self.scheduler.step_update(self.state.num_updates)
 
@@ -246,7 +247,7 @@ class Run:
         with self.log.follow_validation(split, epoch, loader.next_epoch(), count) as batches:
             for batch in batches:
                 self.stop_if_signalled()
-                self.data.complete([batch])
+                self.data.finish_loading([batch])
                 with self.parallel.exchanging():
                     logged, scores = self.step.validate(self.step.sample_of(batch))
                 logged[ERROR_COUNTS] = scorer.counts(batch, scores)

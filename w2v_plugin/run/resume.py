@@ -25,7 +25,7 @@ from w2v_plugin.checkpoints.run_state import Origin, RunState
 from w2v_plugin.checkpoints.upgrade import RESETS
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.options import CheckpointOptions, RunOptions, Scheduler
-from w2v_plugin.run.same_data import SameData
+from w2v_plugin.run.same_data import DataComparison
 from w2v_plugin.run.save_dir import Saved, SaveDir, SavedRun, read_run
 from w2v_plugin.text.files import tidy
 from w2v_plugin.text.vocabulary import Vocabulary
@@ -45,7 +45,7 @@ class WantedModel(NamedTuple):
 
 
 @dataclass
-class Start:
+class StartingPoint:
     """What a run starts from, and which files in its folder are its own past."""
 
     folder: SaveDir
@@ -63,7 +63,7 @@ class Start:
         return saved.run == self.state.run and (saved.updates <= self.kept_until or is_spared)
 
 
-def choose_start(options: CheckpointOptions, model: WantedModel, claims: bool) -> Start:
+def choose_start(options: CheckpointOptions, model: WantedModel, claims: bool) -> StartingPoint:
     """Finds what to start from. The rank that `claims` the folder locks it first."""
     folder = SaveDir(options.save_dir, options.checkpoint_suffix)
     if claims:
@@ -73,7 +73,7 @@ def choose_start(options: CheckpointOptions, model: WantedModel, claims: bool) -
     if options.restore_file != _LAST and options.finetune_from_model:
         raise InputError("Set checkpoint.restore_file or finetune_from_model, but not both.")
     resets = [name for name in RESETS if getattr(options, name)]
-    start = Start(folder, options, RunState(run=uuid.uuid4().hex, resets=resets))
+    start = StartingPoint(folder, options, RunState(run=uuid.uuid4().hex, resets=resets))
     restore = Path(options.restore_file.replace(".pt", f"{folder.suffix}.pt"))
     named = options.restore_file != _LAST and restore.resolve() != folder.last.resolve()
     if folder.last.exists() and (not named or _began_with(folder, restore)):
@@ -100,7 +100,7 @@ def choose_start(options: CheckpointOptions, model: WantedModel, claims: bool) -
     return start
 
 
-def _start_from_last(start: Start, model: WantedModel, restored: Path | None) -> None:
+def _start_from_last(start: StartingPoint, model: WantedModel, restored: Path | None) -> None:
     """Takes the folder's last checkpoint. `restored` is the `restore_file` that it continues."""
     folder, options, resets = start.folder, start.options, start.state.resets
     last = start.saved = _read_last(folder)
@@ -250,11 +250,11 @@ def check_dictionary(saved: SavedRun, vocabulary: Vocabulary) -> None:
 
 
 def resume(
-    start: Start,
+    start: StartingPoint,
     step: Step,
     scheduler: Scheduler,
     options: RunOptions,
-    data: SameData,
+    data: DataComparison,
     epochs: Epochs,
 ) -> bool:
     """Restores all but the weights, which came with the model, as far as no reset prevents it.

@@ -24,7 +24,7 @@ _NEW_RUN = "choose another checkpoint.save_dir (--out)"
 _ABOUT = 0.05  # by which sizes may differ, where a checkpoint records nothing better
 
 
-class SameData:
+class DataComparison:
     """Compares the splits of a run with those that the checkpoint it resumes has learnt from."""
 
     def __init__(

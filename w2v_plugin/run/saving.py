@@ -20,9 +20,9 @@ from typing import Any
 
 from w2v_plugin.checkpoints.native import write_state
 from w2v_plugin.run.options import CheckpointOptions
-from w2v_plugin.run.resume import Start
+from w2v_plugin.run.resume import StartingPoint
 from w2v_plugin.run.save_dir import Saved, SaveDir, copy_checkpoint, read_whole
-from w2v_plugin.train.parallel import OneDevice
+from w2v_plugin.train.parallel import Parallelism
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class Saver:
 
     def __init__(
         self,
-        start: Start,
-        parallel: OneDevice,
+        start: StartingPoint,
+        parallel: Parallelism,
         gather: Callable[[], dict[str, Any]],
         picture: Path | None,
     ) -> None:

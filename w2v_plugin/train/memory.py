@@ -15,7 +15,7 @@ from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.ctc.packed import back_end
-from w2v_plugin.encoders.architecture import Architecture
+from w2v_plugin.encoders.architecture import Wav2VecArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.errors import MAX_CLIP_SECONDS
 from w2v_plugin.train.settings import StepSettings
@@ -99,7 +99,7 @@ class MemoryModel:
     def _front_end(self, shape: Shape, cached: bool) -> tuple[int, int]:
         """Returns what the convolutions keep, and what they hold outside the layers' peak."""
         sizes, kernels = self.sizes, self.kernels
-        if not isinstance(sizes, Architecture):
+        if not isinstance(sizes, Wav2VecArchitecture):
             return 0, 0
         spaced = shape.rows * (shape.frames + shape.slots * sizes.pos_kernel // 2)
         passing = kernels.grouped_copies * self.half * spaced * sizes.dim

@@ -14,7 +14,7 @@ from w2v_plugin.batching.batch import Batch
 from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.errors import InputError, listed
 from w2v_plugin.train.objective import LogOutput, read_logs
-from w2v_plugin.train.parallel import OneDevice
+from w2v_plugin.train.parallel import Parallelism
 from w2v_plugin.train.step import Outcome
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class _Pending(NamedTuple):
 
 
 class DeferredMetrics:
-    def __init__(self, parallel: OneDevice) -> None:
+    def __init__(self, parallel: Parallelism) -> None:
         self.parallel, self.settings = parallel, parallel.settings
         self._pending: list[_Pending] = []
         self._bad_updates = 0

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from w2v_plugin.train.parallel import OneDevice
+from w2v_plugin.train.parallel import Parallelism
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _CORRECTED = 2**30  # a step count at which torch's Adam applies no bias correction of its own
@@ -29,7 +29,7 @@ class Weight(NamedTuple):
     lr_scale: float  # its learning rate, as a multiple of the schedule's
 
 
-def trainable_weights(parallel: OneDevice, new_lr_scale: float = 1.0) -> list[Weight]:
+def trainable_weights(parallel: Parallelism, new_lr_scale: float = 1.0) -> list[Weight]:
     """Returns the weights that the run may train, once the encoder is unfrozen."""
     network, added = parallel.network, parallel.objective.added_weights()
     trained = {*network.trained_weights(frozen=False), *added}
@@ -52,7 +52,7 @@ class Optimizer:
     replayable = False  # this `apply` reads Python numbers that change: the rate, a step count
 
     def __init__(
-        self, name: str, inner: torch.optim.Optimizer, weights: list[Weight], parallel: OneDevice
+        self, name: str, inner: torch.optim.Optimizer, weights: list[Weight], parallel: Parallelism
     ) -> None:
         self.name, self.inner, self.weights, self.parallel = name, inner, weights, parallel
         self._groups: dict[float, dict[str, Any]] = {}  # nag keeps its last rate in them
@@ -153,7 +153,7 @@ class Stacks:
     def __init__(
         self,
         weights: Mapping[int, Tensor],
-        parallel: OneDevice,
+        parallel: Parallelism,
         kinds: Mapping[int, Hashable] | None = None,
     ) -> None:
         self._weights, self._parallel = weights, parallel

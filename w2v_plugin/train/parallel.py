@@ -24,7 +24,7 @@ class _Failure(NamedTuple):
     message: str
 
 
-class OneDevice:
+class Parallelism:
     """The interface, and all that a single CPU or GPU needs."""
 
     averaged_over = 1  # by how much the gradients have been divided when they reach the optimizer
@@ -83,7 +83,7 @@ class OneDevice:
         return self.settings.backend.to_host(parts) if self.settings.rank == 0 else []
 
 
-class ProcessPerDevice(OneDevice):
+class ProcessPerDevice(Parallelism):
     """What all ways with a process for each device share: exchanges on the host, and failures."""
 
     def __init__(self, objective: Objective, settings: StepSettings) -> None:
@@ -213,7 +213,7 @@ class Fsdp(ProcessPerDevice):
         return wholes
 
 
-class Spmd(OneDevice):
+class Spmd(Parallelism):
     """All devices from one process: rows are split, and the compiler adds the collectives."""
 
     def __init__(self, objective: Objective, settings: StepSettings) -> None:
@@ -244,11 +244,11 @@ class Spmd(OneDevice):
         return self._shard(whole.to(self.settings.backend.device), weight)
 
 
-def parallelize(objective: Objective, settings: StepSettings) -> OneDevice:
+def parallelize(objective: Objective, settings: StepSettings) -> Parallelism:
     """Moves the model and the criterion to their devices."""
     if settings.backend.drives_all_devices:
         return Spmd(objective, settings)
     if settings.devices == 1:
-        return OneDevice(objective, settings)
+        return Parallelism(objective, settings)
     kind = Fsdp if settings.sharded else OwnSums if settings.sums_gradients else TorchDdp
     return kind(objective, settings)

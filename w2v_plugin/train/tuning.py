@@ -29,14 +29,14 @@ from w2v_plugin.backends.kernel_checks import Choice, check, largest_error, want
 from w2v_plugin.batching.packed_split import PackedSplit, Steps
 from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import Hardware
-from w2v_plugin.ctc.choice import check_ctc
 from w2v_plugin.ctc.packed import MOST_TRITON_LABELS
+from w2v_plugin.ctc.triton_check import check_ctc
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import cache_folder
 from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.outputs import replacing
 from w2v_plugin.train.memory import MemoryModel
-from w2v_plugin.train.parallel import OneDevice
+from w2v_plugin.train.parallel import Parallelism
 from w2v_plugin.train.rehearsal import Workload, fall_back, first_fault, made_up_batches
 from w2v_plugin.train.step import Step, allow_every_shape
 
@@ -49,7 +49,7 @@ _TRIAL_BATCHES = 20  # the work of checking and timing
 _COMPILE_SECONDS, _UNROLL_SECONDS = 60.0, 12.0
 
 
-def why_dense(parallel: OneDevice, compiled: bool) -> str | None:
+def why_dense(parallel: Parallelism, compiled: bool) -> str | None:
     """Returns why flex attention is not even tried, if it is not."""
     backend, sizes = parallel.settings.backend, parallel.network.architecture
     if reason := backend.why_plain(products=True):
@@ -64,7 +64,7 @@ def why_dense(parallel: OneDevice, compiled: bool) -> str | None:
 
 
 def hardware_for(
-    parallel: OneDevice, training: bool, own_shapes: bool, compiled: bool
+    parallel: Parallelism, training: bool, own_shapes: bool, compiled: bool
 ) -> tuple[Hardware, bool]:
     """Returns what shapes should suit, and whether each is compiled. All ranks call it.
 
@@ -92,7 +92,7 @@ def hardware_for(
     return hardware, compiles
 
 
-def choose_kernels(parallel: OneDevice, shapes: Sequence[Shape], compiled: bool) -> list[str]:
+def choose_kernels(parallel: Parallelism, shapes: Sequence[Shape], compiled: bool) -> list[str]:
     """Checks the tuned kernels on batches of these shapes, and returns the plan's lines."""
     settings, backend, network = parallel.settings, parallel.settings.backend, parallel.network
     if backend.kernels.own_names:

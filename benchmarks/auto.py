@@ -1,4 +1,15 @@
-"""`model.compile=auto` beside `true` and `false`: whole runs, with nothing cached."""
+"""`model.compile=auto` beside `true` and `false`: whole runs, with nothing cached.
+
+Seconds for the whole command, with wav2vec2-base-960h in bf16 on the short clips and 2 Xeon cores:
+
+    Updates                 false   true   auto
+    8                          41    123     41   auto stayed plain without timing
+    60                        221    276    212   the same
+    The start of 100,000       10           100   it timed 2,120 ms plain and 2,295 ms compiled
+
+There `auto` tries the compiler from about 1,200 updates, so the 90 s that it loses are at most 3.6%
+of a run. No run of that length was timed whole.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,23 @@
-"""The captured step on XLA: the host's time, each device's arithmetic, and its memory."""
+"""The captured step on XLA: the host's time, each device's arithmetic, and its memory.
+
+These figures are from XLA on 2 CPU cores, with the layers rolled.
+
+`xla-host` and `xla-thin` use layers of width 16, so that only overheads show, and take the mean
+over 300 updates. With 24 layers the main thread spent 29.0 ms an update. With 12, XLA made 45.1
+updates a second and eager mode 14.1.
+
+`xla-depth` compiles the whole update in bf16, at that width. 2, 12 and 24 layers took 12.8, 12.5
+and 14.9 s. An update of 4 layers of width 768 took 5.3 s rolled and 4.3 s unrolled, in one run
+each.
+
+`xla-partition` counts operations in the compiled program, for two layers of width 128. Each of 1,
+2, 4 or 8 devices had 4,692 MFLOP of products, and no all-gather.
+
+`xla-memory` compares the estimate with XLA's buffer assignment, for the base model with
+`base_100h`'s batch in bf16. A CPU holds bf16 as fp32, and the estimate assumes that of a TPU too,
+where it is likely to be high. The estimate and the compiler gave 7.12 and 7.19 GB for short clips,
+8.10 and 7.93 GB for clips of 30 s, and 7.98 and 7.41 GB for short clips with 5,000 symbols.
+"""
 
 from __future__ import annotations
 

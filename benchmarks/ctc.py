@@ -1,4 +1,18 @@
-"""CTC's loss and gradient, beside optax on XLA and beside torch's own kernel elsewhere."""
+"""CTC's loss and gradient, beside optax on XLA and beside torch's own kernel elsewhere.
+
+Milliseconds for `log_softmax`, the loss and its gradient in fp32, for 8 clips and 32 symbols on 2
+CPU cores:
+
+    Frames, labels          750, 200   1,500, 400
+    Ours on XLA                   51          188
+    optax on XLA                  92          329
+    Ours, eager                   79          407
+    Ours, compiled                84          351
+    F.ctc_loss                    77          345
+
+On XLA our first call, with its compilation, took 7 and 11 s, and optax's 2 s. The last three rows
+are from another processor.
+"""
 
 from __future__ import annotations
 

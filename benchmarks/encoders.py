@@ -1,4 +1,21 @@
-"""w2v-BERT beside transformers, and what adapters save."""
+"""w2v-BERT beside transformers, and what adapters save.
+
+`w2v-bert` trains the lowest 4 layers in fp32, otherwise as `training` does. transformers'
+filterbanks are computed beforehand, and ours in the timed epoch. On 2 EPYC cores:
+
+    Clips   Audio s/s: ours   transformers   Peak GB: ours   transformers
+    Short              3.29           2.83            3.42           3.57
+    Long               2.84           1.76            3.24           3.98
+
+transformers loses on long clips because it builds a position embedding for every pair of frames.
+
+`w2v-bert-gap` runs all 24 layers on 6 prompts, packed here and alone in transformers. The last
+hidden states have a mean size of 0.066. Their mean distance from transformers' in fp32 was 1.2e-7
+for ours in fp32, 9.0e-4 for ours in bf16, and 1.5e-3 for transformers' in bf16.
+
+`adapters` trains a random model of XLS-R 300M's sizes in fp32 at max_tokens=160000. All but the
+extractor trained at 0.91 audio s/s in 6.90 GB, and new adapters alone at 1.51 in 3.37 GB.
+"""
 
 from __future__ import annotations
 

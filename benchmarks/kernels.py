@@ -1,4 +1,12 @@
-"""What can be said of the GPU's kernels without one: their builds, and the work that they skip."""
+"""What can be said of the GPU's kernels without one: their builds, and the work that they skip.
+
+`builds` compiles the Triton kernels for sm_75, sm_80, sm_90 and sm_100, and does not run them. With
+Triton 3.5 they take 24 to 68 registers a thread for up to 1,000 labels a row, and up to 128 for
+4,095. Only that last size spills, by 8 bytes on sm_75.
+
+`blocks` counts flex attention's blocks of 128 x 128 frames over an epoch at max_tokens=3200000. It
+skips 47% for the short clips, 74% for the long ones, and 81% for LibriSpeech's lengths.
+"""
 
 from __future__ import annotations
 

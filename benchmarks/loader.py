@@ -1,4 +1,9 @@
-"""The loader alone on FLAC: its rate on one and two cores, and how long an update waits for it."""
+"""The loader alone on FLAC: its rate on one and two cores, and how long an update waits for it.
+
+The clips are the long ones as 16-bit FLAC, in updates of 8 batches, behind a stand-in step that
+takes 1.5 times as long as the loader. On a Xeon, one core loaded 1,646 s of audio a second and two
+1,204 each. The longest waits were 2.9 and 6.6 ms.
+"""
 
 from __future__ import annotations
 

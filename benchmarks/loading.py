@@ -5,6 +5,9 @@
 The rows imitate LibriSpeech's paths, lengths and amount of text; no audio exists or is opened.
 Each measurement has its own process and starts after the imports. Memory is the growth of the
 peak resident size, read from /proc, so this needs Linux. 2.8 million rows take 1.2 GB of disk.
+
+It leaves out our header check, which fairseq does not make. On a Xeon, 280,000 rows took us 1.9 s
+and 48 MB, and stock fairseq 4.1 s and 169 MB.
 """
 
 from __future__ import annotations

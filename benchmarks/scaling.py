@@ -1,4 +1,9 @@
-"""Whether an update's time, or the memory, grows with the corpus or with the run."""
+"""Whether an update's time, or the memory, grows with the corpus or with the run.
+
+The model has two layers of width 128, so that overheads show, and no feature cache. On 2 Xeon
+cores, 30 updates on 507 clips took 279 ms each and 1,021 MB. Ten times the clips took 336 ms and
+1,094 MB, and ten times the updates 227 ms and 1,114 MB.
+"""
 
 from __future__ import annotations
 

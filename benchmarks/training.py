@@ -1,4 +1,15 @@
-"""The base model's steady training speed and peak memory, on both corpora."""
+"""The base model's steady training speed and peak memory, on both corpora.
+
+wav2vec2-base-960h trains at max_tokens=320000, with a frozen extractor and the masks and dropout of
+`base_100h`. LayerDrop is off for all, as it makes short runs noisy. transformers has length-sorted
+batches and SDPA. Each contender trains two epochs of four updates on the same audio, and the speed
+is the real audio of the second epoch.
+
+docs/results.md has the medians. In fp32 on the Xeon, all contenders use 52% to 56% of its matmul
+rate of 242 GFLOP/s, so without the feature cache they are level. Of our peak of 3.1 GB, about
+1.8 GB is live data, 0.6 GB libraries, and the rest holes in glibc's heap. Returning large blocks to
+the system brought the peak to 2.45 GB, but cost a fifth of the speed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Transcribing a folder of clips, beside transformers' best setting that gives the same text."""
+"""Transcribing a folder of clips, beside transformers' best setting that gives the same text.
+
+The clips are 42 English prompts (84 s), timed from files to text. On 2 Xeon cores:
+
+                                             Audio s/s   Texts unlike transformers' alone
+    Ours, which chooses bf16 there                17.6   1
+    Ours with --fp32                              10.3   0
+    transformers in fp32, one clip at a time       8.7   0
+    transformers in fp32, sorted batches          10.1   8
+"""
 
 from __future__ import annotations
 

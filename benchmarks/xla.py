@@ -1,4 +1,7 @@
-"""A short run of a small model on XLA, from the command to its exit."""
+"""A short run of a small model on XLA, from the command to its exit.
+
+Stock fairseq has not finished this run, as XLA's compiler ran out of memory, so there is no ratio.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Holding known texts against speech: aligning an hour, and finding wrong labels."""
+"""Holding known texts against speech: aligning an hour, and finding wrong labels.
+
+The hour is 1,179 joined English prompts. The mismatched text lacks the first 100 clips and 5% of
+the others, and has 100 unspoken prompts in the middle and one before 5% of the clips. A word may
+pass its clip's ends by 40 ms. With that text, 99.95% of spoken words lay in their own clip, 0.05%
+were flagged as not spoken, and 98.15% of the clips without text were reported.
+
+`suspects` spoils 50 of 504 texts, and counts them among the first 50 clips of each list.
+`--suspects` found 25 of 25 swapped texts and 13 of 25 wrong words, and `--worst` 18 and 1.
+"""
 
 from __future__ import annotations
 

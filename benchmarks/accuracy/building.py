@@ -1,4 +1,10 @@
-"""`w2v lm` beside KenLM's `lmplz`."""
+"""`w2v lm` beside KenLM's `lmplz`.
+
+The text is Debian's `dict-gcide`, `dict-wn` and `dict-foldoc`, of which KenLM scores one held-out
+line in 200. `lmplz` gets the text already cleaned, and our time includes the cleaning. On 10.4
+million words and a Xeon, both gave a perplexity of 134.21 at order 3 and 103.18 at order 5. We took
+49 and 74 s in about 1.1 GB, and `lmplz` 12 and 23 s in under 0.5 GB.
+"""
 
 from __future__ import annotations
 

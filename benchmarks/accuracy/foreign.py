@@ -1,6 +1,13 @@
 """Cutting a long Czech recording into clips with a model of another language.
 
 The speech is the dialogue of the game Fish Fillets NG (GPL 2), from Debian's packages.
+
+The mismatched text lacks the first tenth of the lines and 5% of the others, and has about as many
+that were not spoken. A clip is right if it lacks at most 0.3 s at either end of its lines, and has
+at most that of another. The search's costs were chosen on this recording.
+
+With wav2vec2-base-960h in bf16, the exact text kept 99.6% of the spoken words. The mismatched text
+kept 99.2%, and 4.3% of the unspoken ones. Of another text altogether, 0.1% was kept.
 """
 
 from __future__ import annotations

@@ -1,4 +1,39 @@
-"""What helps: each change against a baseline with the same data, recipe and number of updates."""
+"""What helps: each change against a baseline with the same data, recipe and number of updates.
+
+Each run is the demo's recipe, scored with its last checkpoint. The demo's corpus has 395 training,
+53 validation and 59 test clips, and the slice of speechocean762 297, 120 and 300. A change's 95%
+interval is paired by clip, and leaves out the luck of a training run, which the row for another
+seed shows.
+
+Speeds are 0.9, 1 and 1.1, the gain is up to 10 dB, and averaged checkpoints are 10 updates apart.
+The searches use trigram models at the default weights, and have a baseline run of their own. A page
+is the first 1,000 words of Debian's sayings. The hot words are words of over four letters that the
+own text lacks: up to 50 that are spoken in the scored clips, and 50 that are not.
+
+Test rates in per cent, on 2 CPU cores:
+
+                                 The demo      speechocean762
+                                WER    CER      WER    CER
+    Baseline                   65.9   13.3     37.9   18.9
+    Another seed               63.3   11.8     37.8   18.8
+    Speed                      69.0   13.6     36.6   18.5
+    Gain                       65.5   11.8     41.7   20.6
+    Noise                      66.8   13.0     39.3   19.8
+    Mean of the last 3         67.2   13.6     37.8   19.2
+    Mean of the best 3         67.2   13.6     37.8   19.1
+
+    Greedy                     65.5   13.1     37.6   19.2
+    Own text, closed           44.1   16.1     34.5   23.2
+    Own text, open             41.5    8.7     30.6   17.9
+    Sayings in the language    37.1    8.6     31.7   18.3
+    A page of them             61.6   12.4     36.2   19.4
+    Sayings in the other one   65.5   13.0     37.4   19.6
+    Hot words                  56.3   11.3
+    Hot words and own text     31.4    6.9
+
+Of the hot words' 54 uses, the greedy search found 13 without the list and 32 with it. None was
+written where it was not said.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,17 @@
-"""The searches' speed, beside pyctcdecode's and the network's."""
+"""The searches' speed, beside pyctcdecode's and the network's.
+
+Each search runs at several beams, with the best of 12 settings on the validation clips. Times are
+the median of three rounds on one thread. The nearest pairs, from before the last change to the open
+search, were:
+
+                      Our WER, seconds   pyctcdecode's
+    The demo                33.2, 0.58      33.2, 0.27
+    speechocean762          31.5, 8.0       32.9, 11.2
+
+That lead does not hold for every network. With wav2vec2-base-960h as it is, 100 clips of
+speechocean762 and beam 16, we had 45.2 in 2.7 s and pyctcdecode 43.1 in 2.0 s. The command has no
+option for that model and slice.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""The ONNX exports beside PyTorch."""
+"""The ONNX exports beside PyTorch.
+
+The 504 English prompts are transcribed one at a time, and one in 8 is timed. On 2 Xeon cores:
+
+                 Audio s/s   Clips with PyTorch's text     WER    CER
+    PyTorch            5.7                               14.49   4.32
+    ONNX               7.3                         504   14.49   4.32
+    ONNX, int8         8.7                         396   14.85   4.51
+
+int8 gains little there: the convolutions stay fp32, and that processor has no VNNI instructions.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Checks transcription against transformers, and a long recording against its clips."""
+"""Checks transcription against transformers, and a long recording against its clips.
+
+Both use wav2vec2-base-960h in fp32 on one thread. In `parity`, the best symbol differed from
+transformers' in 2 of 62,015 frames, both near ties, and a log-probability by at most 0.15.
+transformers normalises with another epsilon; given the same samples, the logits agreed within 4e-3.
+
+`long` joins the prompts in random order, with pauses of 0.2 to 1 s. No word of 6,624 reached over
+40 ms outside its clip, and 99% of word starts lay within 23 ms of those in the clip alone.
+"""
 
 from __future__ import annotations
 

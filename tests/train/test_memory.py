@@ -57,7 +57,7 @@ def test_every_recipe_fits_a_tpu_core_with_its_own_batch(xla, path):
     read_speech = np.random.default_rng(0).triangular(100, 750, 860, 2000).astype(int)
     usual = []
     for longest in (860, 1230, 1750, 3000, budget - 1):  # the last is all that the recipe admits
-        if path.stem == "wavlm_large" and longest > 3000:  # as docs/tpu.md asks, over 60 s
+        if path.stem == "wavlm_large" and longest > 3000:  # as docs/devices.md asks, over 60 s
             model = model_of(xla, sizes, 32, replace(regularisation, checkpoint_activations=True))
         frames = np.append(read_speech, min(longest, budget - 1))
         arguments = frames, frames // 3, budget, sizes, 3

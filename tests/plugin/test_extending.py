@@ -171,8 +171,9 @@ def test_such_a_model_trains_alike_in_every_mode(run, with_gain, mode):
     assert_same(other, with_gain)
     ours, theirs = other.state()["model"], with_gain.state()["model"]
     assert ours["gain"] == pytest.approx(theirs["gain"], abs=1e-4)
-    steps = int(re.search(r"(\d+) updates an epoch", other.output)[1])
-    assert steps == 1 and ours["batches"] >= 3 and ours["batches"] % 3 == 0
+    # Three epochs of as many batches, and none of those that the start made up.
+    batches = column(other, "num_updates", "train") == [1, 2, 3] and ours["batches"] / 3
+    assert batches in range(3, 12)
 
 
 def test_such_a_model_resumes_and_is_not_taken_for_the_plain_one(run, with_gain, corpus, tmp_path):

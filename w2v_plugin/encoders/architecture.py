@@ -1,8 +1,8 @@
 """An encoder's sizes as plain data, with what follows from them on the host.
 
 That is all that batching knows of an encoder: its frames, its front end and the cost of a row.
-`BaseArchitecture` has what all families share, and its own is wav2vec 2.0's. It is here, and
-not with its network, because the check of a data folder needs it without torch.
+`BaseArchitecture` has what all families share. `Wav2VecArchitecture` is here too, and not with its
+network, because the check of a data folder needs it without torch.
 """
 
 from __future__ import annotations

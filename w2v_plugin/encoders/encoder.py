@@ -96,7 +96,7 @@ class Encoder(nn.Module):
             self._tapped, self._taps = (), {}
 
     def _run_layer(self, layer: nn.Module, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
-        """Runs one layer, with LayerDrop."""
+        """Runs one layer. LayerDrop mostly discards its result, so that ranks stay in step."""
         rate, keep = self.regularisation.layerdrop if self.training else 0.0, None
         if rate and not self.skips_dropped_layers:
             keep = kernels_for(x).uniform((), x.device) >= rate

@@ -353,6 +353,7 @@ class Step:
         yield
         for buffer, value in before:
             buffer.copy_(self.backend.upload(value))
+            self.backend.finish_step()  # a replay takes only finished tensors
 
     def scale_loss_by(self, factor: float) -> None:
         self._scale[0] *= factor

@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prompts import MAX_SECONDS, choose_splits, fetch_prompts
-from tqdm import tqdm
 
 from w2v_plugin.cli.main import main as w2v
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 from w2v_plugin.prepare.output import file_names
+from w2v_plugin.progress import audio_progress
 from w2v_plugin.run.command import setting
 
 MODEL = "facebook/wav2vec2-base-960h"
@@ -141,9 +141,8 @@ def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> S
     split = load_held_out(data, "valid", "ltr", None, recognizer.sample_rate)
     training = training_labels(model, data, ["ltr"])
     overlaps = find_overlaps([split], recognizer.vocabulary, training, lm, recognizer.decoder)
-    layout = "Transcribing: {percentage:3.0f}% |{bar}| {elapsed}"
     seconds = split.samples.sum() / recognizer.sample_rate
-    with tqdm(total=seconds + 1e-3, bar_format=layout, disable=None, leave=False) as bar:
+    with audio_progress("Transcribing", seconds) as bar:
         result = evaluate(recognizer, split, bar.update)
     pairs = [(clip.reference.lower(), clip.hypothesis.lower()) for clip in result.clips]
     return Scores(pairs, overlaps["valid"].rows, result.faults)

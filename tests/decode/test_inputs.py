@@ -38,6 +38,12 @@ def test_every_form_gives_the_files_transcript(recognizer, tmp_path):
     assert recognizer.transcribe(content).duration == 1 and recognizer.transcribe(content).text
 
 
+def test_a_word_has_the_documented_fields_also_with_timed_symbols():
+    plain = Word("日本", 0, 1, 0.5)
+    timed = Word("日本", 0, 1, 0.5, symbols=(Word("日", 0, 0.5, 1), Word("本", 0.5, 1, 0.5)))
+    assert timed == plain == Word(**asdict(timed))
+
+
 def test_a_transcript_has_the_documented_fields(recognizer):
     assert list(asdict(recognizer.transcribe(noise(1), 16000))) == ["text", "words", "duration"]
 

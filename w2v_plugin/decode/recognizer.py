@@ -19,7 +19,7 @@ from w2v_plugin.checkpoints import Checkpoint, normalizes, require_vocabulary
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
 from w2v_plugin.decode.alignment import align, typed_words
-from w2v_plugin.decode.transcript import Alignment, Transcript, UnspacedWord, Word
+from w2v_plugin.decode.transcript import Alignment, Transcript, Word
 from w2v_plugin.decode.viterbi import top_symbols
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError
@@ -175,7 +175,7 @@ class Recognizer:
         def timed(span: Span) -> Word:
             fields = span.text, span.start * hop / rate, span.stop * hop / rate, span.confidence
             if span.parts and UNSPACED_SCRIPT.search(span.text):
-                return UnspacedWord(*fields, tuple(map(timed, span.parts)))
+                return Word(*fields, symbols=tuple(map(timed, span.parts)))
             return Word(*fields)
 
         return Transcript(text, tuple(map(timed, spans)), samples / rate)

@@ -13,7 +13,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,13 +44,12 @@ class Word:
     start: float
     end: float
     confidence: float
+    # In a script without spaces, the timed symbols at which subtitles may be cut. They are no
+    # field, so `asdict` and comparisons see the four above.
+    symbols: InitVar[tuple[Word, ...]] = field(default=(), kw_only=True)
 
-
-@dataclass(frozen=True)
-class UnspacedWord(Word):
-    """A run of text in a script without spaces, with timed symbols at which to cut subtitles."""
-
-    symbols: tuple[Word, ...]
+    def __post_init__(self, symbols: tuple[Word, ...]) -> None:
+        object.__setattr__(self, "symbols", symbols)
 
 
 @dataclass(frozen=True)
@@ -251,7 +250,7 @@ def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
 
 def _pieces(word: Word) -> list[_Piece]:
     """Returns the word whole, or its letters if it is an unspaced run that no cue can hold."""
-    parts = word.symbols if isinstance(word, UnspacedWord) else ()
+    parts = word.symbols  # type: ignore[attr-defined]
     whole = _width(word.text) <= _LINE_WIDTH and word.end - word.start <= _LONGEST_CUE
     if not UNSPACED_SCRIPT.search(word.text) or (
         whole and all(b.start - a.end < _PAUSE for a, b in pairwise(parts))

@@ -44,9 +44,13 @@ def test_the_unmatched_shares_get_a_verdict(w2v, oracle, audio, caplog):
         "Unmatched: 0.0% of the words, and 0.0% of the recording.",
         "As a rule of thumb, under 5% of each is fine.",
     ]
-    first_words = " ".join(oracle.text(audio).split()[:2])
-    for text, figures in ((first_words, r"0.0% .* \d\d.\d%"), ("abc " * 100, r"\d\d.\d% of the w")):
-        w2v("align", oracle.folder, audio, text)
+    # Two words could be stretched over all that a random model hears in a short recording.
+    long = write_audio(audio.with_name("long.wav"), seconds=8)
+    for recording, text, figures in (
+        (long, " ".join(oracle.text(long).split()[:2]), r"0.0% .* \d\d.\d%"),
+        (audio, "abc " * 100, r"\d\d.\d% of the w"),
+    ):
+        w2v("align", oracle.folder, recording, text)
         assert re.match(f"Unmatched: {figures}", caplog.messages[-2])
         assert "calls for a look" in caplog.messages[-1]
 

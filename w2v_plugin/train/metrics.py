@@ -74,7 +74,8 @@ class DeferredMetrics:
             return [], 0.0
         to_host = self.settings.backend.to_host
         figures = to_host([entry.outcome.figures for entry in pending])
-        own = [read_logs([x.log for x in entry.outcome.batches], to_host) for entry in pending]
+        read = iter(read_logs([x.log for entry in pending for x in entry.outcome.batches], to_host))
+        own = [[next(read) for _ in entry.outcome.batches] for entry in pending]
         logs = zip(*self.parallel.gather(own), strict=True)
         self._pending, elapsed = [], time.perf_counter() - self._clock
         self.restart_clock()

@@ -57,7 +57,7 @@ class BatchResult(NamedTuple):
     """What a batch leaves on the device."""
 
     log: DeviceLog
-    details: Tensor | None  # in training each clip's loss, if logged; in validation the scores
+    details: Tensor | None = None  # in training each clip's loss, if logged; else the scores
 
 
 class Outcome(NamedTuple):
@@ -124,9 +124,8 @@ class Step:
         return read_logs([log], self.backend.to_host)[0], self.backend.to_host([scores])[0]
 
     def _result(self, sample: Sample, outputs: list[Tensor]) -> BatchResult:
-        values, details = (*outputs, None)[:2]
-        assert values is not None
-        return BatchResult(DeviceLog(self._logged[self._key(sample)], values), details)
+        values, *details = outputs
+        return BatchResult(DeviceLog(self._logged[self._key(sample)], values), *details)
 
     def _key(self, sample: Sample) -> Any:
         return self.network.training, shapes_of(sample["target"])

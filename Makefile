@@ -9,7 +9,7 @@ PYTEST := pytest -n $(JOBS) --dist worksteal
 PYENV_ROOT ?= $(HOME)/.pyenv
 PYENV_PYTHON = $(firstword $(wildcard $(PYENV_ROOT)/versions/$(VERSION).*/bin/python))
 
-.PHONY: install demo lint test test-full test-slow test-newest test-oldest bench accuracy bundle
+.PHONY: install demo lint test test-full test-slow test-newest test-oldest bench accuracy learning bundle
 
 install: $(VENV)/.has-onnx $(VENV)/.has-lm
 
@@ -46,6 +46,9 @@ bench: $(VENV)/.has-bench
 
 accuracy: $(VENV)/.has-bench $(VENV)/.has-lm
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+learning: $(VENV)/.has-bench $(VENV)/.has-lm
+	$(BIN)/python -m benchmarks.learning $(ARGS)
 
 bundle: $(BIN)/uv
 	$(BIN)/python offline/build.py $(ARGS)

@@ -1,6 +1,6 @@
 """Adapts an English speech recogniser to Italian, and shows its errors before and after.
 
-It runs `w2v prepare`, `fairseq-hydra-train` and `w2v lm` as you would, and prints each command.
+It runs `w2v prepare` and `w2v train` as you would, and prints each command.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import csv
 import hashlib
-import importlib.util
 import shlex
 import subprocess
 import sys
@@ -19,18 +18,18 @@ from typing import NamedTuple
 
 from prompts import MAX_SECONDS, choose_splits, fetch_prompts
 
+from w2v_plugin.checkpoints.kept_lm import find_kept_lm
 from w2v_plugin.cli.main import main as w2v
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 from w2v_plugin.prepare.output import file_names
 from w2v_plugin.progress import audio_progress
-from w2v_plugin.run.command import setting
 
 MODEL = "facebook/wav2vec2-base-960h"
 EXAMPLES = 5
 # Settings that scoring has to know too, so each has an option in place of an override.
 OWN_SETTINGS = {"task.data": "--data", "checkpoint.save_dir": "--out", "model.w2v_path": "--model"}
-LM = "lm.arpa"
+TIME = "2m"
 WRITTEN = ".demo.sha256"  # in --out: the files that the demo wrote, as sha256sum lists them
 
 
@@ -59,8 +58,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--model", default=MODEL, help=f"a checkpoint, a folder or a hub name (default: {MODEL})")
     add("--out", type=Path, default=Path("runs/demo"), metavar="FOLDER", help="default: runs/demo")
-    add("--updates", type=int, metavar="N", help="default: as in config/demo.yaml")
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="passed to fairseq-hydra-train")
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--time", default=TIME, help="to train for (default: %(default)s)")
+    length("--updates", type=int, metavar="N", help="to train for, whatever the time")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="passed to `w2v train`")
     args = parser.parse_intermixed_args(argv)
     if args.updates is not None and args.updates < 1:
         parser.error("--updates must be 1 or more")
@@ -125,7 +126,10 @@ def prepare_data(source: Path | None, out: Path) -> Path:
 
 
 def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> Scores | None:
-    """Transcribes the validation clips. Returns None for a model that writes no text."""
+    """Transcribes the validation clips. Returns None for a model that writes no text.
+
+    `lm` is the language model that training has kept, if that is to be used.
+    """
     from w2v_plugin.checkpoints.load import load_checkpoint
     from w2v_plugin.checkpoints.seen import training_labels
     from w2v_plugin.corpus.split import load_held_out
@@ -137,7 +141,7 @@ def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> S
         return None
     # A TPU serves one process at a time, and the training needs it.
     device = "cuda" if device == "gpu" else "cpu"
-    recognizer = Recognizer.load(model, device=device, lm=lm)
+    recognizer = Recognizer.load(model, device=device, lm=None if lm else False)
     split = load_held_out(data, "valid", "ltr", None, recognizer.sample_rate)
     training = training_labels(model, data, ["ltr"])
     overlaps = find_overlaps([split], recognizer.vocabulary, training, lm, recognizer.decoder)
@@ -149,33 +153,17 @@ def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> S
 
 
 def train(args: argparse.Namespace, data: Path, checkpoints: Path) -> None:
-    command = ["--user-dir", "w2v_plugin", "--config-name", "demo", f"device={args.device}"]
-    command += [setting("task.data", data), setting("checkpoint.save_dir", checkpoints)]
-    if args.model != MODEL:
-        command.append(setting("model.w2v_path", args.model))
+    command = ["train", str(data), "--model", args.model, "--out", str(checkpoints)]
+    command += ["--device", args.device, *["--time", args.time] * (args.updates is None)]
     if args.compile:
         command.append("model.compile=true")
     if args.updates is not None:
         command.append(f"optimization.max_update={args.updates}")
     command += args.overrides
-    show(["fairseq-hydra-train", *command])
-    program = Path(sys.executable).with_name("fairseq-hydra-train")
+    show(["w2v", *command])
+    program = Path(sys.executable).with_name("w2v")
     if status := subprocess.run([program, *command]).returncode:
         raise InputError(f"Training stopped with status {status}. Its last lines are above.")
-
-
-def build_lm(data: Path, out: Path) -> Path | None:
-    """From the training text alone."""
-    text, lm = data / "train.wrd", out / LM
-    if not (text.is_file() and importlib.util.find_spec("kenlm")):
-        print(f"No language model is tried: that needs {text} and the `lm` extra.")
-        return None
-    require_ours(out, [lm])
-    show(["w2v", *(command := ["lm", str(text), str(lm), *["--overwrite"] * lm.exists()])])
-    if w2v(command):
-        return None
-    note_as_ours(out, [lm])
-    return lm
 
 
 def error_rates(pairs: Sequence[tuple[str, str]]) -> str:
@@ -228,7 +216,6 @@ def heading(title: str) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require_ours(args.out, [args.out / LM])  # now, and not after the training
     heading("1/4 Preparing the data")
     data = prepare_data(args.data, args.out)
 
@@ -253,15 +240,16 @@ def run(args: argparse.Namespace) -> None:
     after = transcribe(str(last), data, args.device)
     assert after is not None  # training gives a model its alphabet
     results["after"] = after
-    lm = build_lm(data, args.out)
-    if lm and (searched := transcribe(str(last), data, args.device, lm)):
+    kept = find_kept_lm(last)
+    if kept and (searched := transcribe(str(last), data, args.device, kept[0])):
         results["with LM"] = searched
     print()
     print_examples(results)
     print_scores(results)
+    if kept:
+        print("The language model's two weights were tuned on these clips.")
     print(f"\nTraining took {minutes:.1f} min. To try the model on a recording:")
-    search = ["--lm", str(lm)] if lm else []
-    show(["w2v", "transcribe", str(last), "RECORDING", *search])
+    show(["w2v", "transcribe", str(last), "RECORDING"])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

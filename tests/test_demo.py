@@ -167,13 +167,12 @@ def test_scores_name_seen_sentences_and_count_an_unreadable_clip(example, tmp_pa
         assert rates_in(printed)["after"] == pytest.approx(rates, abs=0.051)
 
 
-@pytest.mark.parametrize("name", ["lm.arpa", "prompts.csv", "data/train.wrd"])
+@pytest.mark.parametrize("name", ["prompts.csv", "data/train.wrd"])
 def test_a_rerun_replaces_only_what_the_demo_wrote(name, example, tmp_path, capsys):
-    pytest.importorskip("kenlm")
     demo = example("demo")
     write_prompts(tmp_path / "prompts", SCRIPT)
     for _ in range(2):
-        assert demo.build_lm(demo.prepare_data(None, tmp_path), tmp_path) == tmp_path / "lm.arpa"
+        assert demo.prepare_data(None, tmp_path) == tmp_path / "data"
     (tmp_path / name).write_text("mine")
     assert demo.main(["--out", str(tmp_path), "--model", str(tmp_path / "none")]) == 1
     assert f"would replace {tmp_path / name}, " in capsys.readouterr().err
@@ -192,12 +191,12 @@ def test_the_demo_on_a_users_recordings(tmp_path):
 
     checkpoint = out / "checkpoints" / "checkpoint_last.pt"
     assert torch.load(checkpoint, weights_only=True)["optimizer_history"][-1]["num_updates"] == 3
-    after = Recognizer.load(checkpoint, device="cpu").transcribe
+    after = Recognizer.load(checkpoint, device="cpu", lm=False).transcribe
     paths, _, references = zip(*sources.read_rows(out / "data", "valid"), strict=True)
     models = {"before": before, "after": after}
-    if importlib.util.find_spec("kenlm"):
-        searching = Recognizer.load(checkpoint, lm=out / "lm.arpa")
-        models["with LM"] = searching.transcribe
+    if checkpoint.with_name("checkpoint_lm.arpa").exists():
+        models["with LM"] = Recognizer.load(checkpoint).transcribe
+    assert scores.keys() == models.keys()
     for name, transcribe in models.items():
         texts = list(references), [str(transcribe(path)).lower() for path in paths]
         rates = 100 * jiwer.wer(*texts), 100 * jiwer.cer(*texts)

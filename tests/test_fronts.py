@@ -37,14 +37,14 @@ def test_the_printed_command_is_the_same_run(corpus, pretrained, tmp_path):
     program, *words = shlex.split(re.search(r"^\$ (.*)", front.output, re.M)[1])
     (tmp_path / "again").mkdir()
     again = execute([BIN / program, *words], tmp_path / "again/checkpoints", cwd=tmp_path / "again")
-    assert "base_10m" in words and distance(front.state(), again.state()) == 0
+    assert "auto" in words and distance(front.state(), again.state()) == 0
     assert front.state("checkpoint_best.pt")["optimizer_history"][-1]["num_updates"] == 2
 
 
 @pytest.mark.parametrize(
     "hours,amount", [(0.3, "10m"), (0.5, "1h"), (3, "1h"), (4, "10h"), (40, "100h"), (400, "960h")]
 )
-def test_the_recipe_follows_the_hours(pretrained, tmp_path, capsys, hours, amount):
+def test_a_published_recipe_follows_the_hours(pretrained, tmp_path, capsys, hours, amount):
     import soundfile
 
     soundfile.write(tmp_path / "a.flac", [0.0] * 360_000, 1000 * 4)  # 90 s
@@ -52,6 +52,7 @@ def test_the_recipe_follows_the_hours(pretrained, tmp_path, capsys, hours, amoun
         (tmp_path / f"{name}.tsv").write_text(".\n" + "a.flac\n" * clips)
     (tmp_path / "dict.phn.txt").touch()
     words = ["train", str(tmp_path), "--dry-run", "--device", "xla", "--out", str(tmp_path)]
+    words += ["lr_scheduler.final_lr_scale=0.1"] * (hours < 30)  # which no plan has
     assert main([*words, "--model", str(pretrained["base"])]) == 0
     shown = capsys.readouterr().out.split()
     assert {f"base_{amount}", "device=tpu", "dataset.valid_subset=dev", "task.labels=phn"} <= {
@@ -76,6 +77,7 @@ def test_the_hours_are_those_of_all_training_splits(pretrained, tmp_path, capsys
     soundfile.write(tmp_path / "a.flac", [0.0] * 360_000, 1000 * 4)  # 90 s
     for name, clips in {"a": 1, "b": 3, "é": 5, "valid": 2}.items():
         (tmp_path / f"{name}.tsv").write_text(".\n" + "a.flac\n" * clips)
+        (tmp_path / f"{name}.ltr").write_text("a |\n" * clips)
     (tmp_path / "dict.ltr.txt").touch()
     command = ["train", str(tmp_path), "--dry-run", "--device", "cpu", "--out", str(tmp_path)]
     assert main([*command, "--model", str(pretrained["base"]), *words]) == 0

@@ -62,3 +62,10 @@ def raise_together(errors: Sequence[str]) -> None:
     if errors:
         rest = ["`w2v check` lists the rest."] if len(errors) > _ERRORS_RAISED else []
         raise InputError("\n  ".join([f"{len(errors):,} errors:", *errors[:_ERRORS_RAISED], *rest]))
+
+
+def duration(seconds: float) -> str:
+    """Returns a length of time in the unit that suits it, as in `90 s`, `4.5 min` or `12 h`."""
+    unit, name = (1, "s") if seconds < 100 else (60, "min") if seconds < 6000 else (3600, "h")
+    value = seconds / unit
+    return f"{value:,.0f} {name}" if value >= 10 else f"{value:.2g} {name}"

@@ -23,7 +23,7 @@ _SLICE = {"train": 300, "valid": 120, "test": 300}
 Row = tuple[str, str, str]  # audio, text and split
 
 
-def demo(out: Path, prompts: Path) -> Path:
+def demo(out: Path, prompts: Path, *flags: str) -> Path:
     """`test` is the demo's held-out split. `valid` is taken from its training split in that way."""
     if not (out / TEXT).exists():
         clips = fetch_prompts("it", prompts)
@@ -32,7 +32,7 @@ def demo(out: Path, prompts: Path) -> Path:
         second = choose_splits([text for _, text in rest])
         rows = [(*x, "test") for x, split in zip(clips, first, strict=True) if split == "valid"]
         rows += [(*x, split) for x, split in zip(rest, second, strict=True)]
-        _prepare(rows, out)
+        prepare(rows, out, *flags)
         _write_text(_lines(out / "train.wrd"), out)
     return out
 
@@ -47,18 +47,18 @@ def speechocean(out: Path, source: Path) -> Path:
             split, texts = load_split(whole, name, "ltr", None), _lines(whole / f"{name}.wrd")
             chosen = sorted(random.Random(0).sample(range(len(split)), size))
             rows += [(split.location(clip), texts[clip], name) for clip in chosen]
-        _prepare(rows, out)
+        prepare(rows, out)
         held_out = {text for _, text, split in rows if split != "train"}
         _write_text((x for x in _lines(whole / "train.wrd") if x not in held_out), out)
     return out
 
 
-def _prepare(rows: list[Row], out: Path) -> None:
+def prepare(rows: list[Row], out: Path, *flags: str) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     table = out.with_suffix(".csv")
     with table.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("audio", "text", "split"), *rows])
-    w2v("prepare", table, out, "--max-seconds", MAX_SECONDS, "--overwrite")
+    w2v("prepare", table, out, "--max-seconds", MAX_SECONDS, "--overwrite", *flags)
 
 
 def w2v(*words: object) -> None:

@@ -58,6 +58,8 @@ EFFECTS = {
     "model.mask_channel_before": [True],
     "model.feature_grad_mult": [1],
     "model.keep_layers": [1],
+    "model.bias_lr_scale": [100],
+    "model.lowest_lr_scale": [0.01],
     "model.freeze_layers": [1],
     "model.new_weights_lr": [0.1],
     "model.language": ["tur", MMS],

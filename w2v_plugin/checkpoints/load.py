@@ -303,8 +303,8 @@ def _with_lowest_layers(model: Checkpoint, count: int, where: object) -> Checkpo
             f"model.keep_layers={count}, but {where} has {layers} layers. Give 1 to {layers}."
         )
     above = tuple(f"w2v_model.encoder.layers.{n}." for n in range(count, layers))
-    reason = f"model.keep_layers={count} keeps {count} of its {layers} layers"
-    weights = drop_weights(model.weights, lambda name: name.startswith(above), reason, where)
+    logger.info(f"{where}: model.keep_layers={count} keeps {count} of its {layers} layers")
+    weights = {name: x for name, x in model.weights.items() if not name.startswith(above)}
     return replace(model, architecture=replace(model.architecture, layers=count), weights=weights)
 
 

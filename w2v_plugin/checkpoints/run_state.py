@@ -82,6 +82,18 @@ class Patience:
 
 
 @dataclass
+class PaceState:
+    """What `run.pace` has decided so far."""
+
+    lowered: float = 1.0  # the share of the learning rate that collapses have left
+    warm_from: int = 0  # the update at which the last warm-up began
+    ends_at: int | None = None  # the last update, once a run without a limit anneals
+    annealed: bool = False  # the run has reached its limit
+    ended_hours: float = 0.0  # that limit, if it was the time
+    update_freq: list[int] | None = None  # as configured; `cfg` has that of the run's devices
+
+
+@dataclass
 class History:
     """A run's losses, learning rates and validation scores.
 
@@ -176,6 +188,8 @@ class RunState:
     num_updates: int = 0
     train_iterator: dict[str, Any] = field(default_factory=dict)  # see `Epochs.state_dict`
     training_time: float = 0.0  # seconds
+    pace: PaceState = field(default_factory=PaceState)
+    writes: bool = False  # the model is known to write more than blanks: see `run.collapse`
 
     best_metric: BestMetric | None = None
     val_loss: float | None = None  # this update's score, under fairseq's name for it
@@ -199,6 +213,7 @@ class RunState:
         stored = checkpoint.get("extra_state", {})
         state = cls(**{x.name: stored[x.name] for x in fields(cls) if x.name in stored})
         state.patience = Patience(**stored.get("patience", {}))
+        state.pace = PaceState(**stored.get("pace", {}))
         state.history = History(**stored.get("history", {}))
         if stored.get("best_metric"):
             state.best_metric = BestMetric(**stored["best_metric"])

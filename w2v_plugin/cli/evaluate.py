@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from w2v_plugin.cli.recognition import (
     add_model_arguments,
     add_search_arguments,
+    choose_lm,
     clock,
     load_recognizer,
 )
@@ -57,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
     from w2v_plugin.corpus.split import load_held_out
     from w2v_plugin.decode.evaluation import evaluate
 
+    kept = choose_lm(args)
     names = [*dict.fromkeys(name for name in (args.split, args.tune) if name is not None)]
     _check(args, names)
     recognizer = load_recognizer(args)
@@ -77,6 +79,10 @@ def run(args: argparse.Namespace) -> int:
         _tune(recognizer, splits[args.tune], overlaps[args.tune], scores_prompts)
         if args.tune == args.split:
             print("The score below is for the same clips, so it flatters the model.")
+    elif kept and kept.tuned_on == args.split:
+        print(
+            f"The language model's weights were tuned on {args.split}, which flatters it a little."
+        )
 
     split, overlap = splits[args.split], overlaps[args.split]
     with logging_above_bars(), audio_progress("Evaluating", _seconds(split)) as bar:
@@ -110,7 +116,8 @@ def _tune(recognizer: Recognizer, split: Split, overlap: Overlap, scores_prompts
     left_out = rows_left_out_of_tuning(split, overlap.rows, scores_prompts)
     seconds = _seconds(split) - split.samples[[*left_out]].sum() / split.sample_rate
     with logging_above_bars(), audio_progress("Tuning", seconds) as bar:
-        decoder = recognizer.decoder = tune(recognizer, split, bar.update, left_out)
+        tuning = tune(recognizer, split, bar.update, left_out, report=logger.info)
+    decoder = recognizer.decoder = tuning.search
     weights = f"--lm-weight {decoder.weight:g} --word-score {decoder.word_score:g}"
     print(f"Tuned on {split.name}: {weights}")
     if left_out:

@@ -36,6 +36,7 @@ from w2v_plugin.text.files import read_text
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 if TYPE_CHECKING:
+    from w2v_plugin.checkpoints.kept_lm import KeptLm
     from w2v_plugin.decode.recognizer import Recognizer
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ def run_transcribe(args: argparse.Namespace) -> int:
     if not recordings or not (jobs := _jobs(recordings, args)):
         return 1 if failures else 0
     _set_output_encoding(args.format)
+    choose_lm(args)
     recognizer = load_recognizer(args)
     began = time.monotonic()
     done, seconds = 0, 0.0
@@ -153,7 +155,7 @@ def add_align_arguments(parser: argparse.ArgumentParser) -> None:
 def run_align(args: argparse.Namespace) -> int:
     text = _text_to_align(args.text, args.encoding)
     _set_output_encoding(args.format)
-    recognizer = _load_model(args)
+    recognizer = _load_model(args, lm=False)
     with audio_progress("Aligning") as bar:
         alignment = recognizer.align(args.audio, text, progress=bar.update)
     print(render(args.format, args.audio, alignment), end="", flush=True)
@@ -227,7 +229,13 @@ def add_search_arguments(parser: argparse.ArgumentParser) -> None:
         return f"default: {getattr(OPEN, name):g}, or {getattr(LEXICON, name):g} if closed"
 
     add = parser.add_argument_group("language model").add_argument
-    add("--lm", type=Path, metavar="FILE", help="an ARPA file, a KenLM binary, or their folder")
+    add(
+        "--lm",
+        type=Path,
+        metavar="FILE",
+        help="an ARPA file, a KenLM binary, or their folder (default: the one that training kept)",
+    )
+    add("--no-lm", action="store_true", help="do not use the one that training kept")
     add(
         "--open-vocabulary",
         action=argparse.BooleanOptionalAction,
@@ -258,6 +266,22 @@ def _load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
     return recognizer
 
 
+def choose_lm(args: argparse.Namespace) -> KeptLm | None:
+    """Fills in `args.lm` and its weights from the language model that training has kept."""
+    from w2v_plugin.decode.recognizer import usable_kept_lm
+
+    if args.no_lm and args.lm is not None:
+        raise InputError("--lm and --no-lm contradict each other. Leave one of them out.")
+    if args.no_lm or args.lm is not None:
+        return None
+    closed = args.open_vocabulary is False or args.lexicon is not None
+    if not (found := usable_kept_lm(args.model, closed, args.lm_weight, args.word_score)):
+        return None
+    args.lm, kept, args.lm_weight, args.word_score = found
+    logger.info(f"Using the language model {args.lm}. To leave it out, add --no-lm.")
+    return kept
+
+
 def load_recognizer(args: argparse.Namespace) -> Recognizer:
     """Loads the model with the search that the options ask for."""
     if args.open_vocabulary is False and args.lm is None:
@@ -267,9 +291,10 @@ def load_recognizer(args: argparse.Namespace) -> Recognizer:
     listed = read_hot_words(args.hot_words, args.encoding) if args.hot_words else ()
     names = "lm", "lexicon", "beam", "lm_weight", "word_score", "open_vocabulary", "hot_word_score"
     search = {name: getattr(args, name) for name in names}
+    search["lm"] = args.lm or False
     search["encoding"] = args.encoding if args.lexicon else None
     recognizer = _load_model(args, hot_words=[*args.hot_word, *listed], **search)
-    if recognizer.has_language_model and args.lm is None:
+    if recognizer.has_language_model and args.lm is None and not args.no_lm:
         folder = shlex.quote(f"{args.model.rstrip('/')}/language_model")
         logger.info(f"The model has a language model. To use it: --lm {folder}")
     return recognizer

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import time
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES
-from w2v_plugin.run.command import parse_overrides, setting
-from w2v_plugin.run.recipe import write_command
+from w2v_plugin.run.command import BEGAN, parse_overrides, setting
+from w2v_plugin.run.recipe import seconds_of, write_command
 
 _KEYS = {  # the flags that stand for one setting each
     "user_dir": "common.user_dir",
@@ -25,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", type=Path, metavar="DATA", help="a folder that `w2v prepare` wrote")
     add("--model", required=True, metavar="NAME", help="a checkpoint, a folder or a hub name")
     add("--out", type=Path, metavar="DIR", help="for the checkpoints (default: checkpoints)")
-    add("--recipe", metavar="NAME", help="default: by the model and the corpus's hours")
+    add("--recipe", metavar="NAME", help="a published one (default: a plan for this run)")
+    add("--time", metavar="30m", help="end within it (default: when validation stops improving)")
     add("--device", choices=("auto", *DEVICE_NAMES), default="auto")
     add("--train-splits", type=_names, metavar="A,B", help="to train on (default: train)")
     add(
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mix("--mix-temperature", type=float, metavar="T", help="shares follow hours ** (1 / T)")
     add("--user-dir", type=Path, metavar="DIR", help="with your own task, criterion or model")
     add("--multirun", action="store_true", help="a run for each value, as in KEY=1,2,3")
-    add("--dry-run", action="store_true", help="only print the command")
+    add("--dry-run", action="store_true", help="only print the plan and the command")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="passed to fairseq-hydra-train")
 
 
@@ -68,10 +70,14 @@ def _flagged(args: argparse.Namespace) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
+    began, seconds = time.time(), None if args.time is None else seconds_of(args.time)
     overrides = [*_flagged(args), *args.overrides, *["--multirun"] * args.multirun]
-    command = write_command(args.data, args.model, args.out, args.recipe, args.device, overrides)
+    command = write_command(
+        args.data, args.model, args.out, args.recipe, seconds, args.device, overrides
+    )
     print(command, flush=True)
     if args.dry_run:
         return 0
     argv = command.argv()
-    os.execv(argv[0], argv)  # so signals and the exit status are the run's own
+    # In this process, so that signals and the exit status are the run's own.
+    os.execve(argv[0], argv, {**os.environ, BEGAN: str(began)})

@@ -26,6 +26,16 @@ class PackedTargets(NamedTuple):
     lengths: Tensor  # (R, S) frames of each clip; 0 for a slot that has no loss
 
 
+def symbols_written(scores: Tensor, targets: PackedTargets) -> Tensor:
+    """Counts the symbols of the clips' greedy paths, for (R, T, symbols) scores with blank 0."""
+    best = scores.detach().argmax(-1).int()
+    starts, lengths = (x.to(best.device)[:, None] for x in (targets.starts, targets.lengths))
+    time = torch.arange(best.shape[1], dtype=starts.dtype, device=best.device)[:, None]
+    in_clip = ((time >= starts) & (time < starts + lengths)).any(-1)
+    changes = best != torch.nn.functional.pad(best, (1, 0))[:, :-1]
+    return (in_clip & changes & (best != 0)).float().sum()
+
+
 MOST_TRITON_LABELS = 4095  # a clip's states lie in one program's registers
 _MOST_TRITON_FRAMES = 65535  # the size of a grid's second axis
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
-from functools import cache, partial
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -138,16 +141,28 @@ def evaluate(
     return Evaluation(clips, phones, unknown)
 
 
+class Tuning(NamedTuple):
+    """A search with tuned weights, and the word and character errors with it and without."""
+
+    search: Search
+    errors: tuple[Errors, Errors]
+    greedy_errors: tuple[Errors, Errors]
+    clips: int
+
+
 def tune(
     recognizer: Recognizer,
     split: Split,
     progress: Progress | None = None,
     seen: Collection[int] = (),
-) -> Search:
-    """Returns the recognizer's search with the weights that make the fewest word errors.
+    deadline: float = math.inf,
+    report: Callable[[str], object] = logger.debug,
+) -> Tuning:
+    """Finds the weights with which the recognizer's search makes the fewest word errors.
 
-    The network runs once. The weights walk downhill from the present ones in halving steps. The
-    rows in `seen` have no say, as a sentence that a model knows by heart favours that model.
+    The network runs once. The weights walk downhill from the present ones in halving steps, until
+    `time.monotonic` reaches the deadline. The rows in `seen` have no say, as a sentence that a
+    model knows by heart favours that model. `report` gets a line for each trial.
     """
     decoder = recognizer.decoder
     assert decoder is not None
@@ -165,20 +180,28 @@ def tune(
             "further: a new output layer says nothing for hundreds or thousands of updates."
         )
 
-    @cache
-    def cost(point: tuple[float, float]) -> tuple[int, int]:
-        trial = decoder.reweighted(*point)
-        texts = ["" if clip is None else respell(trial.text(clip)) for clip in clips]
+    def errors_of(decode: Callable[[np.ndarray], str]) -> tuple[Errors, Errors]:
+        texts = ["" if clip is None else respell(decode(clip)) for clip in clips]
         words = total(map(word_errors, references, texts))
-        logger.info("LM weight %g, word score %g: WER %.2f%%", *point, words.percent)
-        # On a small split many weights tie in words; the characters tell them apart.
-        return words.count, total(map(character_errors, references, texts)).count
+        return words, total(map(character_errors, references, texts))
 
-    best = (decoder.weight, decoder.word_score)
+    tried: dict[tuple[float, float], tuple[Errors, Errors]] = {}
+
+    def cost(point: tuple[float, float]) -> tuple[float, ...]:
+        if point not in tried:
+            if tried and time.monotonic() > deadline:
+                return (math.inf,)
+            words, _ = tried[point] = errors_of(decoder.reweighted(*point).text)
+            report(f"LM weight {point[0]:g}, word score {point[1]:g}: WER {words.percent:.2f}%")
+        # On a small split many weights tie in words; the characters tell them apart.
+        return tuple(errors.count for errors in tried[point])
+
+    best, vocabulary = (decoder.weight, decoder.word_score), recognizer.vocabulary
     for steps in decoder.tuning_steps:
         while (better := min(_neighbours(best, *steps), key=cost)) != best:
             best = better
-    return decoder.reweighted(*best)
+    greedy = errors_of(lambda clip: vocabulary.text(collapse(clip.argmax(1), vocabulary.blank)))
+    return Tuning(decoder.reweighted(*best), tried[best], greedy, len(rows))
 
 
 def rows_left_out_of_tuning(split: Split, seen: frozenset[int], prompts: bool) -> frozenset[int]:

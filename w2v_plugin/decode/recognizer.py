@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.util
 import io
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import IO, Any, cast, overload
+from pathlib import Path
+from typing import IO, Any, Literal, cast, overload
 
 import numpy as np
 import torch
@@ -16,21 +19,43 @@ from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.audio.samples import convert
 from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.checkpoints import Checkpoint, normalizes, require_vocabulary
+from w2v_plugin.checkpoints.kept_lm import KeptLm, find_kept_lm
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
 from w2v_plugin.decode.alignment import align, typed_words
 from w2v_plugin.decode.transcript import Alignment, Transcript, Word
 from w2v_plugin.decode.viterbi import top_symbols
 from w2v_plugin.decode.windows import Emissions
-from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError
+from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, how_to_install
 from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import Search, Span, collapse, path_words
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
 
+logger = logging.getLogger(__name__)
+
 _Bytes = bytes | bytearray | memoryview
 Audio = str | os.PathLike | _Bytes | IO[bytes] | np.ndarray | torch.Tensor | Mapping[str, Any]
+
+
+def usable_kept_lm(
+    model: str | os.PathLike, closed: bool, weight: float | None, word_score: float | None
+) -> tuple[Path, KeptLm, float | None, float | None] | None:
+    """Returns the language model that training has kept, its record, and the weights to use.
+
+    Its tuned weights are for the open search, and take the place of those that are None.
+    """
+    if not (found := find_kept_lm(model)):
+        return None
+    arpa, kept = found
+    if not importlib.util.find_spec("kenlm"):
+        logger.warning(f"{arpa} is not used, as that needs kenlm. {how_to_install('lm')}")
+        return None
+    if not closed:
+        weight = kept.weight if weight is None else weight
+        word_score = kept.word_score if word_score is None else word_score
+    return arpa, kept, weight, word_score
 
 
 class Recognizer:
@@ -64,7 +89,7 @@ class Recognizer:
         bf16: bool | None = None,
         blank: str | int | None = None,
         language: str | None = None,
-        lm: str | os.PathLike | None = None,
+        lm: str | os.PathLike | Literal[False] | None = None,
         lexicon: str | os.PathLike | None = None,
         beam: int | None = None,
         lm_weight: float | None = None,
@@ -74,7 +99,9 @@ class Recognizer:
         hot_word_score: float | None = None,
         encoding: str | None = None,
     ) -> Recognizer:
-        """Loads a checkpoint file, a folder or a hub name, and an n-gram model if one is given.
+        """Loads a checkpoint file, a folder or a hub name, and an n-gram model.
+
+        That is `lm`, or by default the one that training has kept. `lm=False` uses none.
 
         `bf16=True` computes in half precision and `bf16=False` in fp32. By default, half precision
         is used once there is enough audio to repay a check against fp32, if it passes.
@@ -83,7 +110,10 @@ class Recognizer:
         for the closed search. `encoding` is the lexicon's, if that is not UTF-8.
         """
         phrases = [hot_words] if isinstance(hot_words, str) else list(hot_words or ())
-        search = lm, lexicon, beam, lm_weight, word_score, open_vocabulary
+        closed = open_vocabulary is False or lexicon is not None
+        if lm is None and (kept := usable_kept_lm(model, closed, lm_weight, word_score)):
+            lm, _, lm_weight, word_score = kept
+        search = None if lm is False else lm, lexicon, beam, lm_weight, word_score, open_vocabulary
         options = SearchOptions(*search, phrases, hot_word_score, encoding)
         backends = open_backends(device)
         checkpoint = load_checkpoint(os.fspath(model), blank, language)

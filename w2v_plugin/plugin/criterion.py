@@ -13,7 +13,7 @@ from fairseq.criterions import FairseqCriterion, register_criterion
 from torch import Tensor
 
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss
+from w2v_plugin.ctc.packed import PackedTargets, packed_ctc_loss, symbols_written
 from w2v_plugin.decode.scoring import find_overlaps
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import (
@@ -25,7 +25,14 @@ from w2v_plugin.plugin.options import (
 )
 from w2v_plugin.plugin.task import StaticAudioFinetuningTask
 from w2v_plugin.text.vocabulary import are_phones, choose_post_process
-from w2v_plugin.train.objective import CLIP_LOSSES, ERROR_COUNTS, LogOutput, Sample, StepOutput
+from w2v_plugin.train.objective import (
+    CLIP_LOSSES,
+    ERROR_COUNTS,
+    WRITTEN,
+    LogOutput,
+    Sample,
+    StepOutput,
+)
 from w2v_plugin.train.validation import Scorer
 
 logger = logging.getLogger(__name__)
@@ -67,6 +74,7 @@ class StaticCtcCriterion(FairseqCriterion):
             "sample_size": size,
             "ntokens": sample["ntokens"],
             "nsentences": sample["nsentences"],
+            WRITTEN: symbols_written(logits.transpose(0, 1), sample["target"]),
             CLIP_LOSSES: losses.detach(),  # to name the clips whose loss is not finite
         }
         return loss, size, logging_output

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,21 +31,15 @@ from w2v_plugin.host import share_of, this_host
 from w2v_plugin.plugin.log import logging_config
 from w2v_plugin.plugin.ranks import Ranks, find_ranks, join, under_torchrun
 from w2v_plugin.plugin.settings import Launch, compute_threads, loader_threads, train_splits
-from w2v_plugin.plugin.subclasses import PACKAGE
 from w2v_plugin.plugin.training import main
-from w2v_plugin.run.command import Result, parse_overrides
+from w2v_plugin.run.command import BEGAN, Result, parse_overrides
 from w2v_plugin.run.global_batch import WORLD_SIZE, GlobalBatch, useful_devices
+from w2v_plugin.run.published import recipes
 from w2v_plugin.run.saving import STOPPED, Signals, leave
 
 logger = logging.getLogger(__name__)
 
 _swept: set[str] = set()  # the save_dir of each job that this process has run
-
-
-def recipes() -> Path:
-    """Returns the recipes' folder: inside the package from a wheel, and beside it in a checkout."""
-    packaged = PACKAGE / "recipes"
-    return packaged if packaged.is_dir() else PACKAGE.parent / "config"
 
 
 def launch(cfg: Any) -> float:
@@ -64,12 +59,13 @@ def launch(cfg: Any) -> float:
 
 
 def _start_ranks(cfg: Any) -> Result:
+    began = float(os.environ.pop(BEGAN, time.time()))
     is_users, logs = _leave_hydra(cfg)
     options, limits = cfg.distributed_training, cfg.dataset
     sized = map(is_users, ("dataset.max_tokens", "dataset.batch_size", "optimization.update_freq"))
     update_freq = list(cfg.optimization.update_freq)
     batch = GlobalBatch(options.distributed_world_size, update_freq, may_merge=not any(sized))
-    found = Launch(batch, is_users("dataset.num_workers"), logs)
+    found = Launch(batch, began, is_users("dataset.num_workers"), logs)
     if cfg.common.tpu:
         if under_torchrun() and os.environ["WORLD_SIZE"] != "1":
             raise InputError("One process drives every XLA device: start it without torchrun.")

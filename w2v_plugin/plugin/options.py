@@ -5,14 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Optional
 
 from fairseq.criterions.ctc import CtcCriterionConfig
+from fairseq.dataclass import FairseqDataclass
 from fairseq.models.wav2vec.wav2vec2_asr import Wav2Vec2CtcConfig
 from fairseq.optim import OPTIMIZER_REGISTRY
+from fairseq.optim.lr_scheduler import FairseqLRScheduler, register_lr_scheduler
 from fairseq.tasks.audio_finetuning import AudioFinetuningConfig
 from omegaconf import II, OmegaConf
 
 from w2v_plugin.corpus.checks import Check
 from w2v_plugin.corpus.selection import MOST_LEFT_OUT
 from w2v_plugin.errors import InputError
+from w2v_plugin.run.published import PLANNED
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import OPEN
 
@@ -69,6 +72,7 @@ class CriterionConfig(CtcCriterionConfig):
     wer_open_vocabulary: Optional[bool] = _option(None, "default: true, unless there is a lexicon")
     wer_lm_weight: Optional[float] = _option(None, "default: 1, or 2 in the closed search")
     wer_word_score: Optional[float] = _option(None, "default: -1")
+    build_lm: bool = _option(False, "end with a language model of the training text, if it helps")
 
 
 @dataclass
@@ -78,6 +82,8 @@ class ModelConfig(Wav2Vec2CtcConfig):
     keep_layers: Optional[int] = _option(None, "keep so many of the lowest layers; default: all")
     freeze_layers: int = _option(0, "do not train so many of the lowest layers, or what is beneath")
     new_weights_lr: Optional[float] = _option(None, "peak rate of the output layer and adapters")
+    bias_lr_scale: float = _option(1.0, "the rate of biases and norms, as a multiple of the rest's")
+    lowest_lr_scale: float = _option(1.0, "the lowest layer's rate, as a multiple of the top one's")
     add_adapter: Optional[bool] = _option(
         None, "w2v-BERT's, at half the frame rate; default: as is"
     )
@@ -89,6 +95,16 @@ class ModelConfig(Wav2Vec2CtcConfig):
     )
     normalize: Optional[bool] = II("task.normalize")
     require_same_masks: bool = _option(False, "must stay false: each clip gets its own count")
+
+
+@dataclass
+class PlannedConfig(FairseqDataclass):
+    warmup_steps: int = _option(20, "updates in which the rate rises to optimization.lr")
+
+
+@register_lr_scheduler(PLANNED, dataclass=PlannedConfig)
+class PlannedSchedule(FairseqLRScheduler):
+    """Holds the peak rate. The loop warms up to it and anneals from it: see `run.pace`."""
 
 
 _SEQ2SEQ = "It is for sequence-to-sequence models; validation reports wer, uer and cer without it."

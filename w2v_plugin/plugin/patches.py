@@ -29,9 +29,10 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import use_utf8
 from w2v_plugin.plugin import subclasses
-from w2v_plugin.plugin.launch import launch, recipes
+from w2v_plugin.plugin.launch import launch
 from w2v_plugin.plugin.options import TASK, legacy_defaults
 from w2v_plugin.run.command import SUBSETS, Result, quote_commas, setting
+from w2v_plugin.run.published import recipes
 
 REPLACEABLE = ("optimizer", "lr_scheduler")  # groups whose options depend on their `_name`
 _PHASES = ("warmup_steps", "hold_steps", "decay_steps")  # of tri_stage

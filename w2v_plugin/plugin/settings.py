@@ -33,6 +33,7 @@ from w2v_plugin.plugin.options import (
 from w2v_plugin.plugin.subclasses import REGISTRIES, checked_class, users_classes, why_uncaptured
 from w2v_plugin.run.global_batch import GlobalBatch
 from w2v_plugin.run.options import DataOptions, RunOptions, Schedule
+from w2v_plugin.run.published import PLANNED
 from w2v_plugin.train.settings import LossScaling, StepSettings
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Launch(NamedTuple):
     """What the launch has found out, which every rank gets beside the configuration."""
 
     global_batch: GlobalBatch
+    began: float  # when the command was given, by `time.time`
     fixed_workers: bool = True  # the user has set `dataset.num_workers`
     logging: dict[str, Any] | None = None  # for `dictConfig`
 
@@ -122,6 +124,20 @@ def check_config(cfg: Any) -> None:
         )
     if getattr(cfg.lr_scheduler, "phase_ratio", None) and cfg.optimization.max_update < 2:
         raise InputError("lr_scheduler.phase_ratio divides optimization.max_update: set 2 or more.")
+    schedule = _schedule_of(cfg)
+    if schedule.warmup_steps is not None and schedule.disable_validation and not schedule.has_limit:
+        raise InputError(
+            f"The scheduler {PLANNED} ends a run by its validation, and that is turned off. Set "
+            "optimization.max_update, max_epoch or stop_time_hours."
+        )
+    if cfg.criterion.build_lm and (schedule.disable_validation or cfg.checkpoint.no_save):
+        raise InputError(
+            "criterion.build_lm tunes a language model on the validation split, and keeps it with "
+            "the checkpoints. Set it to false, or validate and save."
+        )
+    for name in ("bias_lr_scale", "lowest_lr_scale"):
+        if not 0 < cfg.model[name] < math.inf:
+            raise InputError(f"model.{name}={cfg.model[name]} must be above 0.")
     if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
         raise InputError("Set dataset.max_tokens, the audio samples in one device's batch.")
     if compile_of(cfg.model) and cfg.common.tpu:
@@ -208,12 +224,22 @@ def run_options(cfg: Any, launch: Launch, task: Any, criterion: Any) -> RunOptio
     )
     config: Any = OmegaConf.to_container(cfg, resolve=True, enum_to_str=True)
     return RunOptions(
-        schedule=typed(Schedule, cfg.optimization, dataset, checkpoint, cfg.common, cfg.model),
+        schedule=_schedule_of(cfg),
         data=data,
         best_metric=BestMetric(*metric, valid[0], decoding=str(decoding), steps=steps),
         profile=cfg.common.profile,
+        builds_lm=cfg.criterion.build_lm,
+        began=launch.began,
         validation_seed=dataset.fixed_validation_seed,
         config=config,
+    )
+
+
+def _schedule_of(cfg: Any) -> Schedule:
+    planned = getattr(cfg.lr_scheduler, "_name", None) == PLANNED
+    groups = cfg.optimization, cfg.dataset, cfg.checkpoint, cfg.common, cfg.model
+    return typed(
+        Schedule, *groups, warmup_steps=cfg.lr_scheduler.get("warmup_steps", 0) if planned else None
     )
 
 

@@ -39,6 +39,7 @@ from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 from w2v_plugin.train.objective import (
     ERROR_COUNTS,
     SCORES,
+    WRITTEN,
     DeviceLog,
     LogOutput,
     Sample,
@@ -69,7 +70,7 @@ _SUMS = {
     "clips": "clips_scored",
     "unreadable": "clips_not_scored",
 }
-_KNOWN = {"loss", "nll_loss", "sample_size", "ntokens", "nsentences", ERROR_COUNTS}
+_KNOWN = {"loss", "nll_loss", "sample_size", "ntokens", "nsentences", WRITTEN, ERROR_COUNTS}
 
 
 def overrides(kind: type, base: type, method: str) -> bool:
@@ -117,6 +118,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         self.network_weights: set[str] = set()  # the names that the model has without a subclass
         self.added_weights: dict[str, Tensor] = {}  # a subclass's, in the model to start from
         self.origin: Origin | None = None  # of the model that the run started from
+        self.origin_has_alphabet = False
         # What the model is, without weights: from a saved task state, or else from `adopt`.
         self.model_spec: Checkpoint | None = None
 
@@ -174,6 +176,7 @@ class StaticAudioFinetuningTask(FairseqTask):
                 )
             logger.warning(finding)
         self.model_spec = replace(start, weights={}, normalize=normalize)
+        self.origin_has_alphabet = start.vocabulary is not None
 
     def take_model(self, model: nn.Module) -> None:
         """Notes what a subclass has added to the model, and loads what the start has of it."""

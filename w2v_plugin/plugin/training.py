@@ -38,7 +38,13 @@ from w2v_plugin.run.loop import Run, train
 from w2v_plugin.run.options import CheckpointOptions, Scheduler
 from w2v_plugin.run.resume import StartingPoint, check_dictionary, choose_start
 from w2v_plugin.train.objective import Objective, place_of
-from w2v_plugin.train.optimizer import FusedAdam, Optimizer, StackedAdam, trainable_weights
+from w2v_plugin.train.optimizer import (
+    FusedAdam,
+    LrScales,
+    Optimizer,
+    StackedAdam,
+    trainable_weights,
+)
 from w2v_plugin.train.parallel import Parallelism, parallelize
 from w2v_plugin.train.step import Step
 
@@ -84,6 +90,7 @@ def _build(cfg: Any, start: StartingPoint) -> tuple[Any, Any, Any]:
     model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
     task.take_model(model)
     start.state.origin = task.origin
+    start.state.writes = task.origin_has_alphabet
     if saved := start.saved:
         check_dictionary(saved, task.vocabulary)
         for module, key in ((model, "model"), (criterion, "criterion")):
@@ -120,7 +127,8 @@ def _build_optimizer(cfg: Any, parallel: Parallelism) -> tuple[Optimizer, Schedu
         defaults = {**legacy_defaults(name), "lr": cfg.optimization.lr}
         options = argparse.Namespace(**{**defaults, **options, "optimizer": name})
 
-    weights = trainable_weights(parallel, _new_lr_scale(cfg))
+    scales = LrScales(_new_lr_scale(cfg), cfg.model.bias_lr_scale, cfg.model.lowest_lr_scale)
+    weights = trainable_weights(parallel, scales)
     # fairseq leaves out frozen weights, and a subclass may unfreeze its own later.
     frozen = [weight.whole for weight in weights if not weight.whole.requires_grad]
     theirs = optim.build_optimizer(options, [weight.part.requires_grad_() for weight in weights])

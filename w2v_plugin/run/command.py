@@ -26,6 +26,7 @@ from w2v_plugin.errors import InputError
 PROGRAM = "fairseq-hydra-train"
 SUBSETS = ("dataset.train_subset", "dataset.valid_subset")
 _WITH_COMMAS = (*SUBSETS, "task.mix_weights", "task.skip_checks")
+BEGAN = "_W2V_BEGAN"  # the variable that tells a run when its caller began, by `time.time`
 _RESULT_FILE = "_W2V_RESULT"  # the variable that names where a caller wants the result
 _KEPT_LINES = 40
 
@@ -110,10 +111,10 @@ class TrainCommand(NamedTuple):
             raise InputError(f"{PROGRAM} was not found. Install w2v_plugin again.")
         return [program, *self.words]
 
-    def run(self) -> Result:
+    def run(self, began: float) -> Result:
         """Trains in another process, and shows its output. Raises unless it succeeds."""
         with tempfile.NamedTemporaryFile() as file:
-            status, ending = _run(self.argv(), {_RESULT_FILE: file.name})
+            status, ending = _run(self.argv(), {_RESULT_FILE: file.name, BEGAN: str(began)})
             results = [Result(**json.loads(line)) for line in file]
         if status == 1 and (errors := [x.error for x in results if x.error is not None]):
             raise InputError(errors[0])

@@ -10,7 +10,6 @@ import itertools
 import logging
 import math
 import signal
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,12 @@ import torch
 
 from w2v_plugin.batching.batch import Batch
 from w2v_plugin.checkpoints.native import HEADER
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, duration
+from w2v_plugin.run.collapse import CollapseWatch
 from w2v_plugin.run.data import RunData
+from w2v_plugin.run.language_model import add_language_model
 from w2v_plugin.run.options import Log, RunOptions, Scheduler
+from w2v_plugin.run.pace import Pace, limit_of_finished
 from w2v_plugin.run.plan import plan_and_check
 from w2v_plugin.run.progress import Profile, Progress, summarise
 from w2v_plugin.run.resume import StartingPoint, resume
@@ -38,7 +40,7 @@ def train(run: Run) -> Path | None:
     """Trains until a limit is reached. Returns the best checkpoint, or else the last, on rank 0."""
     state, schedule = run.state, run.options.schedule
     with run.saving_on_error():
-        if limit := run.limit_on_epochs() or run.limit_on_updates():
+        if limit := run.limit_on_epochs() or run.limit_on_updates() or run.limit_of_plan():
             logger.info(f"this run has reached {limit}, which leaves nothing to train")
         else:
             run.start()
@@ -48,9 +50,11 @@ def train(run: Run) -> Path | None:
         while not limit:
             for batches in run.next_epoch():
                 run.update(batches)
-                limit = run.limit_on_updates() or run.limit_on_time()
+                if limit := run.limit_on_updates() or run.pace.limit():
+                    run.reach(limit)
                 now = state.num_updates, run.ended_epoch()
-                score = run.validate() if limit or schedule.validates_at(*now) else None
+                due = schedule.validates_at(*now) and run.pace.has_time_to_validate()
+                score = run.validate() if limit or due else None
                 limit = run.count_patience(score) or limit
                 if limit or schedule.saves_at(*now) or run.saver.wants(score):
                     run.save(score)
@@ -93,7 +97,8 @@ class Run:
         self.progress = Progress(
             self.state.history, picture, settings.rank == 0, options.data.valid_splits
         )
-        self._began = time.time() - self.state.training_time
+        self.pace = Pace(self.state, options, self.data, step)
+        self._watch = CollapseWatch(step, self.state)
         self._position = self.data.training.position  # in the epoch, after the last whole update
         self.scheduler.step_update(self.state.num_updates)
         self.scheduler.step(self.data.training.epoch)
@@ -107,10 +112,12 @@ class Run:
         self._position = self.data.training.position
         self._pass_on_update_count()
         self._take_folder()
-        self.progress.begin(self.state.num_updates, self._updates_left())
+        self._watch.begin()
+        self.pace.begin()
+        self.progress.begin(self.state.num_updates, self.pace.updates_left())
         if self.options.profile:
             folder = self.saver.folder.path / "profile"
-            self._profile = Profile(self.step.settings, folder, self._updates_left())
+            self._profile = Profile(self.step.settings, folder, self.pace.updates_left())
 
     def _take_folder(self) -> None:
         if not self.saver.has_folder:
@@ -129,12 +136,21 @@ class Run:
         schedule, epochs = self.options.schedule, self.data.training
         if 0 < schedule.max_epoch < epochs.epoch + epochs.end_of_epoch():
             return "optimization.max_epoch"
-        return "optimization.stop_min_lr" if self.lr <= schedule.stop_min_lr else None
+        reached = self.scheduler.optimizer.get_lr() <= schedule.stop_min_lr
+        return "optimization.stop_min_lr" if reached else None
 
-    def limit_on_time(self) -> str | None:
-        hours = self.options.schedule.stop_time_hours
-        reached = hours > 0 and self.parallel.gather(time.time() - self._began)[0] > 3600 * hours
-        return "optimization.stop_time_hours" if reached else None
+    def limit_of_plan(self) -> str | None:
+        """Checks whether a planned run had finished before this command."""
+        if limit := limit_of_finished(self.state, self.options.schedule):
+            spent = max(self.state.training_time, 3600 * self.state.pace.ended_hours)
+            logger.info(f"to extend this run, give a --time of over its {duration(spent)} so far")
+        return limit
+
+    def reach(self, limit: str) -> None:
+        """Readies the weights and the state for the last validation and save."""
+        self._flush()
+        self._recover(at_end=True)
+        self.pace.end(limit)
 
     def count_patience(self, score: float | None) -> str | None:
         """Counts this score, if there is one, towards the patience."""
@@ -174,15 +190,21 @@ class Run:
         state.num_updates, self._position = state.num_updates + 1, self.data.training.position
         self.metrics.add(state.num_updates, outcome, batches)
         self._pass_on_update_count()
+        self.pace.advance()
         if self._profile:
             self._profile.after_update()
         logs = not state.num_updates % self.options.schedule.log_interval
         # On a CPU there is nothing to wait for, so a fault is seen at once.
         if logs or self.step.backend.is_host or self.ended_epoch():
             self._flush()
+            self._recover(at_end=False)
         if logs:
             self.log.write_interval(state.num_updates, self.lr, self.metrics.counters())
-        self.progress.move_to(state.num_updates, self._updates_left())
+        self.progress.move_to(state.num_updates, self.pace.updates_left())
+
+    def _recover(self, at_end: bool) -> None:
+        if self._watch.recover(at_end):
+            self.pace.lower()
 
     def ended_epoch(self) -> int | None:
         """Returns the epoch that the last update ended, if it did."""
@@ -198,21 +220,18 @@ class Run:
 
     @property
     def lr(self) -> float:
-        return self.scheduler.optimizer.get_lr()
+        return self.scheduler.optimizer.get_lr() * self.step.optimizer.rate_share
 
     def _pass_on_update_count(self) -> None:
         self.objective.model.set_num_updates(self.state.num_updates)
         self.scheduler.step_update(self.state.num_updates)
-
-    def _updates_left(self) -> float:
-        each = self.data.update_freq[-1]
-        return self.options.schedule.updates_left(self.data.training, self.state.num_updates, each)
 
     def _flush(self) -> None:
         updates, seconds = self.metrics.flush()
         if updates:
             self.log.add_updates(updates, seconds)
             self.progress.trained(self.state.num_updates, updates, self.lr)
+            self._watch.add(updates)
 
     # Validating
 
@@ -228,9 +247,11 @@ class Run:
             torch.manual_seed(self.options.validation_seed)
         self.objective.task.begin_valid_epoch(self.data.training.epoch, self.objective.model)
         first, *others = self.data.validation
-        score = self._unsaved_score = self.validate_on(first)
-        for split in others:
-            self.validate_on(split)
+        with self.pace.timing("validating"):
+            score = self._unsaved_score = self.validate_on(first)
+            for split in others:
+                self.validate_on(split)
+        self.pace.validated(first)
         self.state.mid_validation, self._validated_at = False, self.state.num_updates
         self._unsaved_score = score if self.saver.wants(score) else None
         self.metrics.restart_clock()
@@ -290,7 +311,8 @@ class Run:
         try:
             self._flush()
             self.progress.say("saving")
-            self.saver.save(score, self.data.training.epoch, self.ended_epoch() is not None)
+            with self.pace.timing("saving"):
+                self.saver.save(score, self.data.training.epoch, self.ended_epoch() is not None)
         finally:  # a save that failed would fail again
             self.saver.saved_at, self._unsaved_score = self.state.num_updates, None
         self.metrics.restart_clock()
@@ -299,7 +321,7 @@ class Run:
         """Gathers a checkpoint, in fairseq's layout. Rank 0's is whole."""
         state, (model, criterion) = self.state, self.objective.modules
         state.train_iterator = self.data.training.state_dict()
-        state.training_time = time.time() - self._began
+        state.training_time = self.pace.seconds
         state.step = self.data.choices()
         state.data, state.corpora = self.same_data.record(self.data.size(), state.num_updates)
         config, task_state = self.options.config, self.objective.task.state_dict()
@@ -335,15 +357,18 @@ class Run:
         if self.saver.leaves_nothing():
             self.saver.keep_last("the run would leave no checkpoint")
             self.save(None)
-        return self._end()
+        return self._end(finished=True)
 
-    def _end(self, summary: bool = True) -> Path | None:
+    def _end(self, summary: bool = True, finished: bool = False) -> Path | None:
         self._ended, result = True, None
         self._flush()
         self.progress.close()
         if self._profile:
             self._profile.finish()
         if summary and self.step.settings.rank == 0:
+            if finished and self.options.builds_lm and self.saver.folder.best.exists():
+                splits, seconds = (self.data.train, self.data.valid[0]), self.pace.lm_seconds()
+                add_language_model(self.saver.folder, self.step, *splits, seconds)
             folder = None if self.saver.options.no_save else self.saver.folder
             result = summarise(folder, self.objective.task, self.data.valid, self.progress.picture)
         self.parallel.gather(None)  # a launcher kills the rest when one rank has ended

@@ -36,6 +36,11 @@ class Schedule:
     max_valid_steps: int | None  # fairseq takes one more
     save_interval: int  # epochs
     save_interval_updates: int
+    warmup_steps: int | None  # of the scheduler `planned`, and None under any other
+
+    @property
+    def has_limit(self) -> bool:
+        return bool(self.max_update or self.max_epoch or self.stop_time_hours)
 
     def saves_at(self, updates: int, ended_epoch: int | None) -> bool:
         """Returns whether a save is due after this update, which may have ended an epoch."""
@@ -121,6 +126,8 @@ class RunOptions:
     data: DataOptions
     best_metric: BestMetric  # but for what the validation split adds to it
     profile: bool
+    builds_lm: bool
+    began: float  # when the command was given, by `time.time`
     validation_seed: int | None
     config: dict[str, Any]  # fairseq's whole configuration, which a checkpoint stores
 

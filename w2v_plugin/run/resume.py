@@ -269,11 +269,14 @@ def resume(
     assert state.best_metric is not None and old.best_metric is not None
     data.resume(saved, state.best_metric, options.schedule, resets)
     comparable = not state.best_metric.differs_from(old.best_metric)
-    state.origin, state.training_time = old.origin, old.training_time
+    state.origin, state.writes = old.origin, old.writes
+    if not (resets.reset_optimizer and options.schedule.warmup_steps is not None):
+        state.training_time = old.training_time
     if not resets.reset_optimizer:
         _restore_optimizer(saved, step)
         if not resets.reset_lr_scheduler:
             _restore_scheduler(saved, scheduler, options, comparable)
+            state.pace = old.pace
         state.num_updates, state.history = old.num_updates, old.history
         if comparable:
             state.patience = old.patience

@@ -18,6 +18,7 @@ from w2v_plugin.corpus.checks import Check, skip_checks_setting
 from w2v_plugin.corpus.split import Likeness, Split, compare_identities, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.options import CheckpointOptions, Schedule
+from w2v_plugin.run.pace import limit_of_finished
 from w2v_plugin.run.save_dir import SavedRun
 
 _NEW_RUN = "choose another checkpoint.save_dir (--out)"
@@ -132,6 +133,8 @@ def _reached_limit(state: RunState, limits: Schedule, resets_data: bool) -> str 
     """Returns the option that leaves the saved run nothing to train, if one does."""
     if 0 < limits.max_update <= state.num_updates:
         return "max_update"
+    if limit_of_finished(state, limits):
+        return "stop_time_hours (--time)"
     epoch = state.train_iterator
     upcoming = 1 if resets_data else epoch["epoch"] + epoch["finished"]
     return "max_epoch" if 0 < limits.max_epoch < upcoming else None

@@ -18,6 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from w2v_plugin.checkpoints.kept_lm import lm_files
 from w2v_plugin.checkpoints.native import write_state
 from w2v_plugin.run.options import CheckpointOptions
 from w2v_plugin.run.resume import StartingPoint
@@ -63,8 +64,10 @@ class Saver:
         folder.separate_links()
         own = {x: saved for x, saved in folder.checkpoints().items() if start.continues(x, saved)}
         displaced = [path for path in folder.files() if path not in own]
-        if not own and picture and picture.exists():
-            displaced.append(picture)
+        if not own:
+            displaced += [
+                x for x in (picture, *lm_files(folder.path, folder.suffix)) if x and x.exists()
+            ]
         if displaced:
             logger.warning(
                 f"this run does not continue {', '.join(path.name for path in displaced)}, which "

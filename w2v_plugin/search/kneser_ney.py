@@ -86,21 +86,29 @@ def read_sentences(
     way_out = ONE_OF_SEVERAL if len(paths) > 1 else NAME_THE_ENCODING
     texts = [read_text(path, encoding, way_out=way_out).splitlines() for path in paths]
     clean = cleaner_for(list(chain(*texts)), options, findings)
-    numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
-    numbers.update({mark: number for number, mark in enumerate(MARKS)})
-    tokens = array("i")
-    for path, lines in zip(paths, texts, strict=True):
+
+    def cleaned(path: Path, lines: list[str]) -> Iterator[str]:
         name, has_phones = str(path), path.suffix[1:] in PHONE_KINDS
         for number, line in enumerate(lines, 1):
             text = _SENTENCE_MARK.sub(" ", line) if "<" in line else line
             if has_phones:
-                text = clean.replace_in_phones(text)
+                yield clean.replace_in_phones(text)
             else:  # <unk> stands for a word, so its neighbours are not each other's
-                text = clean.finish(clean.replace(text, f"{name}:{number}", [MARKS[UNKNOWN]]))
-            if words := list(_words(text)):
-                tokens.extend([START, *map(numbers.__getitem__, words), END])
+                yield clean.finish(clean.replace(text, f"{name}:{number}", [MARKS[UNKNOWN]]))
+
+    return numbered(chain(*map(cleaned, paths, texts)), " and ".join(map(str, paths)))
+
+
+def numbered(sentences: Iterable[str], source: str) -> Sentences:
+    """Numbers the words of sentences that are clean already."""
+    numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
+    numbers.update({mark: number for number, mark in enumerate(MARKS)})
+    tokens = array("i")
+    for text in sentences:
+        if words := list(_words(text)):
+            tokens.extend([START, *map(numbers.__getitem__, words), END])
     if not tokens:
-        raise InputError(f"{' and '.join(map(str, paths))}: no words. Give a sentence a line.")
+        raise InputError(f"{source}: no words. Give a sentence a line.")
     return Sentences(list(numbers), np.asarray(tokens))
 
 

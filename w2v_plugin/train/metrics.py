@@ -23,7 +23,7 @@ MOST_BAD_UPDATES = 5  # in a row
 
 
 class Diverged(InputError):
-    """Too many updates in a row were not finite. The state is not worth saving."""
+    """Training has failed again and again. The state is not worth saving."""
 
 
 class Update(NamedTuple):

@@ -36,6 +36,7 @@ StepOutput = tuple[Tensor, Any, LogOutput]  # the summed loss, the sample size, 
 CRITERION_PREFIX = "criterion."  # of its weights' names in an optimizer's state
 # The two entries of a logging output that are not single numbers.
 CLIP_LOSSES, SCORES = "clip_losses", "frame_scores"
+WRITTEN = "symbols_written"  # by the greedy path in training, which shows a collapse
 ERROR_COUNTS = "error_counts"  # the entry that a validation adds on the host
 
 

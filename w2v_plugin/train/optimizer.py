@@ -29,15 +29,33 @@ class Weight(NamedTuple):
     lr_scale: float  # its learning rate, as a multiple of the schedule's
 
 
-def trainable_weights(parallel: Parallelism, new_lr_scale: float = 1.0) -> list[Weight]:
+class LrScales(NamedTuple):
+    """Learning rates, as multiples of the schedule's. A new weight has only the first."""
+
+    new: float = 1.0
+    bias: float = 1.0  # also of the norms' gains
+    lowest: float = 1.0  # of the lowest layer and all beneath. It rises geometrically to the top's
+
+
+_ONE_RATE = LrScales()
+
+
+def trainable_weights(parallel: Parallelism, scales: LrScales = _ONE_RATE) -> list[Weight]:
     """Returns the weights that the run may train, once the encoder is unfrozen."""
     network, added = parallel.network, parallel.objective.added_weights()
     trained = {*network.trained_weights(frozen=False), *added}
     named, usual = parallel.objective.named_weights(), parallel.objective.task.network_weights
     new = [*network.new_weights(), *(x for name, x in named.items() if name not in usual)]
-    scales = dict.fromkeys(new, new_lr_scale)
+    depths = dict.fromkeys(network.w2v_model.weights_on_top(), 0.0)  # from 0 at the top to 1
+    for number, layer in enumerate(reversed(network.layers)):
+        depths |= dict.fromkeys(layer.parameters(), number / max(len(network.layers) - 1, 1))
+    own = {
+        x: scales.lowest ** depths.get(x, 1.0) * (scales.bias if x.dim() == 1 else 1.0)
+        for x in named.values()
+    }
+    own |= dict.fromkeys(new, scales.new)
     return [
-        Weight(name, weight, parallel.own_part(weight), scales.get(weight, 1.0))
+        Weight(name, weight, parallel.own_part(weight), own[weight])
         for name, weight in named.items()
         if weight in trained
     ]
@@ -55,6 +73,7 @@ class Optimizer:
         self, name: str, inner: torch.optim.Optimizer, weights: list[Weight], parallel: Parallelism
     ) -> None:
         self.name, self.inner, self.weights, self.parallel = name, inner, weights, parallel
+        self.rate_share = 1.0  # of the scheduler's learning rate
         self._groups: dict[float, dict[str, Any]] = {}  # nag keeps its last rate in them
 
     def trained(self) -> dict[int, Tensor]:
@@ -103,7 +122,7 @@ class Optimizer:
         for lr_scale, group in groups.items():
             group.update(
                 params=[x.part for x in self.weights if x.lr_scale == lr_scale],
-                lr=lr_scale * shared["lr"],
+                lr=self.rate_share * lr_scale * shared["lr"],
             )
         self._groups, self.inner.param_groups = groups, list(groups.values())
         try:
@@ -199,11 +218,11 @@ class _Kind(NamedTuple):
     lr_scale: float
 
 
-def _rates(options: dict[str, Any], kinds: Iterable[_Kind]) -> list[float]:
+def _rates(options: dict[str, Any], share: float, kinds: Iterable[_Kind]) -> list[float]:
     """Returns for each kind what weight decay leaves of a weight, and the step size."""
     rates, (beta1, beta2) = [], options["betas"]
     for age, lr_scale in kinds:
-        lr = options["lr"] * lr_scale
+        lr = options["lr"] * share * lr_scale
         size = lr * math.sqrt(1 - beta2 ** (age + 1)) / (1 - beta1 ** (age + 1))
         rates += [1 - lr * options["weight_decay"], size]
     return rates
@@ -236,7 +255,7 @@ class FusedAdam(Optimizer):
         return places
 
     def rates(self) -> list[float]:
-        return _rates(self.inner.param_groups[0], self._by_kind())
+        return _rates(self.inner.param_groups[0], self.rate_share, self._by_kind())
 
     def apply(
         self, gradients: Sequence[Any], rates: Tensor, factor: Tensor, is_finite: Tensor
@@ -300,7 +319,7 @@ class StackedAdam(Optimizer):
         return [*self._means, *self._squares]
 
     def rates(self) -> list[float]:
-        return _rates(self.inner.param_groups[0], self._kinds)
+        return _rates(self.inner.param_groups[0], self.rate_share, self._kinds)
 
     def squared_norm(self, gradients: Sequence[Any]) -> Tensor:
         assert self._stacks is not None

@@ -354,6 +354,14 @@ class Step:
             buffer.copy_(self.backend.upload(value))
             self.backend.finish_step()  # a replay takes only finished tensors
 
+    @torch.no_grad()
+    def restore(self, parts: Sequence[Tensor]) -> None:
+        """Sets this process's part of each of the optimizer's weights, from the host."""
+        for weight, value in zip(self.optimizer.weights, parts, strict=True):
+            split = self.backend.drives_all_devices
+            weight.part.copy_(self.parallel.place(value, weight.whole) if split else value)
+        self.backend.finish_step()  # a replay takes only finished tensors
+
     def scale_loss_by(self, factor: float) -> None:
         self._scale[0] *= factor
 

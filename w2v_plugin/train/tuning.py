@@ -241,7 +241,8 @@ def _why_not_tried(step: Step, length: Length) -> str | None:
         return "fully_sharded could not go on if compiling failed; model.compile=true tries it"
     if reason := not why_dense(step.parallel, False) and why_dense(step.parallel, True):
         return reason
-    if gain * length.updates * length.batches_an_update < _TRIAL_BATCHES:
+    few = gain * length.updates * length.batches_an_update < _TRIAL_BATCHES
+    if few or gain * length.seconds < min(_COMPILE_SECONDS, _UNROLL_SECONDS * len(step.network.layers)):
         return "the run is too short to repay compiling"
     return None
 

@@ -1,0 +1,96 @@
+"""Measures the held-out CER that each way of fine-tuning reaches in so many minutes on the CPU.
+
+Every point is a whole run that was planned for its time, with its start and its saving. All models
+are scored by the same greedy search, on a split that no run has seen. `contenders.py` says what
+each one does, and `corpora.py` on what. With the defaults it takes about 10 hours. Results are kept
+in --out, and a second call makes only the runs that this kind of processor lacks.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks.learning import corpora, curves
+from benchmarks.learning.contenders import CONTENDERS, DEMO, OURS, PEERS, Task
+from benchmarks.summary import Run
+from w2v_plugin.backends import open_backend
+from w2v_plugin.backends.base import type_name
+from w2v_plugin.corpus.split import load_held_out
+from w2v_plugin.decode.evaluation import evaluate
+from w2v_plugin.decode.recognizer import Recognizer
+from w2v_plugin.errors import InputError
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("runs/learning"), help="default: %(default)s")
+    add("--model", default="facebook/wav2vec2-base-960h")
+    add("--corpora", nargs="+", choices=corpora.NAMES, default=corpora.NAMES)
+    add("--mboshi", type=Path, metavar="FOLDER", help="a clone of that corpus")
+    add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    add("--minutes", nargs="+", type=float, default=[0.75, 1.5, 3, 15], help="of our runs")
+    add("--peer-minutes", nargs="+", type=float, default=[3, 15])
+    add("--seeds", type=int, default=3, help="with 0, it only reports")
+    add("--split", choices=("test", "valid"), default="test", help="tune on valid only")
+    return parser.parse_args()
+
+
+def wanted_runs(args: argparse.Namespace) -> Iterator[Run]:
+    """Yields a seed's runs together, so that a change in the machine's speed touches them all."""
+    lengths = {OURS: args.minutes, DEMO: [None], **dict.fromkeys(PEERS, args.peer_minutes)}
+    for seed in range(1, args.seeds + 1):
+        for corpus in args.corpora:
+            for name in args.contenders:
+                for minutes in lengths[name]:
+                    yield {"corpus": corpus, "contender": name, "minutes": minutes, "seed": seed}
+
+
+def measure(wanted: Run, args: argparse.Namespace) -> Run:
+    data = corpora.prepared(wanted["corpus"], args.out, args.mboshi)
+    log = args.out / "logs" / ("-".join(map(str, wanted.values())).replace(" ", "-") + ".log")
+    with tempfile.TemporaryDirectory(dir=args.out) as scratch:
+        task = Task(args.model, data, wanted["seed"], wanted["minutes"], Path(scratch), log)
+        run, model = CONTENDERS[wanted["contender"]](task)
+        if "error" not in run:
+            recognizer = Recognizer.load(model, device="cpu", lm=False)
+            scores = evaluate(recognizer, load_held_out(data, args.split, "ltr", None))
+            run |= {"cer": scores.characters.percent, "wer": scores.words.percent}
+    return run
+
+
+def main() -> None:
+    args, backend = parse_arguments(), open_backend("cpu")
+    args.out = args.out.resolve()
+    args.out.mkdir(parents=True, exist_ok=True)
+    machine = f"{backend.describe()} in {type_name(backend.choose_precision(torch.bfloat16)[0])}"
+    setting, record = (
+        {"machine": machine, "model": args.model, "split": args.split},
+        args.out / "runs.jsonl",
+    )
+    record.touch()
+    stored = map(json.loads, record.read_text("utf-8").splitlines())
+    runs = [run for run in stored if setting.items() <= run.items() and "error" not in run]
+    for wanted in wanted_runs(args):
+        if not any(wanted.items() <= run.items() for run in runs):
+            runs.append(run := setting | wanted | measure(wanted, args))
+            with record.open("a", encoding="utf-8") as file:
+                print(json.dumps(run), file=file)
+            print(json.dumps(run), file=sys.stderr)
+    print(f"{args.model} on the {machine}, scored on {args.split}\n\n{curves.report(runs)}")
+    if any("error" not in run for run in runs):
+        curves.draw(runs, f"Fine-tuning {args.model} on a {machine}", args.out / "learning.svg")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (InputError, OSError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,78 @@
+"""Three corpora in languages that the model does not know, each as `train`, `valid` and `test`.
+
+- Italian: the demo's telephone prompts, by Carlo Flora (CC BY 3.0).
+- Czech: the dialogue of the game Fish Fillets NG (GPL 2). No level of the game is in two splits.
+- Mboshi: fieldwork by Godard et al. (2018). `test` is drawn from their development set.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import soundfile
+
+from benchmarks.accuracy import corpora
+from benchmarks.accuracy.corpora import Row
+from benchmarks.accuracy.foreign import dialogue
+from examples.prompts import MAX_SECONDS
+from w2v_plugin.errors import InputError
+
+NAMES = ("italian", "czech", "mboshi")
+_MINUTES = {"valid": 5, "test": 10, "train": 60}
+# Stock fairseq needs 16 kHz, and 2% of Mboshi's files are shorter than their headers say.
+_FLAGS = ("--convert", "--skip-bad")
+
+Clip = tuple[Path, str]  # audio and text
+
+
+def prepared(name: str, out: Path, mboshi: Path | None) -> Path:
+    """Returns the corpus's data folder, which is made on first use."""
+    data = out / name / "data"
+    if name == "italian":
+        return corpora.demo(data, out / "prompts", *_FLAGS)
+    if not (data / "dict.ltr.txt").exists():
+        corpora.prepare(_czech(out) if name == "czech" else _mboshi(mboshi), data, *_FLAGS)
+    return data
+
+
+def _czech(out: Path) -> list[Row]:
+    def level(clip: Clip) -> str:
+        return clip[0].parts[-3]
+
+    levels = [list(own) for _, own in itertools.groupby(sorted(dialogue(out), key=level), level)]
+    groups = _shuffled(levels)
+    return [row for split in _MINUTES for row in _take(groups, split)]
+
+
+def _mboshi(folder: Path | None) -> list[Row]:
+    if folder is None or not (root := folder / "full_corpus_newsplit").is_dir():
+        raise InputError(
+            "Clone besacier/mboshi-french-parallel-corpus from GitHub, and give its folder as "
+            "--mboshi. Or leave that corpus out with --corpora."
+        )
+
+    def clips(part: str) -> Iterator[Sequence[Clip]]:
+        paths = sorted(root.glob(f"{part}/*.wav"))
+        return _shuffled([[(x, x.with_suffix(".mb.cleaned").read_text("utf-8"))] for x in paths])
+
+    theirs = clips("train")
+    return [*_take(theirs, "valid"), *_take(clips("dev"), "test"), *_take(theirs, "train")]
+
+
+def _shuffled(groups: Sequence[Sequence[Clip]]) -> Iterator[Sequence[Clip]]:
+    return iter(random.Random(0).sample(groups, len(groups)))
+
+
+def _take(groups: Iterable[Sequence[Clip]], split: str) -> Iterator[Row]:
+    """Takes whole groups until the split has its minutes."""
+    seconds = 0.0
+    for group in groups:
+        for audio, text in group:
+            if (length := soundfile.info(audio).duration) <= MAX_SECONDS:
+                seconds += length
+                yield str(audio), text.strip(), split
+        if seconds >= 60 * _MINUTES[split]:
+            return

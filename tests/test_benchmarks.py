@@ -5,6 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import hlo, training, transcription, xla
+from benchmarks.learning import contenders, curves
 from benchmarks.trainers import read_log
 from w2v_plugin.doctor.speed import OURS, STOCK
 from w2v_plugin.doctor.timing import forward_flops
@@ -97,3 +98,20 @@ def test_a_programs_operations_are_counted():
   ROOT %e = f32[2]{0} reduce(%d, %zero), dimensions={1,2}, to_apply=%add
 """
     assert hlo.operations(program) == (2 * 2 * 3 * 5 * 4, 30 + 30)
+
+
+def test_the_time_to_an_error_rate_is_read_off_the_curve():
+    def runs(name, allowed, *cers):
+        same = {"corpus": "c", "contender": name, "minutes": allowed, "wall": 57 * (allowed or 5)}
+        return [{**same, "cer": cer} for cer in cers]
+
+    measured = [*runs(OURS, 1, 40), *runs(OURS, 4, 20), *runs(OURS, 16, 9, 10, 12)]
+    measured += [*runs(contenders.DEMO, None, 50), *runs(STOCK, 16, 100)]
+    measured += runs(contenders.TRANSFORMERS, 16, 20, 30, 30)
+    assert rows(curves.report(measured).split("\n\n")[1])["c"] == [
+        "at most 0.20",
+        "0.12 (0.12 to 0.25)",
+        "0.33 (0.30 to 0.60)",
+        "0.95 to 0.95",
+    ]
+    assert curves.minutes_to_reach([(1, 40), (4, 20)], 19) == float("inf")

@@ -104,12 +104,10 @@ def make_plan(case: Situation) -> Plan:
     """Chooses every setting of `PLANNED_KEYS` that the user has not."""
     name = nearest_recipe(case.sizes, case.hours, case.given)
     published, effort = settings_of(name), _effort(case)
-    devices, (updates,) = (
-        published["distributed_training.distributed_world_size"],
-        published["optimization.update_freq"],
-    )
+    devices = published["distributed_training.distributed_world_size"]
+    (batches,) = published.get("optimization.update_freq", [1])
     largest = published["dataset.max_tokens"] / RATE
-    whole = largest * devices * updates  # seconds in an update of the published recipe
+    whole = largest * devices * batches  # seconds in an update of the published recipe
     growth = _progress(effort, _SMALLEST, whole * published["optimization.max_update"] / 3600)
     adapts = name == ADAPTERS or bool(case.given.get("model.adapters_only"))
 

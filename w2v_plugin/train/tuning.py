@@ -242,7 +242,9 @@ def _why_not_tried(step: Step, length: Length) -> str | None:
     if reason := not why_dense(step.parallel, False) and why_dense(step.parallel, True):
         return reason
     few = gain * length.updates * length.batches_an_update < _TRIAL_BATCHES
-    if few or gain * length.seconds < min(_COMPILE_SECONDS, _UNROLL_SECONDS * len(step.network.layers)):
+    if few or gain * length.seconds < min(
+        _COMPILE_SECONDS, _UNROLL_SECONDS * len(step.network.layers)
+    ):
         return "the run is too short to repay compiling"
     return None
 

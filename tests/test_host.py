@@ -52,5 +52,7 @@ def test_a_rank_fits_its_threads_to_its_cores(
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     if not own_limit:
         monkeypatch.delenv("OMP_NUM_THREADS")
-    settings._take_share_of_host(cfg, settings.Launch(None, typed), Backend(torch.device("meta")))
+    settings._take_share_of_host(
+        cfg, settings.Launch(None, 0, typed), Backend(torch.device("meta"))
+    )
     assert (cfg.dataset.num_workers, limits) == (loaders, threads)

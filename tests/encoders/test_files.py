@@ -188,7 +188,8 @@ def test_what_needs_only_the_encoder_asks_for_no_language(
 ):
     folder = shutil.copytree(folder_of("mms"), tmp_path / "model")
     edit_json(folder / "tokenizer_config.json", target_lang=default)
-    assert main(["train", str(corpus), "--model", str(folder), "--dry-run"]) == 0
+    words = ["train", str(corpus), "--model", str(folder), "--dry-run", "model.new_adapters=true"]
+    assert main(words) == 0
     changes = Changes(new_adapters=True, language="ton")
     assert changes.apply(changes.load(str(folder), None), folder).language == "ton"
     load_model(folder, language="tur").save(file := tmp_path / "tur.pt")

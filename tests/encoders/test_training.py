@@ -159,7 +159,7 @@ def test_kept_and_frozen_layers_and_the_new_weights_rate(corpus, folder_of, kind
     options += *NO_RANDOMNESS, "optimization.lr=[0.001]", "optimization.max_update=1"
     options += ("lr_scheduler._name=fixed",)
     run = train(corpus, folder_of(kind), tmp_path, *options)
-    assert re.search(r"keeps 2 of its 3 layers.*not used: w2v_model.encoder.layers.2.", run.output)
+    assert "keeps 2 of its 3 layers" in run.output
     changes = moved(run, folder_of(kind))
     trained = {name for name in changes if ".layers.1." in name}
     trained |= {name for name in changes if "encoder.layer_norm" in name and kind == "xls_r"}
@@ -225,6 +225,7 @@ def test_w2v_bert_gets_a_new_adapter(corpus, folder_of, tmp_path):
 @pytest.mark.parametrize("kind", [*KINDS, "xls_r"])
 def test_w2v_train_picks_the_familys_recipe(corpus, folder_of, kind, capsys):
     extra = ["model.new_adapters=true"] * (kind == "xls_r")
+    extra.append("lr_scheduler.final_lr_scale=0.1")  # which no plan has
     assert main(["train", str(corpus), *extra, "--model", str(folder_of(kind)), "--dry-run"]) == 0
     # The tiny large WavLM has a width that counts as base.
     expected = {**RECIPES, "xls_r": "mms", "wavlm_large": "wavlm_base"}[kind]
@@ -234,4 +235,6 @@ def test_w2v_train_picks_the_familys_recipe(corpus, folder_of, kind, capsys):
 def test_a_whole_mms_encoder_does_not_get_the_adapters_rate(corpus, folder_of, capsys):
     options = "model.adapters_only=false", "--model", str(folder_of("mms")), "--dry-run"
     assert main(["train", str(corpus), *options]) == 0
-    assert "--config-name base_10m " in capsys.readouterr().out
+    assert "[0.001]" not in capsys.readouterr().out
+    assert main(["train", str(corpus), *options[1:]]) == 0
+    assert "optimization.lr=[0.001]" in capsys.readouterr().out

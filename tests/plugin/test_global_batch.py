@@ -88,12 +88,14 @@ def test_every_recipe_uses_the_gpus_and_keeps_its_audio(devices, corpus):
         recipe = cfg.distributed_training.distributed_world_size, cfg.optimization.update_freq[0]
         data, update_freq, ratio = outcome(*recipe, split, ranks, cfg.dataset.max_tokens)
         assert data.batching.busy_devices == ranks, name
-        assert ranks == devices or (name == "demo" and ranks == 320_000 // split.samples.max())
+        assert ranks == devices or (
+            name in ("auto", "demo") and ranks == 320_000 // split.samples.max()
+        )
         assert list(batch.unused_gpus) == list(range(ranks, devices))
         assert ratio == pytest.approx(1, abs=0.1), name
         stated = recipe[0] * recipe[1] * cfg.dataset.max_tokens / 16000
         # A device's share of the smallest updates is a clip or two, which cannot fill it.
-        least = {"demo": 0.7, "mms": 0.8, "w2v_bert": 0.8}.get(name, 0.9)
+        least = {"auto": 0.7, "demo": 0.7, "mms": 0.8, "w2v_bert": 0.8}.get(name, 0.9)
         assert least <= seconds_an_update(data, update_freq[-1]) / stated <= 1, name
 
 

@@ -187,6 +187,7 @@ def test_no_option_is_left_over():
     # test_learning.py counts the graphs of `model.compile`.
     tried = {*EFFECTS, *GATES, "model.checkpoint_activations", "model.compile"}
     tried |= {"task.mix_weights", "task.mix_temperature"}  # test_mixing.py has several splits
+    tried.add("criterion.build_lm")  # test_planned.py has a language of words
     for group in ("task", "criterion", "model"):
         for field in fields(getattr(options, f"{group.title()}Config")):
             key = f"{group}.{field.name}"

@@ -16,6 +16,7 @@ import torch
 from tests.plugin.helpers import column, distance, on_xla
 from tests.support import BIN, execute, train, write_split
 from w2v_plugin import InputError, Recognizer
+from w2v_plugin.ctc.packed import PackedTargets, symbols_written
 
 PLANNED = (
     *("lr_scheduler._name=planned", "lr_scheduler.warmup_steps=4", "optimization.lr=[0.01]"),
@@ -283,3 +284,12 @@ def test_w2v_train_keeps_its_plan_when_it_resumes(words, pretrained, tmp_path, w
     lost = {x for x in first if x not in again}
     assert lost == {"optimization.max_update=3"}
     assert "optimization.stop_time_hours=2.0" in planned("--time", "2h")[0]
+
+
+def test_written_symbols_are_those_of_the_greedy_paths():
+    scores = torch.randn(2, 30, 4, generator=torch.Generator().manual_seed(0))
+    starts, lengths = torch.tensor([[0, 12], [0, 0]]), torch.tensor([[10, 15], [7, 0]])
+    scores[0, 11, 0] = 9  # an unused frame, which says blank here
+    clips = scores[0, :10], scores[0, 12:27], scores[1, :7]
+    expected = sum((x.argmax(1).unique_consecutive() != 0).sum() for x in clips)
+    assert symbols_written(scores, PackedTargets(None, None, starts, lengths)) == expected

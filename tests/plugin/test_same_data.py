@@ -44,7 +44,7 @@ def start(data, train="train", valid="valid"):
 def resume(saved, data, finished=False, **splits):
     """Returns whether the epoch goes on, and whether the comparison does."""
     run, metric, _ = start(data, **splits)
-    limits = SimpleNamespace(max_update=UPDATES + (not finished), max_epoch=0)
+    limits = SimpleNamespace(max_update=UPDATES + (not finished), max_epoch=0, warmup_steps=None)
     run.resume(saved, metric, limits, CheckpointOptions())
     keeps_epoch = bool(saved.state.train_iterator["corpus"])
     return keeps_epoch, not metric.differs_from(saved.state.best_metric)

@@ -28,12 +28,12 @@ class PackedTargets(NamedTuple):
 
 def symbols_written(scores: Tensor, targets: PackedTargets) -> Tensor:
     """Counts the symbols of the clips' greedy paths, for (R, T, symbols) scores with blank 0."""
-    best = scores.detach().argmax(-1).int()
+    best = scores == scores.amax(-1, keepdim=True)  # argmax would be int64, which a TPU emulates
     starts, lengths = (x.to(best.device)[:, None] for x in (targets.starts, targets.lengths))
     time = torch.arange(best.shape[1], dtype=starts.dtype, device=best.device)[:, None]
     in_clip = ((time >= starts) & (time < starts + lengths)).any(-1)
-    changes = best != torch.nn.functional.pad(best, (1, 0))[:, :-1]
-    return (in_clip & changes & (best != 0)).float().sum()
+    before = torch.cat([torch.zeros_like(best[:, :1]), best[:, :-1]], 1)
+    return (in_clip & (best & ~before)[..., 1:].any(-1)).float().sum()
 
 
 MOST_TRITON_LABELS = 4095  # a clip's states lie in one program's registers

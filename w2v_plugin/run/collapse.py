@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 _SILENT_UPDATES, _RECENT_UPDATES = 25, 5
 _SILENT, _WRITING = 0.03, 0.3  # symbols written for each label
-_LEARNT = 0.7  # of the loss a label at which a guess among all symbols lies
+# Losses, as shares of that of guessing each label among all symbols. A new output layer's noise
+# starts at 2 or more, and its first silence lies near 0.9. Another language starts near 1.
+_LEARNT, _NOT_NOISE = 0.7, 1.5
 _MOST_COLLAPSES = 6  # in a row, which leave a 64th of the rate
 _LONGEST_GAP = 1000  # updates between two copies of the weights
 
@@ -65,23 +67,21 @@ class CollapseWatch:
                 _Counts(x[WRITTEN], x["ntokens"], x.get("nll_loss", x["loss"])) for x in update.logs
             ]
             self._recent.append(counts := _Counts.of(own))
-            if not self._confirmed and counts.written < _WRITING * counts.labels:
+            if not (self._confirmed or self._writes(counts, _NOT_NOISE)):
                 self._good, self._state.writes = [], False
             self._confirmed = True
         done = self._state.num_updates
         gap = min(max(_SILENT_UPDATES, done // 10), _LONGEST_GAP)
-        if (not self._good or done - self._good_at >= gap) and self._writes_well():
+        due, recent = not self._good or done - self._good_at >= gap, self._last(_RECENT_UPDATES)
+        if due and recent and self._writes(recent, _LEARNT):
             self._keep()
 
     def _last(self, count: int) -> _Counts | None:
         return _Counts.of([*self._recent][-count:]) if len(self._recent) >= count else None
 
-    def _writes_well(self) -> bool:
-        """Returns whether the model writes, and not the noise of a new output layer."""
-        if not (recent := self._last(_RECENT_UPDATES)):
-            return False
-        guess = math.log(len(self._step.objective.task.vocabulary)) * recent.labels
-        return recent.written > _WRITING * recent.labels and recent.loss < _LEARNT * guess
+    def _writes(self, counts: _Counts, most_loss: float) -> bool:
+        guess = math.log(len(self._step.objective.task.vocabulary)) * counts.labels
+        return counts.written > _WRITING * counts.labels and counts.loss < most_loss * guess
 
     def _keep(self) -> None:
         parts = [weight.part for weight in self._step.optimizer.weights]

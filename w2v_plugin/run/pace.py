@@ -42,9 +42,9 @@ _LM_SHARE, _LEAST_LM_SECONDS, _MOST_LM_SECONDS = 0.03, 6.0, 120.0
 
 def limit_of_finished(state: RunState, schedule: Schedule) -> str | None:
     """Returns the limit at which a planned run has ended, unless that has been raised since."""
-    pace, hours = state.pace, schedule.stop_time_hours
     if schedule.warmup_steps is None:
         return None
+    pace, hours = state.pace, schedule.stop_time_hours
     if 0 < hours <= max(pace.ended_hours, state.training_time / 3600):
         return TIME
     annealed = pace.ends_at is not None and state.num_updates >= pace.ends_at

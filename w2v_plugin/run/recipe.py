@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import shlex
@@ -259,7 +260,11 @@ def _plan(data: Path, options: dict[str, Any], hours: float, samples: np.ndarray
     changes = Changes(
         new_adapters=bool(options.get("model.new_adapters")), language=options.get("model.language")
     )
-    model = changes.load(source, None if blank is None else str(blank))
+    logging.disable(logging.WARNING)  # the run loads it again, and says the same
+    try:
+        model = changes.load(source, None if blank is None else str(blank))
+    finally:
+        logging.disable(logging.NOTSET)
     case = Situation(
         hours=hours,
         long_clip=float(np.quantile(samples, 0.9)) / RATE,

@@ -69,6 +69,14 @@ def test_a_very_long_run_has_the_published_settings(sizes, recipe):
     assert not plan.keys() & {"model.keep_layers", "model.freeze_layers"}
 
 
+def test_the_users_frozen_layers_and_devices_are_allowed_for():
+    assert "model.keep_layers" not in planned(2, given={"model.freeze_layers": 8})
+    four = planned(60, speed=GPU, given={"distributed_training.distributed_world_size": 4})
+    one = planned(60, speed=GPU)
+    audio = (x["dataset.max_tokens"] * x["optimization.update_freq"][0] for x in (four, one))
+    assert 4 * next(audio) == pytest.approx(next(audio), rel=0.05)
+
+
 def test_a_short_run_scores_a_part_of_a_long_validation_split():
     assert "dataset.max_valid_steps" in planned(2, valid_seconds=7200)
     assert "dataset.max_valid_steps" not in planned(valid_seconds=7200) | planned(15)
@@ -92,6 +100,7 @@ def test_a_short_run_scores_a_part_of_a_long_validation_split():
                 "optimization.max_update": st.integers(1, 10**6),
                 "optimization.max_epoch": st.integers(1, 100),
                 "optimization.lr": st.just([1e-5]),
+                "distributed_training.distributed_world_size": st.integers(1, 8),
                 "model.keep_layers": st.integers(1, 12),
                 "dataset.max_tokens": st.integers(16000, 10**7),
             },
@@ -101,7 +110,7 @@ def test_a_short_run_scores_a_part_of_a_long_validation_split():
 def test_every_plan_can_run_and_leaves_the_users_options_alone(case):
     plan = make_plan(case).settings
     assert not plan.keys() & case.given.keys()
-    assert plan.keys() <= {*PLANNED_KEYS, "optimization.max_update"}
+    assert plan.keys() <= set(PLANNED_KEYS)
     both = case.given | plan
     assert both.get("model.freeze_layers", 0) < both.get("model.keep_layers", case.sizes.layers)
     assert 0 < both["optimization.lr"][0] <= 1e-3 and 0 <= both.get("model.mask_prob", 0) <= 0.75

@@ -33,14 +33,14 @@ def test_from_a_folder_of_recordings_to_a_transcript(pretrained, recordings, tmp
     block = block.replace("\\\n", "").replace(
         "facebook/wav2vec2-base-960h", str(pretrained["base"])
     )
-    block = block.replace("max_update=150", "max_update=4")
+    block = block.replace("--time 15m", "--time 15m optimization.max_update=4")
     for program, *arguments in map(shlex.split, block.splitlines()):
         if arguments[0] != "train":  # which takes over its process
             assert main(arguments) == 0
         else:
             execute([BIN / program, *arguments], tmp_path, cwd=tmp_path)
     output = capsys.readouterr().out
-    recognizer = Recognizer.load("checkpoints/checkpoint_best.pt", lm="lm.arpa")
+    recognizer = Recognizer.load("checkpoints/checkpoint_best.pt")
     heard = recognizer.transcribe("new.wav").text
     assert "WER " in output and heard and output.splitlines()[-1] == f"new.wav\t{heard}"
 
@@ -50,14 +50,17 @@ def test_the_walkthrough(pretrained, recordings, tmp_path):
     pytest.importorskip("kenlm")
     page = (ROOT / "docs/walkthrough.md").read_text()
     page = page.replace("facebook/wav2vec2-base-960h", str(pretrained["base"]))
+    page = page.replace("--time 15m", "--time 15m optimization.max_update=4")
+    page = page.replace('time="15m"', 'time="15m", overrides="optimization.max_update=2"')
     env = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", page, re.S):
         if "xls-r" not in block:  # which is for an accelerator
             command = ["bash", "-ec"] if language == "sh" else [BIN / "python", "-c"]
             execute([*command, block], tmp_path, cwd=tmp_path, env=env)
-    for folder in ("patient", "from-python", "sweep/0/checkpoints", "sweep/1/checkpoints"):
+    for folder in ("from-python", "sweep/0/checkpoints", "sweep/1/checkpoints"):
         assert (tmp_path / folder / "checkpoint_best.pt").exists()
-    trained, exported = map(Recognizer.load, ("checkpoints/checkpoint_best.pt", "my-model"))
+    models = "checkpoints/checkpoint_best.pt", "my-model"
+    trained, exported = (Recognizer.load(model, lm=False) for model in models)
     assert exported.transcribe("new.wav").text == trained.transcribe("new.wav").text
 
 

@@ -3,12 +3,13 @@
 Every point is a whole run that was planned for its time, with its start and its saving. All models
 are scored by the same greedy search, on a split that no run has seen. `contenders.py` says what
 each one does, and `corpora.py` on what. With the defaults it takes about 10 hours. Results are kept
-in --out, and a second call makes only the runs that this kind of processor lacks.
+in --out, and a second call makes only the runs that this code and this kind of processor lack.
 """
 
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import torch
 
 from benchmarks.learning import corpora, curves
 from benchmarks.learning.contenders import CONTENDERS, DEMO, OURS, PEERS, Task
+from benchmarks.processes import ROOT
 from benchmarks.summary import Run
 from w2v_plugin.backends import open_backend
 from w2v_plugin.backends.base import type_name
@@ -53,6 +55,12 @@ def wanted_runs(args: argparse.Namespace) -> Iterator[Run]:
                     yield {"corpus": corpus, "contender": name, "minutes": minutes, "seed": seed}
 
 
+def source_digest() -> str:
+    """Returns a digest of the package and its recipes, on which our contenders' results rest."""
+    files = sorted([*ROOT.glob("w2v_plugin/**/*.py"), *ROOT.glob("config/**/*.yaml")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+
+
 def measure(wanted: Run, args: argparse.Namespace) -> Run:
     data = corpora.prepared(wanted["corpus"], args.out, args.mboshi)
     log = args.out / "logs" / ("-".join(map(str, wanted.values())).replace(" ", "-") + ".log")
@@ -78,9 +86,11 @@ def main() -> None:
     record.touch()
     stored = map(json.loads, record.read_text("utf-8").splitlines())
     runs = [run for run in stored if setting.items() <= run.items() and "error" not in run]
+    source = {"source": source_digest()}
+    runs = [run for run in runs if run["contender"] in PEERS or source.items() <= run.items()]
     for wanted in wanted_runs(args):
         if not any(wanted.items() <= run.items() for run in runs):
-            runs.append(run := setting | wanted | measure(wanted, args))
+            runs.append(run := setting | source | wanted | measure(wanted, args))
             with record.open("a", encoding="utf-8") as file:
                 print(json.dumps(run), file=file)
             print(json.dumps(run), file=sys.stderr)

@@ -57,7 +57,10 @@ def planned(task: Task) -> Trained:
 
 
 def demo(task: Task) -> Trained:
-    """The recipe `demo`, which release 0.2 has too. It takes the time that its 120 updates need."""
+    """The recipe `demo`, for the time that its 120 updates need.
+
+    Its settings are release 0.2's, but new letters now start from their nearest known ones.
+    """
     return _ours(task, "--recipe", "demo")
 
 

@@ -90,3 +90,16 @@ def test_bad_arguments(tmp_path, call, message):
     write_transformers(tmp_path)
     with pytest.raises(InputError, match=message):
         call(tmp_path)
+
+
+def test_a_new_letter_starts_from_the_one_that_it_is_transliterated_with(pretrained, tmp_path):
+    old = load_model(pretrained["base"], list("|RZE"))
+    old.save(tmp_path / "old.pt")
+    new = load_model(tmp_path / "old.pt", ["|", "r", "ř", "ж", "ε", "中", "q", "re"])
+    before, after = old.w2v_encoder.proj, new.w2v_encoder.proj
+    for symbol, source in {"r": "R", "ř": "R", "ж": "Z", "ε": "E"}.items():
+        row, known = new.vocabulary.ids[symbol], old.vocabulary.ids[source]
+        assert torch.equal(after.weight[row], before.weight[known])
+        assert after.bias[row] == before.bias[known] - (symbol != "r")
+    for symbol in ("中", "q", "re"):
+        assert not (before.weight == after.weight[new.vocabulary.ids[symbol]]).all(1).any()

@@ -69,23 +69,23 @@ def test_the_optimizer_gets_the_rates_of_each_depth_and_kind(corpus, pretrained,
         assert moved.item() == pytest.approx(0.01 / 4 * scale, rel=1e-3)
 
 
-def fake_clock():
-    """An update takes a second, a validation 5 and a save 2, and nothing else any time."""
+def fake_clock(update=1):
+    """An update takes a second, a validation 5 and a save 2, and the first update 30 more."""
     import os
 
     from w2v_plugin.run import loop, pace, saving
 
-    now = [0.0]
+    now, compiling = [0.0], [30]
     os.environ["_W2V_BEGAN"] = "-10"
     pace.time = SimpleNamespace(time=lambda: now[0])
     for owner, name, seconds in (
-        (loop.Step, "__call__", 1),
+        (loop.Step, "__call__", update),
         (loop.Run, "validate_on", 5),
         (saving.Saver, "save", 2),
     ):
 
         def slowly(*arguments, method=getattr(owner, name), seconds=seconds):  # noqa: B008
-            now[0] += seconds
+            now[0] += seconds + (compiling.pop() if compiling else 0)
             return method(*arguments)
 
         setattr(owner, name, slowly)
@@ -111,6 +111,20 @@ def test_a_timed_run_ends_annealed_within_its_time_and_can_be_extended(
     assert 0.9 * 240 < state["training_time"] <= 240
     rates = column(longer, "lr")
     assert rates[0] < rates[1] < rates[2] and max(rates) > 0.005 and rates[-2] < 0.0005
+
+
+def test_a_planned_run_saves_every_quarter_of_an_hour(corpus, pretrained, tmp_path):
+    options = "optimization.max_update=60", "dataset.disable_validation=true"
+    options += "dataset.max_tokens=32000", "common.log_interval=10", "model.keep_layers=1"
+    run = train(
+        corpus,
+        pretrained["base"],
+        tmp_path,
+        *PLANNED,
+        *options,
+        prelude=functools.partial(fake_clock, 20),
+    )
+    assert re.findall(r"@ (\d+) updates", run.output) == ["50", "60"]
 
 
 def stop_at(update):
@@ -197,6 +211,17 @@ def test_a_collapse_in_the_last_updates_is_undone_too(words, learnt, tmp_path):
     assert distance(run.state(), learnt.state()) == 0
 
 
+def wreck_and_stop():
+    wreck(4)
+    stop_at(12)
+
+
+def test_a_collapse_is_undone_before_a_signal_saves_it(words, learnt, tmp_path):
+    model, options = learnt.save_dir / "checkpoint_last.pt", ["optimization.max_update=99", *GENTLE]
+    run = train(words, model, tmp_path, *options, prelude=wreck_and_stop, check=False)
+    assert "saving at update 12" in run.output and distance(run.state(), learnt.state()) == 0
+
+
 def test_a_model_that_keeps_collapsing_stops_the_run(words, learnt, tmp_path):
     model = learnt.save_dir / "checkpoint_last.pt"
     prelude = functools.partial(wreck, *range(2, 300, 25))
@@ -281,9 +306,9 @@ def test_w2v_train_keeps_its_plan_when_it_resumes(words, pretrained, tmp_path, w
     assert math.isfinite(column(run, "loss", "valid")[-1])
     again, output = planned()
     assert "keeps its plan" in output
-    lost = {x for x in first if x not in again}
-    assert lost == {"optimization.max_update=3"}
-    assert "optimization.stop_time_hours=2.0" in planned("--time", "2h")[0]
+    assert set(first) <= set(again)
+    extended = {x for x in planned("--time", "2h")[0] if re.search("max_update|stop_time", x)}
+    assert extended == {"optimization.stop_time_hours=2.0"}
 
 
 def test_written_symbols_are_those_of_the_greedy_paths():

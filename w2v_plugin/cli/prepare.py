@@ -127,7 +127,7 @@ def _aligner(model: str) -> Aligner:
     from w2v_plugin.decode.recognizer import Recognizer
     from w2v_plugin.prepare.long_recordings import timed_words
 
-    recognizer = Recognizer.load(model)
+    recognizer = Recognizer.load(model, lm=False)
     return lambda audio, text: timed_words(recognizer.align(audio, text))
 
 

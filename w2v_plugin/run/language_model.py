@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +17,8 @@ from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.evaluation import Tuning, rows_left_out_of_tuning, tune
 from w2v_plugin.decode.recognizer import Recognizer
-from w2v_plugin.errors import InputError, counted
-from w2v_plugin.run.save_dir import SaveDir, read_run
+from w2v_plugin.errors import counted
+from w2v_plugin.run.save_dir import SaveDir, copy_checkpoint, read_run
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.kneser_ney import build_lm, numbered
 from w2v_plugin.search.ngram_files import lm_extra
@@ -44,16 +45,17 @@ def add_language_model(
         if not kept or (kept.run, kept.update) != (state.run, state.num_updates):
             with lm_extra():
                 import kenlm  # noqa: F401
-            # First the record, by which a later run knows the model as ours.
-            kept = KeptLm(state.run, -1, False, 0.0, 0.0, valid.name)
-            kept.write(record)
-            tuning = _build_and_tune(folder.best, arpa, step, train, valid, seconds)
+            with tempfile.TemporaryDirectory() as scratch:
+                built = Path(scratch, arpa.name)
+                tuning = _build_and_tune(folder.best, built, step, train, valid, seconds)
+                if helped := _helps(tuning):
+                    copy_checkpoint(built, arpa)
             weights = tuning.search.weight, tuning.search.word_score
-            kept = KeptLm(state.run, state.num_updates, _helps(tuning), *weights, valid.name)
+            kept = KeptLm(state.run, state.num_updates, helped, *weights, valid.name)
             kept.write(record)
             logger.info(f"language model: {_describe(tuning, valid.name)}")
-    except InputError as error:
-        logger.warning(f"the run ends without a language model: {error}")
+    except Exception as error:  # a full device too
+        logger.warning(f"no language model was made: {error}")
         return
     if kept.helped:
         logger.info(f"language model: `w2v transcribe` and `evaluate` will use {arpa}")

@@ -50,13 +50,13 @@ def train(run: Run) -> Path | None:
         while not limit:
             for batches in run.next_epoch():
                 run.update(batches)
-                if limit := run.limit_on_updates() or run.pace.limit():
-                    run.reach(limit)
+                limit = run.limit_on_updates() or run.pace.limit()
                 now = state.num_updates, run.ended_epoch()
                 due = schedule.validates_at(*now) and run.pace.has_time_to_validate()
                 score = run.validate() if limit or due else None
                 limit = run.count_patience(score) or limit
-                if limit or schedule.saves_at(*now) or run.saver.wants(score):
+                saves = schedule.saves_at(*now) or run.pace.is_save_due()
+                if limit or saves or run.saver.wants(score):
                     run.save(score)
                 if limit:
                     logger.info(f"stopping at update {state.num_updates}, as {limit} is reached")
@@ -146,12 +146,6 @@ class Run:
             logger.info(f"to extend this run, give a --time of over its {duration(spent)} so far")
         return limit
 
-    def reach(self, limit: str) -> None:
-        """Readies the weights and the state for the last validation and save."""
-        self._flush()
-        self._recover(at_end=True)
-        self.pace.end(limit)
-
     def count_patience(self, score: float | None) -> str | None:
         """Counts this score, if there is one, towards the patience."""
         patience = self.options.schedule.patience
@@ -195,14 +189,16 @@ class Run:
             self._profile.after_update()
         logs = not state.num_updates % self.options.schedule.log_interval
         # On a CPU there is nothing to wait for, so a fault is seen at once.
-        if logs or self.step.backend.is_host or self.ended_epoch():
-            self._flush()
-            self._recover(at_end=False)
+        last = bool(self.pace.limit()) or not self.pace.updates_left()
+        if logs or last or self.step.backend.is_host or self.ended_epoch():
+            self._recover(at_end=last)
         if logs:
             self.log.write_interval(state.num_updates, self.lr, self.metrics.counters())
         self.progress.move_to(state.num_updates, self.pace.updates_left())
 
     def _recover(self, at_end: bool) -> None:
+        """Reads the updates' results, and undoes a collapse."""
+        self._flush()
         if self._watch.recover(at_end):
             self.pace.lower()
 
@@ -389,6 +385,8 @@ class Run:
             act = f"saving {at}; rerun to resume" if saves else f"stopping {at}"
             logger.warning(f"{signal.Signals(number).name}: {act}")
         if self._has_unsaved_work():
+            if self._unsaved_score is None:  # a rerun would have no weights to go back to
+                self._recover(at_end=True)
             self._save_to_resume()
         self._end()
         raise SystemExit(128 + number)

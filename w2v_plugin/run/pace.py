@@ -31,10 +31,12 @@ SILENT = 99.0  # per cent of blank frames
 _FALLING = 0.6  # of a run with a limit
 _ADDED = 0.4  # updates of annealing for each one before it, in a run without a limit
 _PATIENCE, _LEAST_GAIN = 3, 0.02  # validations that must bring this share fewer errors
+_SAVE_SECONDS = 900
 _REWARMING = 20  # updates, under a scheduler of fairseq's
 
 # What the end of a timed run is expected to take, until it has been measured.
 _SCORING_COST = 0.7  # of a second of audio, beside training on it
+_MOST_VALIDATING = 0.25  # of the time, as a few slow updates must not end the run
 _SAVED_BYTES_A_SECOND = 2.5e8
 _MARGIN, _EXIT_SECONDS = 0.01, 3.0  # of the time, for an estimate that is too low; and to exit
 _LM_SHARE, _LEAST_LM_SECONDS, _MOST_LM_SECONDS = 0.03, 6.0, 120.0
@@ -79,7 +81,9 @@ class Pace:
         self._limit = 3600 * options.schedule.stop_time_hours or math.inf
         self._deadline = (1 - _MARGIN) * self._limit - _EXIT_SECONDS
         self._took: dict[str, float] = {}  # the seconds of the last validation, and the last save
-        self._first = time.time(), state.num_updates  # of this process's updates
+        self._saved_at = time.time()
+        # From the end of this process's first update, which may compile and so tells nothing.
+        self._first = math.inf, state.num_updates + 1
         self._waited = 0.0  # in validations and saves since then
         self._time_left = self._time_share = self._seconds_an_update = math.inf
 
@@ -90,12 +94,11 @@ class Pace:
 
     def begin(self) -> None:
         """Starts the updates. A run that was annealed and has a new limit warms up again."""
-        state, self._first = self._state, (time.time(), self._run.num_updates)
+        state = self._state
         if self._schedule.has_limit:
             state.ends_at = None
         if state.annealed and self.is_planned:
             state.warm_from = self._run.num_updates
-        state.annealed, state.ended_hours = False, 0.0
         self.advance()
 
     def advance(self) -> None:
@@ -103,21 +106,23 @@ class Pace:
         if self._limit < math.inf:
             clock = self._step.parallel.gather(self._read_clock())[0]
             self._time_left, self._time_share, self._seconds_an_update = clock
-        self.set_rate()
+        self._state.ended_hours = self._schedule.stop_time_hours * (self._time_left <= 0)
+        self._set_rate()
 
-    def set_rate(self) -> None:
+    def _set_rate(self) -> None:
         state, done, share = self._state, self._run.num_updates, 1.0
         if self.is_planned or state.warm_from:
             length = self._schedule.warmup_steps if self.is_planned else _REWARMING
             share = min(1.0, (done - state.warm_from + 1) / (length or 1))
         if self.is_planned:
             share *= self._annealed_share()
+            state.annealed = not share
         self._step.optimizer.rate_share = state.lowered * share
 
     def lower(self) -> None:
         """Halves the rate for the rest of the run, and warms it up again."""
         self._state.lowered, self._state.warm_from = self._state.lowered / 2, self._run.num_updates
-        self.set_rate()
+        self._set_rate()
 
     def _annealed_share(self) -> float:
         done, end = self._run.num_updates, self._state.ends_at
@@ -147,12 +152,6 @@ class Pace:
             return TIME
         return ANNEALED if self._state.ends_at is not None and not self.updates_left() else None
 
-    def end(self, limit: str) -> None:
-        """Notes that the run has reached this limit, before it is saved."""
-        self._state.annealed = True
-        if limit == TIME:
-            self._state.ended_hours = self._schedule.stop_time_hours
-
     def validated(self, split: str) -> None:
         """Starts the annealing of a run without a limit, once this split has stopped improving."""
         state, done = self._state, self._run.num_updates
@@ -172,6 +171,14 @@ class Pace:
         yield
         self._took[activity] = time.time() - start
         self._waited += self._took[activity]
+        if activity == "saving":
+            self._saved_at = time.time()
+
+    def is_save_due(self) -> bool:
+        """Returns whether a planned run has gone unsaved for long. It looks at each log line."""
+        if not self.is_planned or self._run.num_updates % self._schedule.log_interval:
+            return False
+        return self._step.parallel.gather(time.time() - self._saved_at > _SAVE_SECONDS)[0]
 
     def has_time_to_validate(self) -> bool:
         """Returns false so near the end of a timed run that a validation would delay that."""
@@ -187,7 +194,8 @@ class Pace:
         """Returns the seconds left for updates, their share of all, and an update's seconds."""
         if not self.is_planned:
             return self._limit - self.seconds, 1.0, math.inf
-        if not (updates := self._run.num_updates - self._first[1]):
+        if (updates := self._run.num_updates - self._first[1]) <= 0:
+            self._first, self._waited = (time.time(), self._first[1]), 0.0
             return math.inf, max(0.0, 1 - self.seconds / self._limit), math.inf
         each = self._seconds_an_update = (time.time() - self._first[0] - self._waited) / updates
         for_lm = min(max(_LEAST_LM_SECONDS, _LM_SHARE * self._limit), _MOST_LM_SECONDS)
@@ -197,8 +205,9 @@ class Pace:
 
     def _ending_seconds(self) -> float:
         """Returns the time of a validation and a save: as measured, or else as estimated."""
+        validating = _SCORING_COST * self._updates_of_validation * self._seconds_an_update
         expected = {
-            "validating": _SCORING_COST * self._updates_of_validation * self._seconds_an_update,
+            "validating": min(validating, _MOST_VALIDATING * self._limit),
             "saving": self._saved_bytes / _SAVED_BYTES_A_SECOND,
         }
         return sum((expected | self._took).values())

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import counted, duration
-from w2v_plugin.run.published import ADAPTERS, RATE, TIME, nearest_recipe, settings_of
+from w2v_plugin.run.published import ADAPTERS, LIMITS, RATE, TIME, nearest_recipe, settings_of
 from w2v_plugin.run.survey import Skill, Speed
 
 # What a plan may set, and so what a resumed run takes from its checkpoint.
@@ -24,7 +24,7 @@ PLANNED_KEYS = (
     *("model.new_weights_lr", "model.bias_lr_scale", "model.lowest_lr_scale"),
     *("optimizer.adam_betas", "lr_scheduler.warmup_steps"),
     *("model.dropout", "model.mask_prob", "model.mask_channel_prob"),
-    *("dataset.validate_interval_updates", "dataset.max_valid_steps", TIME),
+    *("dataset.validate_interval_updates", "dataset.max_valid_steps", *LIMITS),
 )
 
 # Efforts, in hours.
@@ -82,6 +82,11 @@ class Situation:
         )
 
     @property
+    def world_size(self) -> int:
+        """The batches that the user has asked to train on at once."""
+        return max(1, self.given.get("distributed_training.distributed_world_size") or 1)
+
+    @property
     def seconds(self) -> float | None:
         """The time that the run may take, if it is limited."""
         return 3600 * (self.given.get(TIME) or 0) or None
@@ -111,7 +116,9 @@ def make_plan(case: Situation) -> Plan:
     growth = _progress(effort, _SMALLEST, whole * published["optimization.max_update"] / 3600)
     adapts = name == ADAPTERS or bool(case.given.get("model.adapters_only"))
 
-    batch = max(min(_batch_seconds(effort), whole), case.long_clip)
+    batch = max(min(_batch_seconds(effort), whole) / case.world_size, case.long_clip)
+    if case.given.get("dataset.batch_size"):  # which is then the limit that counts
+        batch = largest
     parts = math.ceil(batch / max(largest, case.long_clip))
     chosen = {
         **({} if adapts else _layers(case, effort)),
@@ -142,6 +149,11 @@ def _progress(value: float, start: float, end: float) -> float:
     return min(1.0, max(0.0, math.log(max(value, 1e-9) / start) / math.log(end / start)))
 
 
+def _last(option: Any) -> float:
+    """Returns the last value of an option that has one for each epoch."""
+    return float(option[-1] if isinstance(option, list) else option)
+
+
 def _batch_seconds(effort: float) -> float:
     return _SMALLEST_BATCH * math.sqrt(max(1, effort / 0.2))
 
@@ -168,7 +180,7 @@ def _layers(case: Situation, effort: float) -> dict[str, Any]:
     if effort >= _MEASURED:
         return chosen
     layers = kept = case.sizes.layers
-    if not (case.knows_language or case.is_ours):
+    if not (case.knows_language or case.is_ours or "model.freeze_layers" in case.given):
         kept = min(layers, max(_FEWEST_KEPT, round(_KEPT_SHARE * layers)))
     if kept < layers:
         chosen["model.keep_layers"] = kept
@@ -220,9 +232,8 @@ class _Estimate:
         self.trained = max(0, self.kept - settings.get("model.freeze_layers", 0))
         self.speed = case.audio_a_second(self.kept, self.trained)
         tokens = settings["dataset.max_tokens"] or _SMALLEST_BATCH * RATE
-        self.batch = min(
-            tokens / RATE * settings["optimization.update_freq"][-1], 3600 * case.hours
-        )
+        batches = case.world_size * _last(settings["optimization.update_freq"])
+        self.batch = min(tokens / RATE * batches, 3600 * case.hours)
         limits = [
             (settings.get("optimization.max_update") or math.inf) * self.batch,
             (settings.get("optimization.max_epoch") or math.inf) * 3600 * case.hours,
@@ -268,6 +279,9 @@ def _describe(
     if "model.bias_lr_scale" not in settings:
         trained = "only the adapters"
     masks = f"masks of {x:g}" if (x := settings.get("model.mask_prob")) else "no masks"
+    rates = f"{_last(settings['optimization.lr']):g}"
+    if new := settings.get("model.new_weights_lr"):
+        rates += f" ({new:g} for the output layer)"
     length = f"about {counted(run.updates, 'update')} and {run.epochs:.2g} epochs"
     if case.seconds:
         end = f"for {length}, and end within {duration(case.seconds)}"
@@ -279,8 +293,7 @@ def _describe(
     lines = [
         f"{skill} The {case.speed.device} should train on {run.speed:,.0f} s of audio a second.",
         f"plan: keep {kept} layers, and train {trained}",
-        f"plan: {run.batch:.0f} s of audio an update, at a rate of up to "
-        f"{settings['optimization.lr'][0]:g}, with {masks}",
+        f"plan: {run.batch:.0f} s of audio an update, at a rate of {rates}, with {masks}",
         f"plan: train {end}",
     ]
     if near:

@@ -17,6 +17,7 @@ _BASE_WIDTH = 768
 
 RATE = 16_000  # samples a second
 TIME = "optimization.stop_time_hours"
+LIMITS = TIME, "optimization.max_update", "optimization.max_epoch"
 AUTO, PLANNED = "auto", "planned"  # the recipe that a plan starts from, and its scheduler
 ADAPTERS = "mms"  # the recipe that trains only adapters
 

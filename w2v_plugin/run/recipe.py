@@ -17,7 +17,7 @@ from w2v_plugin.corpus.split import Split, find_splits, load_clips, load_held_ou
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
-from w2v_plugin.run.published import AUTO, PLANNED, RATE, TIME, nearest_recipe
+from w2v_plugin.run.published import AUTO, LIMITS, PLANNED, RATE, TIME, nearest_recipe
 
 if TYPE_CHECKING:
     from w2v_plugin.run.planner import Plan
@@ -231,15 +231,15 @@ def _is_planned(saved: SavedRun) -> bool:
 
 
 def _plan_of(saved: SavedRun, options: dict[str, Any]) -> dict[str, Any]:
-    """Returns a saved run's planned settings. A new limit takes the place of its time."""
+    """Returns a saved run's planned settings. A new limit takes the place of its own."""
     from w2v_plugin.run.planner import PLANNED_KEYS
 
     groups = {**saved.config, "model": {**saved.config["model"]}}
     groups["model"].update(saved.state.origin["changes"] if saved.state.origin else {})
     found = {key: groups[key.split(".")[0]].get(key.split(".")[1]) for key in PLANNED_KEYS}
     found["optimization.update_freq"] = saved.state.pace.update_freq
-    if options.keys() & {"optimization.max_update", "optimization.max_epoch"} or not found[TIME]:
-        del found[TIME]
+    for key in LIMITS:
+        found[key] = None if options.keys() & set(LIMITS) else found[key] or None
     return {key: value for key, value in found.items() if value is not None}
 
 

@@ -42,7 +42,8 @@ def test_from_a_folder_of_recordings_to_a_transcript(pretrained, recordings, tmp
     output = capsys.readouterr().out
     recognizer = Recognizer.load("checkpoints/checkpoint_best.pt")
     heard = recognizer.transcribe("new.wav").text
-    assert "WER " in output and heard and output.splitlines()[-1] == f"new.wav\t{heard}"
+    assert (recognizer.decoder is not None) == ("Without the language model" in output)
+    assert "WER " in output and output.splitlines()[-1] == f"new.wav\t{heard}"
 
 
 @pytest.mark.slow

@@ -100,6 +100,6 @@ def test_a_new_letter_starts_from_the_one_that_it_is_transliterated_with(pretrai
     for symbol, source in {"r": "R", "ř": "R", "ж": "Z", "ε": "E"}.items():
         row, known = new.vocabulary.ids[symbol], old.vocabulary.ids[source]
         assert torch.equal(after.weight[row], before.weight[known])
-        assert after.bias[row] == before.bias[known] - (symbol != "r")
+        assert after.bias[row] == before.bias[known] - int(symbol != "r")
     for symbol in ("中", "q", "re"):
         assert not (before.weight == after.weight[new.vocabulary.ids[symbol]]).all(1).any()

@@ -123,7 +123,10 @@ def draw(runs: Sequence[Run], title: str, path: Path) -> None:
             (legend[name],) = panel.plot(minutes, cer, styles[name], markersize=5)
             panel.vlines(minutes, low, high, color=legend[name].get_color())
         panel.set(title=corpus.capitalize(), xlabel="minutes", xscale="log", yscale="log")
-        for axis, ticks in ((panel.xaxis, (1, 2, 5, 15)), (panel.yaxis, (3, 5, 10, 20, 50, 100))):
+        for axis, ticks in (
+            (panel.xaxis, (1, 2, 3, 5, 10, 15)),
+            (panel.yaxis, (2, 3, 5, 10, 15, 20, 30, 40, 50, 70, 100)),
+        ):
             axis.set_major_locator(matplotlib.ticker.FixedLocator(ticks))
             axis.set_major_formatter("{x:g}")
             axis.set_minor_locator(matplotlib.ticker.NullLocator())

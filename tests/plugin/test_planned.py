@@ -113,6 +113,14 @@ def test_a_timed_run_ends_annealed_within_its_time_and_can_be_extended(
     assert rates[0] < rates[1] < rates[2] and max(rates) > 0.005 and rates[-2] < 0.0005
 
 
+def test_a_time_that_the_start_uses_up_is_refused(corpus, pretrained, tmp_path):
+    time = f"optimization.stop_time_hours={12 / 3600}"
+    run = train(
+        corpus, pretrained["base"], tmp_path, *PLANNED, time, prelude=fake_clock, check=False
+    )
+    assert "error: Starting took 10 s of the 12 s" in run.output and not [*tmp_path.glob("*.pt")]
+
+
 def test_a_planned_run_saves_every_quarter_of_an_hour(corpus, pretrained, tmp_path):
     options = "optimization.max_update=60", "dataset.disable_validation=true"
     options += "dataset.max_tokens=32000", "common.log_interval=10", "model.keep_layers=1"

@@ -64,7 +64,8 @@ class CollapseWatch:
             if not (update.is_finite and all(WRITTEN in log for log in update.logs)):
                 continue
             own = [
-                _Counts(x[WRITTEN], x["ntokens"], x.get("nll_loss", x["loss"])) for x in update.logs
+                _Counts(x[WRITTEN], x["ntokens"], x["nll_loss" if "nll_loss" in x else "loss"])
+                for x in update.logs
             ]
             self._recent.append(counts := _Counts.of(own))
             if not (self._confirmed or self._writes(counts, _NOT_NOISE)):

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from w2v_plugin.checkpoints.run_state import RunState, error_rates
+from w2v_plugin.errors import InputError, duration
 from w2v_plugin.run.data import RunData
 from w2v_plugin.run.options import RunOptions, Schedule
 from w2v_plugin.run.published import TIME
@@ -31,6 +32,7 @@ SILENT = 99.0  # per cent of blank frames
 _FALLING = 0.6  # of a run with a limit
 _ADDED = 0.4  # updates of annealing for each one before it, in a run without a limit
 _PATIENCE, _LEAST_GAIN = 3, 0.02  # validations that must bring this share fewer errors
+_LEAST_TIME_SHARE = 0.3  # that the start must leave
 _SAVE_SECONDS = 900
 _REWARMING = 20  # updates, under a scheduler of fairseq's
 
@@ -100,6 +102,12 @@ class Pace:
         if state.annealed and self.is_planned:
             state.warm_from = self._run.num_updates
         self.advance()
+        if self._time_share < _LEAST_TIME_SHARE and not self._run.num_updates:
+            raise InputError(
+                f"Starting took {duration(self.seconds)} of the {duration(self._limit)} allowed, "
+                "which leaves no time to train. Give a longer --time. If a model was downloaded, "
+                "the same command will now start sooner."
+            )
 
     def advance(self) -> None:
         """Reads the clock and sets the next update's rate. All ranks call it after each update."""

@@ -210,5 +210,7 @@ def test_the_demo_on_a_prepared_folder_and_a_pretrained_model(option, tmp_path, 
         request.getfixturevalue("xla")
     data = support.write_corpus(tmp_path / "data")
     model = support.write_pretrained(tmp_path / "pretrained.pt")
-    assert set(run_demo(tmp_path, option, "--data", data, "--model", model)) == {"after"}
+    scores = run_demo(tmp_path, option, "--data", data, "--model", model)
+    has_lm = (tmp_path / "runs/demo/checkpoints/checkpoint_lm.arpa").exists()
+    assert [*scores] == ["after", *["with LM"] * has_lm]
     assert not (tmp_path / "runs/demo/data").exists()

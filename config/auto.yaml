@@ -58,5 +58,7 @@ model:
   freeze_finetune_updates: 0
   activation_dropout: 0.0
   layerdrop: 0.0
+  apply_mask: true
+  mask_channel_length: 64
   mask_prob: 0.0
   mask_channel_prob: 0.0

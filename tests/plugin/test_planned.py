@@ -69,6 +69,15 @@ def test_the_optimizer_gets_the_rates_of_each_depth_and_kind(corpus, pretrained,
         assert moved.item() == pytest.approx(0.01 / 4 * scale, rel=1e-3)
 
 
+def test_the_masks_of_a_plan_are_applied(corpus, pretrained, tmp_path):
+    def first_loss(name, *options):
+        options += "optimization.max_update=1", "criterion.build_lm=false"
+        run = train(corpus, pretrained["base"], tmp_path / name, *options, recipe="auto")
+        return column(run, "loss")[0]
+
+    assert first_loss("masked", "model.mask_prob=0.65") != first_loss("plain")
+
+
 def fake_clock(update=1):
     """An update takes a second, a validation 5 and a save 2, and the first update 30 more."""
     import os

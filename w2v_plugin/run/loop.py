@@ -353,18 +353,23 @@ class Run:
         if self.saver.leaves_nothing():
             self.saver.keep_last("the run would leave no checkpoint")
             self.save(None)
-        return self._end(finished=True)
+        if (
+            self.step.settings.rank == 0
+            and self.options.builds_lm
+            and self.saver.folder.best.exists()
+        ):
+            self.progress.close()
+            splits, seconds = (self.data.train, self.data.valid[0]), self.pace.lm_seconds()
+            add_language_model(self.saver.folder, self.step, *splits, seconds)
+        return self._end()
 
-    def _end(self, summary: bool = True, finished: bool = False) -> Path | None:
+    def _end(self, summary: bool = True) -> Path | None:
         self._ended, result = True, None
         self._flush()
         self.progress.close()
         if self._profile:
             self._profile.finish()
         if summary and self.step.settings.rank == 0:
-            if finished and self.options.builds_lm and self.saver.folder.best.exists():
-                splits, seconds = (self.data.train, self.data.valid[0]), self.pace.lm_seconds()
-                add_language_model(self.saver.folder, self.step, *splits, seconds)
             folder = None if self.saver.options.no_save else self.saver.folder
             result = summarise(folder, self.objective.task, self.data.valid, self.progress.picture)
         self.parallel.gather(None)  # a launcher kills the rest when one rank has ended

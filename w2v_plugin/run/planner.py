@@ -12,9 +12,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from w2v_plugin.corpus.folder_check import SAMPLE_RATE
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import counted, duration
-from w2v_plugin.run.published import ADAPTERS, LIMITS, RATE, TIME, nearest_recipe, settings_of
+from w2v_plugin.run.published import ADAPTERS, LIMITS, TIME, nearest_recipe, settings_of
 from w2v_plugin.run.survey import Skill, Speed
 
 # What a plan may set, and so what a resumed run takes from its checkpoint.
@@ -95,7 +96,7 @@ class Situation:
         """Estimates the speed with so many layers. A backward pass costs two forward ones."""
         sizes, speed = self.sizes, self.speed
         weights = sizes.dim * (4 * sizes.dim + 2 * sizes.ffn_dim * sizes.kept.feed_forwards)
-        forward = 2 * weights * sizes.stride * RATE / sizes.hop
+        forward = 2 * weights * sizes.stride * SAMPLE_RATE / sizes.hop
         work = forward * (kept + 2 * trained) + _EXTRACTOR_FLOPS * sizes.has_extractor
         return speed.flops * (_HOST_EFFICIENCY if speed.is_host else _DEVICE_EFFICIENCY) / work
 
@@ -111,7 +112,7 @@ def make_plan(case: Situation) -> Plan:
     published, effort = settings_of(name), _effort(case)
     devices = published["distributed_training.distributed_world_size"]
     (batches,) = published.get("optimization.update_freq", [1])
-    largest = published["dataset.max_tokens"] / RATE
+    largest = published["dataset.max_tokens"] / SAMPLE_RATE
     whole = largest * devices * batches  # seconds in an update of the published recipe
     growth = _progress(effort, _SMALLEST, whole * published["optimization.max_update"] / 3600)
     adapts = name == ADAPTERS or bool(case.given.get("model.adapters_only"))
@@ -122,7 +123,7 @@ def make_plan(case: Situation) -> Plan:
     parts = math.ceil(batch / max(largest, case.long_clip))
     chosen = {
         **({} if adapts else _layers(case, effort)),
-        "dataset.max_tokens": math.ceil(batch / parts) * RATE,
+        "dataset.max_tokens": math.ceil(batch / parts) * SAMPLE_RATE,
         "optimization.update_freq": [parts],
         **_rates(case, published, growth, adapts),
     }
@@ -231,9 +232,9 @@ class _Estimate:
         self.kept = settings.get("model.keep_layers") or layers
         self.trained = max(0, self.kept - settings.get("model.freeze_layers", 0))
         self.speed = case.audio_a_second(self.kept, self.trained)
-        tokens = settings["dataset.max_tokens"] or _SMALLEST_BATCH * RATE
+        tokens = settings["dataset.max_tokens"] or _SMALLEST_BATCH * SAMPLE_RATE
         batches = case.world_size * _last(settings["optimization.update_freq"])
-        self.batch = min(tokens / RATE * batches, 3600 * case.hours)
+        self.batch = min(tokens / SAMPLE_RATE * batches, 3600 * case.hours)
         limits = [
             (settings.get("optimization.max_update") or math.inf) * self.batch,
             (settings.get("optimization.max_epoch") or math.inf) * 3600 * case.hours,

@@ -15,7 +15,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _HOURS = {"10m": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
 _BASE_WIDTH = 768
 
-RATE = 16_000  # samples a second
 TIME = "optimization.stop_time_hours"
 LIMITS = TIME, "optimization.max_update", "optimization.max_epoch"
 AUTO, PLANNED = "auto", "planned"  # the recipe that a plan starts from, and its scheduler

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from w2v_plugin.corpus.folder_check import SAMPLE_RATE, guess_labels
 from w2v_plugin.corpus.split import Split, find_splits, load_clips, load_held_out, split_names
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
-from w2v_plugin.run.published import AUTO, LIMITS, PLANNED, RATE, TIME, nearest_recipe
+from w2v_plugin.run.published import AUTO, LIMITS, PLANNED, TIME, nearest_recipe
 
 if TYPE_CHECKING:
     from w2v_plugin.run.planner import Plan
@@ -89,7 +90,6 @@ def write_command(
 ) -> TrainCommand:
     """Returns the `fairseq-hydra-train` command, with remarks on what it has chosen."""
     from w2v_plugin.backends import best_present, open_backend
-    from w2v_plugin.corpus.folder_check import guess_labels
 
     given = parse_overrides(overrides)
     taken = {**_OWN_OPTIONS, **({} if out is None else {"checkpoint.save_dir": "--out"})}
@@ -161,7 +161,7 @@ def _choose(
 
     data, device = Path(options["task.data"]), options["device"]
     samples = _samples(data, _names(options, "dataset.train_subset"))
-    hours = max(int(samples.sum()), 1) / RATE / 3600
+    hours = max(int(samples.sum()), 1) / SAMPLE_RATE / 3600
     speech = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
     opening = f"{speech} of speech, on the {device.upper()}."
     saved, ending = _run_to_resume(save_dir, options), _ending(options)
@@ -199,7 +199,7 @@ def _names(options: dict[str, Any], key: str) -> list[str]:
 
 
 def _samples(data: Path, names: Sequence[str]) -> np.ndarray:
-    return np.concatenate([load_clips(data, name, RATE).samples for name in names])
+    return np.concatenate([load_clips(data, name, SAMPLE_RATE).samples for name in names])
 
 
 def _starting_model(options: dict[str, Any]) -> str:
@@ -252,7 +252,9 @@ def _plan(data: Path, options: dict[str, Any], hours: float, samples: np.ndarray
     def splits(key: str) -> list[Split]:
         labels, folder = options.get("task.labels", "ltr"), options.get("task.label_dir")
         kind = str(labels[0] if isinstance(labels, list) and labels else labels)
-        return [load_held_out(data, x, kind, None, RATE, folder) for x in _names(options, key)]
+        return [
+            load_held_out(data, x, kind, None, SAMPLE_RATE, folder) for x in _names(options, key)
+        ]
 
     train = splits("dataset.train_subset")
     valid = [] if options.get("dataset.disable_validation") else splits("dataset.valid_subset")
@@ -267,8 +269,8 @@ def _plan(data: Path, options: dict[str, Any], hours: float, samples: np.ndarray
         logging.disable(logging.NOTSET)
     case = Situation(
         hours=hours,
-        long_clip=float(np.quantile(samples, 0.9)) / RATE,
-        valid_seconds=sum(int(split.samples.sum()) for split in valid) / RATE,
+        long_clip=float(np.quantile(samples, 0.9)) / SAMPLE_RATE,
+        valid_seconds=sum(int(split.samples.sum()) for split in valid) / SAMPLE_RATE,
         sizes=model.architecture,
         skill=skill_of(model, train),
         is_ours=bool(read_own_file(source)),

@@ -32,15 +32,12 @@ class Weight(NamedTuple):
 class LrScales(NamedTuple):
     """Learning rates, as multiples of the schedule's. A new weight has only the first."""
 
-    new: float = 1.0
-    bias: float = 1.0  # also of the norms' gains
-    lowest: float = 1.0  # of the lowest layer and all beneath. It rises geometrically to the top's
+    new: float
+    bias: float  # also of the norms' gains
+    lowest: float  # of the lowest layer and all beneath. It rises geometrically to the top's
 
 
-_ONE_RATE = LrScales()
-
-
-def trainable_weights(parallel: Parallelism, scales: LrScales = _ONE_RATE) -> list[Weight]:
+def trainable_weights(parallel: Parallelism, scales: LrScales) -> list[Weight]:
     """Returns the weights that the run may train, once the encoder is unfrozen."""
     network, added = parallel.network, parallel.objective.added_weights()
     trained = {*network.trained_weights(frozen=False), *added}

@@ -108,10 +108,12 @@ def test_the_time_to_an_error_rate_is_read_off_the_curve():
     measured = [*runs(OURS, 1, 40), *runs(OURS, 4, 20), *runs(OURS, 16, 9, 10, 12)]
     measured += [*runs(contenders.DEMO, None, 50), *runs(STOCK, 16, 100)]
     measured += runs(contenders.TRANSFORMERS, 16, 20, 30, 30)
+    measured += runs(contenders.SELF_TRAINED, 16, 6, 8, 9)
     assert rows(curves.report(measured).split("\n\n")[1])["c"] == [
         "at most 0.20",
         "0.12 (0.12 to 0.25)",
         "0.33 (0.30 to 0.60)",
+        "0.80 (0.50 to 1.00)",
         "0.95 to 0.95",
     ]
     assert curves.minutes_to_reach([(1, 40), (4, 20)], 19) == float("inf")

@@ -13,7 +13,7 @@ _HOMES = {
     "InputError": "w2v_plugin.errors",
     "Recognizer": "w2v_plugin.decode.recognizer",
     "Regularisation": "w2v_plugin.nn.regularisation",
-    "finetune": "w2v_plugin.run.recipe",
+    "finetune": "w2v_plugin.run.finetune",
     "load_model": "w2v_plugin.checkpoints.load",
 }
 __all__ = ["InputError", "Recognizer", "Regularisation", "finetune", "load_model"]

@@ -1,4 +1,4 @@
-"""Progress bars. This is the only module that uses tqdm.
+"""Progress bars, and messages beside them. This is the only module that uses tqdm.
 
 A `ProgressBar` shows on a terminal and is erased when it closes. `counting` and `audio_progress`
 make the two usual kinds.
@@ -7,6 +7,7 @@ make the two usual kinds.
 from __future__ import annotations
 
 import contextlib
+import logging
 import shutil
 import sys
 from typing import Any, TextIO
@@ -14,7 +15,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from w2v_plugin.errors import printable
+from w2v_plugin.errors import printable, printable_lines
 
 
 class ProgressBar(tqdm):
@@ -49,6 +50,21 @@ def print_above_bars(text: str, file: TextIO) -> None:
     """Prints a line without breaking the bars that are showing."""
     tqdm.write(text, file=file)
     file.flush()
+
+
+class _PrintableFormatter(logging.Formatter):
+    """Keeps a file's name or text in a message from steering the terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable_lines(super().format(record))
+
+
+def log_to_terminal() -> None:
+    """Makes a program print the package's messages on standard error."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("w2v_plugin").setLevel(logging.INFO)
 
 
 def logging_above_bars() -> contextlib.AbstractContextManager[None]:

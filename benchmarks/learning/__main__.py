@@ -2,7 +2,7 @@
 
 Every point is a whole run that was planned for its time, with its start and its saving. All models
 are scored by the same greedy search, on a split that no run has seen. `contenders.py` says what
-each one does, and `corpora.py` on what. With the defaults it takes about 10 hours. Results are kept
+each one does, and `corpora.py` on what. With the defaults it takes about 15 hours. Results are kept
 in --out, and a second call makes only the runs that this code and this kind of processor lack.
 """
 
@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.learning import corpora, curves
-from benchmarks.learning.contenders import CONTENDERS, DEMO, OURS, PEERS, Task
+from benchmarks.learning.contenders import CONTENDERS, DEMO, OURS, PEERS, SELF_TRAINED, Task
 from benchmarks.processes import ROOT
 from benchmarks.summary import Run
 from w2v_plugin.backends import open_backend
@@ -35,11 +35,13 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--out", type=Path, default=Path("runs/learning"), help="default: %(default)s")
     add("--model", default="facebook/wav2vec2-base-960h")
-    add("--corpora", nargs="+", choices=corpora.NAMES, default=corpora.NAMES)
+    names = *corpora.NAMES, *corpora.FEW_LABELS
+    add("--corpora", nargs="+", choices=names, default=names)
     add("--mboshi", type=Path, metavar="FOLDER", help="a clone of that corpus")
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     add("--minutes", nargs="+", type=float, default=[0.75, 1.5, 3, 15], help="of our runs")
     add("--peer-minutes", nargs="+", type=float, default=[3, 15])
+    add("--few-minutes", nargs="+", type=float, default=[5, 20], help="with 10 labelled minutes")
     add("--seeds", type=int, default=3, help="with 0, it only reports")
     add("--split", choices=("test", "valid"), default="test", help="tune on valid only")
     return parser.parse_args()
@@ -48,10 +50,11 @@ def parse_arguments() -> argparse.Namespace:
 def wanted_runs(args: argparse.Namespace) -> Iterator[Run]:
     """Yields a seed's runs together, so that a change in the machine's speed touches them all."""
     lengths = {OURS: args.minutes, DEMO: [None], **dict.fromkeys(PEERS, args.peer_minutes)}
+    few = {OURS: args.few_minutes, SELF_TRAINED: [max(args.few_minutes)]}
     for seed in range(1, args.seeds + 1):
         for corpus in args.corpora:
             for name in args.contenders:
-                for minutes in lengths[name]:
+                for minutes in (few if corpus in corpora.FEW_LABELS else lengths).get(name, ()):
                     yield {"corpus": corpus, "contender": name, "minutes": minutes, "seed": seed}
 
 
@@ -95,8 +98,8 @@ def main() -> None:
                 print(json.dumps(run), file=file)
             print(json.dumps(run), file=sys.stderr)
     print(f"{args.model} on the {machine}, scored on {args.split}\n\n{curves.report(runs)}")
-    if any("error" not in run for run in runs):
-        curves.draw(runs, f"Fine-tuning {args.model} on a {machine}", args.out / "learning.svg")
+    if drawn := [run for run in runs if "error" not in run and run["corpus"] in corpora.NAMES]:
+        curves.draw(drawn, f"Fine-tuning {args.model} on a {machine}", args.out / "learning.svg")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The four ways to fine-tune. Each is a process of its own, timed from its start to its exit."""
+"""The ways to fine-tune. Each is a process of its own, timed from its start to its exit."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import processes
+from benchmarks.learning.corpora import UNLABELLED
 from benchmarks.models import write_pretrained
 from benchmarks.summary import Run
 from benchmarks.trainers import read_log
@@ -19,7 +20,7 @@ from w2v_plugin.doctor.speed import OURS, STOCK, training_arguments
 from w2v_plugin.run.command import PROGRAM, setting
 from w2v_plugin.run.published import nearest_recipe, settings_of
 
-DEMO, TRANSFORMERS = "demo recipe", "transformers"
+DEMO, SELF_TRAINED, TRANSFORMERS = "demo recipe", "self-trained", "transformers"
 PEERS = TRANSFORMERS, STOCK
 
 _BIN = Path(sys.executable).parent
@@ -54,6 +55,12 @@ def _ours(task: Task, *words: str) -> Trained:
 def planned(task: Task) -> Trained:
     """`w2v train` with no option but the time, which includes validation and the language model."""
     return _ours(task, *(["--time", f"{task.minutes:g}m"] if task.minutes else []))
+
+
+def self_trained(task: Task) -> Trained:
+    """The same with `--unlabelled`. The time includes both runs and the labelling."""
+    folder = task.data.with_name(UNLABELLED)
+    return _ours(task, "--time", f"{task.minutes:g}m", "--unlabelled", str(folder))
 
 
 def demo(task: Task) -> Trained:
@@ -118,6 +125,7 @@ def stock(task: Task) -> Trained:
 
 CONTENDERS: dict[str, Callable[[Task], Trained]] = {
     OURS: planned,
+    SELF_TRAINED: self_trained,
     DEMO: demo,
     TRANSFORMERS: transformers,
     STOCK: stock,

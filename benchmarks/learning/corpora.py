@@ -3,6 +3,9 @@
 - Italian: the demo's telephone prompts, by Carlo Flora (CC BY 3.0).
 - Czech: the dialogue of the game Fish Fillets NG (GPL 2). No level of the game is in two splits.
 - Mboshi: fieldwork by Godard et al. (2018). `test` is drawn from their development set.
+
+`czech-10` and `mboshi-10` keep the text of only 10 training minutes, drawn by clip. The other 50
+are in their folder `unlabelled`.
 """
 
 from __future__ import annotations
@@ -18,9 +21,12 @@ from benchmarks.accuracy import corpora
 from benchmarks.accuracy.corpora import Row
 from benchmarks.accuracy.foreign import dialogue
 from examples.prompts import MAX_SECONDS
+from w2v_plugin.corpus.split import load_split
 from w2v_plugin.errors import InputError
 
 NAMES = ("italian", "czech", "mboshi")
+FEW_LABELS = ("czech-10", "mboshi-10")
+UNLABELLED = "unlabelled"
 _MINUTES = {"valid": 5, "test": 10, "train": 60}
 # Stock fairseq needs 16 kHz, and 2% of Mboshi's files are shorter than their headers say.
 _FLAGS = ("--convert", "--skip-bad")
@@ -33,9 +39,30 @@ def prepared(name: str, out: Path, mboshi: Path | None) -> Path:
     data = out / name / "data"
     if name == "italian":
         return corpora.demo(data, out / "prompts", *_FLAGS)
-    if not (data / "dict.ltr.txt").exists():
+    if (data / "dict.ltr.txt").exists():
+        return data
+    if name in FEW_LABELS:
+        whole, _, minutes = name.partition("-")
+        corpora.prepare(_few_labels(prepared(whole, out, mboshi), int(minutes), data), data)
+    else:
         corpora.prepare(_czech(out) if name == "czech" else _mboshi(mboshi), data, *_FLAGS)
     return data
+
+
+def _few_labels(whole: Path, minutes: int, data: Path) -> list[Row]:
+    """Returns a corpus's rows with so many training minutes, and links the other clips."""
+    (folder := data.with_name(UNLABELLED)).mkdir(parents=True, exist_ok=True)
+    rows, samples = [], 0
+    for name in _MINUTES:
+        split = load_split(whole, name, "wrd", None)
+        for row in random.Random(0).sample(range(len(split)), len(split)):
+            audio = Path(split.location(row))
+            samples += split.samples[row] * (name == "train")
+            if samples <= 60 * minutes * split.sample_rate:
+                rows.append((str(audio), " ".join(split.symbols(row)), name))
+            elif not (folder / audio.name).exists():
+                (folder / audio.name).symlink_to(audio)
+    return rows
 
 
 def _czech(out: Path) -> list[Row]:

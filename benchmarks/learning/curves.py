@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.learning.contenders import DEMO, OURS, PEERS
+from benchmarks.learning.contenders import DEMO, OURS, PEERS, SELF_TRAINED
 from benchmarks.summary import Run, Spread, spread, table
 
 
@@ -65,22 +65,24 @@ def _share_of_time(ours: Sequence[Point], other: Point) -> str:
     return f"{bound}{shares:.2f}".replace("inf", "never")
 
 
+def _ratio(ours: Spread, theirs: Spread) -> str:
+    ratios = ours.median / theirs.median, ours.low / theirs.high, ours.high / theirs.low
+    return f"{Spread(*ratios):.2f}"
+
+
 def _targets(curves: Curves) -> list[str]:
     ours = [point for point in curves.get(OURS, ()) if point.allowed]
     if not ours:
         return []
-    cells = [_share_of_time(ours, curves[DEMO][0]) if curves.get(DEMO) else "", "", ""]
+    cells = [_share_of_time(ours, curves[DEMO][0]) if curves.get(DEMO) else "", "", "", ""]
     if longest := [curves[name][-1] for name in PEERS if curves.get(name)]:
         peer = min(longest, key=lambda point: point.cer.median)
         cells[1] = _share_of_time(ours, peer)
         if own := next((x.cer for x in ours if x.allowed == peer.allowed), None):
-            pairs = (
-                (own.median, peer.cer.median),
-                (own.low, peer.cer.high),
-                (own.high, peer.cer.low),
-            )
-            cells[2] = f"{Spread(*(a / b for a, b in pairs)):.2f}"
-    used = [y / x.allowed for x in ours if x.allowed and x.allowed >= 2 for y in x.minutes]
+            cells[2] = _ratio(own, peer.cer)
+    if taught := curves.get(SELF_TRAINED, []):
+        cells[3] = _ratio(taught[-1].cer, min(x.cer for x in ours))
+    used = [y / x.allowed for x in ours + taught if x.allowed and x.allowed >= 2 for y in x.minutes]
     return [*cells, f"{min(used):.2f} to {max(used):.2f}" if used else ""]
 
 
@@ -98,6 +100,7 @@ def report(runs: Sequence[Run]) -> str:
         "Time to the demo recipe's CER, over its time",
         "Time to the better peer's CER, over its time",
         "CER over that peer's, in equal time",
+        "CER with --unlabelled, over the best without",
         "Time taken over --time",
     ]
     targets = table(header, ([name, *_targets(curves)] for name, curves in corpora.items()))

@@ -137,7 +137,11 @@ def error_rates(validation: dict[str, Any]) -> dict[str, float]:
     return {name.upper(): validation[name] for name in names}
 
 
-class Origin(TypedDict):
+class _Ancestry(TypedDict, total=False):
+    first: list[Any]  # the source and revision of the earliest run, if there were several
+
+
+class Origin(_Ancestry):
     """The model that a run started from."""
 
     source: str

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
-import logging
 import signal
 import sys
 import threading
@@ -19,6 +18,7 @@ from typing import Any
 from w2v_plugin import __version__
 from w2v_plugin.errors import InputError, printable_lines
 from w2v_plugin.host import use_utf8
+from w2v_plugin.progress import log_to_terminal
 
 COMMANDS = {
     "prepare": "write manifests, labels and a dictionary from your recordings",
@@ -57,10 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = commands.choices["train"].parse_intermixed_args(words[1:])
     else:
         args = parser.parse_args(words)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter())
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("w2v_plugin").setLevel(logging.INFO)
+    log_to_terminal()
     try:
         with _cleaning_up_on_signals():
             return args.run(args)
@@ -82,13 +79,6 @@ def _set_up(command: argparse.ArgumentParser, name: str) -> None:
     command.set_defaults(command=name, run=getattr(module, f"run{infix}"))
 
 
-class _PrintableFormatter(logging.Formatter):
-    """Keeps a file's name or text in a message from steering the terminal."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable_lines(super().format(record))
-
-
 class _Signalled(KeyboardInterrupt):
     """Raised with the number of a signal that asks the command to end."""
 
@@ -98,7 +88,7 @@ def _cleaning_up_on_signals() -> Iterator[None]:
     """Makes `kill` and a closed terminal end a command as Ctrl-C does, with its clean-up."""
     numbers = [
         number
-        for number in (signal.SIGTERM, signal.SIGHUP)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
         if signal.getsignal(number) == signal.SIG_DFL  # nohup ignores SIGHUP
         and threading.current_thread() is threading.main_thread()
     ]

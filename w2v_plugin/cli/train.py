@@ -10,7 +10,7 @@ from pathlib import Path
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES
 from w2v_plugin.run.command import BEGAN, parse_overrides, setting
-from w2v_plugin.run.recipe import seconds_of, write_command
+from w2v_plugin.run.recipe import Request, seconds_of, write_command
 
 _KEYS = {  # the flags that stand for one setting each
     "user_dir": "common.user_dir",
@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="for the checkpoints (default: checkpoints)")
     add("--recipe", metavar="NAME", help="a published one (default: a plan for this run)")
     add("--time", metavar="30m", help="end within it (default: when validation stops improving)")
+    without_text = "recordings without text, which the model labels and then trains on too"
+    add("--unlabelled", "--unlabeled", type=Path, metavar="FOLDER", help=without_text)
     add("--device", choices=("auto", *DEVICE_NAMES), default="auto")
     add("--train-splits", type=_names, metavar="A,B", help="to train on (default: train)")
     add(
@@ -72,10 +74,17 @@ def _flagged(args: argparse.Namespace) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     began, seconds = time.time(), None if args.time is None else seconds_of(args.time)
     overrides = [*_flagged(args), *args.overrides, *["--multirun"] * args.multirun]
-    command = write_command(
-        args.data, args.model, args.out, args.recipe, seconds, args.device, overrides
-    )
-    print(command, flush=True)
+    request = Request(args.data, args.model, args.out, args.recipe, seconds, args.device, overrides)
+    if args.unlabelled is not None:
+        from w2v_plugin.run.self_training import SelfTraining
+
+        steps = SelfTraining(request, args.unlabelled)
+        if args.dry_run:
+            print(steps.describe())
+        else:
+            steps.run(began)
+        return 0
+    print(command := write_command(request), flush=True)
     if args.dry_run:
         return 0
     argv = command.argv()

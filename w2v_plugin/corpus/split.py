@@ -46,6 +46,7 @@ ROLES = {
     **dict.fromkeys(("valid", "validation", "val", "dev", "development"), "valid"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+MODEL_LABELLED = "model_labelled"  # the split that `w2v train --unlabelled` writes
 _ROUNDING = 1  # samples by which two resamplers may disagree about a clip's length
 _SAMPLED = 256  # clips of an `Identity`
 _FEW_CLIPS, _FEW_SHARE = 5, 0.1  # whichever is more may change in an edit
@@ -113,7 +114,8 @@ def inspect_split(
     clips = measure_clips(manifest, sample_rate, report)
     if text is None or not paired:
         return clips, text, None
-    check_label_order(manifest, clips.samples, text, report)
+    if split != MODEL_LABELLED:  # which we wrote in order, and cut to much the same length
+        check_label_order(manifest, clips.samples, text, report)
     return clips, text, Split(split, clips, text, report)
 
 

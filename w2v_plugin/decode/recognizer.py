@@ -192,13 +192,17 @@ class Recognizer:
             raise InputError(f"The sample rate is {sample_rate}. It must be above 0.")
         return (_source_of(x, n, sample_rate, self.sample_rate) for n, x in enumerate(audio))
 
+    def words_of(self, emissions: Emissions) -> list[Span]:
+        """Returns the words that the search finds in the network's output."""
+        if self.decoder is None or emissions.log_probs is None:
+            return path_words(emissions.best, emissions.scores, self.vocabulary)
+        return self.decoder.words(emissions.log_probs)
+
     def _transcript(self, emissions: Emissions) -> Transcript:
-        best, scores, log_probs, samples = emissions
-        if self.decoder is None or log_probs is None:
-            spans = path_words(best, scores, self.vocabulary)
-            text = self.vocabulary.text(collapse(best, self.vocabulary.blank))
+        spans, samples = self.words_of(emissions), emissions.samples
+        if self.decoder is None:
+            text = self.vocabulary.text(collapse(emissions.best, self.vocabulary.blank))
         else:
-            spans = self.decoder.words(log_probs)
             text = " ".join(span.text for span in spans)
         hop, rate = self.acoustic.architecture.hop, self.sample_rate
 

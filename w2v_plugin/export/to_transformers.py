@@ -40,6 +40,7 @@ from w2v_plugin.checkpoints.hub import (
 from w2v_plugin.checkpoints.load import load_checkpoint, read_own_file
 from w2v_plugin.checkpoints.run_state import CorpusSize, RunState, error_rates
 from w2v_plugin.checkpoints.seen import describe_seen
+from w2v_plugin.corpus.split import MODEL_LABELLED
 from w2v_plugin.encoders.families import converter_for
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.errors import InputError, how_to_install
@@ -302,7 +303,7 @@ def write_card(source: str | Path, folder: Path) -> None:
     run = RunState.of(state)
     base, revision = None if state else str(source), None
     if run.origin:
-        base, revision = run.origin["source"], run.origin["revision"]
+        base, revision = run.origin.get("first") or (run.origin["source"], run.origin["revision"])
     on_hub = bool(revision) or (not state and is_hub_name(source))
     # Any part of a local path, even the last, may name the user or their project.
     name = base and (base.partition("@")[0] if on_hub else "a local file or folder")
@@ -353,7 +354,8 @@ def _licence(base: str, on_hub: bool) -> dict[str, Any]:
 def _describe_corpus(corpus: CorpusSize) -> str:
     minutes = corpus["seconds"] / 60
     length = f"{minutes / 60:,.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
-    return f"{corpus['clips']:,} clips, {length}"
+    guessed = ", partly model-labelled" * (MODEL_LABELLED in corpus["splits"].split(","))
+    return f"{corpus['clips']:,} clips, {length}{guessed}"
 
 
 def _score_lines(run: RunState, state: dict[str, Any]) -> list[str]:

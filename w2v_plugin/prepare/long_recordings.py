@@ -94,18 +94,6 @@ def _clips(
         heading = "Under half of the text was found; check that it and the model fit"
         findings.lists[heading].append(whole.where)
     sounds = [part for part in parts if part.end > part.start]
-    starts, ends = [x.start for x in sounds], [x.end for x in sounds]
-
-    def span(words: Sequence[TimedWord]) -> tuple[float, float]:
-        """Returns the words' time, with as much of the pauses around as the limit allows."""
-        heard = [word for word in words if word.end > word.start]
-        start, end = heard[0].start, heard[-1].end
-        before, after = bisect_right(ends, start) - 1, bisect_left(starts, end)
-        earliest = (ends[before] + start) / 2 if before >= 0 else 0
-        latest = (starts[after] + end) / 2 if after < len(starts) else seconds
-        share = min((room - (end - start)) / (_BEFORE + _AFTER), 1)
-        return max(start - share * _BEFORE, earliest), min(end + share * _AFTER, latest)
-
     lone = set(_lone_numbers(sounds))
 
     def fault(part: TimedWord) -> str:
@@ -116,18 +104,41 @@ def _clips(
         return f"a word of over {room:g} s" if part.end - part.start > room else ""
 
     clips, room = [], max(longest - _SPARE, 0)
+    cutter = Cutter(sounds, seconds, room)
     for cause, group in groupby(parts, fault):
         run = list(group)
         if cause:
             findings.left_out[cause] += _places(whole, run)
         elif any(word.end > word.start for word in run):
-            for words in _divide(run, room - _BEFORE - _AFTER):
-                (start, end), text = span(words), "".join(word.text for word in words).strip()
+            for words, start, end in cutter.pieces(run):
+                text = "".join(word.text for word in words).strip()
                 where = f"{whole.where} {_when(start, end)}"
                 clip = replace(whole, text=text, replaced=True, where=where)
                 clip.span, clip.timing = (start, end), TimeFormat(whole.where)
                 clips.append(clip)
     return clips
+
+
+class Cutter:
+    """Cuts a recording of so many seconds, whose `sounds` are in order, into pieces at pauses."""
+
+    def __init__(self, sounds: Sequence[TimedWord], seconds: float, longest: float) -> None:
+        self._starts, self._ends = [x.start for x in sounds], [x.end for x in sounds]
+        self._seconds, self._longest = seconds, longest
+
+    def pieces(
+        self, run: Sequence[TimedWord]
+    ) -> Iterator[tuple[Sequence[TimedWord], float, float]]:
+        """Yields each piece's words, start and end, with as much of the pauses around as fits."""
+        starts, ends = self._starts, self._ends
+        for words in _divide(run, self._longest - _BEFORE - _AFTER):
+            heard = [word for word in words if word.end > word.start]
+            start, end = heard[0].start, heard[-1].end
+            before, after = bisect_right(ends, start) - 1, bisect_left(starts, end)
+            earliest = (ends[before] + start) / 2 if before >= 0 else 0
+            latest = (starts[after] + end) / 2 if after < len(starts) else self._seconds
+            share = min((self._longest - (end - start)) / (_BEFORE + _AFTER), 1)
+            yield words, max(start - share * _BEFORE, earliest), min(end + share * _AFTER, latest)
 
 
 def _lone_numbers(sounds: Sequence[TimedWord]) -> Iterator[TimedWord]:

@@ -89,7 +89,7 @@ class Result(NamedTuple):
     error: str | None = None  # the message, if bad input ended it
 
     def report(self) -> None:
-        """Prints the error, and hands the result to a calling `TrainCommand.run`."""
+        """Prints the error, and hands the result to a calling `run_program`."""
         if self.error is not None:
             print(f"error: {self.error}", file=sys.stderr)
         if path := os.environ.get(_RESULT_FILE):
@@ -113,14 +113,19 @@ class TrainCommand(NamedTuple):
 
     def run(self, began: float) -> Result:
         """Trains in another process, and shows its output. Raises unless it succeeds."""
-        with tempfile.NamedTemporaryFile() as file:
-            status, ending = _run(self.argv(), {_RESULT_FILE: file.name, BEGAN: str(began)})
-            results = [Result(**json.loads(line)) for line in file]
-        if status == 1 and (errors := [x.error for x in results if x.error is not None]):
-            raise InputError(errors[0])
-        if status:
-            raise RuntimeError(f"Training ended with status {status}. Its last lines:\n{ending}")
-        return results[-1] if results else Result()
+        return run_program(self.argv(), {BEGAN: str(began)})
+
+
+def run_program(argv: list[str], variables: dict[str, str]) -> Result:
+    """Runs a program that reports a `Result`, and shows its output. Raises unless it succeeds."""
+    with tempfile.NamedTemporaryFile() as file:
+        status, ending = _run(argv, {_RESULT_FILE: file.name, **variables})
+        results = [Result(**json.loads(line)) for line in file]
+    if status == 1 and (errors := [x.error for x in results if x.error is not None]):
+        raise InputError(errors[0])
+    if status:
+        raise RuntimeError(f"Training ended with status {status}. Its last lines:\n{ending}")
+    return results[-1] if results else Result()
 
 
 def _run(argv: list[str], variables: dict[str, str]) -> tuple[int, str]:

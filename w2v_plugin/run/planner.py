@@ -38,7 +38,7 @@ _SMALLEST_BATCH = 5.0  # seconds
 _VALID_BATCH = 20.0  # seconds, as in config/auto.yaml
 _WIDTH = 768  # of the model for which the rates below were measured
 _DROPOUT, _DROPOUT_FROM = 0.1, 2  # epochs
-_MASKS_FROM, _WHOLE_MASKS_FROM = 8, 80  # epochs
+_MASKS_FROM, _WHOLE_MASKS_FROM = 16, 160  # epochs
 _KNOWN_WER, _KNOWN_CER = 70, 20  # a model under either knows the language
 
 _USUAL_WAIT = 1800.0  # seconds that a run without a limit is planned for,

@@ -1,13 +1,13 @@
-"""Chooses the recipe and settings for a corpus, a model and this machine; `finetune` runs them."""
+"""Chooses the recipe and settings for a corpus, a model and this machine."""
 
 from __future__ import annotations
 
+import itertools
 import logging
-import os
 import re
 import shlex
-import time as clock
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,36 +35,61 @@ _VALIDATION_OPTIONS = {"dataset.valid_subset", "dataset.disable_validation"}
 _OWN_OPTIONS = {"task.data": "DATA", "model.w2v_path": "--model"}
 
 
-def finetune(
-    data: str | os.PathLike,
-    model: str | os.PathLike,
-    *,
-    out: str | os.PathLike | None = None,
-    recipe: str | None = None,
-    time: str | float | None = None,
-    device: str = "auto",
-    overrides: Mapping[str, object] | Sequence[str] = (),
-) -> Path | None:
-    """Trains, and returns the best checkpoint: else the last, or None if the run saves none.
+@dataclass(frozen=True)
+class Request:
+    """What a user asks of `w2v train`."""
 
-    The run has a process of its own, so it leaves no memory, device or patch behind, and a second
-    call resumes it. An interrupt saves first. `overrides` are `{"optimization.max_update": 500}`
-    or `["optimization.max_update=500"]`. `time` is seconds, or text such as `30m`.
-    """
-    began, seconds = clock.time(), None if time is None else seconds_of(time)
-    if isinstance(overrides, Mapping):
-        overrides = [setting(key, value) for key, value in overrides.items()]
-    elif isinstance(overrides, str):
-        overrides = [overrides]
-    if "--multirun" in overrides:
-        raise InputError("finetune makes one run. For a sweep, call it with each value and `out`.")
-    folder = None if out is None else Path(out)
-    command = write_command(
-        Path(data), os.fspath(model), folder, recipe, seconds, device, overrides
-    )
-    print(command, flush=True)
-    checkpoint = command.run(began).checkpoint
-    return None if checkpoint is None else Path(checkpoint)
+    data: Path
+    model: str
+    out: Path | None
+    recipe: str | None
+    seconds: float | None
+    device: str
+    overrides: Sequence[str]
+
+    def changed(self, without: Collection[str], added: Mapping[str, object]) -> Request:
+        """Returns the request without the overrides of some keys, and with others set."""
+        gone = {*without, *added}
+        kept = [word for word in self.overrides if not gone & parse_overrides([word]).keys()]
+        return replace(self, overrides=[*kept, *itertools.starmap(setting, added.items())])
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What follows from a request and its data folder, before a recipe is chosen."""
+
+    settings: dict[str, Any]
+    given: dict[str, Any]  # the user's overrides
+    save_dir: Path
+    remarks: list[str]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.settings | self.given | {"device": self.settings["device"]}
+
+    @property
+    def suffix(self) -> str:
+        return str(self.given.get("checkpoint.checkpoint_suffix", ""))
+
+    @property
+    def labels(self) -> str:
+        kinds = self.options.get("task.labels", "ltr")
+        return str(kinds[0] if isinstance(kinds, list) and kinds else kinds)
+
+    @property
+    def label_dir(self) -> Path:
+        return Path(self.given.get("task.label_dir") or self.settings["task.data"])
+
+    def names(self, key: str) -> list[str]:
+        """Returns the splits that an option lists."""
+        names = self.options.get(key) or "train"
+        return split_names(
+            key, ",".join(map(str, names)) if isinstance(names, list) else str(names)
+        )
+
+    def splits(self, key: str) -> list[Split]:
+        arguments = self.labels, None, SAMPLE_RATE, self.label_dir
+        return [load_held_out(self.settings["task.data"], x, *arguments) for x in self.names(key)]
 
 
 def seconds_of(time: str | float) -> float:
@@ -79,26 +104,18 @@ def seconds_of(time: str | float) -> float:
     return seconds
 
 
-def write_command(
-    data: Path,
-    model: str,
-    out: Path | None,
-    recipe: str | None,
-    seconds: float | None,
-    device: str,
-    overrides: Sequence[str],
-) -> TrainCommand:
-    """Returns the `fairseq-hydra-train` command, with remarks on what it has chosen."""
+def settle(request: Request) -> Settled:
+    """Checks a request, and finds its device, its labels and its validation split."""
     from w2v_plugin.backends import best_present, open_backend
 
-    given = parse_overrides(overrides)
+    data, out, seconds, device = request.data, request.out, request.seconds, request.device
+    given = parse_overrides(request.overrides)
     taken = {**_OWN_OPTIONS, **({} if out is None else {"checkpoint.save_dir": "--out"})}
     taken |= {} if seconds is None else {TIME: "--time"}
-    recipe = None if recipe == AUTO else recipe
-    if recipe is not None and seconds is not None:
+    if request.recipe not in (None, AUTO) and seconds is not None:
         raise InputError(
-            f"--time plans a run, and the recipe {recipe} has a length of its own. Leave one of "
-            f"the two out, or cut that recipe short with {TIME}."
+            f"--time plans a run, and the recipe {request.recipe} has a length of its own. Leave "
+            f"one of the two out, or cut that recipe short with {TIME}."
         )
     for key in taken.keys() & given.keys():
         raise InputError(f"{key} is set by {taken[key]} already. Leave one of them out.")
@@ -109,7 +126,8 @@ def write_command(
         open_backend("mps")  # as `gpu` it would fall back to another device
     device = recipe_name(best_present() if device == "auto" else device)
     splits, remarks = find_splits(data), []
-    settings: dict[str, object] = {"device": device, "task.data": data, "model.w2v_path": model}
+    settings: dict[str, Any] = {"device": device, "task.data": data}
+    settings["model.w2v_path"] = request.model
     usual = Path(str(given.get("hydra.run.dir", "")), "checkpoints")
     save_dir = Path(str(given.get("checkpoint.save_dir", out or usual)))
     if out is not None:
@@ -133,17 +151,20 @@ def write_command(
         )
     if seconds is not None:
         settings[TIME] = float(f"{seconds / 3600:.6g}")
-    if recipe is None:
-        # Each job of a sweep has a folder of its own.
-        folder = None if "--multirun" in overrides else save_dir
-        recipe, chosen, lines = _choose(
-            folder, settings | given | {"device": device}, seconds is not None
-        )
-        settings |= {key: value for key, value in chosen.items() if key not in settings}
-        remarks += lines
+    return Settled(settings, given, save_dir, remarks)
+
+
+def write_command(request: Request) -> TrainCommand:
+    """Returns the `fairseq-hydra-train` command, with remarks on what it has chosen."""
+    settled, recipe = settle(request), request.recipe
+    settings, remarks = settled.settings, settled.remarks
+    if recipe is None or recipe == AUTO:
+        recipe, chosen, lines = _choose(request, settled)
+        settings = settings | {key: x for key, x in chosen.items() if key not in settings}
+        remarks = remarks + lines
     words = ["--user-dir", "w2v_plugin", "--config-name", recipe]
-    words += [setting(key, value) for key, value in settings.items() if key not in given]
-    return TrainCommand([*words, *overrides], remarks)
+    words += [setting(key, value) for key, value in settings.items() if key not in settled.given]
+    return TrainCommand([*words, *request.overrides], remarks)
 
 
 def _sources(union: str, splits: Sequence[str]) -> list[str]:
@@ -152,19 +173,19 @@ def _sources(union: str, splits: Sequence[str]) -> list[str]:
     return parts if len(parts) > 1 else []
 
 
-def _choose(
-    save_dir: Path | None, options: dict[str, Any], timed: bool
-) -> tuple[str, dict[str, Any], list[str]]:
+def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], list[str]]:
     """Returns the recipe, the settings to apply to it, and what to tell the user."""
     from w2v_plugin.checkpoints.load import read_architecture
     from w2v_plugin.checkpoints.native import HEADER, parse_header
 
-    data, device = Path(options["task.data"]), options["device"]
-    samples = _samples(data, _names(options, "dataset.train_subset"))
+    options, names = settled.options, settled.names("dataset.train_subset")
+    device = options["device"]
+    samples = np.concatenate([load_clips(request.data, x, SAMPLE_RATE).samples for x in names])
     hours = max(int(samples.sum()), 1) / SAMPLE_RATE / 3600
     speech = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
     opening = f"{speech} of speech, on the {device.upper()}."
-    saved, ending = _run_to_resume(save_dir, options), _ending(options)
+    saved = _run_to_resume(settled, in_sweep="--multirun" in request.overrides)
+    ending = _ending(options)
     if saved and _is_planned(saved):
         kept, resumed = _plan_of(saved, options), f"The run of {saved.path} keeps its plan."
         return AUTO, kept | _ending(kept | options), [f"{opening} {resumed}"]
@@ -178,9 +199,9 @@ def _choose(
     elif hours >= _LARGE_CORPUS and device != "cpu" and not options.get(TIME):
         reason = "no plan was measured on so much speech"
     else:
-        plan = _plan(data, options, hours, samples)
+        plan = _plan(settled, hours, samples)
         return AUTO, plan.settings | ending, [opening, *plan.lines]
-    if timed:
+    if request.seconds is not None:
         raise InputError(
             f"--time needs the planned schedule, and {reason}. Leave one of the two out, or "
             "choose another --out for a new run."
@@ -191,15 +212,6 @@ def _choose(
         sizes = read_architecture(_starting_model(options))
     recipe = nearest_recipe(sizes, hours, options)
     return recipe, ending, [f"{opening} The recipe is {recipe}, as {reason}."]
-
-
-def _names(options: dict[str, Any], key: str) -> list[str]:
-    names = options.get(key) or "train"
-    return split_names(key, ",".join(map(str, names)) if isinstance(names, list) else str(names))
-
-
-def _samples(data: Path, names: Sequence[str]) -> np.ndarray:
-    return np.concatenate([load_clips(data, name, SAMPLE_RATE).samples for name in names])
 
 
 def _starting_model(options: dict[str, Any]) -> str:
@@ -215,11 +227,12 @@ def _ending(options: dict[str, Any]) -> dict[str, Any]:
     return {"criterion.build_lm": has_words and tunes and has_time, **metric}
 
 
-def _run_to_resume(save_dir: Path | None, options: dict[str, Any]) -> SavedRun | None:
+def _run_to_resume(settled: Settled, in_sweep: bool) -> SavedRun | None:
     from w2v_plugin.run.save_dir import SaveDir, read_whole
 
-    suffix = str(options.get("checkpoint.checkpoint_suffix", ""))
-    last = save_dir and SaveDir(str(save_dir), suffix).last
+    options, suffix = settled.options, settled.suffix
+    # Each job of a sweep has a folder of its own.
+    last = None if in_sweep else SaveDir(str(settled.save_dir), suffix).last
     restore = options.get("checkpoint.restore_file", "checkpoint_last.pt")
     named = None if restore == "checkpoint_last.pt" else restore.replace(".pt", f"{suffix}.pt")
     paths = filter(None, (named, last, options.get("checkpoint.continue_once")))
@@ -243,21 +256,15 @@ def _plan_of(saved: SavedRun, options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def _plan(data: Path, options: dict[str, Any], hours: float, samples: np.ndarray) -> Plan:
+def _plan(settled: Settled, hours: float, samples: np.ndarray) -> Plan:
     """Tries the model and times the device, and plans for them."""
     from w2v_plugin.checkpoints.load import Changes, read_own_file
     from w2v_plugin.run.planner import Situation, make_plan
     from w2v_plugin.run.survey import skill_of, speed_of
 
-    def splits(key: str) -> list[Split]:
-        labels, folder = options.get("task.labels", "ltr"), options.get("task.label_dir")
-        kind = str(labels[0] if isinstance(labels, list) and labels else labels)
-        return [
-            load_held_out(data, x, kind, None, SAMPLE_RATE, folder) for x in _names(options, key)
-        ]
-
-    train = splits("dataset.train_subset")
-    valid = [] if options.get("dataset.disable_validation") else splits("dataset.valid_subset")
+    options = settled.options
+    validates = not options.get("dataset.disable_validation")
+    valid = settled.splits("dataset.valid_subset") if validates else []
     source, blank = _starting_model(options), options.get("model.blank")
     changes = Changes(
         new_adapters=bool(options.get("model.new_adapters")), language=options.get("model.language")
@@ -267,13 +274,16 @@ def _plan(data: Path, options: dict[str, Any], hours: float, samples: np.ndarray
         model = changes.load(source, None if blank is None else str(blank))
     finally:
         logging.disable(logging.NOTSET)
+    is_ours = bool(read_own_file(source))
+    # A checkpoint of ours may know the training clips by heart, and is often near the borderline.
+    tried = valid or settled.splits("dataset.train_subset"), 60 if is_ours else 16
     case = Situation(
         hours=hours,
         long_clip=float(np.quantile(samples, 0.9)) / SAMPLE_RATE,
         valid_seconds=sum(int(split.samples.sum()) for split in valid) / SAMPLE_RATE,
         sizes=model.architecture,
-        skill=skill_of(model, train),
-        is_ours=bool(read_own_file(source)),
+        skill=skill_of(model, *tried),
+        is_ours=is_ours,
         speed=speed_of(options["device"]),
         given=options,
     )

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.checkpoints import Checkpoint
-from w2v_plugin.checkpoints.load import Changes, is_hub_name
+from w2v_plugin.checkpoints.load import Changes, is_hub_name, read_own_file
 from w2v_plugin.checkpoints.native import HEADER, parse_header
 from w2v_plugin.checkpoints.run_state import Origin, RunState
 from w2v_plugin.checkpoints.upgrade import RESETS
@@ -164,13 +164,16 @@ def _began_with(folder: SaveDir, restore: Path) -> bool:
 
 def origin_of(model: Checkpoint, wanted: WantedModel) -> Origin:
     """Returns what a checkpoint records of the model that its run started from."""
-    return {
+    origin: Origin = {
         "source": str(wanted.path),
         "revision": model.revision,
         "blank": wanted.blank,
         "content": f"{_digest(model.weights)}/{model.vocabulary and model.vocabulary.blank}",
         "changes": wanted.changes.given(),
     }
+    if earlier := RunState.of(read_own_file(origin["source"])).origin:
+        origin["first"] = earlier.get("first") or [earlier["source"], earlier["revision"]]
+    return origin
 
 
 def _digest(weights: Mapping[str, Tensor]) -> str:

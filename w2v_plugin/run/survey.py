@@ -25,13 +25,13 @@ from w2v_plugin.decode.scoring import character_errors, total, word_errors
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.vocabulary import join_symbols, post_process_of_labels
 
-_HEARD_SECONDS, _LONGEST_CLIP = 16, 12  # of speech that the model is tried on
+_LONGEST_CLIP = 12  # seconds
 _INPUTS, _OUTPUTS = 768, 3072  # of the product that is timed
 _TIMED_SECONDS = 0.25
 
 
 class Skill(NamedTuple):
-    """A model's error rates on some training clips, in per cent."""
+    """A model's error rates on some clips, in per cent."""
 
     wer: float
     cer: float
@@ -45,8 +45,8 @@ class Speed(NamedTuple):
     device: str
 
 
-def skill_of(model: Checkpoint, splits: Sequence[Split]) -> Skill | None:
-    """Transcribes a few seeded clips on the CPU. Returns None if nothing can be scored."""
+def skill_of(model: Checkpoint, splits: Sequence[Split], seconds: float) -> Skill | None:
+    """Transcribes so many seconds of clips on the CPU. Returns None if nothing can be scored."""
     if model.vocabulary is None or model.subclass:
         return None
     rate, references = model.sample_rate, []
@@ -56,7 +56,7 @@ def skill_of(model: Checkpoint, splits: Sequence[Split]) -> Skill | None:
     longest = max(_LONGEST_CLIP * rate, 2 * shortest)
     for place in np.random.default_rng(0).permutation(len(places)):
         split, row = places[place]
-        if sum(map(len, clips)) >= _HEARD_SECONDS * rate:
+        if sum(map(len, clips)) >= seconds * rate:
             break
         if split.samples[row] > longest or not split.symbols(row):
             continue

@@ -31,7 +31,7 @@ from w2v_plugin.search.greedy import (
     symbol_texts,
 )
 from w2v_plugin.search.ngram_files import load_ngrams
-from w2v_plugin.search.spelling import FOREIGN, Alphabet, spellable, units_of
+from w2v_plugin.search.spelling import Alphabet, spellable, units_of
 from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, Vocabulary
 
 _CACHED_STATES = 50_000  # which later sentences meet again
@@ -116,13 +116,8 @@ class OpenSearch(Search):
 
     def _prior(self, text: str) -> float:
         """Returns all of a text's score but that of its path."""
-        alphabet, symbols = self._alphabet, []
-        for word in text.split():
-            symbols += alphabet.spell(word)
-            if alphabet.separator is not None and not alphabet.has_pieces:
-                symbols.append(alphabet.separator)
         scores = {_State(self._lm.start): 0.0}
-        for symbol in (x for x in symbols if x != FOREIGN):
+        for symbol in self._alphabet.spell_words(text.split()):
             moves = [
                 (following, score + gain)
                 for state, score in scores.items()

@@ -79,6 +79,11 @@ class Alphabet:
             text = text[size:]
         return symbols
 
+    def spell_words(self, words: Sequence[str]) -> list[int]:
+        """Returns the symbols that the model has of these words, with a separator after each."""
+        after = [] if self.separator is None or self.has_pieces else [self.separator]
+        return [x for word in words for x in (*self.spell(word), *after) if x != FOREIGN]
+
 
 def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
     """Returns each word's text if the language model is over the model's characters or pieces.

@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from w2v_plugin.errors import InputError
+
+Record = TypeVar("Record")
 
 _PREFIX, _SUFFIX = ".", ".w2v-partial"
 
@@ -70,6 +74,23 @@ def replacing(path: Path, *, swept: bool = False) -> Iterator[Path]:
             f"{path}: could not be written ({cause.strerror or cause}). Earlier files are "
             "untouched. Free some space or choose another folder, then run the command again."
         ) from None
+
+
+def write_record(path: Path, version: int, fields: Mapping[str, object]) -> None:
+    """Writes a small JSON file with the version of its format."""
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps({"format": version, **fields}) + "\n", "utf-8")
+
+
+def read_record(path: Path, version: int, kind: Callable[..., Record], way_out: str) -> Record:
+    """Returns the fields of such a file as a `kind`. `way_out` is the advice if it is damaged."""
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.pop("format") <= version:
+            return kind(**fields)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error}). {way_out}") from None
+    raise InputError(f"{path} is from a later release. Upgrade w2v_plugin.")
 
 
 @contextlib.contextmanager

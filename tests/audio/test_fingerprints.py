@@ -56,6 +56,12 @@ def test_a_clip_is_found_where_it_lies(change, clip, before):
 def test_a_part_of_a_clip_and_a_repeat_are_found():
     (found,) = KNOWN.find(CLIPS[5][RATE // 2 : -RATE // 2])
     assert found == pytest.approx((5, -0.5, 1.25), abs=0.04)
+    (found,) = KnownSounds([voice(7, seconds=4.5)]).find(
+        np.concatenate(
+            [voice(50, seconds=2), voice(7, seconds=4.5)[RATE : 2 * RATE], voice(51, seconds=3)]
+        )
+    )
+    assert found.start == pytest.approx(1, abs=0.04)
     starts = [x.start for x in KNOWN.find(np.tile(CLIPS[2], 2))]
     assert starts == pytest.approx([0, 1], abs=0.04)
 

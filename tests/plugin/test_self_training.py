@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 from types import SimpleNamespace
 
 import jiwer
@@ -22,6 +23,7 @@ from tests.decode.test_real_speech import SENTENCES as SPOKEN
 from tests.support import BIN, Job, execute, speak, write_split
 from w2v_plugin import InputError, Recognizer, finetune
 from w2v_plugin.corpus.split import load_split
+from w2v_plugin.run import labelling
 from w2v_plugin.run.labelling import Labelling, label
 from w2v_plugin.search.greedy import Span, join_spans
 
@@ -140,10 +142,10 @@ def test_the_model_card_names_the_first_model_and_the_labels(run, pretrained, tm
     assert re.search(r"partly model\\?-labelled", (tmp_path / "out/README.md").read_text())
 
 
-def job_for(run, given, out, recordings, deadline=math.inf):
+def job_for(run, given, out, recordings, seconds=math.inf):
     teacher = str(run.save_dir / "teacher/checkpoint_best.pt")
     known = [str(given.data / "valid.tsv")]
-    return Labelling(teacher, "cpu", [*map(str, recordings)], known, "ltr", str(out), deadline)
+    return Labelling(teacher, "cpu", [*map(str, recordings)], known, "ltr", str(out), seconds)
 
 
 def test_recordings_without_new_speech_are_an_error(run, given, tmp_path):
@@ -168,12 +170,19 @@ def test_an_endless_word_is_cut_between_its_symbols(run, given, tmp_path, monkey
     assert split.samples / 16000 == pytest.approx(0.2 * (split.label_counts - 1), abs=0.15)
 
 
-def test_labelling_stops_at_its_time_and_lists_the_rest(run, given, tmp_path):
-    rows = report_in(run.save_dir / "model_labelled")
-    good = {x["recording"] for x in rows if x["outcome"] == "model-labelled"} & given.texts.keys()
-    label(job_for(run, given, tmp_path, [given.folder / x for x in sorted(good)], deadline=0))
-    outcomes = sorted(row["outcome"] for row in report_in(tmp_path))
-    assert outcomes == ["model-labelled", *["not reached in the time"] * (len(good) - 1)]
+def test_labelling_stops_at_its_time_and_lists_the_rest(run, given, tmp_path, monkeypatch):
+    """On this clock a recording takes a second, once the model has heard it."""
+    now = [0]
+
+    def hearing(self, emissions, words_of=Recognizer.words_of):
+        now[0] += 1
+        return words_of(self, emissions)
+
+    monkeypatch.setattr(Recognizer, "words_of", hearing)
+    monkeypatch.setattr(labelling, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(labelling, "_HOST_GROUP", 1)
+    label(job_for(run, given, tmp_path, [given.folder / x for x in given.texts], seconds=9.5))
+    assert [row["outcome"] for row in report_in(tmp_path)].count("not reached in the time") == 10
 
 
 def test_a_rerun_goes_straight_to_the_student(run, given, pretrained, tmp_path, w2v):
@@ -185,6 +194,7 @@ def test_a_rerun_goes_straight_to_the_student(run, given, pretrained, tmp_path, 
     typed = dict(x.split("=", 1) for x in shlex.split(output.rpartition("$ ")[2]) if "=" in x)
     assert 3600 * float(typed["optimization.stop_time_hours"]) == pytest.approx(3600 - spent, 1e-4)
     assert typed["model.w2v_path"] == f"{out}/teacher/checkpoint_best.pt"
+    assert "task.mix_weights=[1.0,3.0]" in w2v(*words, "--mix-weights", "1,3")[1]
     assert "leaves no time" in w2v(*words, "--time", "1s")[2]
 
     other = SimpleNamespace(data=given.data, folder=shutil.copytree(given.folder, tmp_path / "x"))
@@ -192,8 +202,14 @@ def test_a_rerun_goes_straight_to_the_student(run, given, pretrained, tmp_path, 
     (other.folder / "new3.wav").unlink()
     assert "x have changed since" in w2v(*words_for(other, pretrained["base"], out))[2]
     other = SimpleNamespace(data=shutil.copytree(given.data, tmp_path / "y"), folder=given.folder)
-    write_split(other.data, "test_more", ["abc|"])
+    write_split(other.data, "heldout", ["abc|"])
     assert "test clips have changed" in w2v(*words_for(other, pretrained["base"], out))[2]
+    assert "set it back" in w2v(*words, "model.keep_layers=1")[2]
+    assert "set it back" in w2v(*words_for(given, pretrained["large"], out))[2]
+    shutil.rmtree(out / "teacher")
+    assert "keeps its plan" in w2v(*words)[1]
+    (out / "checkpoint_last.pt").unlink()
+    assert "which made the labels, is missing" in w2v(*words)[2]
     (out / "model_labelled/labelling.json").write_text('{"format": 2}')
     assert "later release" in w2v(*words)[2]
 
@@ -218,9 +234,14 @@ def test_what_cannot_work_is_refused_before_any_training(run, given, pretrained,
     assert "does not exist" in refusal(folder=tmp_path / "nowhere")
     assert "holds no file" in refusal(folder=tmp_path)
     assert "tells which clips" in refusal("dataset.disable_validation=true")
+    assert "Use --time" in refusal("optimization.stop_time_hours=1")
+    assert "may have one more" in refusal("--mix-weights", "1,0")
+    stale = shutil.copytree(given.data, tmp_path / "stale")
+    (stale / "test.tsv").write_text(".\ngone.wav\t1\n")
+    assert "test.tsv:2 (gone.wav) is missing" in refusal(data=stale)
     assert "For a sweep" in refusal("--multirun")
     assert "there is no split 'typo'" in refusal("--train-splits", "typo")
-    assert "data that it came from" in refusal(data=run.save_dir / "model_labelled")
+    assert "data it came from" in refusal(data=run.save_dir / "model_labelled")
     assert "as --model, and choose another --out" in refusal(out=run.save_dir / "teacher")
 
 
@@ -268,6 +289,17 @@ def test_a_stopped_command_resumes_to_the_same_weights(run, given, pretrained, t
     theirs = run.state()["model"]
     assert all(torch.equal(x, theirs[name]) for name, x in again.state()["model"].items())
     assert not [*tmp_path.glob(".*partial")]
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_does_not_keep_a_step_from_saving(given, pretrained, tmp_path):
+    words = words_for(given, pretrained["base"], tmp_path, "optimization.max_update=100000")
+    command = [str(x) for x in (BIN / "w2v", *words)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path, text=True) as process:
+        next(line for line in process.stdout if "[train_inner]" in line)
+        process.stdout.close()
+        process.send_signal(signal.SIGHUP)
+    assert torch.load(tmp_path / "teacher/checkpoint_last.pt")["extra_state"]["num_updates"] >= 25
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 A frame's fingerprint has a bit for each pair of neighbouring frequency bands, which says whether
 the difference of their energies has just risen (Haitsma and Kalker, 2002). Most of these bits
 survive such changes. A frame that differs in at most one bit proposes a place, and the clip is
-there if most bits of its other frames agree too. Another take of the words agrees in far fewer.
+there if most bits of a run of frames agree too. Another take of the words agrees in far fewer.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ _LOWEST, _HIGHEST = 300, 3400  # Hz, which a telephone passes
 _QUIET = 1e-3  # of a clip's loudest frame; the bits of a quieter one are those of its noise
 _MOST_WRONG = 0.25  # of the bits
 _FEWEST_FRAMES = 10  # loud ones that must overlap, unless the clip has fewer
+_COMPARED_FRAMES = 40  # in a row, as a recording may have only a part of the clip
 _MOST_PROPOSALS = 64  # for one frame, as a steady tone has the same bits everywhere
 _AT_ONCE = 4096  # frames
 
@@ -99,6 +100,9 @@ class KnownSounds:
         own = slice(*self._bounds[clip : clip + 2])
         frames = self._frames[own] + offset
         inside = (frames >= 0) & (frames < len(bits))
-        wrong = np.unpackbits((self._bits[own][inside] ^ bits[frames[inside]]).view(np.uint8))
-        enough = inside.sum() >= min(_FEWEST_FRAMES, len(frames))
-        return enough and wrong.sum() <= _MOST_WRONG * _BITS * inside.sum()
+        differences = self._bits[own][inside] ^ bits[frames[inside]]
+        if len(differences) < min(_FEWEST_FRAMES, len(frames)):
+            return False
+        wrong = np.unpackbits(differences.view(np.uint8)).reshape(len(differences), -1).sum(1)
+        windows = np.convolve(wrong, np.ones(width := min(len(wrong), _COMPARED_FRAMES)), "valid")
+        return bool(windows.min() <= _MOST_WRONG * _BITS * width)

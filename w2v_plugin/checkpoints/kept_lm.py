@@ -6,7 +6,6 @@ checkpoints and no other file in the folder.
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from w2v_plugin.checkpoints.load import read_own_file
 from w2v_plugin.checkpoints.run_state import RunState
 from w2v_plugin.errors import InputError
-from w2v_plugin.outputs import replacing
+from w2v_plugin.outputs import read_record, write_record
 
 FORMAT = 1
 
@@ -30,22 +29,11 @@ class KeptLm(NamedTuple):
     tuned_on: str  # the split
 
     def write(self, path: Path) -> None:
-        with replacing(path) as temporary:
-            temporary.write_text(json.dumps({"format": FORMAT, **self._asdict()}) + "\n", "utf-8")
+        write_record(path, FORMAT, self._asdict())
 
     @classmethod
     def read(cls, path: Path) -> KeptLm:
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored.pop("format") > FORMAT:
-                raise InputError(f"{path} is from a later release. Upgrade w2v_plugin.")
-            return cls(**stored)
-        except InputError:
-            raise
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise InputError(
-                f"{path} is damaged ({error}). Delete it, and run the training command again."
-            ) from None
+        return read_record(path, FORMAT, cls, "Delete it, and run the training command again.")
 
 
 def lm_files(folder: Path, suffix: str) -> tuple[Path, Path]:

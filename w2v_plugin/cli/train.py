@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import time
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES
-from w2v_plugin.run.command import BEGAN, parse_overrides, setting
+from w2v_plugin.run.command import BEGAN, Failed, parse_overrides, setting
 from w2v_plugin.run.recipe import Request, seconds_of, write_command
 
 _KEYS = {  # the flags that stand for one setting each
@@ -81,8 +82,12 @@ def run(args: argparse.Namespace) -> int:
         steps = SelfTraining(request, args.unlabelled)
         if args.dry_run:
             print(steps.describe())
-        else:
+            return 0
+        try:
             steps.run(began)
+        except Failed as error:  # whose last lines have been shown
+            print(f"w2v train: a step ended with status {error.status}.", file=sys.stderr)
+            return error.status
         return 0
     print(command := write_command(request), flush=True)
     if args.dry_run:

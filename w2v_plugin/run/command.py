@@ -5,6 +5,7 @@ Overrides are read by hydra's own parser, here and nowhere else.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -97,6 +98,17 @@ class Result(NamedTuple):
                 file.write(json.dumps(self._asdict()) + "\n")
 
 
+class Failed(RuntimeError):
+    """A program has ended for another reason than bad input. A signal's status is the shell's."""
+
+    def __init__(self, status: int, ending: str) -> None:
+        super().__init__(status, ending)
+        self.status = status if status > 0 else 128 - status
+
+    def __str__(self) -> str:
+        return "Training ended with status {}. Its last lines:\n{}".format(*self.args)
+
+
 class TrainCommand(NamedTuple):
     words: list[str]
     remarks: list[str]  # what was chosen, and why
@@ -124,7 +136,7 @@ def run_program(argv: list[str], variables: dict[str, str]) -> Result:
     if status == 1 and (errors := [x.error for x in results if x.error is not None]):
         raise InputError(errors[0])
     if status:
-        raise RuntimeError(f"Training ended with status {status}. Its last lines:\n{ending}")
+        raise Failed(status, ending)
     return results[-1] if results else Result()
 
 
@@ -164,7 +176,8 @@ def _relay(output: IO[str], ending: deque[str]) -> None:
     try:
         for line in output:
             ending.append(line)
-            print(line, end="", flush=True)
+            with contextlib.suppress(OSError):  # a closed terminal must not keep it from saving
+                print(line, end="", flush=True)
     except OSError as error:
         if error.errno != errno.EIO:  # how a pseudo-terminal ends
             raise

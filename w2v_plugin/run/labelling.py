@@ -15,7 +15,7 @@ import logging
 import random
 import sys
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -29,19 +29,17 @@ from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.split import MODEL_LABELLED
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.decode.transcript import table_row
-from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError, counted, duration
 from w2v_plugin.prepare.long_recordings import Cutter, TimedWord
-from w2v_plugin.progress import counting, log_to_terminal, logging_above_bars
+from w2v_plugin.progress import ProgressBar, counting, log_to_terminal, logging_above_bars
 from w2v_plugin.run.command import Result
 from w2v_plugin.search.greedy import Span
 from w2v_plugin.search.spelling import Alphabet
 
 logger = logging.getLogger("w2v_plugin")
 
-REPORT = "report.txt"
+REPORT, CLIPS = "report.txt", "clips"  # the second is the folder of the audio
 
-_CLIPS = "clips"  # the folder of their audio
 _KEPT, _UNSURE, _NO_WORDS = "model-labelled", "not confident", "no words"
 _UNREADABLE, _NOT_REACHED = "unreadable", "not reached in the time"
 _DOUBTED_SHARE = 0.5  # of the validation speech, whose confidence is too low
@@ -50,6 +48,7 @@ _VALIDATION_SECONDS = 180
 # In seconds:
 _LONGEST_CLIP = 10.0
 _LONGEST_STRETCH, _SHORTEST_STRETCH = 300, 0.3
+_HOST_GROUP, _DEVICE_GROUP = 120, 1200  # that are transcribed between two looks at the clock
 _MARGIN = 0.05  # around a known clip
 
 
@@ -62,7 +61,7 @@ class Labelling(NamedTuple):
     known: list[str]  # the manifests whose audio is left out; the first is of a validation split
     labels: str  # the label file's extension
     out: str  # an empty folder
-    deadline: float  # by `time.time`
+    seconds: float  # after which no more audio is begun
 
 
 class _Stretch(NamedTuple):
@@ -122,21 +121,20 @@ def label(job: Labelling) -> None:
     """Writes the split `MODEL_LABELLED`, its audio and the report."""
     manifests = [Manifest(Path(path), []) for path in job.known]
     clips = [(manifest, row) for manifest in manifests for row in range(len(manifest))]
-    known = KnownSounds(_read_known(*clip) for clip in clips)
+    bar = ProgressBar("Reading the labelled audio", iterable=clips, unit=" clips", delay=2)
+    known = KnownSounds(_read_known(*clip) for clip in bar)
     recognizer, outcomes = Recognizer.load(job.model, device=job.device), _Outcomes()
     least = _least_confidence(recognizer, manifests[0])
     search = "with its language model" if recognizer.decoder else "without a language model"
     logger.info(f"labelling {search}, and keeping clips with a confidence of {least:.2f} or more")
 
-    waiting = deque(random.Random(0).sample(job.recordings, len(job.recordings)))
     splits = [manifest.path.stem for manifest, _ in clips]
+    at_once = _HOST_GROUP if recognizer.acoustic.replicas.backend.is_host else _DEVICE_GROUP
+    groups = _new_speech(job, known, splits, at_once, outcomes)
     alphabet, symbols = Alphabet(recognizer.vocabulary), recognizer.vocabulary.symbols
-    (folder := Path(job.out, _CLIPS)).mkdir()
-    rows, lines = [f"{_CLIPS}\n"], []
-    for clip in _hear(recognizer, _new_speech(waiting, known, splits, outcomes, job.deadline)):
-        if not clip.words:
-            outcomes.add(clip.stretch, _NO_WORDS)
-            continue
+    (folder := Path(job.out, CLIPS)).mkdir()
+    rows, lines = [f"{CLIPS}\n"], []
+    for clip in (clip for group in groups for clip in _hear(recognizer, group, outcomes)):
         outcome = _KEPT if clip.confidence >= least else _UNSURE
         outcomes.add(clip.stretch, outcome, f"{clip.confidence:.3f}", " ".join(clip.words))
         if outcome == _KEPT:
@@ -144,8 +142,6 @@ def label(job: Labelling) -> None:
             soundfile.write(folder / name, clip.stretch.audio, RATE)
             rows.append(f"{name}\t{len(clip.stretch.audio)}\n")
             lines.append(" ".join(symbols[x] for x in alphabet.spell_words(clip.words)) + "\n")
-    for recording in waiting:
-        outcomes.add_unread(recording, _NOT_REACHED)
     if not lines:
         raise InputError(
             f"--unlabelled gave no clip to train on ({outcomes}). Give other recordings, of speech "
@@ -179,7 +175,8 @@ def _least_confidence(recognizer: Recognizer, valid: Manifest) -> float:
                 samples += len(audio)
                 yield _Stretch(valid.where(row), 0, audio)
 
-    clips = sorted((x for x in _hear(recognizer, sample()) if x.words), key=lambda x: x.confidence)
+    heard = _hear(recognizer, list(sample()), _Outcomes())
+    clips = sorted(heard, key=lambda clip: clip.confidence)
     if not clips:
         raise InputError(
             f"The model writes nothing on {valid.path.stem} yet, so it cannot label recordings. "
@@ -190,20 +187,19 @@ def _least_confidence(recognizer: Recognizer, valid: Manifest) -> float:
 
 
 def _new_speech(
-    waiting: deque[str],
-    known: KnownSounds,
-    splits: Sequence[str],
-    outcomes: _Outcomes,
-    deadline: float,
-) -> Iterator[_Stretch]:
-    """Takes recordings until the deadline, and yields their parts that hold no known clip.
+    job: Labelling, known: KnownSounds, splits: Sequence[str], at_once: float, outcomes: _Outcomes
+) -> Iterator[list[_Stretch]]:
+    """Yields the parts that hold no known clip, so many seconds at once, while there is time.
 
-    `splits` has the split of each known clip. A late start still yields one part.
+    `splits` has the split of each known clip.
     """
-    is_late = False
-    with counting("Labelling", len(waiting), " recordings") as bar:
-        while waiting and not is_late:
-            path = waiting.popleft()
+    deadline, is_late, group, seconds = time.monotonic() + job.seconds, False, [], 0.0
+    with counting("Labelling", len(job.recordings), " recordings") as bar:
+        for path in random.Random(0).sample(job.recordings, len(job.recordings)):
+            bar.update()
+            if is_late:
+                outcomes.add_unread(path, _NOT_REACHED)
+                continue
             try:
                 whole = _Stretch(path, 0, _read(path))
             except InputError as error:
@@ -213,10 +209,12 @@ def _new_speech(
             for stretch, split in _divide(whole, known, splits):
                 if split or is_late:
                     outcomes.add(stretch, f"already in {split}" if split else _NOT_REACHED)
-                else:
-                    yield stretch
-                    is_late = time.time() > deadline
-            bar.update()
+                    continue
+                group.append(stretch)
+                if (seconds := seconds + len(stretch.audio) / RATE) >= at_once:
+                    yield group
+                    group, seconds, is_late = [], 0.0, time.monotonic() > deadline
+        yield group
 
 
 def _divide(
@@ -241,22 +239,21 @@ def _divide(
     yield from new(done, whole.end)
 
 
-def _hear(recognizer: Recognizer, stretches: Iterable[_Stretch]) -> Iterator[_Heard]:
-    """Yields the clips of each stretch, or the stretch itself if the model hears no word in it."""
-    pending: deque[_Stretch] = deque()
-
-    def sources() -> Iterator:
-        for stretch in stretches:
-            pending.append(stretch)
-            yield lambda audio=stretch.audio: [audio]
-
+def _hear(
+    recognizer: Recognizer, stretches: Sequence[_Stretch], outcomes: _Outcomes
+) -> Iterator[_Heard]:
+    """Yields the clips of each stretch in which the model hears a word."""
+    sources = [[stretch.audio].copy for stretch in stretches]
+    results = recognizer.acoustic.emissions(sources, recognizer.decoder is not None)
     frame = recognizer.acoustic.architecture.hop / RATE
-    for result in recognizer.acoustic.emissions(sources(), recognizer.decoder is not None):
-        stretch = pending.popleft()
-        assert isinstance(result, Emissions), result
+    for stretch, result in zip(stretches, results, strict=True):
+        if isinstance(result, InputError):
+            logger.warning(f"left out: {stretch.recording}: {result}")
+            outcomes.add(stretch, _UNREADABLE, text=str(result))
+            continue
         units = dict(_units(recognizer.words_of(result), frame))
         if not (timed := list(units)):
-            yield _Heard(stretch, [], 0.0)
+            outcomes.add(stretch, _NO_WORDS)
             continue
         cutter = Cutter(timed, len(stretch.audio) / RATE, _LONGEST_CLIP)
         for run, start, end in cutter.pieces(timed):

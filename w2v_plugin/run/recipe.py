@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from w2v_plugin.corpus.folder_check import SAMPLE_RATE, guess_labels
-from w2v_plugin.corpus.split import Split, find_splits, load_clips, load_held_out, split_names
+from w2v_plugin.corpus.split import (
+    MODEL_LABELLED,
+    Split,
+    find_splits,
+    load_clips,
+    load_held_out,
+    split_names,
+)
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
 from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
@@ -25,6 +32,7 @@ if TYPE_CHECKING:
     from w2v_plugin.run.save_dir import SavedRun
 
 _LARGE_CORPUS = 30  # hours
+_TRIED, _TRIED_IF_OURS, _SHORT = 16, 60, 12  # seconds that a model is tried on, and of a clip
 _SHORTEST_WITH_LM = 100  # seconds of a run
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _AMOUNT = re.compile(
@@ -180,7 +188,9 @@ def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], li
 
     options, names = settled.options, settled.names("dataset.train_subset")
     device = options["device"]
-    samples = np.concatenate([load_clips(request.data, x, SAMPLE_RATE).samples for x in names])
+    lengths = {x: load_clips(request.data, x, SAMPLE_RATE).samples for x in names}
+    samples = np.concatenate([*lengths.values()])
+    labelled = sum(int(x.sum()) for name, x in lengths.items() if name != MODEL_LABELLED)
     hours = max(int(samples.sum()), 1) / SAMPLE_RATE / 3600
     speech = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
     opening = f"{speech} of speech, on the {device.upper()}."
@@ -196,7 +206,9 @@ def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], li
         reason = f"{saved.path} was not planned"
     elif schedule:
         reason = f"{schedule[0]} is set"
-    elif hours >= _LARGE_CORPUS and device != "cpu" and not options.get(TIME):
+    elif (
+        labelled / SAMPLE_RATE / 3600 >= _LARGE_CORPUS and device != "cpu" and not options.get(TIME)
+    ):
         reason = "no plan was measured on so much speech"
     else:
         plan = _plan(settled, hours, samples)
@@ -274,9 +286,10 @@ def _plan(settled: Settled, hours: float, samples: np.ndarray) -> Plan:
         model = changes.load(source, None if blank is None else str(blank))
     finally:
         logging.disable(logging.NOTSET)
-    is_ours = bool(read_own_file(source))
+    is_ours, train = bool(read_own_file(source)), settled.splits("dataset.train_subset")
     # A checkpoint of ours may know the training clips by heart, and is often near the borderline.
-    tried = valid or settled.splits("dataset.train_subset"), 60 if is_ours else 16
+    unseen = [x for x in valid if is_ours and 0 < np.median(x.samples) <= _SHORT * SAMPLE_RATE]
+    tried = unseen or train, _TRIED_IF_OURS if is_ours else _TRIED
     case = Situation(
         hours=hours,
         long_clip=float(np.quantile(samples, 0.9)) / SAMPLE_RATE,

@@ -214,6 +214,13 @@ def test_a_rerun_goes_straight_to_the_student(run, given, pretrained, tmp_path, 
     assert "later release" in w2v(*words)[2]
 
 
+def test_model_labelled_clips_are_masked_sooner(run, pretrained, tmp_path, w2v):
+    words = "train", run.save_dir / "model_labelled", "--model", pretrained["base"], "--dry-run"
+    words += "--device", "cpu", "--out", tmp_path, "optimization.max_epoch=8", "--train-splits"
+    assert "with no masks" in w2v(*words, "train")[1]
+    assert "with masks of 0.26" in w2v(*words, "train,model_labelled")[1]
+
+
 def test_a_checkpoint_that_has_learnt_the_data_is_the_teacher(
     run, given, pretrained, tmp_path, w2v
 ):

@@ -39,6 +39,7 @@ _VALID_BATCH = 20.0  # seconds, as in config/auto.yaml
 _WIDTH = 768  # of the model for which the rates below were measured
 _DROPOUT, _DROPOUT_FROM = 0.1, 2  # epochs
 _MASKS_FROM, _WHOLE_MASKS_FROM = 16, 160  # epochs
+_MODEL_LABELLED_EPOCHS = 5  # that one counts as, or the model would learn its own errors
 _KNOWN_WER, _KNOWN_CER = 70, 20  # a model under either knows the language
 
 _USUAL_WAIT = 1800.0  # seconds that a run without a limit is planned for,
@@ -75,6 +76,7 @@ class Situation:
     is_ours: bool  # a checkpoint of this plugin, whose layers were chosen already
     speed: Speed
     given: dict[str, Any]  # the user's options, which the plan builds on
+    model_labelled: bool = False  # some of the training speech is
 
     @property
     def knows_language(self) -> bool:
@@ -135,7 +137,8 @@ def make_plan(case: Situation) -> Plan:
             chosen["model.checkpoint_activations"] = True
 
     run = _Estimate(case, chosen | case.given, effort)
-    chosen |= _regularisation(published, run.epochs)
+    epochs = run.epochs * (_MODEL_LABELLED_EPOCHS if case.model_labelled else 1)
+    chosen |= _regularisation(published, epochs)
     chosen["lr_scheduler.warmup_steps"] = max(1, round(run.updates / (10 if run.limited else 20)))
     chosen |= run.validation()
     if not (run.limited or case.valid_seconds):

@@ -191,6 +191,7 @@ def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], li
     lengths = {x: load_clips(request.data, x, SAMPLE_RATE).samples for x in names}
     samples = np.concatenate([*lengths.values()])
     labelled = sum(int(x.sum()) for name, x in lengths.items() if name != MODEL_LABELLED)
+    is_large = labelled >= _LARGE_CORPUS * 3600 * SAMPLE_RATE
     hours = max(int(samples.sum()), 1) / SAMPLE_RATE / 3600
     speech = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
     opening = f"{speech} of speech, on the {device.upper()}."
@@ -206,9 +207,7 @@ def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], li
         reason = f"{saved.path} was not planned"
     elif schedule:
         reason = f"{schedule[0]} is set"
-    elif (
-        labelled / SAMPLE_RATE / 3600 >= _LARGE_CORPUS and device != "cpu" and not options.get(TIME)
-    ):
+    elif is_large and device != "cpu" and not options.get(TIME):
         reason = "no plan was measured on so much speech"
     else:
         plan = _plan(settled, hours, samples)
@@ -299,5 +298,6 @@ def _plan(settled: Settled, hours: float, samples: np.ndarray) -> Plan:
         is_ours=is_ours,
         speed=speed_of(options["device"]),
         given=options,
+        model_labelled=any(split.name == MODEL_LABELLED for split in train),
     )
     return make_plan(case)

@@ -10,7 +10,6 @@ from pathlib import Path
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.command import setting
 from w2v_plugin.run.recipe import Request, seconds_of, write_command
-from w2v_plugin.run.self_training import SelfTraining
 
 
 def finetune(
@@ -41,6 +40,8 @@ def finetune(
     folder = None if out is None else Path(out)
     request = Request(Path(data), os.fspath(model), folder, recipe, seconds, device, overrides)
     if unlabelled is not None:
+        from w2v_plugin.run.self_training import SelfTraining  # which loads torch
+
         return SelfTraining(request, Path(unlabelled)).run(began)
     print(command := write_command(request), flush=True)
     checkpoint = command.run(began).checkpoint

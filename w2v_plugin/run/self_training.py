@@ -261,7 +261,7 @@ class SelfTraining:
         if self._weights or _TEMPERATURE not in settled.given:
             added[_WEIGHTS] = self._student_weights()
         without = [_SAVE_DIR, "task.label_dir"]
-        if not os.path.isabs(record.teacher):  # it was trained here
+        if Path(record.teacher).parent == Path(_TEACHER):  # it was trained here
             without += [*_SHAPING, *[_RESTORE] * (not self._restores_student())]
             metric = RunState.of(read_own_file(teacher)).best_metric
             if metric and _VALID_STEPS not in settled.given:  # so that the two can be compared

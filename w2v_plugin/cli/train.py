@@ -10,7 +10,7 @@ from pathlib import Path
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES
-from w2v_plugin.run.command import BEGAN, Failed, parse_overrides, setting
+from w2v_plugin.run.command import BEGAN, Failed, Refused, parse_overrides, setting
 from w2v_plugin.run.recipe import Request, seconds_of, write_command
 
 _KEYS = {  # the flags that stand for one setting each
@@ -85,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
             return 0
         try:
             steps.run(began)
+        except Refused:
+            return 1
         except Failed as error:  # whose last lines have been shown
             print(f"w2v train: a step ended with status {error.status}.", file=sys.stderr)
             return error.status

@@ -98,6 +98,10 @@ class Result(NamedTuple):
                 file.write(json.dumps(self._asdict()) + "\n")
 
 
+class Refused(InputError):
+    """A program has ended for bad input, and has shown this message."""
+
+
 class Failed(RuntimeError):
     """A program has ended for another reason than bad input. A signal's status is the shell's."""
 
@@ -134,7 +138,7 @@ def run_program(argv: list[str], variables: dict[str, str]) -> Result:
         status, ending = _run(argv, {_RESULT_FILE: file.name, **variables})
         results = [Result(**json.loads(line)) for line in file]
     if status == 1 and (errors := [x.error for x in results if x.error is not None]):
-        raise InputError(errors[0])
+        raise Refused(errors[0])
     if status:
         raise Failed(status, ending)
     return results[-1] if results else Result()

@@ -31,7 +31,7 @@ from w2v_plugin.batching.packing import Shape
 from w2v_plugin.batching.shapes import Hardware
 from w2v_plugin.ctc.packed import MOST_TRITON_LABELS
 from w2v_plugin.ctc.triton_check import check_ctc
-from w2v_plugin.errors import InputError
+from w2v_plugin.errors import InputError, duration
 from w2v_plugin.host import cache_folder
 from w2v_plugin.nn.layers import SelfAttention
 from w2v_plugin.outputs import replacing
@@ -210,10 +210,10 @@ def decide(
     left = min(seconds * length.updates, length.seconds)
     cost = _compile_seconds(step, work) + _TRIAL_BATCHES * seconds / length.batches_an_update
     if gain * left < cost:
-        why = f"{_minutes(left)} of updates would not repay {_minutes(cost)} of compiling"
+        why = f"{duration(left)} of updates would not repay {duration(cost)} of compiling"
         return Decision(None, f"step: {usual}, as {why}{told(known) if known else ''}")
 
-    logger.info(f"trying the {special} step, which takes about {_minutes(cost)}")
+    logger.info(f"trying the {special} step, which takes about {duration(cost)}")
     training, *validation = map(replan, work.splits)
     trial = work._replace(training=training, validation=validation)
     if set(trial.shapes) - set(work.shapes):
@@ -255,10 +255,6 @@ def _compile_seconds(step: Step, work: Workload) -> float:
     if step.backend.compiles_shapes:  # validation stays rolled
         return _UNROLL_SECONDS * len(step.network.layers) * updates
     return _COMPILE_SECONDS * (updates + len(work.phases) * len(work.validation) / 2)
-
-
-def _minutes(seconds: float) -> str:
-    return f"{seconds / 60:,.1f} min"
 
 
 def _seconds_a_frame(step: Step, work: Workload, epoch: Steps) -> float:

@@ -148,6 +148,36 @@ def test_a_time_and_a_published_recipe_are_not_both_taken(corpus, pretrained, w2
         assert status == 1 and "--time" in error
 
 
+TORCHRUN = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "RANK": "0"}
+SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
+
+
+@pytest.mark.parametrize(
+    "variables,options,joiner",
+    [
+        (TORCHRUN | {"WORLD_SIZE": "2"}, [], "torchrun"),
+        (TORCHRUN | {"WORLD_SIZE": "1"}, [], None),
+        ({"WORLD_SIZE": "2"}, [], None),
+        (SRUN, ["port=29500"], "distributed_port"),
+        (SRUN, ["port=-1"], None),
+        (SRUN, [], None),
+        ({}, ["port=29500"], None),
+        ({}, ["init_method=tcp://127.0.0.1:29500", "world_size=2"], "distributed_init_method"),
+        ({}, ["init_method=tcp://127.0.0.1:29500"], None),
+    ],
+)
+def test_the_commands_of_one_run_do_not_each_make_a_plan(
+    corpus, pretrained, w2v, monkeypatch, variables, options, joiner
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    words = ["train", corpus, "--model", pretrained["base"], "--device", "cpu", "--dry-run"]
+    words += [f"distributed_training.distributed_{x}" for x in options]
+    assert f"--config-name {'base_10m' if joiner else 'auto'} " in w2v(*words)[1]
+    if joiner:
+        assert f"{joiner} joins cannot make one plan. On one" in w2v(*words, "--time", "5m")[2]
+
+
 @pytest.mark.parametrize(
     "scores,blanks,stalled",
     [

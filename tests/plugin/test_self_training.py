@@ -20,6 +20,7 @@ import torch
 
 from tests.decode.test_real_speech import MODEL, plain, say
 from tests.decode.test_real_speech import SENTENCES as SPOKEN
+from tests.plugin.helpers import on_xla
 from tests.support import BIN, Job, execute, speak, write_split
 from w2v_plugin import InputError, Recognizer, finetune
 from w2v_plugin.corpus.split import load_split
@@ -247,6 +248,8 @@ def test_what_cannot_work_is_refused_before_any_training(run, given, pretrained,
     (stale / "test.tsv").write_text(".\ngone.wav\t1\n")
     assert "test.tsv:2 (gone.wav) is missing" in refusal(data=stale)
     assert "For a sweep" in refusal("--multirun")
+    joined = (f"distributed_training.distributed_{x}" for x in ("init_method=x", "world_size=2"))
+    assert "without distributed_training.distributed_init_method" in refusal(*joined)
     assert "there is no split 'typo'" in refusal("--train-splits", "typo")
     assert "data it came from" in refusal(data=run.save_dir / "model_labelled")
     assert "as --model, and choose another --out" in refusal(out=run.save_dir / "teacher")
@@ -279,6 +282,26 @@ def test_the_teacher_is_returned_if_the_student_is_worse(run, given, tmp_path):
     more = {"out": tmp_path, "device": "cpu", "overrides": options}
     assert finetune(given.data, teacher, unlabelled=given.folder, **more) == teacher
     assert not (tmp_path / "teacher").exists()
+
+
+@pytest.mark.slow
+def test_a_steps_error_is_shown_once(run, given, tmp_path, w2v):
+    shutil.copy(given.folder / "copy.wav", tmp_path)
+    copies = SimpleNamespace(data=given.data, folder=tmp_path)
+    teacher = run.save_dir / "checkpoint_best.pt"
+    status, output, error = w2v(*words_for(copies, teacher, tmp_path / "out"))
+    assert status == 1 and (output + error).count("gave no clip to train on") == 1
+
+
+@pytest.mark.slow
+def test_every_step_runs_on_xla(given, pretrained, tmp_path, xla):
+    words = words_for(given, pretrained["base"], tmp_path, "optimization.max_update=100")
+    words[words.index("cpu")] = "tpu"
+    run = execute([BIN / "w2v", *words], tmp_path, **on_xla(2))
+    assert run.output.count("plan: device 2 x") == 2
+    kept = [x for x in report_in(tmp_path / "model_labelled") if x["outcome"] == "model-labelled"]
+    (corpus,) = run.state()["extra_state"]["corpora"]
+    assert corpus["clips"] == 36 + len(kept) > 36
 
 
 @pytest.mark.slow

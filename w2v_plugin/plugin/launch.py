@@ -27,9 +27,9 @@ from omegaconf import OmegaConf
 from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.corpus.split import load_clips
 from w2v_plugin.errors import InputError
-from w2v_plugin.host import share_of, this_host
+from w2v_plugin.host import share_of, this_host, under_torchrun
 from w2v_plugin.plugin.log import logging_config
-from w2v_plugin.plugin.ranks import Ranks, find_ranks, join, under_torchrun
+from w2v_plugin.plugin.ranks import Ranks, find_ranks, join
 from w2v_plugin.plugin.settings import Launch, compute_threads, loader_threads, train_splits
 from w2v_plugin.plugin.training import main
 from w2v_plugin.run.command import BEGAN, Result, parse_overrides

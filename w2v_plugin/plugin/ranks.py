@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from w2v_plugin.errors import InputError
+from w2v_plugin.host import under_torchrun
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +33,6 @@ class Ranks(NamedTuple):
     meeting: str | None = None  # an `init_method` of torch.distributed
     first: int = 0  # of those that this command starts
     devices: tuple[int, ...] = (0,)  # for each of those, its GPU
-
-
-def under_torchrun() -> bool:
-    return {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK"} <= os.environ.keys()
 
 
 def find_ranks(options: Any, gpus: int, useful: Callable[[int], int]) -> Ranks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
@@ -23,8 +24,9 @@ from w2v_plugin.corpus.split import (
     split_names,
 )
 from w2v_plugin.errors import InputError
-from w2v_plugin.host import DEVICE_NAMES, recipe_name
+from w2v_plugin.host import DEVICE_NAMES, recipe_name, under_torchrun
 from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
+from w2v_plugin.run.global_batch import WORLD_SIZE
 from w2v_plugin.run.published import AUTO, LIMITS, PLANNED, TIME, nearest_recipe
 
 if TYPE_CHECKING:
@@ -87,6 +89,17 @@ class Settled:
     @property
     def label_dir(self) -> Path:
         return Path(self.given.get("task.label_dir") or self.settings["task.data"])
+
+    @property
+    def joined_by(self) -> str | None:
+        """The launcher or option by which other copies of the command join this run."""
+        port, meeting = (f"distributed_training.distributed_{x}" for x in ("port", "init_method"))
+        if under_torchrun():
+            return "torchrun" if os.environ["WORLD_SIZE"] != "1" else None
+        if self.given.get(meeting):
+            return meeting if self.given.get(WORLD_SIZE, 1) != 1 else None
+        has_port = self.given.get(port) not in (None, 0, -1)
+        return port if has_port and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" else None
 
     def names(self, key: str) -> list[str]:
         """Returns the splits that an option lists."""
@@ -207,6 +220,14 @@ def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], li
         reason = f"{saved.path} was not planned"
     elif schedule:
         reason = f"{schedule[0]} is set"
+    elif joiner := settled.joined_by:  # each would time its own device, and they would disagree
+        reason = f"the commands that {joiner} joins cannot make one plan"
+        if request.seconds is not None:
+            raise InputError(
+                f"--time needs a plan, and {reason}. On one of the run's nodes, run this with "
+                f"--dry-run and without {joiner}. Then start the command that it prints, with "
+                f"{joiner}, as in docs/devices.md."
+            )
     elif is_large and device != "cpu" and not options.get(TIME):
         reason = "no plan was measured on so much speech"
     else:

@@ -75,6 +75,8 @@ class SelfTraining:
         self._request, self._settled = request, (settled := settle(request))
         if "--multirun" in request.overrides:
             raise InputError("--unlabelled makes one model. For a sweep, run it with each value.")
+        if joiner := settled.joined_by:
+            raise InputError(f"--unlabelled runs on one node. Start it once, without {joiner}.")
         for key, reason in _REFUSED.items():
             if settled.given.get(key):
                 raise InputError(f"--unlabelled cannot go with {key}, as {reason}.")

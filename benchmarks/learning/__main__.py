@@ -39,7 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--corpora", nargs="+", choices=names, default=names)
     add("--mboshi", type=Path, metavar="FOLDER", help="a clone of that corpus")
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
-    add("--minutes", nargs="+", type=float, default=[0.75, 1.5, 3, 15], help="of our runs")
+    minutes = [0.5, 0.75, 1.5, 3, 15]
+    add("--minutes", nargs="+", type=float, default=minutes, help="of our runs; 0 sets no limit")
     add("--peer-minutes", nargs="+", type=float, default=[3, 15])
     add("--few-minutes", nargs="+", type=float, default=[5, 20], help="with 10 labelled minutes")
     add("--seeds", type=int, default=3, help="with 0, it only reports")

@@ -94,6 +94,23 @@ def _quieten_ctrl_c() -> None:
     sys.excepthook = lambda kind, *rest: None if kind is KeyboardInterrupt else report(kind, *rest)
 
 
+def _spare_the_collector(loader: "Any") -> None:
+    """The imports make objects that last, and scanning them, then and at exit, costs seconds."""
+    import gc
+
+    execute = loader.exec_module
+
+    def execute_uncollected(module: "ModuleType") -> None:
+        gc.disable()
+        try:
+            execute(module)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+    loader.exec_module = execute_uncollected
+
+
 def _after_import(module: "ModuleType") -> None:
     if module.__name__ == "hydra.core.plugins" and sys.version_info >= (3, 12):
         _mend_plugin_scan(module)
@@ -125,10 +142,11 @@ class _Finder:
             _active.add(library)
             if library == "hydra" and sys.version_info >= (3, 13):
                 _restore_typing_io()
-        if name == "fairseq_cli.hydra_train" and any("w2v_plugin" in word for word in sys.argv[1:]):
-            _quieten_ctrl_c()
         if library in _active or library == "fairseq_cli":
             self._wrap(spec.loader)
+        if name == "fairseq_cli.hydra_train" and any("w2v_plugin" in word for word in sys.argv[1:]):
+            _quieten_ctrl_c()
+            _spare_the_collector(spec.loader)
         return spec
 
     @staticmethod

@@ -47,3 +47,15 @@ def test_other_versions_are_left_alone(tmp_path):
         '__version__ = "1.3.2"\nimport dataclasses\nprint(dataclasses._get_field.__module__)'
     )
     assert python("import hydra", PYTHONPATH=tmp_path).stdout == "dataclasses\n"
+
+
+@pytest.mark.parametrize(("word", "spared"), [("w2v_plugin", True), ("another_dir", False)])
+def test_only_our_runs_keep_their_imports_from_the_collector(word, spared):
+    code = f"""
+import gc, sys
+sys.argv[1:] = ["--user-dir", "{word}"]
+before = gc.get_freeze_count()
+import fairseq_cli.hydra_train
+print(gc.isenabled(), gc.get_freeze_count() > before)
+"""
+    assert python(code).stdout.splitlines()[-1] == f"True {spared}"

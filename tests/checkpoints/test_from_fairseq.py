@@ -213,11 +213,11 @@ def test_another_encoder_under_ctc_is_refused(path):
         load_checkpoint(path)
 
 
-def test_loading_imports_neither_library(path):
+def test_loading_imports_no_slow_library(path):
     write_finetuned(path)
     script = (
         "import sys; from w2v_plugin.checkpoints.load import load_checkpoint;"
         "print(len(load_checkpoint(sys.argv[1]).vocabulary),"
-        " {'fairseq', 'omegaconf', 'transformers'} & set(sys.modules))"
+        " {'fairseq', 'omegaconf', 'transformers', 'sympy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "9 set()\n"

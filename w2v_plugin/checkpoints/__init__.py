@@ -271,10 +271,11 @@ class _SkipInitialisation(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        tensor = args[0] if args else kwargs.get("tensor")
         if func in (nn.init.kaiming_uniform_, nn.init.normal_, Tensor.normal_):
-            return args[0] if args else kwargs["tensor"]
-        if func is Tensor.uniform_ and args[0].is_meta:  # it would import sympy, in a second
-            return args[0]
+            return tensor
+        if func in (nn.init.uniform_, Tensor.uniform_) and tensor.is_meta:
+            return tensor  # drawing it would import sympy, in a second
         return func(*args, **kwargs)
 
 

@@ -33,8 +33,8 @@ from w2v_plugin.plugin.ranks import Ranks, find_ranks, join
 from w2v_plugin.plugin.settings import Launch, compute_threads, loader_threads, train_splits
 from w2v_plugin.plugin.training import main
 from w2v_plugin.run.command import BEGAN, Result, parse_overrides
-from w2v_plugin.run.global_batch import WORLD_SIZE, GlobalBatch, useful_devices
-from w2v_plugin.run.published import recipes
+from w2v_plugin.run.global_batch import GlobalBatch, useful_devices
+from w2v_plugin.run.published import WORLD_SIZE, recipes
 from w2v_plugin.run.saving import STOPPED, Signals, leave
 
 logger = logging.getLogger(__name__)

@@ -23,12 +23,12 @@ import numpy as np
 from w2v_plugin.batching.packed_split import Batching, PackedSplit
 from w2v_plugin.corpus.split import AnySplit
 from w2v_plugin.errors import counted
+from w2v_plugin.run.published import WORLD_SIZE
 from w2v_plugin.train.memory import MemoryModel
 from w2v_plugin.train.parallel import Parallelism
 
 logger = logging.getLogger("w2v_plugin")
 
-WORLD_SIZE = "distributed_training.distributed_world_size"
 _TOLERANCE = 0.1  # of the recipe's audio an update
 _CLOSE = 0.03  # enough to stop looking for a better size
 _TRIES = 6  # sizes to pack, for one number of batches

@@ -40,7 +40,7 @@ _REWARMING = 20  # updates, under a scheduler of fairseq's
 _SCORING_COST = 0.7  # of a second of audio, beside training on it
 _MOST_VALIDATING = 0.25  # of the time, as a few slow updates must not end the run
 _SAVED_BYTES_A_SECOND = 2.5e8
-_MARGIN, _EXIT_SECONDS = 0.01, 3.0  # of the time, for an estimate that is too low; and to exit
+_MARGIN, _EXIT_SECONDS = 0.01, 1.5  # of the time, for an estimate that is too low; and to exit
 _LM_SHARE, _LEAST_LM_SECONDS, _MOST_LM_SECONDS = 0.03, 6.0, 120.0
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from w2v_plugin.corpus.folder_check import SAMPLE_RATE
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import counted, duration
-from w2v_plugin.run.published import ADAPTERS, LIMITS, TIME, nearest_recipe, settings_of
+from w2v_plugin.run.published import ADAPTERS, LIMITS, TIME, WORLD_SIZE, nearest_recipe, settings_of
 from w2v_plugin.run.survey import Skill, Speed
 
 # What a plan may set, and so what a resumed run takes from its checkpoint.
@@ -47,7 +47,7 @@ _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 150  # within these passes over the data
 _VALIDATING_SHARE = 0.08  # of a run, for the validations before its last
 _LAST_VALIDATION_SHARE = 0.08  # of a timed run
 _MOST_VALIDATIONS = 20
-_STARTING_SECONDS = 20.0  # to load, check and save
+_STARTING_SECONDS = 15.0  # to load, check and save
 
 _HOST_EFFICIENCY, _DEVICE_EFFICIENCY = 0.45, 0.15  # of the rate in a large product
 _EXTRACTOR_FLOPS = 5e9  # for a second of audio
@@ -87,7 +87,7 @@ class Situation:
     @property
     def world_size(self) -> int:
         """The batches that the user has asked to train on at once."""
-        return max(1, self.given.get("distributed_training.distributed_world_size") or 1)
+        return max(1, self.given.get(WORLD_SIZE) or 1)
 
     @property
     def seconds(self) -> float | None:
@@ -112,7 +112,7 @@ def make_plan(case: Situation) -> Plan:
     """Chooses every setting of `PLANNED_KEYS` that the user has not."""
     name = nearest_recipe(case.sizes, case.hours, case.given)
     published, effort = settings_of(name), _effort(case)
-    devices = published["distributed_training.distributed_world_size"]
+    devices = published[WORLD_SIZE]
     (batches,) = published.get("optimization.update_freq", [1])
     largest = published["dataset.max_tokens"] / SAMPLE_RATE
     whole = largest * devices * batches  # seconds in an update of the published recipe

@@ -15,6 +15,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _HOURS = {"10m": 1 / 6, "1h": 1, "10h": 10, "100h": 100, "960h": 960}
 _BASE_WIDTH = 768
 
+WORLD_SIZE = "distributed_training.distributed_world_size"
 TIME = "optimization.stop_time_hours"
 LIMITS = TIME, "optimization.max_update", "optimization.max_epoch"
 AUTO, PLANNED = "auto", "planned"  # the recipe that a plan starts from, and its scheduler

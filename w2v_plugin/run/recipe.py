@@ -26,8 +26,7 @@ from w2v_plugin.corpus.split import (
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name, under_torchrun
 from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
-from w2v_plugin.run.global_batch import WORLD_SIZE
-from w2v_plugin.run.published import AUTO, LIMITS, PLANNED, TIME, nearest_recipe
+from w2v_plugin.run.published import AUTO, LIMITS, PLANNED, TIME, WORLD_SIZE, nearest_recipe
 
 if TYPE_CHECKING:
     from w2v_plugin.run.planner import Plan

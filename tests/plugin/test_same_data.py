@@ -11,7 +11,8 @@ import soundfile
 from tests.support import write_corpus, write_split
 from w2v_plugin.checkpoints.run_state import BestMetric, RunState
 from w2v_plugin.checkpoints.upgrade import _best_metric
-from w2v_plugin.corpus.split import Likeness, choose_sample, compare_identities, join, load_held_out
+from w2v_plugin.corpus.identity import Likeness, choose_sample, compare_identities
+from w2v_plugin.corpus.split import join, load_held_out
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.options import CheckpointOptions
 from w2v_plugin.run.same_data import DataComparison

@@ -10,7 +10,7 @@ import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple, TypedDict
 
-from w2v_plugin.corpus.split import Identity
+from w2v_plugin.corpus.identity import Identity
 
 _MOST_POINTS = 1000
 # The scores that the history keeps of a validation.

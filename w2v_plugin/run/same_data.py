@@ -15,7 +15,8 @@ import numpy as np
 
 from w2v_plugin.checkpoints.run_state import BestMetric, CorpusSize, DataRecord, RunState
 from w2v_plugin.corpus.checks import Check, skip_checks_setting
-from w2v_plugin.corpus.split import Likeness, Split, compare_identities, join
+from w2v_plugin.corpus.identity import Likeness, compare_identities
+from w2v_plugin.corpus.split import Split, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.run.options import CheckpointOptions, Schedule
 from w2v_plugin.run.pace import limit_of_finished

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -231,3 +232,8 @@ def test_the_result_is_this_runs_own(corpus, pretrained, tmp_path, monkeypatch, 
     overrides = {**SMALL, **options, "optimization.max_update": 2}
     found = finetune(corpus, pretrained["base"], recipe="demo", device="cpu", overrides=overrides)
     assert (found and found.resolve()) == (expected and tmp_path / expected)
+
+
+def test_the_clock_of_a_timed_run_starts_before_torch_is_imported():
+    code = "import sys, w2v_plugin.cli.train; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -54,8 +54,9 @@ def test_only_our_runs_keep_their_imports_from_the_collector(word, spared):
     code = f"""
 import gc, sys
 sys.argv[1:] = ["--user-dir", "{word}"]
-before = gc.get_freeze_count()
+before, scans = gc.get_freeze_count(), []
+gc.callbacks.append(lambda *_: scans.append("torch" in sys.modules))
 import fairseq_cli.hydra_train
-print(gc.isenabled(), gc.get_freeze_count() > before)
+print(gc.isenabled(), gc.get_freeze_count() > before, not any(scans))
 """
-    assert python(code).stdout.splitlines()[-1] == f"True {spared}"
+    assert python(code).stdout.splitlines()[-1] == f"True {spared} {spared}"

@@ -193,7 +193,7 @@ def test_a_rerun_goes_straight_to_the_student(run, given, pretrained, tmp_path, 
     status, output, error = w2v(*words, "--time", "1h")
     assert status == 0 and "keeps its plan" in output, error
     typed = dict(x.split("=", 1) for x in shlex.split(output.rpartition("$ ")[2]) if "=" in x)
-    assert 3600 * float(typed["optimization.stop_time_hours"]) == pytest.approx(3600 - spent, 1e-4)
+    assert 3595 < spent + 3600 * float(typed["optimization.stop_time_hours"]) < 3599
     assert typed["model.w2v_path"] == f"{out}/teacher/checkpoint_best.pt"
     assert "task.mix_weights=[1.0,3.0]" in w2v(*words, "--mix-weights", "1,3")[1]
     assert "leaves no time" in w2v(*words, "--time", "1s")[2]

@@ -36,6 +36,7 @@ FORMAT = 1
 
 _TEACHER, _RECORD = "teacher", "labelling.json"
 _TEACHER_SHARE, _LABELLING_SHARE = 0.3, 0.15  # of the time
+_CLOSING_SECONDS = 2.0  # to compare the two runs, and exit
 _MOST_PER_LABELLED = 4  # model-labelled seconds that the student gets for each labelled one
 _NEW_OUT = "choose another --out"
 
@@ -250,7 +251,8 @@ class SelfTraining:
 
     def _student(self, record: _Record) -> TrainCommand:
         request, settled, teacher = self._request, self._settled, self._out / record.teacher
-        if request.seconds and request.seconds <= record.seconds:
+        taken = record.seconds + _CLOSING_SECONDS
+        if request.seconds and request.seconds <= taken:
             raise InputError(
                 f"Training and labelling have taken {duration(record.seconds)} already, which "
                 "leaves no time to train on both. Give a longer --time."
@@ -269,7 +271,7 @@ class SelfTraining:
             if metric and _VALID_STEPS not in settled.given:  # so that the two can be compared
                 added[_VALID_STEPS] = metric.steps
         own = replace(request.changed(without, added), data=self._data, model=str(teacher))
-        seconds = request.seconds and request.seconds - record.seconds
+        seconds = request.seconds and request.seconds - taken
         return write_command(replace(own, out=self._out, seconds=seconds))
 
     def _student_weights(self) -> list[float]:

@@ -21,7 +21,7 @@ import torch
 from tests.decode.test_real_speech import MODEL, plain, say
 from tests.decode.test_real_speech import SENTENCES as SPOKEN
 from tests.plugin.helpers import on_xla
-from tests.support import BIN, Job, execute, speak, write_split
+from tests.support import BIN, Job, default_signals, execute, speak, write_split
 from w2v_plugin import InputError, Recognizer, finetune
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.run import labelling
@@ -325,7 +325,9 @@ def test_a_stopped_command_resumes_to_the_same_weights(run, given, pretrained, t
 def test_a_closed_pipe_does_not_keep_a_step_from_saving(given, pretrained, tmp_path):
     words = words_for(given, pretrained["base"], tmp_path, "optimization.max_update=100000")
     command = [str(x) for x in (BIN / "w2v", *words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, cwd=tmp_path, text=True, preexec_fn=default_signals
+    ) as process:
         next(line for line in process.stdout if "[train_inner]" in line)
         process.stdout.close()
         process.send_signal(signal.SIGHUP)

@@ -78,7 +78,7 @@ def stop_in(place):
     """Sends SIGTERM at the second update: in the update itself, or as a split's turn comes."""
     from w2v_plugin.run.loop import Run
 
-    name = "limit_on_time" if place == "update" else "validate_on"
+    name = "limit_on_updates" if place == "update" else "validate_on"
     stock = getattr(Run, name)
 
     def signalling(self, *split):

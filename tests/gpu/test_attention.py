@@ -188,9 +188,9 @@ def test_a_score_function_is_compiled_whole(tuned, kind):
     backend = "aot_eager" if tuned.type == "cpu" else "inductor"
     found = torch.compile(flex.attend, fullgraph=True, backend=backend)(*inputs, blocks, bias)
     expected = Kernels().attend_biased(*inputs, segments, 0.0, bias)
-    results = [
-        (x, torch.autograd.grad(x.square().sum(), leaves, retain_graph=True))
-        for x in (found, expected)
+    results = [  # both share the bias's graph, and a compiled backward pass may not retain it
+        (x, torch.autograd.grad(x.square().sum(), leaves, retain_graph=x is expected))
+        for x in (expected, found)
     ]
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
     with torch.no_grad():

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import flex_attention
 
 from tests.gpu.pretend import hasten_interpreter, quick_gpu
 from tests.gpu.runs import PLAIN, assert_same, warnings
@@ -21,7 +22,7 @@ SHORT = *ALL_RANDOMNESS, "optimization.max_update=2", "task.max_shapes=1"
 
 def on_a_cpu():
     hasten_interpreter()
-    torch.nn.attention.flex_attention._validate_device = lambda *_: None
+    flex_attention._validate_device = lambda *_: None
 
 
 def spoil_kernels(how):
@@ -33,7 +34,7 @@ def spoil_kernels(how):
 
     on_a_cpu()
     if how == "unbuilt":
-        triton_loss._launch = flex.flex_attention = fail
+        triton_loss._launch = flex.attend = fail
         return
     gradient, blocks_of = triton_loss._gradient, flex.blocks_of
     if how == "own sizes":  # right for the five symbols of the first check, and with a gradient

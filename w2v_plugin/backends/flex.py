@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from w2v_plugin.backends.biases import Bias
+
+if TYPE_CHECKING:  # imported on use, as it brings in sympy with a recent torch
+    from torch.nn.attention.flex_attention import BlockMask
 
 BLOCK = 128  # frames; flex's own default, which its kernels' tiles divide
 LEAST_WIDTH = 16  # of a head, for Triton's matrix product
@@ -55,6 +57,8 @@ def blocks_of(segments: Tensor) -> Blocks:
 
 
 def block_mask(blocks: Blocks, frames: int) -> BlockMask:
+    from torch.nn.attention.flex_attention import BlockMask
+
     segments = blocks.segments
     lists: dict[str, Any] = dict(zip(_LISTS, blocks.lists, strict=True))
 
@@ -71,6 +75,8 @@ def attend(
 
     Unless it is compiled, flex computes every pair.
     """
+    from torch.nn.attention.flex_attention import flex_attention
+
     mask = block_mask(blocks, query.shape[1])
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
 

@@ -14,7 +14,7 @@ from w2v_plugin.corpus.duplicates import describe_shared_sound, find_same_sound
 @pytest.fixture
 def reads(monkeypatch):
     """The files whose excerpts were read, and those that were decoded."""
-    seen = {"hash_excerpt": [], "_hash_samples": []}
+    seen = {"hash_excerpt": [], "hash_samples": []}
     for name, files in seen.items():
 
         def spy(location, *rest, function=getattr(duplicates, name), files=files):  # noqa: B008

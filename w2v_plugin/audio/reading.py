@@ -45,6 +45,7 @@ _SHORTFALL = re.compile(
 _PLACEHOLDER_SIZES = (0x7F000000, 1 << 31, 1 << 32, 1 << 63)
 # WAV, RF64, Wave64, FLAC, AIFF, SPHERE, AU and CAF, in which libsndfile seeks to an exact sample.
 _LOSSLESS = (b"RIFF", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b".snd", b"caff")
+_FEWEST_BYTE_VALUES = 16  # in an excerpt that tells one clip from another
 _EXCERPT_SAMPLES, _EXCERPT_BYTES = 256, 1024
 # At 16 kHz. A thinner MP3 than this (4 kbit/s) ends before its excerpt, and is decoded whole.
 _SAMPLES_PER_BYTE = 32
@@ -293,15 +294,30 @@ class _Sound(soundfile.SoundFile):
 def hash_excerpt(location: str, samples: int) -> int:
     """Returns a positive hash of the length and of an excerpt, or 0 if the file is unreadable.
 
+    Many clips may share a length and a silent excerpt, so for those all the samples count.
     Checkpoints record these hashes, so what is read and how it is hashed must not change.
     """
     try:
         with ExitStack() as stack:
             excerpt = _read_excerpt(open_source(location, None, stack), samples, stack)
+        if len(set(excerpt)) < _FEWEST_BYTE_VALUES:
+            excerpt = hash_samples(location)
     except (AudioError, OSError, soundfile.SoundFileError):
         return 0
     digest = hashlib.blake2b(b"%d %b" % (samples, excerpt), digest_size=7).digest()
     return 1 + int.from_bytes(digest, "little")
+
+
+def hash_samples(location: str) -> bytes:
+    """Returns a hash of all the samples, or nothing if they cannot be decoded."""
+    try:
+        with open_recording(location) as recording:
+            digest = hashlib.sha256(b"%d %d" % (recording.rate, recording.channels))
+            for block in recording.blocks:
+                digest.update(block.tobytes())
+    except AudioError:
+        return b""
+    return digest.digest()
 
 
 def _read_excerpt(source: Source, samples: int, stack: ExitStack) -> bytes:

@@ -209,6 +209,7 @@ class RunState:
     step: StepChoices | None = None
     data: DataRecord | None = None  # releases 0.1 and 0.2 recorded none
     corpora: list[CorpusSize] = field(default_factory=list)  # the latest last
+    trained: str = ""  # `TrainedClips`, of this run and of those whose weights it began with
     averaged: list[str] = field(default_factory=list)  # the files whose mean the weights are
 
     @classmethod

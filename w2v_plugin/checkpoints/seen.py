@@ -1,4 +1,4 @@
-"""What a checkpoint records about its training text, and about scored sentences that are in it."""
+"""What a checkpoint records of its training clips and text, and of scored ones among them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,13 @@ from typing import Any
 from w2v_plugin.checkpoints.load import read_own_file
 from w2v_plugin.checkpoints.pickles import fields, first_text
 from w2v_plugin.checkpoints.run_state import RunState, error_rates
+from w2v_plugin.corpus.trained_clips import TrainedClips
 from w2v_plugin.text.files import LineFile
+
+
+def trained_clips(model: str | Path) -> TrainedClips:
+    """Returns the clips that a checkpoint has learnt from. Other models know of none."""
+    return TrainedClips.parse(RunState.of(read_own_file(model)).trained)
 
 
 def training_labels(model: str | Path, data: Path, kinds: Sequence[str]) -> list[Path]:

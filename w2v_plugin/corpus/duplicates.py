@@ -7,7 +7,6 @@ samples. A copy that was resampled, trimmed or encoded with loss counts as anoth
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from w2v_plugin.audio.files import locate
-from w2v_plugin.audio.reading import AudioError, hash_excerpt, open_recording
+from w2v_plugin.audio.reading import hash_excerpt, hash_samples
 from w2v_plugin.corpus.header_cache import HeaderCache, file_key, in_batches
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.split import Split, role_of
@@ -37,9 +36,32 @@ def find_same_sound(
     Clips are numbered as in `samples`, their lengths at 16 kHz, and in `sides`, their splits. One
     that cannot be read is in no group. With `remember_as`, excerpts are cached under that name.
     """
+
+    def read_whole(batch: np.ndarray) -> list[bytes]:
+        return [hash_samples(location(clip)) for clip in batch.tolist()]
+
+    lengths = np.concatenate([np.unique(samples[sides == side]) for side in np.unique(sides)])
+    lengths, sides_with = np.unique(lengths, return_counts=True)
+    clips = np.flatnonzero(np.isin(samples, lengths[(sides_with > 1) & (lengths > 0)]))
+    if not len(clips):
+        return []
+    excerpts = hash_excerpts(location, samples, clips, remember_as)
+    groups = _on_several_sides(clips, excerpts.tolist(), sides)
+    clips = np.array(sorted(clip for group in groups for clip in group), np.int64)
+    batches = in_batches(read_whole, clips, "Decoding likely copies", largest=16)
+    return _on_several_sides(clips, (digest for batch in batches for digest in batch), sides)
+
+
+def hash_excerpts(
+    location: Callable[[int], str],
+    samples: np.ndarray,
+    clips: np.ndarray,
+    remember_as: Path | None = None,
+) -> np.ndarray:
+    """Returns the `hash_excerpt` of each of `clips`. The arguments are `find_same_sound`'s."""
     cache = HeaderCache(remember_as, _ENTRY) if remember_as else None
 
-    def read_excerpts(batch: np.ndarray) -> np.ndarray:
+    def read(batch: np.ndarray) -> np.ndarray:
         locations = [location(clip) for clip in batch.tolist()]
         entries = np.zeros(len(batch), _ENTRY)
         if cache:
@@ -48,21 +70,10 @@ def find_same_sound(
             entries["excerpt"][n] = hash_excerpt(locations[n], int(samples[batch[n]]))
         return entries
 
-    def read_whole(batch: np.ndarray) -> list[bytes]:
-        return [_hash_samples(location(clip)) for clip in batch.tolist()]
-
-    lengths = np.concatenate([np.unique(samples[sides == side]) for side in np.unique(sides)])
-    lengths, sides_with = np.unique(lengths, return_counts=True)
-    clips = np.flatnonzero(np.isin(samples, lengths[(sides_with > 1) & (lengths > 0)]))
-    if not len(clips):
-        return []
-    entries = np.concatenate(list(in_batches(read_excerpts, clips, "Comparing clips")))
+    entries = np.concatenate([np.zeros(0, _ENTRY), *in_batches(read, clips, "Comparing clips")])
     if cache:
         cache.save(entries)
-    groups = _on_several_sides(clips, entries["excerpt"].tolist(), sides)
-    clips = np.array(sorted(clip for group in groups for clip in group), np.int64)
-    batches = in_batches(read_whole, clips, "Decoding likely copies", largest=16)
-    return _on_several_sides(clips, (digest for batch in batches for digest in batch), sides)
+    return entries["excerpt"]
 
 
 def _on_several_sides(
@@ -73,18 +84,6 @@ def _on_several_sides(
         if value:
             groups[value].append(clip)
     return [group for group in groups.values() if len(group) > 1 and len(set(sides[group])) > 1]
-
-
-def _hash_samples(location: str) -> bytes:
-    """Returns a hash of all the samples, or nothing if they cannot be decoded."""
-    try:
-        with open_recording(location) as recording:
-            digest = hashlib.sha256(b"%d %d" % (recording.rate, recording.channels))
-            for block in recording.blocks:
-                digest.update(block.tobytes())
-    except AudioError:
-        return b""
-    return digest.digest()
 
 
 def describe_shared_sound(

@@ -80,6 +80,23 @@ MARK = re.compile(
     re.IGNORECASE,
 )
 
+_NOT_UNDERSTOOD = (
+    r"unintell?ig[ai]ble|inaudible|incomprehensible|indistinct|indiscernible|[iu]ndecipherable"
+    r"|unclear|unint|inaud|incompréhensible|ininteli?l?ig[ií][bv](?:le|el)|inaudível"
+    r"|incomprensibi?le|unverständlich|unv|onverstaanbaar|nesrozumiteln[éě]|niezrozumiałe"
+    r"|неразборчиво|нрзб|x{2,}"
+)
+_EXTENT = r"(?:[\W\d_]{0,20}?(?:speech|words?|phrase|syllables?|s|secs?|seconds?|at)\b){0,3}"
+# Speech that the transcriber could not make out. Outside brackets only CHAT's words count, as
+# `xx` is a letter in some languages, `???` ends questions, and `unclear` may have been said.
+UNINTELLIGIBLE = re.compile(
+    r"(?<![\w'’\u0300-\u036f])(?:x{3,}|yyy)(?![\w'’\u0300-\u036f])"
+    rf"|[\[<{{(*]{{1,2}}{_EXTENT}[\s\d_]{{0,9}}(?:{_NOT_UNDERSTOOD}){_EXTENT}"
+    r"[\s\d:.,?/_-]{0,30}[\]>})*]{1,2}"
+    r"|\(\(\s*\?*\s*\)\)|\(\s*\?{2,}\s*\)|[\[<{]\s*\?+\s*[\]>}]",
+    re.IGNORECASE,
+)
+
 _APOSTROPHE = "['’‘`´＇]"
 # Words that start or end with an apostrophe in Italian, English, Dutch, Afrikaans and German.
 _STARTS = "sto sta sti ste na nu tis twas Tis Twas em cause cos til bout n s t k ne nen"
@@ -89,14 +106,23 @@ _EDGE = regex.compile(
     rf"(?<!{_LETTER}){_APOSTROPHE}(?P<start>\p{{Ll}}{_LETTER}*)"
     rf"|(?<=(?P<end>{_LETTER}+)){_APOSTROPHE}(?!{_LETTER})"
 )
+_MARKED = "marked as unintelligible; to keep such clips, --replace the mark"
 _OPEN = regex.compile(rf"{_APOSTROPHE}(?:(?<!{_LETTER}.)|(?!{_LETTER}))")
 
 
 def clean_clips(clips: Sequence[Clip], options: TextOptions, findings: Findings) -> list[Clip]:
-    """Cleans the clips' texts, and returns those that still have one."""
+    """Cleans the clips' texts, and returns those that still have one.
+
+    A text with a gap in it is of no use: the model would learn to pass over speech.
+    """
     clean = cleaner_for([clip.text for clip in clips], options, findings)
     for clip in clips:
-        text = (clean.remove_marks if clip.replaced else clean.replace)(clip.text, clip.where)
+        text = clip.text if clip.replaced else clean.apply_rules(clip.text)
+        if UNINTELLIGIBLE.search(text):
+            findings.left_out[_MARKED].append(clip.where)
+            clip.text = ""
+            continue
+        text = clean.remove_marks(text, clip.where)
         if "\ufffd" in text:
             findings.lists["An earlier conversion lost a letter (\ufffd)"].append(clip.where)
         for tag in _BRACKETED.findall(text):
@@ -153,13 +179,17 @@ class Cleaner:
         return self.finish(self.replace(text))
 
     def replace(self, text: str, where: str = "", spared: Collection[str] = ()) -> str:
-        """Removes HTML, applies the user's rules, and then removes a transcriber's marks.
+        """Removes HTML, applies the user's rules, and then removes a transcriber's marks."""
+        return self.remove_marks(self.apply_rules(text), where, spared)
+
+    def apply_rules(self, text: str) -> str:
+        """Removes HTML, and applies the user's rules.
 
         A rule for `&` must not see `&amp;`, so only rules that name HTML come before its removal.
         """
         if self._html_rules:
             text = _apply(self._html_rules, text)
-        return self.remove_marks(_apply(self._word_rules, without_html(text)), where, spared)
+        return _apply(self._word_rules, without_html(text))
 
     def remove_marks(self, text: str, where: str = "", spared: Collection[str] = ()) -> str:
         """Removes a transcriber's marks, but for those in `spared`, given in lower case."""

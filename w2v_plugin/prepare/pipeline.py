@@ -10,7 +10,7 @@ from pathlib import Path
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, FilterOptions, Options, SourceOptions, Splits, report
-from w2v_plugin.prepare.cleaning import MARK, Cleaner, clean_clips
+from w2v_plugin.prepare.cleaning import MARK, UNINTELLIGIBLE, Cleaner, clean_clips
 from w2v_plugin.prepare.layouts import read_source
 from w2v_plugin.prepare.long_recordings import USUAL_SECONDS, Aligner, cut_long
 from w2v_plugin.prepare.output import LOG, Destination, gather_audio, write_audio, write_text_files
@@ -117,7 +117,9 @@ def _cut_long(
         # A mark that --drop-matching asks for must still be there to drop the part that has it.
         patterns = options.filters.drop_matching
         spared = {x.lower() for x in MARK.findall(text) if any(p.search(x) for p in patterns)}
-        return clean.replace(text, places[text], spared)
+        # One word stands for any mark of unintelligible speech, so that no cut falls inside it.
+        marked = UNINTELLIGIBLE.sub(" xxx ", clean.apply_rules(text))
+        return clean.remove_marks(marked, places[text], spared)
 
     return cut_long(clips, align, rules, options.filters.max_seconds or USUAL_SECONDS, findings)
 

@@ -17,6 +17,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,59 @@ def speed(bench: Bench) -> Report:
     header = ["Layout", f"{few:,} clips, s", f"{many:,} clips, s", "Ratio"]
     note = "The whole command, on WAV files that are in the page cache."
     return Report(f"{note}\n\n{table(header, map(row, sources))}", runs)
+
+
+# The command, which ends its log with how many of the earlier and of the new recordings it opened.
+_COUNTING = """
+import sys
+from w2v_plugin.cli.main import main
+opened = set()
+sys.addaudithook(lambda event, words: event == "open" and opened.add(str(words[0])))
+status = main(sys.argv[1:])
+sounds = [path for path in opened if path.endswith(".wav")]
+print(*(sum(f"/audio/{kind}" in path for path in sounds) for kind in ("old", "new")))
+sys.exit(status)
+"""
+
+
+def growing(bench: Bench) -> Report:
+    many, few = (2000, 100) if bench.quick else (50_000, 100)
+    root, rows = bench.scratch / "growing", []
+    for n in range(many + few):
+        name = f"audio/{'old' if n < many else 'new'}{n // 100}/{n}.wav"
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(_sound(0.05 + n % 1000 / _RATE, n))
+        rows.append(f"{name}\t{_text(n)}\t{n // 100}\n")
+    for name, part in {"old": rows[:many], "new": rows[many:], "all": rows}.items():
+        (root / f"{name}.tsv").write_text("".join(["path\ttext\tspeaker\n", *part]))
+
+    def run(source: str, out: str, flags: list[str], log: Path) -> Run:
+        words = ["-c", _COUNTING, "prepare", str(root / source), str(root / out), *flags]
+        result = execute([sys.executable, *words], log, {"PYTHONDONTWRITEBYTECODE": ""})
+        old, new = map(int, log.read_text().split()[-2:])
+        return {**result, "old": old, "new": new}
+
+    def grow(source: str, flags: list[str], log: Path) -> Run:
+        shutil.rmtree(root / "grown", ignore_errors=True)
+        if flags:
+            shutil.copytree(root / "first", root / "grown")
+        return run(source, "grown", flags, log)
+
+    run("old.tsv", "first", [], bench.logs / "growing-first.log")
+    contenders = {
+        "--add, a table of the new clips": partial(grow, "new.tsv", ["--add"]),
+        "--add, a table of all the clips": partial(grow, "all.tsv", ["--add"]),
+        "All the clips anew": partial(grow, "all.tsv", []),
+    }
+    runs = interleave("growing", contenders, bench.rounds, bench.logs)
+    old, new, time = (spreads(runs, itemgetter(name)) for name in ("old", "new", "wall"))
+    text = contender_table(
+        ["Earlier files opened", "New files opened", "Seconds"],
+        runs,
+        lambda name: [f"{old[name]:,.0f}", f"{new[name]:,.0f}", f"{time[name]:.1f}"],
+    )
+    note = f"A folder of {many:,} WAV files, of 1,000 different lengths, grows by {few}."
+    return Report(f"{note}\n\n{text}", runs)
 
 
 def _write_parquet(path: Path, size: int, group_rows: int) -> None:

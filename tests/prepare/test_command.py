@@ -30,7 +30,8 @@ def test_the_installed_command_with_relative_paths_and_an_ascii_terminal(tmp_pat
 def test_a_rerun_does_not_read_its_own_output(tmp_path, out, prepare):
     sources.pairs(tmp_path)
     first = prepare(tmp_path, "--convert")
-    assert prepare(tmp_path, "--convert", "--overwrite") == first
+    again = prepare(tmp_path, "--convert", "--overwrite")
+    assert again.partition("Kept 12 clips")[0] == first.partition("Held out")[0]
     assert read_clips(out, "train", "valid") == expected()
 
 

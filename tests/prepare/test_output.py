@@ -73,7 +73,7 @@ def test_overwriting_removes_the_earlier_result_and_nothing_else(tmp_path, out, 
     assert "may not fit the new splits: few.ltr, few.tsv" in prepare(source, "--overwrite")
     after = contents(out)
     new = [f"{split}.{kind}" for split in ("train", "valid") for kind in ("tsv", "ltr", "wrd")]
-    assert sorted(after) == sorted([*own, *new, "dict.ltr.txt", "prepare.log"])
+    assert sorted(after) == sorted([*own, *new, "clips.jsonl", "dict.ltr.txt", "prepare.log"])
     assert [after[name] for name in own] == [before[name] for name in own]
     assert read_clips(out, "train", "valid") == expected()
 
@@ -93,7 +93,7 @@ def test_a_folder_from_another_outlives_it(tmp_path, out, w2v, prepare):
     assert len(os.listdir(out / "audio16k")) == len(CORPUS) - 1
 
 
-@pytest.mark.parametrize("moment", range(0, 17, 2))
+@pytest.mark.parametrize("moment", range(0, 19, 2))
 def test_a_stop_while_files_move_never_mixes_two_results(moment, tmp_path, out, w2v, monkeypatch):
     assert w2v("prepare", sources.pairs(tmp_path / "a"), out)[0] == 0
     old, steps = contents(out), iter(range(100))
@@ -110,8 +110,9 @@ def test_a_stop_while_files_move_never_mixes_two_results(moment, tmp_path, out, 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", stopping(Path.replace))
         patch.setattr(Path, "unlink", stopping(Path.unlink))
-        assert w2v(*command)[0] == (130 if moment < 15 else 0)
-    assert len({old[name] == content for name, content in contents(out).items()}) == 1
+        assert w2v(*command)[0] == (130 if moment < 17 else 0)
+    visible = {name: content for name, content in contents(out).items() if name[0] != "."}
+    assert len({old[name] == content for name, content in visible.items()}) == 1
     assert w2v(*command)[0] == 0
 
 

@@ -28,13 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = "a corpus's folder, or one table, list of texts, Parquet file or annotation file"
     add("sources", type=Path, nargs="+", metavar="SOURCE", help=f"{source}; several are merged")
     add("out", type=Path, metavar="OUT", help="the folder to write: a new or empty one")
-    add("--overwrite", action="store_true", help="replace what an earlier run wrote in OUT")
+    earlier = parser.add_mutually_exclusive_group().add_argument
+    grow = "grow the data folder OUT; its clips keep their splits, and its symbols their numbers"
+    earlier("--add", action="store_true", help=grow)
+    earlier("--overwrite", action="store_true", help="replace what an earlier run wrote in OUT")
     add("--skip-bad", action="store_true", help="leave out broken clips, and list them")
     add("--convert", action="store_true", help="copy the audio into OUT as 16 kHz mono FLAC")
     align = "cut recordings of over --max-seconds (or 15) and their texts, with this recogniser"
     add("--align", metavar="MODEL", help=align)
     _add_reading(parser.add_argument_group("reading the sources"))
     add_cleaning(parser.add_argument_group("cleaning the text").add_argument)
+    parser.set_defaults(case="")
     _add_filters(parser.add_argument_group("leaving clips out; each is listed").add_argument)
     _add_splitting(parser.add_argument_group("dividing into splits").add_argument)
 
@@ -69,7 +73,7 @@ def _add_reading(group: argparse._ArgumentGroup) -> None:
 
 def add_cleaning(add: _Add) -> None:
     """Adds the options of `TextOptions`, which `w2v lm` shares."""
-    add("--case", choices=("lower", "upper", "keep"), default="lower", help="default: lower")
+    add("--case", choices=prepare.CASES, default="lower", help="default: lower")
     turkish = "pair I with dotless i when changing case (default: as the text suggests)"
     add("--turkish-i", action=argparse.BooleanOptionalAction, help=turkish)
     add("--keep", type=_marks, default="", metavar="MARKS", help="punctuation to keep")
@@ -136,7 +140,7 @@ def _sources(args: argparse.Namespace) -> list[tuple[Path, prepare.SourceOptions
     places = [path.resolve() for path in args.sources]
     if len(set(places)) < len(places):
         raise InputError("a source is given twice. Give each once.")
-    if args.separate_speakers and len(places) == 1:
+    if args.separate_speakers and len(places) == 1 and not args.add:
         raise InputError("--separate-speakers is for several sources. Drop it.")
     scoped = getattr(args, "scoped", {})
     for scope in scoped:

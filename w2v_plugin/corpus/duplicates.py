@@ -30,11 +30,13 @@ def find_same_sound(
     samples: np.ndarray,
     sides: np.ndarray,
     remember_as: Path | None = None,
+    known: np.ndarray | None = None,
 ) -> list[list[int]]:
     """Returns the groups of clips that hold one sound and lie on more than one side.
 
     Clips are numbered as in `samples`, their lengths at 16 kHz, and in `sides`, their splits. One
     that cannot be read is in no group. With `remember_as`, excerpts are cached under that name.
+    `known` has each clip's `hash_excerpt`, or 0 where it has to be read.
     """
 
     def read_whole(batch: np.ndarray) -> list[bytes]:
@@ -45,7 +47,9 @@ def find_same_sound(
     clips = np.flatnonzero(np.isin(samples, lengths[(sides_with > 1) & (lengths > 0)]))
     if not len(clips):
         return []
-    excerpts = hash_excerpts(location, samples, clips, remember_as)
+    excerpts = np.zeros(len(clips), np.int64) if known is None else known[clips]
+    unread = excerpts == 0
+    excerpts[unread] = hash_excerpts(location, samples, clips[unread], remember_as)
     groups = _on_several_sides(clips, excerpts.tolist(), sides)
     clips = np.array(sorted(clip for group in groups for clip in group), np.int64)
     batches = in_batches(read_whole, clips, "Decoding likely copies", largest=16)

@@ -2,8 +2,11 @@
 
 `pipeline` runs the steps: `layouts` finds the clips, `long_recordings` cuts them by alignment,
 `cleaning` cleans their texts, `segments` measures their audio, `splits` divides them, `output`
-writes them and `report` describes them. This module has what all the steps share: the `Clip`, and
-the options, each field of which is the flag of the same name.
+writes them, `destination` puts them in place and `report` describes them. Where a corpus grows,
+`earlier` reads what there was, `lineage` knows its clips again and `growth` revises them.
+
+This module has what all the steps share: the `Clip`, and the options, each field of which is the
+flag of the same name.
 """
 
 from __future__ import annotations
@@ -14,7 +17,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from w2v_plugin.audio.samples import resampled_length
+from w2v_plugin.corpus.provenance import Provenance
+
 RATE = 16_000
+CASES = ("lower", "upper", "keep")
+# Annotators' boundaries are not exact, so neighbours may share this much.
+TOUCH_SECONDS = 0.1
 TIME_UNITS = ("s", "ms", "samples")
 
 # Start and end of a part of a recording. No end means the recording's.
@@ -68,6 +77,11 @@ class Clip:
     named_channel: NamedChannel | None = None
     channel: int | None = None  # the one to cut from, counted from 0; None for the mix
     channels: int = 0  # how many the recording has
+    origin: Provenance = Provenance("", "", "", None, None, "")  # noqa: RUF009
+    is_earlier: bool = False  # whether an earlier run has settled its split
+    is_stored: bool = False  # whether the folder that is being added to has its audio already
+    # By split, its lines of `.ltr` and `.wrd` in that folder, which the user may have edited.
+    lines: dict[str, tuple[str, str]] | None = None
 
     @property
     def track(self) -> tuple[str, int]:
@@ -77,6 +91,11 @@ class Clip:
     @property
     def seconds(self) -> float:
         return self.samples / self.rate
+
+    @property
+    def resampled(self) -> int:
+        """The length at 16 kHz."""
+        return resampled_length(self.samples, self.rate, RATE)
 
 
 Splits = dict[str, list[Clip]]
@@ -120,7 +139,7 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class TextOptions:
-    case: str = "lower"
+    case: str = "lower"  # one of CASES, or empty for that of the earlier clips
     turkish_i: bool | None = None
     keep: str = ""
     # --replace and --replace-regex, in the order given.
@@ -154,6 +173,7 @@ class Options:
     convert: bool = False
     skip_bad: bool = False
     overwrite: bool = False
+    add: bool = False
 
 
 def grouped(pairs: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:

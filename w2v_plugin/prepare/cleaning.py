@@ -110,12 +110,11 @@ _MARKED = "marked as unintelligible; to keep such clips, --replace the mark"
 _OPEN = regex.compile(rf"{_APOSTROPHE}(?:(?<!{_LETTER}.)|(?!{_LETTER}))")
 
 
-def clean_clips(clips: Sequence[Clip], options: TextOptions, findings: Findings) -> list[Clip]:
+def clean_clips(clips: Sequence[Clip], clean: Cleaner, findings: Findings) -> list[Clip]:
     """Cleans the clips' texts, and returns those that still have one.
 
     A text with a gap in it is of no use: the model would learn to pass over speech.
     """
-    clean = cleaner_for([clip.text for clip in clips], options, findings)
     for clip in clips:
         text = clip.text if clip.replaced else clean.apply_rules(clip.text)
         if UNINTELLIGIBLE.search(text):
@@ -154,7 +153,7 @@ class Cleaner:
         corpus: Iterable[str] = (),
         findings: Findings | None = None,
     ) -> None:
-        self._options, self._turkish_i, self._findings = options, turkish_i, findings
+        self._options, self.turkish_i, self._findings = options, turkish_i, findings
         self._keeps_brackets = not set(options.keep).isdisjoint("<[{")
         self._rules = [(_nfc(x) if isinstance(x, str) else x, new) for x, new in options.replace]
         self._html_rules = [rule for rule in self._rules if _names_html(rule)]
@@ -220,9 +219,9 @@ class Cleaner:
     def _set_case(self, text: str) -> str:
         if self._options.case == "lower":
             # Python lowers İ to an i with a second dot above it, which no language writes.
-            return (text.replace("I", "ı") if self._turkish_i else text).replace("İ", "i").lower()
+            return (text.replace("I", "ı") if self.turkish_i else text).replace("İ", "i").lower()
         if self._options.case == "upper":
-            return (text.replace("i", "İ") if self._turkish_i else text).upper()
+            return (text.replace("i", "İ") if self.turkish_i else text).upper()
         return text
 
 

@@ -1,21 +1,14 @@
-"""Writes the data folder: manifests, labels, dictionary, and audio that was cut or converted.
-
-All is written into a hidden folder and then moved into place. Only what an earlier `w2v prepare`
-wrote is ever replaced or deleted: its log names its splits, and its audio has names of a form that
-nothing else has.
-"""
+"""Writes a data folder's files: manifests, labels, and audio that was cut or converted."""
 
 from __future__ import annotations
 
 import hashlib
 import io
 import os
-import re
 import shutil
 import zipfile
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -26,178 +19,40 @@ import soundfile
 
 from w2v_plugin.audio.files import file_of, is_audio
 from w2v_plugin.audio.reading import stream_audio
-from w2v_plugin.corpus.manifest import CONVERTED, SHARDS, Manifest, prepared_name
-from w2v_plugin.errors import UNPRINTABLE, InputError, printable
-from w2v_plugin.outputs import scratch
+from w2v_plugin.corpus.manifest import CONVERTED, SHARDS, prepared_name
+from w2v_plugin.errors import UNPRINTABLE, InputError
 from w2v_plugin.prepare import RATE, Clip, Splits, grouped
 from w2v_plugin.prepare.audio_index import suffix_of
-from w2v_plugin.prepare.report import Findings, first_few, in_parallel
+from w2v_plugin.prepare.report import Findings, in_parallel
 from w2v_plugin.prepare.tables import stream_cells
-from w2v_plugin.text.labels import write_dictionary
 
-DICTIONARY = "dict.ltr.txt"
-LOG = "prepare.log"
+STEM_LENGTH = 50  # of a recording's name, with which the names of its cut clips start
 SHARD_BYTES = 1 << 30
 _RESIDENT_BYTES = 8 << 20  # two minutes
 _THREADS = min(8, os.cpu_count() or 1)
-# The top of the log, as every release writes it: a heading, then a line for each split's files.
-_SPLIT_LINE = re.compile(rb"  ([\w\x80-\xff]+) +[\d.]+ (?:min|h), \d+ clip.*\n")
-_LOG_TOP = re.compile(rb"Read [\s\S]*?, and wrote .*:\r?\n((?:%b)+)" % _SPLIT_LINE.pattern)
-_LOG_TOP_BYTES = 1 << 20
 
 _Entry = tuple[Clip, bytes, str]  # of a shard: a clip, its file's content and that file's ending
 
 
-class Destination:
-    """The folder `OUT`: says whether it may be written, and puts a finished result in it."""
-
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self._overwrite = Path(os.path.realpath(path)), overwrite
-        self._name = printable(str(path))
-
-    def check_sources(self, paths: Iterable[str | Path]) -> None:
-        """Raises if the folder is or holds something that the command reads, also through links."""
-        if not self._entries():
-            return
-        for path in paths:
-            real = os.path.realpath(path)
-            if f"{real}/".startswith(os.path.join(self.path, "")):
-                relation = "is" if real == str(self.path) else "holds"
-                raise InputError(
-                    f"{self._name} {relation} {printable(str(path))}, which this command reads, "
-                    "so nothing is written there. Name a new folder last."
-                )
-
-    def check(self, splits: Iterable[str] = ()) -> None:
-        """Raises unless the folder is new or empty, or is an earlier result and may be replaced."""
-        way_out = "The last path is the folder to write. Add a new one, or name another."
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self._name} is a file. {way_out}")
-        if UNPRINTABLE.search(str(self.path)):
-            raise InputError(
-                f"a manifest cannot name the folder {printable(str(self.path))}. "
-                "Choose a path in UTF-8 without control characters."
-            )
-        others = self.others()
-        if others and not self._earlier_files():
-            raise InputError(
-                f"{self._name} holds {printable(first_few(others))}, which `w2v prepare` did not "
-                f"write, so nothing is written there. {way_out}"
-            )
-        if self._entries() and not self._overwrite:
-            raise InputError(
-                f"{self._name} already holds prepared data. "
-                "Write into another folder, or add --overwrite to replace it."
-            )
-        if taken := [name for name in file_names(splits) if name in others]:
-            raise InputError(
-                f"{self._name} holds {first_few(taken)}, which {LOG} does not show to be from "
-                "`w2v prepare`. Move them away, or write into another folder."
-            )
-
-    def others(self) -> list[str]:
-        """Returns the names in the folder that are not from an earlier run."""
-        earlier = self._earlier_files()
-        for folder in (self.path / CONVERTED, self.path / SHARDS):
-            # With no log, these may be from a first run that was killed as it moved them in.
-            files = (prepared_name(str(file)) for file in folder.glob("*"))
-            if LOG in earlier or (folder.is_dir() and all(files)):
-                earlier.append(folder.name)
-        return [name for name in self._entries() if name not in earlier]
-
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """Yields a hidden folder whose files replace the earlier result if the block succeeds."""
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        try:
-            with scratch(self.path) as folder:
-                yield folder
-                # Another command may have written here in the meantime.
-                self.check(path.stem for path in folder.glob("*.tsv"))
-                self._publish(folder)
-        except BaseException:
-            with suppress(OSError):
-                for folder in made:
-                    folder.rmdir()
-            raise
-
-    def _publish(self, staging: Path) -> None:
-        """Moves the files in, in an order in which a kill never pairs old labels with new clips.
-
-        Audio is named by its content, so new files do not disturb the old manifests. A split's
-        `.ltr` comes first and goes last, so that the next run knows all the files for its own.
-        """
-        needed = set(self._audio_of_other_manifests())
-        for file in sorted(staging.glob("*/*")):
-            needed.add(name := f"{file.parent.name}/{file.name}")
-            (self.path / file.parent.name).mkdir(exist_ok=True)
-            shutil.move(file, self.path / name)
-        for name in reversed(self._earlier_files()):
-            if name != LOG:
-                (self.path / name).unlink(missing_ok=True)
-        for name in file_names(sorted(path.stem for path in staging.glob("*.tsv"))):
-            (staging / name).replace(self.path / name)
-        for folder in (self.path / CONVERTED, self.path / SHARDS):
-            # A link may lead to audio that another data folder uses.
-            if folder.is_dir() and not folder.is_symlink():
-                for file in folder.iterdir():
-                    if (prepared := prepared_name(str(file))) and prepared not in needed:
-                        file.unlink()
-                with suppress(OSError):
-                    folder.rmdir()
-
-    def _entries(self) -> list[str]:
-        """Returns the folder's names, but for those that file managers and mounts put anywhere."""
-        names = sorted(os.listdir(self.path)) if self.path.is_dir() else []
-        return [name for name in names if not name.startswith(".") and name != "lost+found"]
-
-    def _earlier_files(self) -> list[str]:
-        """Returns the names of the text files that the earlier run wrote, if there was one."""
-        if not (self.path / LOG).is_file():
-            return []
-        with (self.path / LOG).open("rb") as file:
-            top = _LOG_TOP.match(file.read(_LOG_TOP_BYTES))
-        # A report that was saved into a corpus must not pass off the corpus's train.tsv as ours.
-        named = map(os.fsdecode, _SPLIT_LINE.findall(top[1] if top else b""))
-        splits = [x for x in named if (self.path / f"{x}.ltr").exists()]
-        is_alone = set(self._entries()) <= {LOG, DICTIONARY, CONVERTED, SHARDS}
-        return file_names(splits) if splits or (top and is_alone) else []
-
-    def _audio_of_other_manifests(self) -> Iterator[str]:
-        """Yields the prepared audio that the user's own manifests list, such as a subset's."""
-        for name in self.others():
-            if name.endswith(".tsv"):
-                with suppress(InputError):  # a table of another kind
-                    manifest = Manifest(self.path / name, errors=[])
-                    rows = manifest.names(0, len(manifest))
-                    paths = (os.path.join(manifest.written_root, row) for row in rows)
-                    yield from filter(None, map(prepared_name, paths))
-
-
-def file_names(splits: Iterable[str]) -> list[str]:
-    """Returns the text files of a data folder, in the order in which they are put in place."""
-    names = [f"{split}.{suffix}" for split in splits for suffix in ("ltr", "wrd", "tsv")]
-    return [LOG, *names, DICTIONARY]
-
-
-def write_text_files(
-    staging: Path, final: Path, splits: Splits, letters: Counter[str], clip_count: int, log: str
-) -> None:
-    """Writes the manifests, labels, dictionary and log, which will move to `final`."""
-
-    def write(name: str, lines: Iterable[str]) -> None:
-        with open(staging / name, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(f"{line}\n" for line in lines)
-
+def split_files(splits: Splits, final: Path) -> dict[str, list[str]]:
+    """Returns the lines of each split's manifest and labels, for a folder at `final`."""
+    files = {}
     for split, clips in splits.items():
-        write(f"{split}.tsv", _manifest_lines(clips, final))
-        # fairseq ends every word with a bar, the last one too.
-        write(f"{split}.ltr", (" ".join(clip.text.replace(" ", "|") + "|") for clip in clips))
-        write(f"{split}.wrd", (clip.text for clip in clips))
-    counts = Counter({**letters, "|": letters[" "] + clip_count})
-    del counts[" "]
-    write_dictionary(staging / DICTIONARY, counts)
-    write(LOG, [log])
+        lines = [(clip.lines or {}).get(split) or _label_lines(clip.text) for clip in clips]
+        files[f"{split}.tsv"] = list(_manifest_lines(clips, final))
+        files[f"{split}.ltr"] = [letters for letters, _ in lines]
+        files[f"{split}.wrd"] = [words for _, words in lines]
+    return files
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def _label_lines(text: str) -> tuple[str, str]:
+    # fairseq ends every word with a bar, the last one too.
+    return " ".join(text.replace(" ", "|") + "|"), text
 
 
 def _manifest_lines(clips: Sequence[Clip], final: Path) -> Iterator[str]:
@@ -232,7 +87,8 @@ def convert_files(clips: list[Clip], folder: Path, findings: Findings) -> list[C
         for channel, same in grouped((clip.channel, clip) for clip in parts).items():
             for part in cut(stream_audio(source, RATE, channel=channel), same, folder):
                 # `gather_audio` gives the final name, and removes the files that no clip has.
-                part.write(target := folder / f"{Path(source).stem[:50]}-{id(part.clip):x}.flac")
+                stem = Path(source).stem[:STEM_LENGTH]
+                part.write(target := folder / f"{stem}-{id(part.clip):x}.flac")
                 written.append((part.clip, str(target), part.samples))
         for clip, path, samples in written:
             clip.audio, clip.samples, clip.rate = path, samples, RATE
@@ -375,7 +231,8 @@ def gather_audio(clips: Sequence[Clip], staging: Path, final: Path) -> None:
             name = os.path.relpath(file, staging) if is_new else prepared_name(file)
             if name is None:
                 continue
-            if name.startswith(CONVERTED) and (is_new or (staging / name).exists()):
+            is_taken = (staging / name).exists() or (final / name).exists()
+            if name.startswith(CONVERTED) and (is_new or is_taken):
                 name = _name_by_content(Path(file))
             names[file] = name
             _place(file, staging / name, is_new)

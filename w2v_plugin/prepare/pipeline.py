@@ -1,220 +1,308 @@
-"""The steps of `w2v prepare` in order, and the filters that leave clips out on the way."""
+"""The steps of `w2v prepare` in order."""
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
+from w2v_plugin.corpus.provenance import PROVENANCE, write_provenance
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import Clip, FilterOptions, Options, SourceOptions, Splits, report
-from w2v_plugin.prepare.cleaning import MARK, UNINTELLIGIBLE, Cleaner, clean_clips
-from w2v_plugin.prepare.layouts import read_source
-from w2v_plugin.prepare.long_recordings import USUAL_SECONDS, Aligner, cut_long
-from w2v_plugin.prepare.output import LOG, Destination, gather_audio, write_audio, write_text_files
+from w2v_plugin.prepare import Clip, Options, SplitOptions, Splits, filters, growth, report
+from w2v_plugin.prepare.destination import DICTIONARY, LOG, Destination
+from w2v_plugin.prepare.earlier import Earlier, distinct, measure_unrecorded, read_earlier
+from w2v_plugin.prepare.lineage import Lineage
+from w2v_plugin.prepare.long_recordings import Aligner
+from w2v_plugin.prepare.output import gather_audio, split_files, write_audio, write_lines
+from w2v_plugin.prepare.reading import Reading, Sources, read_sources
 from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.segments import measure
-from w2v_plugin.prepare.source import CorpusSource
-from w2v_plugin.prepare.splits import find_copies, make_splits, merge_splits, name_sources
+from w2v_plugin.prepare.settings import Settings, refuse_conflicts, split_settings
+from w2v_plugin.prepare.splits import (
+    find_copies,
+    make_splits,
+    merge_splits,
+    note_speakers,
+    remember_held_out,
+)
+from w2v_plugin.text.labels import write_dictionary
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS
 
 _EXAMPLES_SHOWN = 5
 _ERRORS_SHOWN = 20
-_OVERLAPS = "Overlapping in time (--drop-overlaps leaves them out)"
-# Annotators' boundaries are not exact, so neighbours may share this much.
-_TOUCH_SECONDS = 0.1
-
-_Sources = Sequence[tuple[Path, SourceOptions]]
-_Test = Callable[[Clip, FilterOptions], str]  # returns why the clip is left out, or ""
 
 
-def prepare(sources: _Sources, out: Path, options: Options, align: Aligner | None = None) -> str:
-    """Writes the data folder `out`, and returns the report. `align` cuts long recordings."""
-    findings = Findings()
-    paths = [path for path, _ in sources]
-    destination = Destination(out, options.overwrite)
-    destination.check_sources(paths)
-    destination.check()
-    try:
-        titles, clips = _read(sources, options, align, destination, findings)
-    except InputError as error:
-        # Our own line breaks end a sentence or start a list's item. Others are from a file's name.
-        raise InputError(report.as_text(re.split(r"(?<=\.)\n|\n(?=  )", str(error)))) from None
-    clips = _drop_repeats(measure(clips, findings), findings)
-    for clip in _overlapping(clips):
-        if options.filters.drop_overlaps:
-            clip.excluded = "overlaps another"
-        else:
-            findings.lists[_OVERLAPS].append(clip.where)
-    clips = _filter(clips, _rejected_by_length, options.filters, findings)
-    _require_clips(paths, clips, findings, options.skip_bad)
+def prepare(sources: Sources, out: Path, options: Options, align: Aligner | None = None) -> str:
+    """Writes or grows the data folder `out`, and returns the report. `align` cuts recordings."""
+    run = _Run(sources, out, options, align)
+    return run.add() if options.add else run.write()
 
-    divide = merge_splits if len({clip.corpus for clip in clips}) > 1 else make_splits
-    splits = divide(clips, options.split, findings)
-    destination.check(splits)
-    if others := destination.others():
-        findings.lists[f"Left as they are in {out}, and may not fit the new splits"] += others
 
-    with destination.staging() as staging:
-        planned = list(splits)
-        broken = write_audio(clips, staging, options.convert, findings)
-        clips, splits = _without(broken, clips, splits)
-        _require_clips(paths, clips, findings, options.skip_bad)
-        clips, splits = _without(find_copies(splits, findings), clips, splits)
-        if emptied := [name for name in planned if name not in splits]:
+class _Run:
+    """One command: `write` makes a folder anew, and `add` grows one."""
+
+    def __init__(self, sources: Sources, out: Path, options: Options, align: Aligner | None):
+        self._sources, self._out, self._options, self._align = sources, out, options, align
+        self._findings = Findings()
+        self._kept: set[str] = set()  # the earlier files that stay as they are
+        self._changes: list[str] = []  # lines for the top of the report
+        self._destination = Destination(out, options.overwrite or options.add)
+        self._destination.check_sources(path for path, _ in sources)
+        self._destination.check()
+
+    def write(self) -> str:
+        options = self._options
+        reading = self._read(None)
+        reading.settings.split = split_settings(options, [one for _, one in self._sources])
+        old = self._measure([clip for clip in reading.clips if clip.is_earlier], Lineage([]))
+        lineage = Lineage(old)
+        new = [clip for clip in reading.clips if not clip.is_earlier]
+        new = self._measure(new, lineage, reading.declined)
+        self._require([*old, *new])
+        # A trial, so that a mistake in the options shows before the audio is converted.
+        planned = _divide([copy.copy(clip) for clip in (*old, *new)], options.split, Findings())
+        self._destination.check(planned)
+
+        with self._destination.staging(self._kept) as staging:
+            clips = self._write_audio([*old, *new], lineage, staging)
+            old, new = ([c for c in clips if c.is_earlier == side] for side in (True, False))
+            is_grown = old and (new or reading.declined)
+            revision = self._revise(lineage, new, reading, []) if is_grown else None
+            if revision:
+                clips = [*revision.apply(old), *revision.added]
+            clips, split_options = self._follow_overwritten(clips, reading)
+            splits = self._divide_apart(clips, split_options, list(planned))
+            if revision:
+                self._changes.append(revision.describe(distinct(splits.values())))
+            return self._finish(staging, reading, splits, [], {})
+
+    def add(self) -> str:
+        earlier, findings = self._read_grown(), self._findings
+        taken_out = distinct(earlier.taken_out.values())
+        before = split_files(earlier.splits, self._destination.path)
+        reading = self._read(earlier.settings)
+        reading.symbols = earlier.symbols
+        self._options = replace(
+            self._options, convert=self._options.convert or earlier.settings.convert
+        )
+        lineage = Lineage([*earlier.clips, *taken_out])
+        new = self._measure(reading.clips, lineage, reading.declined)
+
+        with self._destination.staging(self._kept) as staging:
+            new = self._write_audio(new, lineage, staging, may_be_none=bool(reading.declined))
+            revision = self._revise(lineage, new, reading, taken_out)
+            if not (splits := growth.extend_splits(earlier.splits, revision, findings)):
+                raise InputError(f"nothing was written, as no clip would be left in {self._out}.")
+            self._destination.check(splits)
+            theirs = {name: clips for name, clips in earlier.taken_out.items() if name}
+            splits = _without(find_copies(theirs | splits, findings), splits)
+            self._changes.append(revision.describe(distinct(splits.values())))
+            return self._finish(staging, reading, splits, taken_out, before)
+
+    def _read_grown(self) -> Earlier:
+        """Returns the folder that --add is to grow, and refuses options that do not fit it."""
+        if not (names := self._destination.splits()):
+            raise InputError(f"{self._out} holds no prepared data to add to. Drop --add.")
+        if given := list(split_settings(Options(split=self._options.split), [])):
+            raise InputError(
+                f"--{given[0].replace('_', '-')} has nothing to do with --add, which moves no clip "
+                "and holds out none. Drop it."
+            )
+        earlier = read_earlier(self._destination.path, names)
+        refuse_conflicts(self._out, earlier.settings, self._options.text, earlier.clips)
+        measure_unrecorded([c for c in distinct(earlier.taken_out.values()) if c.split])
+        measure_unrecorded(earlier.clips)
+        return earlier
+
+    def _read(self, added_to: Settings | None) -> Reading:
+        try:
+            out, findings = self._destination, self._findings
+            return read_sources(self._sources, self._options, added_to, self._align, out, findings)
+        except InputError as error:
+            # Our own line breaks end a sentence or start a list's item. Others are from a name.
+            lines = re.split(r"(?<=\.)\n|\n(?=  )", str(error))
+            raise InputError(report.as_text(lines)) from None
+
+    def _measure(
+        self, clips: list[Clip], lineage: Lineage, declined: list[Clip] | None = None
+    ) -> list[Clip]:
+        """Returns the clips that pass the filters, with their lengths.
+
+        `declined` is left with those that do not, as far as they may bear on an earlier clip.
+        """
+        options, findings = self._options.filters, self._findings
+        declined = [] if declined is None else declined
+        lineage.follow_recordings([*clips, *declined], findings)
+        clips = [*clips, *filter(lineage.has_recording, declined)]
+        measured = measure(clips, lineage.headers(clips), findings)
+        clips = filters.drop_repeats([c for c in measured if c.text and not c.excluded], findings)
+        filters.note_overlaps(clips, options, findings)
+        clips = filters.passing(clips, filters.rejected_by_length, options, findings)
+        declined[:] = [clip for clip in measured if clip.excluded or not clip.text]
+        return clips
+
+    def _write_audio(
+        self, clips: list[Clip], lineage: Lineage, staging: Path, may_be_none: bool = False
+    ) -> list[Clip]:
+        """Cuts and converts the clips that are not known yet, and returns all but broken ones."""
+        self._require(clips, may_be_none)
+        unread = [clip for clip in clips if clip.is_earlier or not lineage.is_known(clip)]
+        broken = set(map(id, write_audio(unread, staging, self._options.convert, self._findings)))
+        clips = [clip for clip in clips if id(clip) not in broken]
+        self._require(clips, may_be_none)
+        cut = [clip for clip in unread if not clip.is_earlier and id(clip) not in broken]
+        lineage.recognise_cuts(cut, self._findings)
+        return clips
+
+    def _revise(
+        self, lineage: Lineage, new: list[Clip], reading: Reading, frozen: list[Clip]
+    ) -> growth.Revision:
+        is_partial = "broken" in self._findings.left_out or any(
+            options.tier or options.audio_files for _, options in self._sources
+        )
+        return growth.revise(lineage, new, reading.declined, frozen, is_partial, self._findings)
+
+    def _follow_overwritten(
+        self, clips: list[Clip], reading: Reading
+    ) -> tuple[list[Clip], SplitOptions]:
+        """Keeps the splits and the symbols of an earlier result, if that is of the same corpus."""
+        options, findings, settings = self._options.split, self._findings, reading.settings
+        if not (names := self._destination.splits()):
+            return clips, options
+        try:
+            earlier = read_earlier(self._destination.path, names)
+        except InputError as error:
+            findings.notes.append(f"The earlier splits are not kept, as they are damaged: {error}")
+            return clips, options
+        measure_unrecorded(earlier.clips)
+        lineage = Lineage(earlier.clips)
+        lineage.follow_recordings(clips, Findings())
+        lineage.recognise_cuts(clips, findings)
+        if not growth.is_same_corpus(descents := lineage.trace(clips)):
+            findings.notes.append("Few of the clips were there before, so they are divided anew.")
+            return clips, options
+        reading.keep_symbols(earlier.symbols, earlier.settings.text)
+        if not settings.split.items() <= earlier.settings.split.items():
+            findings.notes.append("The options for splits are new, so the clips are divided anew.")
+        elif (kept := growth.keep_splits(clips, descents, findings)) is not None:
+            settings.split = earlier.settings.split
+            is_merge = len({clip.corpus for clip in kept}) > 1
+            return kept, SplitOptions(ignore_speakers=is_merge and options.ignore_speakers)
+        return clips, options
+
+    def _divide_apart(self, clips: list[Clip], options: SplitOptions, planned: list[str]) -> Splits:
+        """Returns splits that share no sound."""
+        findings = self._findings
+        splits = _divide(clips, options, findings)
+        splits = _without(find_copies(splits, findings), splits)
+        is_growing = any(clip.is_earlier for clip in clips)
+        if emptied := [
+            x for x in planned if x not in splits and (x == role_of(x) or not is_growing)
+        ]:
             findings.notes.append(f"Every clip of {' and '.join(emptied)} was left out.")
         if "valid" in map(role_of, emptied) and len(splits.get("train", ())) > 1:
             # Hold out other clips for validation, and report only what is new.
-            splits = divide(clips, options.split, again := Findings())
+            left = set(map(id, distinct(splits.values())))
+            splits = _divide([c for c in clips if id(c) in left], options, again := Findings())
             findings.notes += [note for note in again.notes if note not in findings.notes]
             findings.lists.update(again.lists)
-            clips, splits = _without(find_copies(splits, findings), clips, splits)
-        gather_audio(clips, staging, destination.path)
+            splits = _without(find_copies(splits, findings), splits)
+        return splits
+
+    def _finish(
+        self,
+        staging: Path,
+        reading: Reading,
+        splits: Splits,
+        taken_out: list[Clip],
+        before: dict[str, list[str]],
+    ) -> str:
+        """Writes the text files that differ from those `before`, and returns the report."""
+        findings, final = self._findings, self._destination.path
+        clips = distinct(splits.values())
+        remember_held_out(splits)
+        gather_audio([clip for clip in clips if not clip.is_stored], staging, final)
+        for name, lines in (files := split_files(splits, final)).items():
+            # `.wrd` is written along with any change, as it may have been missing or out of step.
+            if lines == before.get(name) and (
+                name[-3:] != "wrd" or f"{name[:-3]}ltr" in self._kept
+            ):
+                self._kept.add(name)
+            else:
+                write_lines(staging / name, lines)
+        entries = (
+            (clip.audio, clip.origin._replace(speaker=clip.speaker, rate=clip.rate))
+            for clip in (*clips, *taken_out)
+        )
+        write_provenance(staging / PROVENANCE, reading.settings.stored(), entries)
+        self._write_dictionary(staging, splits, files, reading.symbols)
+
+        if not self._options.split.ignore_speakers:
+            note_speakers(splits, findings)
         report.note_other_rates(clips, findings)
-        top = [f"Read {' and '.join(titles)}, and wrote {out}:", *report.describe_splits(splits)]
+        if others := self._destination.others():
+            heading = f"Left as they are in {self._out}, and may not fit the new splits"
+            findings.lists[heading] += others
+        top = [f"Read {' and '.join(reading.titles)}, and wrote {self._out}:"]
+        top += [*report.describe_splits(splits), *self._changes]
         letters = report.Letters(clips)
 
         def describe(limit: int) -> list[str]:
             return [*top, *letters.describe(limit), *report.describe_findings(findings, limit)]
 
-        log = report.as_text(describe(sys.maxsize))
-        write_text_files(staging, destination.path, splits, letters.counts, len(clips), log)
-    return report.as_text([*describe(_EXAMPLES_SHOWN), f"The full report is in {out / LOG}."])
+        log = [report.as_text(describe(sys.maxsize))]
+        if self._options.add:
+            log += ["", "Before that:", (final / LOG).read_text("utf-8", "replace").rstrip()]
+        write_lines(staging / LOG, log)
+        ending = f"The full report is in {self._out / LOG}."
+        return report.as_text([*describe(_EXAMPLES_SHOWN), ending])
+
+    def _write_dictionary(
+        self, staging: Path, splits: Splits, files: dict[str, list[str]], earlier: Sequence[str]
+    ) -> None:
+        labels = {
+            (id(clip), line): line
+            for name, clips in splits.items()
+            for clip, line in zip(clips, files[f"{name}.ltr"], strict=True)
+        }
+        counts = Counter(chain.from_iterable(map(str.split, labels.values())))
+        write_dictionary(staging / DICTIONARY, counts, earlier)
+        if earlier and (new := sorted(counts.keys() - {*earlier, *FAIRSEQ_SPECIALS})):
+            self._changes.append(f"New symbols, numbered after the others: {' '.join(new)}")
+        if unused := [symbol for symbol in earlier if symbol not in counts]:
+            self._changes.append(f"No longer used, but kept in {DICTIONARY}: {' '.join(unused)}")
+
+    def _require(self, clips: list[Clip], may_be_none: bool = False) -> None:
+        """Raises if no clip is left, or if some are broken and may not be skipped."""
+        findings, is_enough = self._findings, bool(clips) or may_be_none
+        if findings.errors and not (self._options.skip_bad and is_enough):
+            skipping = ", or add --skip-bad to leave them out" if is_enough else ""
+            way_out = " ".join([*dict.fromkeys(findings.advice), f"Mend them{skipping}."])
+            broken = report.count(len(findings.errors), "broken clip")
+            lines = [*report.indented(findings.errors, _ERRORS_SHOWN), way_out]
+            raise InputError(report.as_text([f"nothing was written, because of {broken}:", *lines]))
+        if not is_enough:
+            lines = report.describe_findings(findings, _EXAMPLES_SHOWN)
+            paths = " and ".join(str(path) for path, _ in self._sources)
+            heading = f"no clip with audio and text is left of {paths}."
+            raise InputError(report.as_text([heading, *lines]))
+        if findings.errors:
+            findings.left_out["broken"] += findings.errors
+            findings.errors = []
 
 
-def _read(
-    sources: _Sources, options: Options, align: Aligner | None, out: Destination, findings: Findings
-) -> tuple[list[str], list[Clip]]:
-    """Returns how each source was read, and the clips with their texts cleaned."""
-    opened = [CorpusSource(*source) for source in sources]
-    names = name_sources([source.path for source in opened]) if len(opened) > 1 else [("", "")]
-    titles, clips = [], []
-    for source, (corpus, split) in zip(opened, names, strict=True):
-        layout, found = read_source(source)
-        out.check_sources(source.findings.guarded)
-        out.check_sources(dict.fromkeys(clip.audio for clip in found))
-        findings.add(source.findings)
-        titles.append(f"{source.path} as {layout.title}")
-        for clip in found:
-            clip.corpus, clip.split = corpus, clip.split or split
-            if options.separate_speakers and clip.speaker:
-                clip.speaker = f"{corpus}/{clip.speaker}"
-        if align is not None:
-            found = _cut_long(found, align, options, findings)
-        found = _filter(found, _rejected_by_text, options.filters, findings)
-        clips += clean_clips(found, options.text, findings)
-    return titles, clips
+def _divide(clips: Sequence[Clip], options: SplitOptions, findings: Findings) -> Splits:
+    divide = merge_splits if len({clip.corpus for clip in clips}) > 1 else make_splits
+    return divide(clips, options, findings)
 
 
-def _cut_long(
-    clips: list[Clip], align: Aligner, options: Options, findings: Findings
-) -> list[Clip]:
-    clean = Cleaner(options.text, turkish_i=False, findings=findings)
-    places = {clip.text: clip.where for clip in clips}
-
-    def rules(text: str) -> str:
-        # A mark that --drop-matching asks for must still be there to drop the part that has it.
-        patterns = options.filters.drop_matching
-        spared = {x.lower() for x in MARK.findall(text) if any(p.search(x) for p in patterns)}
-        # One word stands for any mark of unintelligible speech, so that no cut falls inside it.
-        marked = UNINTELLIGIBLE.sub(" xxx ", clean.apply_rules(text))
-        return clean.remove_marks(marked, places[text], spared)
-
-    return cut_long(clips, align, rules, options.filters.max_seconds or USUAL_SECONDS, findings)
-
-
-def _filter(
-    clips: list[Clip], test: _Test, options: FilterOptions, findings: Findings
-) -> list[Clip]:
-    """Returns the clips that pass the test and are not excluded already, and lists the others."""
-    kept = []
-    for clip in clips:
-        if cause := test(clip, options) or clip.excluded:
-            findings.left_out[cause].append(clip.where)
-        else:
-            kept.append(clip)
-    return kept
-
-
-def _rejected_by_text(clip: Clip, options: FilterOptions) -> str:
-    for pattern in options.drop_matching:
-        if pattern.search(clip.text):
-            return f"matches {pattern.pattern}"
-    if options.only_matching and not any(p.search(clip.text) for p in options.only_matching):
-        return "does not match " + " or ".join(p.pattern for p in options.only_matching)
-    return ""
-
-
-def _rejected_by_length(clip: Clip, options: FilterOptions) -> str:
-    speaking_rate = (len(clip.text) - clip.text.count(" ")) / clip.seconds
-    if options.max_seconds and clip.seconds > options.max_seconds:
-        return f"longer than {options.max_seconds:g} s"
-    if options.min_seconds and clip.seconds < options.min_seconds:
-        return f"shorter than {options.min_seconds:g} s"
-    if options.max_letters_per_second and speaking_rate > options.max_letters_per_second:
-        return f"over {options.max_letters_per_second:g} letters a second"
-    if options.min_letters_per_second and speaking_rate < options.min_letters_per_second:
-        return f"under {options.min_letters_per_second:g} letters a second"
-    return ""
-
-
-def _overlapping(clips: Sequence[Clip]) -> Iterable[Clip]:
-    """Returns the parts of recordings in which another part's words are heard too."""
-    parts = [(c.track, c.span[0], c.span[0] + c.seconds, c) for c in clips if c.span is not None]
-    found: dict[int, Clip] = {}
-    latest_end, latest = 0.0, None
-    for track, start, end, clip in sorted(parts, key=lambda part: part[:3]):
-        if latest and track == latest.track and start < latest_end - _TOUCH_SECONDS:
-            found |= {id(latest): latest, id(clip): clip}
-        if not latest or track != latest.track or end > latest_end:
-            latest_end, latest = end, clip
-    return found.values()
-
-
-def _drop_repeats(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
-    seen: dict[object, Clip] = {}
-    conflicts: dict[object, Clip] = {}
-    for clip in clips:
-        earlier = seen.setdefault((clip.track, clip.span), clip)
-        if earlier is clip:
-            continue
-        if (earlier.text, earlier.split) == (clip.text, clip.split):
-            findings.left_out["listed twice"].append(clip.where)
-        else:
-            findings.errors.append(_conflict(clip, earlier))
-            if earlier.text != clip.text:
-                conflicts[clip.track, clip.span] = clip
-    # Nothing says that the first text is the right one, or that it covers the whole recording.
-    findings.errors += [_conflict(seen.pop(key), other) for key, other in conflicts.items()]
-    return list(seen.values())
-
-
-def _conflict(clip: Clip, other: Clip) -> str:
-    return (
-        f"{clip.where}: {clip.audio} is also at {other.where}, with another "
-        f"{'split' if other.text == clip.text else 'text'}. Remove one of the two."
-    )
-
-
-def _require_clips(paths: list[Path], clips: list[Clip], findings: Findings, skip: bool) -> None:
-    """Raises if no clip is left, or if some are broken and may not be skipped."""
-    if findings.errors and not (skip and clips):
-        skipping = ", or add --skip-bad to leave them out" if clips else ""
-        way_out = " ".join([*dict.fromkeys(findings.advice), f"Mend them{skipping}."])
-        broken = report.count(len(findings.errors), "broken clip")
-        lines = [*report.indented(findings.errors, _ERRORS_SHOWN), way_out]
-        raise InputError(report.as_text([f"nothing was written, because of {broken}:", *lines]))
-    if not clips:
-        lines = report.describe_findings(findings, _EXAMPLES_SHOWN)
-        heading = f"no clip with audio and text is left of {' and '.join(map(str, paths))}."
-        raise InputError(report.as_text([heading, *lines]))
-    if findings.errors:
-        findings.left_out["broken"] += findings.errors
-        findings.errors = []
-
-
-def _without(gone: list[Clip], clips: list[Clip], splits: Splits) -> tuple[list[Clip], Splits]:
+def _without(gone: list[Clip], splits: Splits) -> Splits:
     ids = set(map(id, gone))
     kept = {name: [clip for clip in splits[name] if id(clip) not in ids] for name in splits}
-    return [clip for clip in clips if id(clip) not in ids], {x: kept[x] for x in kept if kept[x]}
+    return {name: clips for name, clips in kept.items() if clips}

@@ -116,7 +116,7 @@ class Letters:
                 f"Digits in {count(len(places), 'clip')}: {first_few(places, limit)}. "
                 "A model learns numbers best when they are written as they are spoken."
             )
-        mean = (counts.total() - counts[" "]) / len(alphabet)
+        mean = (counts.total() - counts[" "]) / max(len(alphabet), 1)
         threshold = max(1, min(_RARE_COUNT, _RARE_SHARE * mean))
         odd = [
             f"{symbol!r} {unicodedata.name(symbol, 'unnamed').lower()}: "

@@ -7,9 +7,10 @@ against the audio's headers. `--time-unit` and `--channel` override; by default 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
+from w2v_plugin.audio.headers import Header
 from w2v_plugin.audio.reading import read_header
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import RATE, Clip, NamedChannel, SourceOptions, Span, TimeFormat, grouped
@@ -36,18 +37,26 @@ _IN_NAME = re.compile(
 )
 
 
-def measure(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
-    """Returns the clips whose audio opens, with their lengths set and their spans in seconds."""
-    paths = list(dict.fromkeys(clip.audio for clip in clips if not clip.embedded))
+def measure(clips: Sequence[Clip], known: Mapping[str, Header], findings: Findings) -> list[Clip]:
+    """Returns the clips whose audio opens, with their lengths set and their spans in seconds.
+
+    The `known` headers are not read again. A clip that is left out already causes no error.
+    """
+
+    def refuse(clip: Clip, problem: object) -> None:
+        if clip.text and not clip.excluded:
+            findings.errors.append(f"{clip.where}: {problem}")
+
+    paths = list(dict.fromkeys(c.audio for c in clips if not c.embedded and c.audio not in known))
     # More threads than cores, because the time goes in waiting for the disk or the network.
     batch = 1 + min(len(paths) // 256, 63)
     results = in_parallel(read_header, paths, len(paths), "Reading headers", 16, 64, batch)
     headers = dict(zip(paths, results, strict=True)) if paths else {}
     opened = []
     for clip in clips:
-        header = headers.get(clip.audio)
+        header = headers.get(clip.audio) or known.get(clip.audio)
         if isinstance(header, InputError):
-            findings.errors.append(f"{clip.where}: {header}")
+            refuse(clip, header)
             continue
         if header is not None:
             clip.samples, clip.rate, clip.channels = header
@@ -56,10 +65,17 @@ def measure(clips: Sequence[Clip], findings: Findings) -> list[Clip]:
     _settle_channels(opened)
     measured = []
     for clip in opened:
+        whole = clip.samples, clip.rate, clip.channels
         if problem := _set_length(clip):
-            findings.errors.append(f"{clip.where}: {problem}")
-        else:
-            measured.append(clip)
+            refuse(clip, problem)
+            continue
+        if clip.audio == clip.origin.recording:
+            start = clip.span[0] if clip.span else None
+            end = None if start is None else round(start + clip.seconds, 6)
+            clip.origin = clip.origin._replace(
+                start=start, end=end, channel=clip.channel, header=whole
+            )
+        measured.append(clip)
     is_one_each = len({clip.audio for clip in opened}) == len(opened)
     if findings.has_columns and is_one_each and 2 * len(measured) < len(opened):
         findings.advice.append("Add --start-column none if the clips are cut already.")

@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from w2v_plugin.audio.files import locate
+from w2v_plugin.corpus.provenance import is_provenance
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, SourceOptions, audio_index
 from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
@@ -88,7 +89,7 @@ class CorpusSource:
     def files(self, folder: Folder, suffixes: tuple[str, ...]) -> list[Path]:
         """Returns the folder's files with these endings, as far as --text-files lets them in."""
         paths = (folder.path / x for x in folder.files if audio_index.suffix_of(x) in suffixes)
-        return [path for path in paths if fits(path, self.options.text_files)]
+        return [x for x in paths if fits(x, self.options.text_files) and not is_provenance(x)]
 
     def follow_paths(self, listing: Path, clips: Sequence[Clip], split: str) -> None:
         """Finds each clip's audio at the path that `listing` gives, or else by its name.

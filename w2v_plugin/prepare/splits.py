@@ -1,7 +1,8 @@
 """Divides clips into splits, so that no speaker and no sound is both trained on and scored.
 
 A source keeps its own splits, which the names of its files, folders or cells show. Where it has
-none for validation, some clips are held out.
+none for validation, some clips are held out. Once an earlier run has chosen those, no clip of that
+run moves and no more are held out, so new clips of a held-out speaker are trained on.
 """
 
 from __future__ import annotations
@@ -16,11 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from w2v_plugin.audio.samples import resampled_length
-from w2v_plugin.corpus.duplicates import find_same_sound
+from w2v_plugin.corpus.duplicates import find_same_sound, hash_excerpts
 from w2v_plugin.corpus.split import ROLES, role_of
 from w2v_plugin.errors import InputError, printable
-from w2v_plugin.prepare import RATE, Clip, SplitOptions, Splits, grouped
+from w2v_plugin.prepare import Clip, SplitOptions, Splits, grouped
 from w2v_plugin.prepare.report import Findings, count
 
 VALID_SHARE = 0.1
@@ -43,7 +43,7 @@ def make_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings
     """Returns the source's splits, and `train` and `valid` wherever they can be had."""
     splits = grouped((clip.split or "train", clip) for clip in clips)
     unnamed = [clip.where for clip in clips if not clip.split]
-    if 0 < len(unnamed) < len(clips):
+    if 0 < len(unnamed) < len(clips) and not any(clip.is_earlier for clip in clips):
         findings.lists["In no split of the source, so put in train"] += unnamed
 
     # Subsets such as train_clean_100 keep their names, and every recipe still finds its splits.
@@ -53,7 +53,6 @@ def make_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings
             splits[role] = [clip for name in parts for clip in splits[name]]
             findings.notes.append(f"`{role}` holds the clips of {' and '.join(parts)}.")
 
-    _note_shared_speakers(splits, findings)
     if "train" in splits and "valid" not in splits:
         splits["valid"] = _hold_out(splits["train"], options, findings)
         held = set(map(id, splits["valid"]))
@@ -72,11 +71,16 @@ def make_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings
     return _in_order(splits)
 
 
-def _note_shared_speakers(splits: Splits, findings: Findings) -> None:
-    trained = {clip.speaker for clip in splits.get("train", ())} - {""}
+def note_speakers(splits: Splits, findings: Findings) -> None:
+    """Names the speakers of the held-out splits, and those of them who are trained on too."""
+    trained = {clip.speaker for clip in splits.get("train", ())}
     for name in ("valid", "test"):
-        if heard := sorted(trained & {clip.speaker for clip in splits.get(name, ())}):
-            findings.lists[f"Speakers in both train and {name}"] += heard
+        speakers = {clip.speaker for clip in splits.get(name, ())} - {""}
+        if unheard := sorted(speakers - trained):
+            findings.lists[f"Speakers held out in {name}"] += unheard
+        if heard := sorted(speakers & trained):
+            heading = f"Speakers in both train and {name} (held out, but heard in training)"
+            findings.lists[heading] += heard
 
 
 def _in_order(splits: Splits) -> Splits:
@@ -95,7 +99,7 @@ def _hold_out(
     keys: dict[str, Callable[[Clip], str]] = {
         "speaker": lambda clip: clip.speaker or f"\n{clip.text}",
         "sentence": lambda clip: clip.text,
-        "clip": lambda clip: f"{clip.audio}{clip.span}",
+        "clip": lambda clip: f"{clip.origin.recording or clip.audio}{clip.span}",
     }
     if options.ignore_speakers or len({clip.speaker for clip in clips} - {""}) < 2:
         del keys["speaker"]
@@ -133,17 +137,24 @@ def _choose_groups(sizes: Counter[str], wanted: float, seed: int) -> set[str]:
 
 def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Findings) -> Splits:
     """Returns the splits of each corpus, such as `train_NAME`, and the joint ones of all."""
+    is_growing = any(clip.is_earlier for clip in clips)
+    movable = [clip for clip in clips if not is_growing or (clip.split and not clip.is_earlier)]
     for clip in clips:
         role = role_of(clip.split or "train")
         clip.split = role if role in ("train", "valid") else clip.split
     corpora = grouped((clip.corpus, clip) for clip in clips)
     without_valid = [name for name in corpora if all(c.split != "valid" for c in corpora[name])]
-    if not without_valid and (options.valid_share is not None or options.seed is not None):
+    is_asked = options.valid_share is not None or options.seed is not None
+    if not without_valid and is_asked:
         raise InputError(
             "every source has its own validation split, so --valid-share and --seed have nothing "
             "to do. Drop them."
         )
-    shared = set() if options.ignore_speakers else _unite_speakers(clips, findings)
+    if not is_asked and any(clip.is_earlier and clip.split == "valid" for clip in clips):
+        without_valid = []
+    shared = set() if options.ignore_speakers else set(_shared_speakers(clips))
+    if shared:
+        _unite_speakers(movable, findings)
 
     for name in without_valid:
         train = [c for c in corpora[name] if c.split == "train" and c.speaker not in shared]
@@ -158,26 +169,28 @@ def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Finding
 
     splits = grouped((f"{clip.split}_{clip.corpus}", clip) for clip in clips)
     splits |= grouped((role, clip) for clip in clips if (role := role_of(clip.split)))
-    if not options.ignore_speakers:
-        _note_shared_speakers(splits, findings)
     return _in_order(splits)
 
 
-def _unite_speakers(clips: Sequence[Clip], findings: Findings) -> set[str]:
-    """Gives each speaker of several corpora one role. Returns these speakers."""
+def _shared_speakers(clips: Sequence[Clip]) -> dict[str, list[Clip]]:
+    """Returns the clips of each speaker who is in several corpora."""
     by_speaker = grouped((c.speaker, c) for c in clips if c.speaker and role_of(c.split))
-    shared = {name for name, said in by_speaker.items() if len({c.corpus for c in said}) > 1}
+    return {name: said for name, said in by_speaker.items() if len({c.corpus for c in said}) > 1}
+
+
+def _unite_speakers(clips: Sequence[Clip], findings: Findings) -> None:
+    """Gives each speaker of several corpora one role."""
+    by_speaker = _shared_speakers(clips)
     heading = (
         "Moved, as the speaker is held out in another source "
         "(if these are different people, add --separate-speakers)"
     )
-    for name in sorted(shared):
+    for name in sorted(by_speaker):
         role = max((role_of(clip.split) for clip in by_speaker[name]), key=_ROLES_BY_PRIORITY.index)
         if moved := [clip for clip in by_speaker[name] if role_of(clip.split) != role]:
             findings.lists[heading].append(f"{count(len(moved), 'clip')} of {name} to {role}")
         for clip in moved:
             clip.split = role
-    return shared
 
 
 def find_copies(splits: Splits, findings: Findings) -> list[Clip]:
@@ -185,16 +198,31 @@ def find_copies(splits: Splits, findings: Findings) -> list[Clip]:
 
     Subsets of one role, such as `train_clean` and `train_other`, may share clips. The audio must
     have been cut and written: parts and embedded recordings are then compared as any file is.
+    An earlier clip keeps its sound from a new one, and stored clips are compared only with others.
     """
     places = {id(clip): (clip, name) for name, members in splits.items() for clip in members}
-    clips, names = zip(*places.values(), strict=True)
     rank = {name: _KEEPING_ORDER.index(role_of(name)) for name in splits}
+    fresh = grouped((c.resampled, rank[name]) for c, name in places.values() if not c.is_stored)
+    sides = {length: set(ranks) for length, ranks in fresh.items()}
+    compared = [
+        (clip, name)
+        for clip, name in places.values()
+        if not clip.is_stored or sides.get(clip.resampled, set()) - {rank[name]}
+    ]
+    if not compared:
+        return []
+    clips, names = zip(*compared, strict=True)
     ranks = np.array([rank[name] for name in names])
-    samples = np.array([resampled_length(clip.samples, clip.rate, RATE) for clip in clips])
+    samples = np.array([clip.resampled for clip in clips])
+    known = np.array([clip.origin.excerpt for clip in clips], np.int64)
     originals: dict[int, int] = {}
-    for group in find_same_sound(lambda n: clips[n].audio, samples, ranks):
-        first = min(group, key=ranks.__getitem__)
-        originals |= {n: first for n in group if ranks[n] > ranks[first]}
+    for group in find_same_sound(lambda n: clips[n].audio, samples, ranks, known=known):
+        first = min(
+            group, key=lambda n: (not clips[n].is_stored, not clips[n].is_earlier, ranks[n])
+        )
+        originals |= {
+            n: first for n in group if ranks[n] != ranks[first] and not clips[n].is_stored
+        }
 
     def describe(n: int) -> str:
         copy, original = clips[n], clips[originals[n]]
@@ -202,7 +230,8 @@ def find_copies(splits: Splits, findings: Findings) -> list[Clip]:
         return f"{copy.where} ({names[n]}) is {original.where} ({names[originals[n]]}){remark}"
 
     training = np.flatnonzero(ranks == _KEEPING_ORDER.index("train")).tolist()
-    if training and all(n in originals for n in training):
+    total = sum(role_of(name) == "train" for _, name in places.values())
+    if training and sum(n in originals for n in training) == total:
         raise InputError(
             "nothing was written, because every training clip has the sound of a held-out one: "
             f"{printable(describe(training[0]))}. Check the audio's paths, or add other recordings."
@@ -210,6 +239,16 @@ def find_copies(splits: Splits, findings: Findings) -> list[Clip]:
     for n in sorted(originals):
         findings.left_out["the same sound is in another split"].append(describe(n))
     return [clips[n] for n in originals]
+
+
+def remember_held_out(splits: Splits) -> None:
+    """Notes each held-out clip's excerpt, so that later additions need not read its audio."""
+    held = (clip for name, clips in splits.items() if role_of(name) != "train" for clip in clips)
+    clips = list({id(clip): clip for clip in held if not clip.origin.excerpt}.values())
+    samples = np.array([clip.resampled for clip in clips])
+    excerpts = hash_excerpts(lambda n: clips[n].audio, samples, np.arange(len(clips)))
+    for clip, excerpt in zip(clips, excerpts.tolist(), strict=True):
+        clip.origin = clip.origin._replace(excerpt=excerpt)
 
 
 @lru_cache(maxsize=1024)

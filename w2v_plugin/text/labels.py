@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -84,15 +84,24 @@ def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, text
 
 
-def write_dictionary(path: str | Path, counts: Mapping[str, int]) -> None:
-    """Writes the commonest symbol first, leaving out the special ones that reading adds."""
-    symbols = sorted(set(counts) - set(FAIRSEQ_SPECIALS), key=lambda s: (-counts[s], s))
+def write_dictionary(
+    path: str | Path, counts: Mapping[str, int], first: Sequence[str] = ()
+) -> None:
+    """Writes the commonest symbol first, leaving out the special ones that reading adds.
+
+    The symbols `first` come before all others, in their order, and so keep their numbers.
+    """
+    others = set(counts) - {*FAIRSEQ_SPECIALS, *first}
+    symbols = [*first, *sorted(others, key=lambda s: (-counts[s], s))]
+    lines, seen = [], set(FAIRSEQ_SPECIALS)
     if len(symbols) > MAX_SYMBOLS:
         raise InputError(f"{path}: {len(symbols):,} symbols are over the limit of {MAX_SYMBOLS:,}.")
     for symbol in symbols:
         if symbol.split() != [symbol]:
             raise InputError(f"{path}: the symbol {quoted(symbol)} is empty or holds a space.")
-    Path(path).write_bytes("".join(f"{symbol} {counts[symbol]}\n" for symbol in symbols).encode())
+        lines.append(f"{symbol} {counts.get(symbol, 0)}{f' {_OVERWRITE}' * (symbol in seen)}\n")
+        seen.add(symbol)
+    Path(path).write_bytes("".join(lines).encode())
 
 
 class Labels:

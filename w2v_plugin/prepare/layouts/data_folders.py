@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from w2v_plugin.corpus.manifest import find_move
+from w2v_plugin.corpus.provenance import ClipKeys, read_provenance
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, NamedChannel, Span, TimeFormat
 from w2v_plugin.prepare.audio_index import Folder
-from w2v_plugin.prepare.output import DICTIONARY
+from w2v_plugin.prepare.destination import DICTIONARY
 from w2v_plugin.prepare.segments import parse_span
 from w2v_plugin.prepare.source import CorpusSource
 from w2v_plugin.prepare.splits import split_name
@@ -160,6 +161,7 @@ def read_prepared(source: CorpusSource, top: Folder) -> list[Clip] | None:
     if DICTIONARY not in top.files or not names:
         return None
     clips: dict[object, Clip] = {}
+    entries, key = read_provenance(top.path).entries, ClipKeys()
     # `train` repeats the clips of `train_clean` and the like, so it comes last.
     for name in sorted(names, key=lambda name: role_of(name) == name):
         manifest, labels = top.path / f"{name}.tsv", top.path / f"{name}.ltr"
@@ -179,6 +181,8 @@ def read_prepared(source: CorpusSource, top: Folder) -> list[Clip] | None:
             audio = os.path.abspath(os.path.join(top.path, move.follow(path) if move else path))
             text = letters.replace(" ", "").replace("|", " ")
             clip = Clip(audio, text, f"{manifest}:{number}", split=split_name(name))
+            if (found := entries.get(key(audio))) and found[0].where:
+                clip.origin, clip.speaker = found[0]._replace(excerpt=0), found[0].speaker
             clips.setdefault((audio, text, role_of(name) or name), clip)
         source.findings.guarded.append(manifest)
     return list(clips.values())

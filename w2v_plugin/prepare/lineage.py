@@ -1,0 +1,232 @@
+"""Tells which earlier clip each newly read one is, or takes the place of.
+
+A clip is its recording, channel and times. The file of its text does not count, as that may be a
+corrected copy. All three ways to grow a corpus ask here: `--add`, a prepared folder among the
+sources, and `--overwrite`.
+"""
+
+from __future__ import annotations
+
+import filecmp
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from w2v_plugin.audio.headers import Header
+from w2v_plugin.corpus.duplicates import find_same_sound
+from w2v_plugin.corpus.manifest import CONVERTED, prepared_name
+from w2v_plugin.corpus.provenance import ClipKeys
+from w2v_plugin.corpus.split import role_of
+from w2v_plugin.prepare import TOUCH_SECONDS, Clip, grouped
+from w2v_plugin.prepare.earlier import stamp_of
+from w2v_plugin.prepare.output import STEM_LENGTH
+from w2v_plugin.prepare.report import Findings
+
+
+class Descent(NamedTuple):
+    """How a clip relates to the earlier ones. A wholly new clip has no `parents`."""
+
+    parents: Sequence[Clip] = ()  # the earlier clips that it is, or replaces
+    is_exact: bool = False  # whether it has their very times
+    clash: Clip | None = None  # one of another split than this clip's, which it overlaps
+
+
+class Lineage:
+    """The earlier clips, by their places in their recordings."""
+
+    def __init__(self, earlier: Sequence[Clip]) -> None:
+        self.earlier = earlier
+        self._key = ClipKeys()
+        self._index()
+
+    def _index(self) -> None:
+        self._by_recording = grouped((self.recording(clip), clip) for clip in self.earlier)
+        self._by_place = grouped((self._place(clip), clip) for clip in self.earlier)
+
+    def recording(self, clip: Clip) -> str:
+        return self._key(clip.origin.recording)
+
+    def _place(self, clip: Clip) -> tuple[object, ...]:
+        times = (round(1000 * time) for time in _times(clip) if time < math.inf)
+        return self.recording(clip), clip.origin.channel, *times
+
+    def has_recording(self, clip: Clip) -> bool:
+        return bool(self.earlier) and self.recording(clip) in self._by_recording
+
+    def headers(self, clips: Sequence[Clip]) -> dict[str, Header]:
+        """Returns the headers of those recordings that have not changed since they were read."""
+        headers = {}
+        for clip in filter(self.has_recording, clips):
+            if clip.audio == clip.origin.recording and clip.audio not in headers:
+                for old in self._by_recording[self.recording(clip)]:
+                    if old.origin.header and old.origin.stamp == clip.origin.stamp:
+                        headers[clip.audio] = Header(*old.origin.header)
+                        break
+        return headers
+
+    def is_known(self, clip: Clip) -> bool:
+        """Returns whether the clip's sound is an earlier clip's, so that it need not be read."""
+        same = self._by_place.get(self._place(clip), ()) if self.earlier else ()
+        return any(old.origin.stamp == clip.origin.stamp for old in same)
+
+    def follow_recordings(self, clips: Sequence[Clip], findings: Findings) -> None:
+        """Notes which recordings of `clips` are earlier ones elsewhere, or others in their place.
+
+        One that was moved or copied has the same name and size, and the same bytes if both exist.
+        """
+        if not self.earlier:
+            return
+        recordings = grouped((self.recording(clip), clip) for clip in clips)
+        unnamed = (olds for key, olds in self._by_recording.items() if key not in recordings)
+        by_name = grouped((_name_and_size(olds[0]), olds) for olds in unnamed)
+        is_changed = False
+        for key, news in recordings.items():
+            if not (now := news[0].origin).stamp:
+                continue
+            if olds := self._by_recording.get(key):
+                if _name_and_size(olds[0]) != _name_and_size(news[0]) and not _share_text(
+                    olds, news
+                ):
+                    # The name was used again. Clips that were cut from its last bearer stay.
+                    for old in (old for old in olds if prepared_name(old.audio)):
+                        old.origin = old.origin._replace(
+                            recording=old.audio, start=None, end=None, header=()
+                        )
+                        is_changed = True
+                continue
+            candidates = by_name.get(_name_and_size(news[0]), [])
+            if olds := next((x for x in _likely(candidates, news) if _is_same(x, news)), None):
+                candidates.remove(olds)
+                before, is_changed = olds[0].origin.recording, True
+                findings.lists["Taken for the same recording"].append(
+                    f"{before} is {now.recording}"
+                )
+                for old in olds:
+                    old.origin = old.origin._replace(recording=now.recording, stamp=now.stamp)
+                    if old.audio == before and not stamp_of(before):
+                        old.audio = now.recording
+        if is_changed:
+            self._index()
+
+    def recognise_cuts(self, clips: Sequence[Clip], findings: Findings) -> None:
+        """Gives their places to earlier clips that were cut without a record of the times.
+
+        Such a clip is one of `clips`, which have been cut, if it has the same sound. Failing that,
+        it is the only one with its text from a recording of the same name.
+        """
+        olds = [old for old in self.earlier if _lacks_place(old) and old.split]
+        if not olds or not clips:
+            return
+        both = [*olds, *clips]
+        samples = np.array([clip.resampled for clip in both])
+        is_new = np.arange(len(both)) >= len(olds)
+        for group in find_same_sound(lambda n: both[n].audio, samples, is_new):
+            for old in (both[n] for n in group if not is_new[n]):
+                _take_place(old, both[group[-1]], both[group[-1]].origin.stamp)
+        self._index()
+        rest = [clip for clip in clips if self._place(clip) not in self._by_place]
+        texts = grouped(((_stem(clip), clip.text), clip) for clip in rest)
+        for key, same in grouped(((_stem(x), x.text), x) for x in olds if _lacks_place(x)).items():
+            if len(same) == len(texts.get(key, ())) == 1:
+                _take_place(same[0], texts[key][0], ())
+        self._index()
+        stems = {_stem(clip) for clip in rest if self._place(clip) not in self._by_place}
+        held = (
+            x
+            for x in olds
+            if _lacks_place(x) and not x.origin.where and role_of(x.split) != "train"
+        )
+        if unsure := [old.where for old in held if _stem(old) in stems]:
+            heading = "Held out with no record of their times, so check that no new clip overlaps"
+            findings.lists[heading] += unsure
+
+    def trace(self, clips: Sequence[Clip]) -> list[Descent]:
+        """Returns the descent of each of the clips, which must have been measured."""
+        places = list(map(self._place, clips))
+        unmoved = {id(old) for place in places for old in self._by_place.get(place, ())}
+        descents = []
+        for clip, place in zip(clips, places, strict=True):
+            if same := self._by_place.get(place):
+                descents.append(Descent(same, is_exact=True))
+                continue
+            heard = self.overlapping(clip)
+            parents = [old for old in heard if id(old) not in unmoved and _may_be_one(old, clip)]
+            parents.sort(key=lambda old: -_overlap(old, clip))
+            side = role_of(parents[0].split if parents else clip.split or "train")
+            # Two speakers who talked at once may have been in two splits all along.
+            clashes = (
+                old
+                for old in heard
+                if old.split and role_of(old.split) != side
+                if not any(parent is not old and _overlap(parent, old) for parent in parents)
+            )
+            clash = next(clashes, None)
+            descents.append(
+                Descent([x for x in parents if clash or role_of(x.split) == side], False, clash)
+            )
+        return descents
+
+    def overlapping(self, clip: Clip) -> list[Clip]:
+        """Returns the earlier clips in which some of this one is heard."""
+        return [x for x in self._by_recording.get(self.recording(clip), ()) if _overlap(x, clip)]
+
+
+def _times(clip: Clip) -> tuple[float, float]:
+    return clip.origin.start or 0.0, clip.origin.end or math.inf
+
+
+def _overlap(one: Clip, other: Clip) -> float:
+    """Returns the seconds that two clips of one recording share, or 0 if they merely touch."""
+    (start, end), (other_start, other_end) = _times(one), _times(other)
+    shared = min(end, other_end) - max(start, other_start)
+    if shared <= 0 or len({one.origin.channel, other.origin.channel} - {None}) > 1:
+        return 0
+    touch = min(TOUCH_SECONDS, (end - start) / 2, (other_end - other_start) / 2)
+    return shared if shared > touch + 1e-6 else 0
+
+
+def _may_be_one(one: Clip, other: Clip) -> bool:
+    """Returns whether no two people are known to speak. --separate-speakers adds a prefix."""
+    return len({clip.speaker.rpartition("/")[2] for clip in (one, other)} - {""}) < 2
+
+
+def _name_and_size(clip: Clip) -> tuple[object, ...]:
+    return os.path.basename(clip.origin.recording), *clip.origin.stamp[:1]
+
+
+def _likely(candidates: list[list[Clip]], news: list[Clip]) -> list[list[Clip]]:
+    """Narrows down namesakes by their folders' names, as each speaker may have a `1.wav`."""
+    if len(candidates) < 2:
+        return candidates
+    folder = news[0].origin.recording.split("/")[-2]
+    return [olds for olds in candidates if olds[0].origin.recording.split("/")[-2] == folder]
+
+
+def _is_same(olds: list[Clip], news: list[Clip]) -> bool:
+    old, new = olds[0].origin, news[0].origin
+    if os.path.isfile(old.recording) and os.path.isfile(new.recording):
+        return filecmp.cmp(old.recording, new.recording, shallow=False)
+    return old.stamp == new.stamp or _share_text(olds, news)
+
+
+def _share_text(olds: list[Clip], news: list[Clip]) -> bool:
+    texts = {text for clip in olds for text in (clip.text, clip.origin.text)} - {""}
+    return any(clip.text in texts or clip.origin.text in texts for clip in news)
+
+
+def _lacks_place(clip: Clip) -> bool:
+    return prepared_name(clip.origin.recording) is not None
+
+
+def _stem(clip: Clip) -> str:
+    """Returns the recording's name, as the name of a cut clip starts with it."""
+    stem = os.path.splitext(os.path.basename(clip.origin.recording))[0]
+    is_cut = (prepared_name(clip.origin.recording) or "").startswith(CONVERTED)
+    return stem.rpartition("-")[0] if is_cut else stem[:STEM_LENGTH]
+
+
+def _take_place(old: Clip, new: Clip, stamp: tuple[int, ...]) -> None:
+    old.origin = new.origin._replace(text=old.origin.text, stamp=stamp)

@@ -94,7 +94,8 @@ def speed(bench: Bench) -> Report:
 
     header = ["Layout", f"{few:,} clips, s", f"{many:,} clips, s", "Ratio"]
     note = "The whole command, on WAV files that are in the page cache."
-    return Report(f"{note}\n\n{table(header, map(row, sources))}", runs)
+    grown = _growing(bench)
+    return Report(f"{note}\n\n{table(header, map(row, sources))}\n\n{grown.text}", runs | grown.raw)
 
 
 # The command, which ends its log with how many of the earlier and of the new recordings it opened.
@@ -110,7 +111,7 @@ sys.exit(status)
 """
 
 
-def growing(bench: Bench) -> Report:
+def _growing(bench: Bench) -> Report:
     many, few = (2000, 100) if bench.quick else (50_000, 100)
     root, rows = bench.scratch / "growing", []
     for n in range(many + few):

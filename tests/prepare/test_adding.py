@@ -219,6 +219,16 @@ def test_a_moved_folder_without_a_record(folder, tmp_path, out, prepare, w2v):
     assert w2v("check", moved)[0] == 0
 
 
+def test_converted_clips_without_a_record_are_known_by_their_sound(folder, out, prepare):
+    shutil.copy(write_audio(folder / "a.wav", 22050, 22050), folder / "b.wav")
+    table = write_list(folder / "list.csv", [("a.wav", "yes", ""), ("b.wav", "yes", "")])
+    prepare(table, "--convert", "--valid-share", 0)
+    (out / "clips.jsonl").unlink()
+    before = files_of(out, "train")
+    assert "2 were there already" in prepare(table, "--add")
+    assert files_of(out, "train") == before
+
+
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
 def test_recordings_are_known_in_another_place(move, listed, folder, tmp_path, out, prepare, w2v):
     move(folder, tmp_path / "elsewhere")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ FORMAT = 1
 PROVENANCE = "clips.jsonl"
 WAY_OUT = "Restore the file, or move it away to do without the clips' speakers and sources."
 
+_FORMAT_FIELD = re.compile(rb'"format"\s*:\s*\d')
 _TEXTS = ("audio", "source", "where", "recording", "speaker", "text")
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_TEXTS, (str,)),
@@ -150,4 +152,4 @@ def is_provenance(path: Path) -> bool:
     if path.name != PROVENANCE or not path.is_file():
         return False
     with path.open("rb") as file:
-        return b'{"format":' in file.read(32).replace(b"\0", b"")
+        return _FORMAT_FIELD.search(file.readline(1 << 20).replace(b"\0", b"")) is not None

@@ -124,8 +124,14 @@ class Lineage:
         samples = np.array([clip.resampled for clip in both])
         is_new = np.arange(len(both)) >= len(olds)
         for group in find_same_sound(lambda n: both[n].audio, samples, is_new):
-            for old in (both[n] for n in group if not is_new[n]):
-                _take_place(old, both[group[-1]], both[group[-1]].origin.stamp)
+            # A corpus may have one sound several times, so those of one name are paired first.
+            news = [both[n] for n in group if is_new[n]]
+            stems = set(map(_stem, news))
+            twins = (both[n] for n in group if not is_new[n])
+            for old in sorted(twins, key=lambda old: _stem(old) not in stems)[: len(news)]:
+                new = next((x for x in news if _stem(x) == _stem(old)), news[0])
+                news = [x for x in news if x is not new]
+                _take_place(old, new, new.origin.stamp)
         self._index()
         rest = [clip for clip in clips if self._place(clip) not in self._by_place]
         texts = grouped(((_stem(clip), clip.text), clip) for clip in rest)

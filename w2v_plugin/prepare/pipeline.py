@@ -7,7 +7,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -70,7 +69,7 @@ class _Run:
         self._destination.check(planned)
 
         with self._destination.staging(self._kept) as staging:
-            clips = self._write_audio([*old, *new], lineage, staging)
+            clips = self._write_audio([*old, *new], lineage, reading, staging)
             old, new = ([c for c in clips if c.is_earlier == side] for side in (True, False))
             is_grown = old and (new or reading.declined)
             revision = self._revise(lineage, new, reading, []) if is_grown else None
@@ -88,14 +87,11 @@ class _Run:
         before = split_files(earlier.splits, self._destination.path)
         reading = self._read(earlier.settings)
         reading.symbols = earlier.symbols
-        self._options = replace(
-            self._options, convert=self._options.convert or earlier.settings.convert
-        )
         lineage = Lineage([*earlier.clips, *taken_out])
         new = self._measure(reading.clips, lineage, reading.declined)
 
         with self._destination.staging(self._kept) as staging:
-            new = self._write_audio(new, lineage, staging, may_be_none=bool(reading.declined))
+            new = self._write_audio(new, lineage, reading, staging)
             revision = self._revise(lineage, new, reading, taken_out)
             if not (splits := growth.extend_splits(earlier.splits, revision, findings)):
                 raise InputError(f"nothing was written, as no clip would be left in {self._out}.")
@@ -148,12 +144,15 @@ class _Run:
         return clips
 
     def _write_audio(
-        self, clips: list[Clip], lineage: Lineage, staging: Path, may_be_none: bool = False
+        self, clips: list[Clip], lineage: Lineage, reading: Reading, staging: Path
     ) -> list[Clip]:
         """Cuts and converts the clips that are not known yet, and returns all but broken ones."""
+        may_be_none = self._options.add and bool(reading.declined)  # which may remove earlier ones
         self._require(clips, may_be_none)
         unread = [clip for clip in clips if clip.is_earlier or not lineage.is_known(clip)]
-        broken = set(map(id, write_audio(unread, staging, self._options.convert, self._findings)))
+        broken = set(
+            map(id, write_audio(unread, staging, reading.settings.convert, self._findings))
+        )
         clips = [clip for clip in clips if id(clip) not in broken]
         self._require(clips, may_be_none)
         cut = [clip for clip in unread if not clip.is_earlier and id(clip) not in broken]

@@ -63,7 +63,8 @@ def read_sources(
     # A lone data folder of another program is cleaned as any corpus is.
     is_foreign = earlier.is_inferred and len(found) == 1 and not added_to
     text = continued(TextOptions() if is_foreign else earlier.text, options.text)
-    reading = Reading(titles, replace(earlier, text=text))
+    convert = options.convert or (earlier.convert and not is_foreign)
+    reading = Reading(titles, replace(earlier, text=text, convert=convert))
     is_turkish = []
     for source in found:
         # The labels of a data folder have been through its own rules already.
@@ -81,7 +82,6 @@ def read_sources(
         if all(is_turkish):
             reading.settings.text = replace(text, turkish_i=True)
         reading.settings.divided = [os.path.abspath(found[0].path)] if len(found) == 1 else []
-        reading.settings.convert = options.convert
         reading.keep_symbols(symbols, earlier.text)
     return reading
 

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from w2v_plugin.corpus.manifest import CONVERTED
 from w2v_plugin.corpus.provenance import PROVENANCE, WAY_OUT
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import CASES, Clip, Options, SourceOptions, TextOptions
@@ -53,7 +54,8 @@ class Settings:
 def parse_settings(folder: Path, header: dict[str, Any], clips: Sequence[Clip]) -> Settings:
     """Returns the settings in the header of a folder's record, or else those that `clips` show."""
     if "text" not in header:
-        return Settings(_infer([clip.text for clip in clips]), is_inferred=True)
+        convert = all(os.path.basename(os.path.dirname(clip.audio)) == CONVERTED for clip in clips)
+        return Settings(_infer([clip.text for clip in clips]), convert=convert, is_inferred=True)
     try:
         text = header["text"]
         rules = tuple(

@@ -136,13 +136,17 @@ class Run:
     output: str
     save_dir: Path
 
-    def logged(self, tag):
-        """The JSON lines of `train_inner`, `train` or a validation split, with plain keys."""
+    def logged(self, tag, at_start=False):
+        """The JSON lines of `train_inner`, `train` or a validation split, with plain keys.
+
+        They are those after an update, or else those `at_start`, before the first.
+        """
         lines = re.findall(rf"\[{tag}\]\[INFO\] - (\{{.*\}})", self.output)
-        return [
+        found = [
             {key.removeprefix(f"{tag}_"): float(value) for key, value in json.loads(line).items()}
             for line in lines
         ]
+        return [line for line in found if (line.get("num_updates") == 0) == at_start]
 
     def state(self, name="checkpoint_last.pt"):
         return torch.load(self.save_dir / name, weights_only=True)

@@ -23,8 +23,9 @@ from w2v_plugin import InputError, finetune
 from w2v_plugin.checkpoints.native import HEADER, make_header, write_state
 from w2v_plugin.checkpoints.run_state import RunState
 from w2v_plugin.cli.main import main
+from w2v_plugin.corpus.split import load_split
 from w2v_plugin.run.command import setting
-from w2v_plugin.text.vocabulary import Vocabulary
+from w2v_plugin.text.labels import read_dictionary
 
 SMALL = {"dataset.max_tokens": 64000, "distributed_training.distributed_world_size": 1}
 
@@ -151,8 +152,10 @@ def test_the_advice_for_a_folder_without_validation_works(corpus, pretrained, tm
 def test_a_wide_model_gets_a_large_recipe_even_when_its_first_file_is_gone(
     corpus, tmp_path, capsys
 ):
-    header = make_header(replace(tiny_architecture(), dim=1024), Vocabulary(("a",)), True, 16000)
-    run = RunState(train_iterator={"epoch": 1}).stored()
+    vocabulary = read_dictionary(corpus / "dict.ltr.txt")
+    header = make_header(replace(tiny_architecture(), dim=1024), vocabulary, True, 16000)
+    data = {"train": [load_split(corpus, "train", "ltr", None).identity], "valid": {}}
+    run = RunState(train_iterator={"epoch": 1}, data=data).stored()
     write_state({HEADER: header, "model": {}, **run}, tmp_path / "checkpoint_last.pt")
     main(["train", str(corpus), "--model", "gone.pt", "--dry-run", "--out", str(tmp_path)])
     assert "--config-name large_10m" in capsys.readouterr().out

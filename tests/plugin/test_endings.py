@@ -161,7 +161,7 @@ def stop_at_the_second_split(number):
     stock = Run.validate_on
 
     def validate_on(self, subset):
-        if subset == "train":
+        if subset == "train" and self.state.num_updates:
             signal.raise_signal(number) if number else 1 / 0
         return stock(self, subset)
 
@@ -216,8 +216,10 @@ def test_a_second_ctrl_c_leaves_at_once(corpus, pretrained, tmp_path):
 
 
 def fail_in(place, call, rank=None):
-    """Makes a method of the package raise at its so-manyth call."""
+    """Makes a method of the package raise at its so-manyth call, once the run has started."""
     import pkgutil
+
+    from w2v_plugin.run.loop import Run
 
     path, _, name = place.rpartition(".")
     owner, calls = pkgutil.resolve_name(f"w2v_plugin.{path}"), iter(range(1, 10**6))
@@ -228,7 +230,11 @@ def fail_in(place, call, rank=None):
             raise ZeroDivisionError("an injected fault")
         return method(*arguments)
 
-    setattr(owner, name, failing)
+    def start(run, stock=Run.start):
+        stock(run)
+        setattr(owner, name, failing)
+
+    Run.start = start
 
 
 @pytest.mark.parametrize(

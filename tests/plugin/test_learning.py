@@ -193,5 +193,5 @@ def test_the_feature_cache_saves_decoding_and_changes_nothing(corpus, pretrained
     )
     # The 7 validation clips are also read at the start.
     counts = [run.output.count("decoding a clip") - 7 for run in (cached, plain)]
-    assert counts == [31, 3 * 31]
+    assert counts == [31, 3 * 31 + 7]  # and without the cache for the starting score
     assert distance(cached.state(), plain.state()) == 0

@@ -78,6 +78,7 @@ EFFECTS = {
 GATES = {
     "task.sample_rate": [8000, "takes 16000 Hz audio", 16000],
     "task.skip_checks": ["same_data", "was trained with False", "normalize", "task.normalize=true"],
+    "task.round": [2, "task.round=2 must be 1", 1],
     "task.max_left_out": [0, "task.max_left_out", 1, "task.data={files}/unalignable"],
     "task.max_bad_clips": [0, "task.max_bad_clips", 1, "task.data={files}/lacking"],
 }

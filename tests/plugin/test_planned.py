@@ -79,12 +79,12 @@ def test_the_masks_of_a_plan_are_applied(corpus, pretrained, tmp_path):
 
 
 def fake_clock(update=1):
-    """An update takes a second, a validation 5 and a save 2, and the first update 30 more."""
+    """An update takes a second, a validation 5 and a save 2, and the first update 25 more."""
     import os
 
     from w2v_plugin.run import loop, pace, saving
 
-    now, compiling = [0.0], [30]
+    now, compiling = [0.0], [25]
     os.environ["_W2V_BEGAN"] = "-10"
     pace.time = SimpleNamespace(time=lambda: now[0])
     for owner, name, seconds in (
@@ -94,7 +94,8 @@ def fake_clock(update=1):
     ):
 
         def slowly(*arguments, method=getattr(owner, name), seconds=seconds):  # noqa: B008
-            now[0] += seconds + (compiling.pop() if compiling else 0)
+            is_update = isinstance(arguments[0], loop.Step)
+            now[0] += seconds + (compiling.pop() if compiling and is_update else 0)
             return method(*arguments)
 
         setattr(owner, name, slowly)

@@ -10,6 +10,7 @@ from torch import Tensor
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.native import HEADER, PREFIX, from_native, read_state, write_state
 from w2v_plugin.checkpoints.run_state import RunState
+from w2v_plugin.corpus.trained_clips import TrainedClips
 from w2v_plugin.errors import InputError
 
 _KEPT = (HEADER, "cfg", "task_state", "optimizer_history")  # `fairseq-validate` needs them all
@@ -21,6 +22,7 @@ def average(paths: Sequence[Path], out: Path) -> None:
     first, run = from_native(state, paths[0]), RunState.of(state)
     sums, corpora = {name: x.double() for name, x in _weights(first).items()}, run.corpora
     first.weights.clear()
+    trained = TrainedClips.parse(run.trained)
     for path in paths[1:]:
         other = read_state(path)
         model, theirs = from_native(other, path), RunState.of(other)
@@ -32,12 +34,17 @@ def average(paths: Sequence[Path], out: Path) -> None:
             )
         for name, weight in _weights(model).items():
             sums[name] += weight
+        trained |= TrainedClips.parse(theirs.trained)
         corpora = [x for x in theirs.corpora if x not in corpora] + corpora
     result = {key: state[key] for key in _KEPT if key in state}
     result["model"] = {name: (sums.pop(name) / len(paths)).float() for name in list(sums)}
     names = [path.name for path in paths]
     mean = RunState(
-        origin=run.origin, train_iterator=run.train_iterator, corpora=corpora, averaged=names
+        origin=run.origin,
+        train_iterator=run.train_iterator,
+        corpora=corpora,
+        trained=trained.stored(),
+        averaged=names,
     )
     write_state(result | mean.stored(), out)
 

@@ -203,7 +203,8 @@ class RunState:
     history: History = field(default_factory=History)
 
     run: str | None = None  # an id that every resume keeps
-    origin: Origin | None = None
+    round: int = 1  # a later one is a new run from the weights of the one before: see `run.rounds`
+    origin: Origin | None = None  # of the first round
     restored: Restored | None = None
     resets: list[str] = field(default_factory=list)  # the `reset_` options of its command
     step: StepChoices | None = None

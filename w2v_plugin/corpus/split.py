@@ -7,13 +7,14 @@ may change between releases.
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import logging
 import re
 import zlib
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -188,6 +189,7 @@ class Split:
 
     def __init__(self, name: str, clips: Clips, labels: Labels, report: Report) -> None:
         self._clips, self._labels = clips, labels
+        self._rows: Sequence[int] = range(len(clips.samples))  # of the manifest
         self._warned: set[int] = set()
         self.unreadable: dict[int, str] = {}  # why, for the clips that silence stands in for
         self.name = name
@@ -200,10 +202,23 @@ class Split:
         self.label_kind, self.alphabet = labels.path.suffix[1:], list(labels.frequencies)
         self.fingerprint = self._digest(clips.manifest.digest, self.samples)  # with the names
 
+    def without(self, indices: Collection[int]) -> Split:
+        """Returns the other clips as a split of this name. Each still cites its own line."""
+        kept, other = [x for x in range(len(self)) if x not in indices], copy.copy(self)
+        for cached in ("identity", "content"):
+            vars(other).pop(cached, None)
+        other._rows = [self._rows[x] for x in kept]
+        other.samples, other.repeats = self.samples[kept], self.repeats[kept]
+        other.label_counts, faults = self.label_counts[kept], self.unreadable
+        other.unreadable = {new: faults[old] for new, old in enumerate(kept) if old in faults}
+        other.fingerprint = other._digest(self._clips.manifest.digest, other.samples)
+        return other
+
     @functools.cached_property
     def identity(self) -> Identity:
         """What the data is, without its names. A lost clip has the length that is listed."""
-        lengths = np.where(self.samples > 0, self.samples, self._clips.manifest.counts.clip(0))
+        listed_lengths = self._clips.manifest.counts[np.asarray(self._rows, np.int64)].clip(0)
+        lengths = np.where(self.samples > 0, self.samples, listed_lengths)
         sample = [
             [key, zlib.crc32(" ".join(self.symbols(row)).encode()), self._sound_hash(row)]
             for row, key in choose_sample(lengths, self.label_counts)
@@ -264,7 +279,7 @@ class Split:
         return self._clips.manifest.where(self._row(index))
 
     def _row(self, index: int) -> int:
-        return range(len(self))[index]
+        return self._rows[index]
 
 
 class JoinedSplits:

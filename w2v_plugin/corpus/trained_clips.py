@@ -38,6 +38,9 @@ class TrainedClips:
     def __or__(self, other: TrainedClips) -> TrainedClips:
         return TrainedClips([self._keys, other._keys])
 
+    def __sub__(self, other: TrainedClips) -> TrainedClips:
+        return TrainedClips([np.setdiff1d(self._keys, other._keys, assume_unique=True)])
+
     def rows_in(self, split: Split, data: Path) -> frozenset[int]:
         """Returns the rows of a split of the folder `data` that are in this set."""
         if not len(self):

@@ -40,6 +40,7 @@ class TaskConfig(AudioFinetuningConfig):
     label_dir: Optional[str] = _option(None, "folder of the labels and dictionary; default: data")
     max_bad_clips: int = _option(10, "clips that may fail to decode before the run saves and stops")
     skip_checks: Any = field(default=None, metadata={"help": "checks to go past: label_order"})
+    round: Optional[int] = _option(None, "train on from save_dir's run, if its round is lower")
     max_left_out: float = _option(MOST_LEFT_OUT, "share of a training split that may be left out")
     normalize: Optional[bool] = _option(None, "standardise each clip; default: as the checkpoint")
     max_shapes: Optional[int] = _option(

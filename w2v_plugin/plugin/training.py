@@ -36,7 +36,7 @@ from w2v_plugin.plugin.subclasses import load_user_dir
 from w2v_plugin.run.command import Result
 from w2v_plugin.run.loop import Run, train
 from w2v_plugin.run.options import CheckpointOptions, Scheduler
-from w2v_plugin.run.resume import StartingPoint, check_dictionary, choose_start
+from w2v_plugin.run.resume import StartingPoint, check_dictionary, choose_start, inherited_clips
 from w2v_plugin.train.objective import Objective, place_of
 from w2v_plugin.train.optimizer import (
     FusedAdam,
@@ -58,7 +58,7 @@ def main(cfg: Any, launch: Launch) -> Result:
     if settings.rank == 0 and launch.logging:
         logging.config.dictConfig(launch.logging)
     files = typed(CheckpointOptions, cfg.checkpoint)
-    start = choose_start(files, wanted_model(cfg.model), claims=settings.rank == 0)
+    start = choose_start(files, wanted_model(cfg.model), cfg.task.round, claims=settings.rank == 0)
     np.random.seed(cfg.common.seed)
     utils.set_torch_seed(cfg.common.seed)
     stock_logger.info(cfg)
@@ -83,13 +83,15 @@ def _build(cfg: Any, start: StartingPoint) -> tuple[Any, Any, Any]:
     """Builds the registered task, model and criterion, with the weights to start from."""
     if start.weights:
         cfg.model.update({"w2v_path": start.weights, "blank": None, "no_pretrained_weights": False})
-    if start.saved:
+    if start.saved or start.previous:
         cfg.model.update(asdict(Changes()))  # a saved model has its shape already
     task = tasks.setup_task(cfg.task)
     task.training_splits = train_splits(cfg)
     model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
     task.take_model(model)
-    start.state.origin = task.origin
+    start.state.origin = start.previous.state.origin if start.previous else task.origin
+    if not cfg.model.no_pretrained_weights:
+        start.state.trained = inherited_clips(cfg.model.w2v_path, resumes=bool(start.saved))
     start.state.writes = task.origin_has_alphabet
     if saved := start.saved:
         check_dictionary(saved, task.vocabulary)

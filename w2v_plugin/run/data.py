@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,8 +14,9 @@ from w2v_plugin.batching.epochs import Epochs
 from w2v_plugin.batching.packed_split import PackedSplit
 from w2v_plugin.checkpoints.run_state import BestMetric, CorpusSize, StepChoices
 from w2v_plugin.corpus.selection import Reason, ScoredSplit, describe_excess, left_out_of_part
-from w2v_plugin.corpus.split import AnySplit, Split, join, parts_of
-from w2v_plugin.errors import InputError
+from w2v_plugin.corpus.split import AnySplit, Split, join, parts_of, role_of
+from w2v_plugin.corpus.trained_clips import TrainedClips, clip_keys
+from w2v_plugin.errors import InputError, counted, listed
 from w2v_plugin.run.global_batch import divide
 from w2v_plugin.run.options import RunOptions
 from w2v_plugin.train.features import Features
@@ -23,14 +25,22 @@ from w2v_plugin.train.step import Step
 from w2v_plugin.train.tuning import hardware_for
 from w2v_plugin.train.validation import for_scoring
 
+logger = logging.getLogger(__name__)
+
 EAGER_SHAPES = 8
 COMPILED_SHAPES = 3  # one for most clips, and two more if there are outliers
 
 
 class RunData:
-    """The loaders of a run. `before` is what the start of the run that it resumes chose."""
+    """The loaders of a run.
 
-    def __init__(self, step: Step, options: RunOptions, before: StepChoices | None) -> None:
+    `before` is what the start of the run that it resumes chose. `trained` is `RunState.trained` of
+    the weights that it starts with.
+    """
+
+    def __init__(
+        self, step: Step, options: RunOptions, before: StepChoices | None, trained: str
+    ) -> None:
         self._step, self._options, self._task = step, options.data, step.objective.task
         settings, gather, limits = step.settings, step.parallel.gather, options.schedule
         device = settings.backend.describe()
@@ -45,6 +55,10 @@ class RunData:
         self.valid = [self._task.dataset(name) for name in options.data.valid_splits]
         self.train = [self._task.dataset(name) for name in options.data.train_splits]
         self._task.refuse_mistakes(self.train, self.valid)
+        own = TrainedClips(clip_keys(split, self._task.data_dir) for split in self.train)
+        earlier = TrainedClips.parse(trained)
+        self.trained = earlier | own
+        self.valid = [self._held_out(split, earlier - own) for split in self.valid]
         joined, memory = join(self.train), min(gather(memory_for_a_step(settings)))
         self.longest_fitting = MemoryModel(step.network, settings).longest_clip(joined, memory)
         self.training = self._loader(self._pack_for_training(joined))
@@ -145,6 +159,29 @@ class RunData:
             **self._shaping(False, bool(self._step.settings.compile)),
         )
         return PackedSplit(split.name, split, batching, False)
+
+    def _held_out(self, split: Split, earlier: TrainedClips) -> Split:
+        """Returns a validation split without the clips that only `earlier` runs trained on.
+
+        Those of this run's own training are a mistake, which the task has refused or warned of.
+        """
+        if role_of(split.name) == "train" or not (
+            rows := earlier.rows_in(split, self._task.data_dir)
+        ):
+            return split
+        places = listed(map(split.where, sorted(rows)), len(rows))
+        if len(rows) == len(split):
+            raise InputError(
+                f"The model has been trained on every clip of {split.name}, so none is left to "
+                f"validate on: {places}. Hold out the clips that were held out then, as "
+                "`w2v prepare --add` does, or new ones."
+            )
+        if self._step.settings.rank == 0:
+            logger.warning(
+                f"the model has been trained on {counted(len(rows), 'clip')} of {split.name}, so "
+                f"only the other {len(split) - len(rows):,} are scored: {places}"
+            )
+        return split.without(rows)
 
     def _scored(self, split: Split) -> ScoredSplit:
         settings, gather = self._step.settings, self._step.parallel.gather

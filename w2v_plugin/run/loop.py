@@ -76,7 +76,10 @@ class Run:
         self.step, self.scheduler, self.log, self.options = step, scheduler, log, options
         self.parallel, self.objective, self.state = step.parallel, step.objective, start.state
         task, settings, files = self.objective.task, step.settings, start.options
-        self.data = RunData(step, options, start.saved and start.saved.state.step)
+        self.data = RunData(
+            step, options, start.saved and start.saved.state.step, self.state.trained
+        )
+        self._resumed = start.saved and start.saved.state
         self.state.best_metric = self.data.best_metric
         self.same_data = DataComparison(
             task.data_dir, self.data.train, self.data.valid, task.skipped_checks
@@ -105,19 +108,34 @@ class Run:
         self._pass_on_update_count()
 
     def start(self) -> None:
-        """Plans and checks the run, and then takes its folder over."""
+        """Plans and checks the run, scores the model as it is, and takes the folder over."""
         self.objective.set_training(True)
         with self.parallel.exchanging(), self.step.keeping_buffers():
             plan_and_check(self.step, self.data, self.options, self.state.num_updates)
         self._position = self.data.training.position
         self._pass_on_update_count()
-        self._take_folder()
         self._watch.begin()
         self.pace.begin()
         self.progress.begin(self.state.num_updates, self.pace.updates_left())
+        self._score_start()
         if self.options.profile:
             folder = self.saver.folder.path / "profile"
             self._profile = Profile(self.step.settings, folder, self.pace.updates_left())
+
+    def _score_start(self) -> None:
+        """Makes the starting weights the best so far, so that no worse ones are called that.
+
+        A new output layer's score is only shown, as its noise can beat a model that has learnt.
+        """
+        state, resumed = self.state, self._resumed
+        score = None if resumed else self.validate()  # while an earlier run's files are in place
+        self._take_folder()
+        if resumed and state.best is None and not state.mid_validation:
+            # Unless it is still waiting for its first validation, it has lost its score to beat.
+            score = self.validate() if resumed.best is not None or not state.num_updates else None
+        if score is not None and (resumed or state.writes):
+            self.save(score, at_start=True)
+        self._unsaved_score = None
 
     def _take_folder(self) -> None:
         if not self.saver.has_folder:
@@ -144,6 +162,9 @@ class Run:
         if limit := limit_of_finished(self.state, self.options.schedule):
             spent = max(self.state.training_time, 3600 * self.state.pace.ended_hours)
             logger.info(f"to extend this run, give a --time of over its {duration(spent)} so far")
+            logger.info(
+                f"to start another from its best weights, add task.round={self.state.round + 1}"
+            )
         return limit
 
     def count_patience(self, score: float | None) -> str | None:
@@ -272,7 +293,7 @@ class Run:
         stats = self.log.validation_stats()
         score = self.parallel.gather(self._score_in(stats, split))[0]  # hooks may differ by rank
         stats["num_updates"] = self.state.num_updates
-        unreached = len(self.objective.task.dataset(split)) - stats["clips_scored"]
+        unreached = len(next(x for x in self.data.valid if x.name == split)) - stats["clips_scored"]
         self.progress.validated(split, stats, unreached, scorer.examples)
         self.progress.watch_blanks(split, stats["blanks"], self._frozen_until())
         metric, best = self.data.best_metric, self.state.best
@@ -302,13 +323,14 @@ class Run:
 
     # Saving and ending
 
-    def save(self, score: float | None) -> None:
+    def save(self, score: float | None, at_start: bool = False) -> None:
         """Saves the present update under every name that is due."""
         try:
             self._flush()
             self.progress.say("saving")
             with self.pace.timing("saving"):
-                self.saver.save(score, self.data.training.epoch, self.ended_epoch() is not None)
+                ends_epoch = self.ended_epoch() is not None
+                self.saver.save(score, self.data.training.epoch, ends_epoch, at_start)
         finally:  # a save that failed would fail again
             self.saver.saved_at, self._unsaved_score = self.state.num_updates, None
         self.metrics.restart_clock()
@@ -320,6 +342,8 @@ class Run:
         state.training_time = self.pace.seconds
         state.step = self.data.choices()
         state.data, state.corpora = self.same_data.record(self.data.size(), state.num_updates)
+        if state.num_updates:
+            state.trained = self.data.trained.stored()
         config, task_state = self.options.config, self.objective.task.state_dict()
         config["optimization"]["update_freq"] = self.data.update_freq
         history = {
@@ -397,6 +421,8 @@ class Run:
         raise SystemExit(128 + number)
 
     def _has_unsaved_work(self) -> bool:
+        if not self.saver.has_folder:
+            return False
         if self.saver.saved_at != self.state.num_updates or self._unsaved_score is not None:
             return True
         return self.saver.options.no_last_checkpoints and self.state.num_updates > 0
@@ -421,7 +447,7 @@ class Run:
 
     def _rescue(self, error: Exception) -> None:
         together = self.parallel.share_failure(error)
-        if not (self.saver.has_folder and self._has_unsaved_work()) or self.saver.options.no_save:
+        if not self._has_unsaved_work() or self.saver.options.no_save:
             return
         # Weights that have grown too large give no finite loss, though they are finite themselves.
         sound = not isinstance(error, Diverged) and not self.step.half_applied

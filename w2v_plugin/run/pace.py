@@ -174,11 +174,15 @@ class Pace:
 
     @contextlib.contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        """Measures `validating` or `saving`, which the run's end will need time for again."""
+        """Measures `validating` or `saving`, which the run's end will need time for again.
+
+        Before the first update they tell little: caches are cold, and the optimizer is empty.
+        """
         start = time.time()
         yield
-        self._took[activity] = time.time() - start
-        self._waited += self._took[activity]
+        if self._run.num_updates >= self._first[1]:
+            self._took[activity] = time.time() - start
+            self._waited += self._took[activity]
         if activity == "saving":
             self._saved_at = time.time()
 

@@ -112,7 +112,8 @@ class Progress:
         self._show_figures()
         if self._on_terminal:  # elsewhere the JSON line says it
             logger.info(f"update {update}: {_describe(entry)}, blanks {entry['blanks']:.0f}%")
-        if self.picture and split == self._splits[-1]:  # drawing can take longer than a small split
+        # Drawing can take longer than a small split.
+        if self.picture and update and split == self._splits[-1]:
             try:
                 draw(self.history, self.picture)
             except InputError as error:  # a checkpoint may still fit, or be wanted elsewhere
@@ -195,6 +196,10 @@ def _describe_best(best: SavedRun) -> list[str]:
     scores = "; ".join(map(_describe, own.values())) or f"{metric.metric} {state.val_loss:g}"
     lines = [f"best checkpoint by {by}: {best.path}, at update {state.num_updates}"]
     lines.append(f"scores: {scores}")
+    if not state.num_updates:
+        lines.append("no update has improved on the starting model, so these are its weights")
+    elif first := state.history.validations_at(0):
+        lines.append(f"at the start: {'; '.join(map(_describe, first.values()))}")
     if "CER" in (rates := error_rates(own[metric.split]) if metric.split in own else {}):
         lines.append(describe_error_rate(rates["CER"]))
     return lines + [f"{x}: {describe_seen(y, best.content)}" for x, y in own.items()]

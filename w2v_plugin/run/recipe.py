@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from w2v_plugin.corpus.checks import Check
 from w2v_plugin.corpus.folder_check import SAMPLE_RATE, guess_labels
 from w2v_plugin.corpus.split import (
     MODEL_LABELLED,
@@ -27,6 +28,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name, under_torchrun
 from w2v_plugin.run.command import TrainCommand, parse_overrides, setting
 from w2v_plugin.run.published import AUTO, LIMITS, PLANNED, TIME, WORLD_SIZE, nearest_recipe
+from w2v_plugin.text.labels import read_dictionary
 
 if TYPE_CHECKING:
     from w2v_plugin.run.planner import Plan
@@ -42,6 +44,11 @@ _AMOUNT = re.compile(
 _VALIDATION_SPLITS = ("valid", "dev", "validation", "val", "dev_other", "dev_clean")
 _VALIDATION_OPTIONS = {"dataset.valid_subset", "dataset.disable_validation"}
 _OWN_OPTIONS = {"task.data": "DATA", "model.w2v_path": "--model"}
+_ROUND = "task.round"
+_RESUMING_OPTIONS = [
+    f"checkpoint.{name}"
+    for name in ("restore_file", "continue_once", "reset_optimizer", "reset_dataloader")
+]
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,7 @@ class Settled:
 
     settings: dict[str, Any]
     given: dict[str, Any]  # the user's overrides
+    model: str  # whose weights a new run starts with
     save_dir: Path
     remarks: list[str]
 
@@ -171,15 +179,19 @@ def settle(request: Request) -> Settled:
         )
     if seconds is not None:
         settings[TIME] = float(f"{seconds / 3600:.6g}")
-    return Settled(settings, given, save_dir, remarks)
+    model = str(given.get("checkpoint.finetune_from_model") or request.model)
+    return Settled(settings, given, model, save_dir, remarks)
 
 
 def write_command(request: Request) -> TrainCommand:
     """Returns the `fairseq-hydra-train` command, with remarks on what it has chosen."""
     settled, recipe = settle(request), request.recipe
+    saved = _run_to_resume(settled, in_sweep="--multirun" in request.overrides)
+    if saved and (next_round := _next_round(settled, saved)):
+        settled, saved = next_round, None
     settings, remarks = settled.settings, settled.remarks
     if recipe is None or recipe == AUTO:
-        recipe, chosen, lines = _choose(request, settled)
+        recipe, chosen, lines = _choose(request, settled, saved)
         settings = settings | {key: x for key, x in chosen.items() if key not in settings}
         remarks = remarks + lines
     words = ["--user-dir", "w2v_plugin", "--config-name", recipe]
@@ -193,7 +205,36 @@ def _sources(union: str, splits: Sequence[str]) -> list[str]:
     return parts if len(parts) > 1 else []
 
 
-def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], list[str]]:
+def _next_round(settled: Settled, last: SavedRun) -> Settled | None:
+    """Returns what is settled for another round, if the folder's run is not to be resumed."""
+    from w2v_plugin.run.rounds import reason_for_round
+    from w2v_plugin.run.save_dir import SaveDir
+
+    folder, given = SaveDir(str(settled.save_dir), settled.suffix), settled.given
+    asks_to_resume = Check.SAME_DATA.value in str(given.get("task.skip_checks"))
+    if last.path != folder.last or asks_to_resume or any(map(given.get, _RESUMING_OPTIONS)):
+        return None
+    if (number := given.get(_ROUND)) is not None:
+        reason = (
+            f"{_ROUND} is {number}"
+            if isinstance(number, int) and number > last.state.round
+            else None
+        )
+    else:
+        number, train = last.state.round + 1, settled.splits("dataset.train_subset")
+        vocabulary = read_dictionary(settled.label_dir / f"dict.{settled.labels}.txt")
+        reason = reason_for_round(folder, last, train, vocabulary, settled.options)
+    if reason is None:
+        return None
+    weights = folder.weights_for_round(last, settled.model)
+    remarks = [*settled.remarks, f"{reason}, so round {number} trains on from {weights}."]
+    settings = settled.settings | {_ROUND: number}
+    return replace(settled, settings=settings, remarks=remarks, model=str(weights))
+
+
+def _choose(
+    request: Request, settled: Settled, saved: SavedRun | None
+) -> tuple[str, dict[str, Any], list[str]]:
     """Returns the recipe, the settings to apply to it, and what to tell the user."""
     from w2v_plugin.checkpoints.load import read_architecture
     from w2v_plugin.checkpoints.native import HEADER, parse_header
@@ -207,7 +248,6 @@ def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], li
     hours = max(int(samples.sum()), 1) / SAMPLE_RATE / 3600
     speech = f"{hours:.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
     opening = f"{speech} of speech, on the {device.upper()}."
-    saved = _run_to_resume(settled, in_sweep="--multirun" in request.overrides)
     ending = _ending(options)
     if saved and _is_planned(saved):
         kept, resumed = _plan_of(saved, options), f"The run of {saved.path} keeps its plan."
@@ -240,13 +280,9 @@ def _choose(request: Request, settled: Settled) -> tuple[str, dict[str, Any], li
     if saved:
         sizes = parse_header(saved.content[HEADER], saved.path).architecture
     else:
-        sizes = read_architecture(_starting_model(options))
+        sizes = read_architecture(settled.model)
     recipe = nearest_recipe(sizes, hours, options)
     return recipe, ending, [f"{opening} The recipe is {recipe}, as {reason}."]
-
-
-def _starting_model(options: dict[str, Any]) -> str:
-    return str(options.get("checkpoint.finetune_from_model") or options["model.w2v_path"])
 
 
 def _ending(options: dict[str, Any]) -> dict[str, Any]:
@@ -296,10 +332,10 @@ def _plan(settled: Settled, hours: float, samples: np.ndarray) -> Plan:
     options = settled.options
     validates = not options.get("dataset.disable_validation")
     valid = settled.splits("dataset.valid_subset") if validates else []
-    source, blank = _starting_model(options), options.get("model.blank")
-    changes = Changes(
-        new_adapters=bool(options.get("model.new_adapters")), language=options.get("model.language")
-    )
+    # These options shape the first round's model, from which the later ones have it.
+    source, shaping = settled.model, {} if (options.get(_ROUND) or 1) > 1 else options
+    blank, language = shaping.get("model.blank"), shaping.get("model.language")
+    changes = Changes(new_adapters=bool(shaping.get("model.new_adapters")), language=language)
     logging.disable(logging.WARNING)  # the run loads it again, and says the same
     try:
         model = changes.load(source, None if blank is None else str(blank))

@@ -56,6 +56,7 @@ class StartingPoint:
     from_last: bool = False
     kept_until: int = -1  # the update up to which the folder's checkpoints are this run's past
     spared: Path | None = None  # one more file that stays
+    previous: SavedRun | None = None  # the last checkpoint of the round before, if one begins
 
     def continues(self, path: Path, saved: Saved) -> bool:
         """Returns whether a checkpoint in the folder is this run's, to replace and to prune."""
@@ -63,7 +64,9 @@ class StartingPoint:
         return saved.run == self.state.run and (saved.updates <= self.kept_until or is_spared)
 
 
-def choose_start(options: CheckpointOptions, model: WantedModel, claims: bool) -> StartingPoint:
+def choose_start(
+    options: CheckpointOptions, model: WantedModel, wanted_round: int | None, claims: bool
+) -> StartingPoint:
     """Finds what to start from. The rank that `claims` the folder locks it first."""
     folder = SaveDir(options.save_dir, options.checkpoint_suffix)
     if claims:
@@ -76,7 +79,9 @@ def choose_start(options: CheckpointOptions, model: WantedModel, claims: bool) -
     start = StartingPoint(folder, options, RunState(run=uuid.uuid4().hex, resets=resets))
     restore = Path(options.restore_file.replace(".pt", f"{folder.suffix}.pt"))
     named = options.restore_file != _LAST and restore.resolve() != folder.last.resolve()
-    if folder.last.exists() and (not named or _began_with(folder, restore)):
+    if wanted_round is not None and (previous := _round_before(folder, wanted_round)):
+        _start_round(start, model, previous, wanted_round)
+    elif folder.last.exists() and (not named or _began_with(folder, restore)):
         _start_from_last(start, model, restore if named else None)
     elif options.restore_file != _LAST:
         if not restore.exists():
@@ -100,18 +105,44 @@ def choose_start(options: CheckpointOptions, model: WantedModel, claims: bool) -
     return start
 
 
+def _round_before(folder: SaveDir, wanted: int) -> SavedRun | None:
+    """Returns the folder's last checkpoint, unless the wanted round has begun already."""
+    if wanted < 1 or (wanted > 1 and not folder.last.exists()):
+        raise InputError(
+            f"task.round={wanted} must be 1, or else follow a run, and {folder.path} has none. "
+            "Leave it out, or name that run's checkpoint.save_dir."
+        )
+    last = _read_last(folder) if wanted > 1 else None
+    return last if last and last.state.round < wanted else None
+
+
+def _start_round(start: StartingPoint, model: WantedModel, last: SavedRun, number: int) -> None:
+    """Takes the weights of the folder's run, for a new one."""
+    options, folder = start.options, start.folder
+    if options.restore_file != _LAST or options.continue_once:
+        raise InputError(
+            f"task.round={number} starts a new run, and checkpoint.restore_file and continue_once "
+            "resume one. Leave one of them out."
+        )
+    start.state.round, start.previous = number, last
+    _check_origin(start, model, last)
+    start.weights = str(folder.weights_for_round(last, options.finetune_from_model or model.path))
+    logger.info(f"round {number} trains on from {start.weights}")
+
+
 def _start_from_last(start: StartingPoint, model: WantedModel, restored: Path | None) -> None:
     """Takes the folder's last checkpoint. `restored` is the `restore_file` that it continues."""
     folder, options, resets = start.folder, start.options, start.state.resets
     last = start.saved = _read_last(folder)
     start.from_last, start.state.restored = True, last.state.restored
+    start.state.round = last.state.round
     if restored:
         logger.info(
             f"{folder.last} continues checkpoint.restore_file={restored}, so it is resumed in "
             "its place. To start from that file again, choose another checkpoint.save_dir."
         )
     elif options.restore_file == _LAST and not options.continue_once:
-        _check_origin(options, model, last)
+        _check_origin(start, model, last)
     if repeated := not restored and resets and resets == last.state.resets:
         logger.warning(
             f"{folder.last} comes from a run with {', '.join(resets)} already, so it is "
@@ -176,6 +207,17 @@ def origin_of(model: Checkpoint, wanted: WantedModel) -> Origin:
     return origin
 
 
+def inherited_clips(source: str, resumes: bool) -> str:
+    """Returns `RunState.trained` of the model that a run starts from."""
+    state = RunState.of(read_own_file(source))
+    if state.num_updates and not state.trained and not resumes:
+        logger.warning(
+            f"{source} is too old to record its training clips. If any of them is in a validation "
+            "split now, that score will be too good."
+        )
+    return state.trained
+
+
 def _digest(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
@@ -197,13 +239,15 @@ def _check_changes(changes: Changes, saved: SavedRun, exactly: bool) -> None:
             )
 
 
-def _check_origin(options: CheckpointOptions, wanted: WantedModel, last: SavedRun) -> None:
-    """Refuses to resume a run that started from another model than the wanted one."""
+def _check_origin(start: StartingPoint, wanted: WantedModel, last: SavedRun) -> None:
+    """Refuses to go on with a run that started from another model than the wanted one."""
+    options, is_first = start.options, start.state.round == 1
     key = "checkpoint.finetune_from_model" if options.finetune_from_model else "model.w2v_path"
     source = options.finetune_from_model or wanted.path
-    if not source or Path(source).resolve() == last.path.resolve():
+    is_last = not source or Path(source).resolve() == last.path.resolve()
+    _check_changes(wanted.changes, last, exactly=is_first and not is_last)
+    if not source or is_last or (not is_first and start.folder.is_best_or_last(source)):
         return
-    _check_changes(wanted.changes, last, exactly=True)
     origin, blank = last.state.origin, wanted.blank
     # A branch on the hub may have moved on since, and is still what the user asked for.
     if origin and is_hub_name(source) and (source, blank) == (origin["source"], origin["blank"]):
@@ -237,18 +281,23 @@ def _check_origin(options: CheckpointOptions, wanted: WantedModel, last: SavedRu
         )
 
 
-def check_dictionary(saved: SavedRun, vocabulary: Vocabulary) -> None:
-    """Refuses to resume a checkpoint with another dictionary."""
+def changed_symbols(saved: SavedRun, vocabulary: Vocabulary) -> list[str] | None:
+    """Returns None for the checkpoint's own dictionary, or the symbols that only one side has."""
     trained = parse_header(saved.content[HEADER], saved.path).vocabulary
     assert trained is not None
     old, new = (list(map(tidy, x.symbols)) for x in (trained, vocabulary))
-    if old != new:
-        changed = sorted(set(old) ^ set(new))
+    return None if old == new else sorted(set(old) ^ set(new))
+
+
+def check_dictionary(saved: SavedRun, vocabulary: Vocabulary) -> None:
+    """Refuses to resume a checkpoint with another dictionary."""
+    if (changed := changed_symbols(saved, vocabulary)) is not None:
         raise InputError(
             f"{saved.path} was trained with another dictionary "
             f"({'only one has ' + ' '.join(changed[:20]) if changed else 'the order differs'}), so "
             "it cannot be resumed. Restore the dictionary, or give this file as model.w2v_path "
-            "with a new checkpoint.save_dir: shared symbols then keep their weights."
+            f"with a new checkpoint.save_dir or with task.round={saved.state.round + 1}: shared "
+            "symbols then keep their weights."
         )
 
 
@@ -272,7 +321,7 @@ def resume(
     assert state.best_metric is not None and old.best_metric is not None
     data.resume(saved, state.best_metric, options.schedule, resets)
     comparable = not state.best_metric.differs_from(old.best_metric)
-    state.origin, state.writes = old.origin, old.writes
+    state.origin, state.writes, state.round = old.origin, old.writes, old.round
     if not (resets.reset_optimizer and options.schedule.warmup_steps is not None):
         state.training_time = old.training_time
     if not resets.reset_optimizer:

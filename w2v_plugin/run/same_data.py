@@ -46,7 +46,7 @@ class DataComparison:
             Check.SAME_DATA in skipped,
             skip_checks_setting([Check.SAME_DATA], skipped),
         )
-        self._resumed_at: int | None = None
+        self._resumed_at = 0
         self._likeness = Likeness.SAME  # of the training data to the resumed checkpoint's
         self._corpora: list[CorpusSize] = []  # that the resumed weights were trained on
 
@@ -55,11 +55,8 @@ class DataComparison:
     ) -> None:
         """Raises if `saved` is of other data. Otherwise fits its epoch and scores to this data."""
         state = saved.state
-        if state.data:
-            self._before = state.data
-            self._likeness = compare_identities(self._before["train"], self._now["train"])
-        else:
-            self._likeness = _compare_unrecorded(saved, self._train, self._folder)
+        self._before = state.data or self._before
+        self._likeness = compare_training(saved, self._train, self._folder)
         self._corpora = state.corpora
         self._resumed_at = 0 if resets.reset_optimizer else state.num_updates
         rescored = forget_other_scores(state, self._valid)
@@ -90,8 +87,9 @@ class DataComparison:
             f"{saved.path} is from a {'finished ' * bool(limit)}run on other training data "
             f"({then['dataset']['train_subset']} in {then['task']['data']}, as it was then): "
             f"{names} in {self._folder} has other clips or labels. For a new run, "
-            f"{_NEW_RUN}, and to build on these weights, also give this file as model.w2v_path "
-            f"(--model). To continue that run on the new data, {' and '.join(steps)}"
+            f"{_NEW_RUN}. To train on from this run's best weights, add "
+            f"task.round={saved.state.round + 1}. To continue that run on the new data, "
+            f"{' and '.join(steps)}"
         )
 
     def _compare_validation(self, saved: SavedRun, name: str) -> Likeness:
@@ -143,6 +141,13 @@ def _reached_limit(state: RunState, limits: Schedule, resets_data: bool) -> str 
 
 def _had_folder(saved: SavedRun, folder: Path) -> bool:
     return os.path.realpath(saved.config["task"]["data"]) == os.path.realpath(folder)
+
+
+def compare_training(saved: SavedRun, splits: Sequence[Split], folder: Path) -> Likeness:
+    """Compares the training splits of a folder with those of a checkpoint's run."""
+    if record := saved.state.data:
+        return compare_identities(record["train"], [split.identity for split in splits])
+    return _compare_unrecorded(saved, splits, folder)
 
 
 def _compare_unrecorded(saved: SavedRun, splits: Sequence[Split], folder: Path) -> Likeness:

@@ -126,6 +126,18 @@ class SaveDir:
         name = re.compile(rf"checkpoint({kinds}){re.escape(self.suffix)}\.pt")
         return sorted(x for x in self.path.glob("checkpoint*.pt") if name.fullmatch(x.name))
 
+    def is_best_or_last(self, model: str) -> bool:
+        return Path(model).resolve() in (self.best.resolve(), self.last.resolve())
+
+    def weights_for_round(self, last: SavedRun, model: str | None) -> Path:
+        """Returns the file that the next round starts from, where `model` is what was asked for.
+
+        An interrupted run may have come far since its best validation.
+        """
+        if model and self.is_best_or_last(model) and os.path.exists(model):
+            return Path(model)
+        return self.best if last.state.val_loss is not None and self.best.exists() else self.last
+
     def ranked(self) -> list[Path]:
         return self.files(_RANKED)
 
@@ -143,9 +155,13 @@ class SaveDir:
             if path.is_file() and path.lstat().st_nlink > 1:
                 copy_checkpoint(path, path)
 
-    def set_aside(self, paths: Sequence[Path], keep_last: bool = False) -> Path:
-        """Moves checkpoints that the run would overwrite or prune, and returns their new folder."""
-        folders = (self.path / f"earlier{number}" for number in itertools.count(1))
+    def set_aside(self, paths: Sequence[Path], keep_last: bool = False, name: str = "") -> Path:
+        """Moves checkpoints that the run would overwrite or prune, and returns their new folder.
+
+        That has the given name if it is free.
+        """
+        numbered = (f"earlier{number}" for number in itertools.count(1))
+        folders = (self.path / x for x in itertools.chain([name], numbered))
         folder = next(folder for folder in folders if not folder.exists())
         folder.mkdir()
         # The last one goes last: while it is here, a killed run plans the same move again.

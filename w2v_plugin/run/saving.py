@@ -54,7 +54,7 @@ class Saver:
         """Makes room for this run, and finds the score to beat. Call it once the run works."""
         self._parallel.gather(None)  # every rank has read what it resumes
         self._state.best = self._parallel.gather(self._make_room() if self._writes else None)[0]
-        if self._start.from_last:
+        if self._start.from_last or self._start.previous:
             self.keep_last("the next rerun would resume an old one")
         self.has_folder = True
 
@@ -68,7 +68,10 @@ class Saver:
             displaced += [
                 x for x in (picture, *lm_files(folder.path, folder.suffix)) if x and x.exists()
             ]
-        if displaced:
+        if previous := start.previous:  # whose last stays until this round has one
+            place = folder.set_aside(displaced, True, f"round{previous.state.round}")
+            logger.info(f"the checkpoints of round {previous.state.round} now lie in {place}")
+        elif displaced:
             logger.warning(
                 f"this run does not continue {', '.join(path.name for path in displaced)}, which "
                 f"now lie in {folder.set_aside(displaced, start.from_last)}"
@@ -120,8 +123,11 @@ class Saver:
             return False
         return best is None or not metric.beats(best, score)  # the later one wins a tie
 
-    def save(self, score: float | None, epoch: int, ends_epoch: bool) -> None:
-        """Saves the present update, which had this score, under every name that is due."""
+    def save(self, score: float | None, epoch: int, ends_epoch: bool, at_start: bool) -> None:
+        """Saves the present update, which had this score, under every name that is due.
+
+        The weights that a run starts with are saved only as the best, for later ones to beat.
+        """
         state, folder, began = self._state, self.folder, time.time()
         state.val_loss = score
         if is_best := self._is_best(score):
@@ -133,9 +139,12 @@ class Saver:
             checkpoint = self._gather()
         if not self._writes:
             return
-        paths = self._retention.claim(Saved(state.run, epoch, state.num_updates, score), ends_epoch)
-        # The last one comes last: a run that is killed before it repeats the whole save.
-        paths += [folder.best] * is_best + [folder.last] * (not self.options.no_last_checkpoints)
+        paths = [folder.best] * is_best
+        if not at_start:
+            now = Saved(state.run, epoch, state.num_updates, score)
+            # The last one comes last: a run that is killed before it repeats the whole save.
+            last = [folder.last] * (not self.options.no_last_checkpoints)
+            paths = [*self._retention.claim(now, ends_epoch), *paths, *last]
         if not paths:
             return
         write_state(checkpoint, paths[0])

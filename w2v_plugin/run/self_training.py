@@ -194,7 +194,8 @@ class SelfTraining:
 
     def _is_taught(self) -> bool:
         """Returns whether the model is a checkpoint that was trained on these training splits."""
-        data = RunState.of(read_own_file(self._request.model)).data
+        state = RunState.of(read_own_file(self._request.model))
+        data = state.data if state.num_updates else None
         learnt = {x["digest"] for x in data["train"]} if data else set()
         return bool(learnt) and all(x.identity["digest"] in learnt for x in self._labelled)
 

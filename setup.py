@@ -47,7 +47,11 @@ setup(
     python_requires=">=3.10,<3.14",
     packages=[*find_packages(include=["w2v_plugin*"]), "w2v_plugin.recipes"],
     package_dir={"w2v_plugin.recipes": "config"},
-    package_data={"w2v_plugin.recipes": ["*.yaml", "*/*.yaml"], "w2v_plugin.doctor": ["*.yaml"]},
+    package_data={
+        "w2v_plugin.recipes": ["*.yaml", "*/*.yaml"],
+        "w2v_plugin.doctor": ["*.yaml"],
+        "w2v_plugin.decode": ["*.html"],
+    },
     py_modules=["_w2v_plugin_hook"],
     entry_points={"console_scripts": ["w2v = w2v_plugin.cli.main:main"]},
     cmdclass={"install": InstallWithHook, "editable_wheel": editable_with_hook()},
@@ -67,6 +71,7 @@ setup(
         "editdistance>=0.8",  # for stock fairseq's own criterion, which does not declare it
         "safetensors>=0.4.3",
         "huggingface_hub>=0.34",
+        "Jinja2>=3.1",
         "matplotlib>=3.9",
         "psutil>=5.9.4",
         "PyYAML>=6",
@@ -91,6 +96,7 @@ setup(
             "pympi-ling>=1.71",
             "pytest-xdist",
             "hypothesis",
+            "playwright",  # drives the Chromium on PATH, and downloads no browser
             *ONNX,
             "jiwer",
             "pyarrow",

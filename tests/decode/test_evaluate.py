@@ -1,4 +1,5 @@
 import csv
+import json
 import logging
 import re
 
@@ -23,6 +24,27 @@ def write_split(clips, texts, name="valid"):
     lines = [" ".join("".join(f"{word}|" for word in text.split())) + "\n" for text in texts]
     (folder / f"{name}.ltr").write_text("".join(lines))
     return folder
+
+
+def write_provenance(clips, speakers, sources=None):
+    """Records that clip n is line n + 1 of a text file, and starts at second n of a recording."""
+    entries = [
+        {"audio": str(clip), "speaker": speakers[n], "source": sources[n] if sources else "talks"}
+        | {"where": f"talk.txt:{n + 1}", "recording": "talk.wav", "start": n, "end": n + 0.5}
+        for n, clip in enumerate(clips)
+    ]
+    lines = (json.dumps(entry) + "\n" for entry in [{"format": 1}, *entries])
+    (clips[0].parent / "clips.jsonl").write_text("".join(lines))
+
+
+def table_of(path):
+    return list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
+
+
+def printed_table(out, title):
+    """The cells of each indented line below a title, after the header."""
+    lines = re.search(f"^{title}.*\n((?:  .*\n)+)", out, re.M)[1].splitlines()
+    return [re.split(" {2,}", line.strip()) for line in lines[1:]]
 
 
 def figures(out, name):
@@ -104,7 +126,11 @@ def test_tuning_finds_weights_that_write_the_references(w2v, oracle, clips, lm):
         ("--worst -1", "0 or more"),
         ("--hypotheses missing/out.tsv", "a folder that exists"),
         ("--hypotheses valid.tsv", "is read by this command"),
-        ("--overwrite", "is for the file of --hypotheses"),
+        ("--overwrite", "is for the file of --hypotheses or --report"),
+        ("--report missing/out.html", "--report missing/out.html: give a file name"),
+        ("--report out --hypotheses ./out", "Give two names"),
+        ("--compare-language ces", "is for the model of --compare"),
+        ("--compare-blank 0", "is for the model of --compare"),
     ],
 )
 def test_bad_options_are_refused(w2v, oracle, clips, monkeypatch, options, message):
@@ -143,9 +169,11 @@ def test_tuning_goes_on_past_an_unreadable_clip(w2v, oracle, clips, lm):
     assert re.search("--lm-weight.*", broken)[0] == re.search("--lm-weight.*", whole)[0]
 
 
-def test_a_table_is_replaced_only_if_told_and_a_source_never(w2v, oracle, clips, tmp_path):
-    data, table = write_split(clips, "ABCA"), tmp_path / "out.tsv"
-    command = "evaluate", oracle.folder, data, "--hypotheses"
+@pytest.mark.parametrize("option", ["--hypotheses", "--report"])
+def test_a_file_is_replaced_only_if_told_and_a_source_never(w2v, oracle, clips, tmp_path, option):
+    data, table = write_split(clips, "ABCA"), tmp_path / "out"
+    write_provenance(clips, ["ann"] * 4)
+    command = "evaluate", oracle.folder, data, option
     assert w2v(*command, table)[0] == 0
     fresh = table.read_text()
     table.write_text(edited := fresh + "my notes\n")
@@ -153,7 +181,8 @@ def test_a_table_is_replaced_only_if_told_and_a_source_never(w2v, oracle, clips,
     assert (status, out, table.read_text()) == (1, "", edited) and "--overwrite" in errors
     assert w2v(*command, table, "--overwrite")[0] == 0 and table.read_text() == fresh
     (tmp_path / "link.tsv").symlink_to(data / "valid.tsv")
-    for source in tmp_path / "link.tsv", data / "valid.ltr", clips[1], oracle.folder / "vocab.json":
+    own = "link.tsv", "valid.ltr", "clips.jsonl", clips[1].name
+    for source in *(data / name for name in own), oracle.folder / "vocab.json":
         before = source.read_bytes()
         assert "is read by this command" in w2v(*command, source, "--overwrite")[2]
         assert source.read_bytes() == before

@@ -1,6 +1,5 @@
 """Scored sentences that are also in the training text or in the language model."""
 
-import csv
 import gzip
 import random
 import re
@@ -13,12 +12,8 @@ import pytest
 from tests import support
 from tests.decode.models import write_audio
 from tests.decode.ngrams import write_arpa
-from tests.decode.test_evaluate import clips, write_split  # noqa: F401
+from tests.decode.test_evaluate import clips, table_of, write_split  # noqa: F401
 from tests.search.test_closed_search import BINARIES
-
-
-def table_of(path):
-    return list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
 
 
 def rates(rows):

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.decode.ngrams import LETTERS, hear
-from w2v_plugin.decode import evaluation
-from w2v_plugin.decode.evaluation import label_mismatch
+from w2v_plugin.decode import suspect_labels
+from w2v_plugin.decode.suspect_labels import label_mismatch
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.vocabulary import Vocabulary
 
@@ -75,7 +75,7 @@ def test_a_long_clip_gets_torchs_value_without_its_table(monkeypatch, spoil):
         float(F.ctc_loss(log_probs, torch.tensor(x), [1800], [len(x)], reduction="sum"))
         for x in (labels, heard)
     )
-    monkeypatch.setattr(evaluation, "_LARGEST_TABLE", 100_000)
+    monkeypatch.setattr(suspect_labels, "_LARGEST_TABLE", 100_000)
     monkeypatch.delattr(F, "ctc_loss")
     expected = (ours - theirs) / max(len(labels), len(heard))
     assert doubt_of(log_probs, labels) == pytest.approx(expected, rel=1e-3)

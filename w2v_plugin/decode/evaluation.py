@@ -1,4 +1,4 @@
-"""Scores a recognizer on a split, tunes its language model's weights, and finds suspect labels."""
+"""Scores a recognizer on a split, and tunes its language model's weights."""
 
 from __future__ import annotations
 
@@ -7,58 +7,58 @@ import math
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from rapidfuzz.distance import Levenshtein
 
+from w2v_plugin.corpus.provenance import Provenance
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.acoustic import Progress
 from w2v_plugin.decode.recognizer import Recognizer
-from w2v_plugin.decode.scoring import Errors, Overlap, character_errors, total, word_errors
-from w2v_plugin.decode.transcript import table_row
+from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+from w2v_plugin.decode.suspect_labels import label_mismatch
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i
-from w2v_plugin.search.greedy import Search, collapse, run_starts
-from w2v_plugin.search.spelling import FOREIGN, Alphabet
+from w2v_plugin.search.greedy import Search, collapse
+from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.vocabulary import (
     SPACED,
+    TAG,
     Vocabulary,
     are_phones,
     join_symbols,
     post_process_of_labels,
+    written,
 )
 
 logger = logging.getLogger(__name__)
 
 _MARKS = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]|_EOW")  # symbols such as <unk>, which are not letters
-_COLUMNS = ("words", "substitutions", "deletions", "insertions", "reference", "hypothesis")
 _ENOUGH_NEW = 20  # sentences to tune on, unless fewer are half of the split
-
-_FLOOR = -12.0  # a network is far surer of absent symbols than its errors warrant
-_LARGEST_TABLE = 25_000_000  # frames times states, of which torch's CTC holds a table
-_BAND_LABELS = 250  # labels on each side of a band
-_BAND_FRAMES = 128  # frames, after which the band moves on
 
 
 @dataclass(frozen=True)
 class ScoredClip:
     """One clip's reference, hypothesis and errors."""
 
-    where: str
+    row: int
+    where: str  # in the user's own files if that is known, and else in the manifest
     location: str
+    speaker: str  # empty if it is not known, as is the source
+    source: str
+    seconds: float
     reference: str
     hypothesis: str
     words: Errors
     characters: Errors
     greedy: Errors  # the word errors without a beam search
+    unknown_words: int | None  # of the reference, to a language model
     doubt: float | None  # if it was asked for
-    fault: str | None = None  # why the clip could not be read; its hypothesis is then empty
+    fault: str | None  # why the clip could not be read; its hypothesis is then empty
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Evaluation:
 
     clips: list[ScoredClip]
     phones: bool  # if so, each phone counts as a word
-    unknown_words: int | None = None  # of the references, to a language model
+    alphabet: frozenset[str]  # the characters or phones that the model is able to write
 
     @property
     def words(self) -> Errors:
@@ -78,12 +78,45 @@ class Evaluation:
         return total(clip.characters for clip in self.clips)
 
     @property
+    def unit(self) -> str:
+        """What `words` counts."""
+        return "phone" if self.phones else "word"
+
+    @property
+    def errors(self) -> dict[str, list[Errors]]:
+        """Each clip's errors, by the name of the rate: WER and CER, or PER alone."""
+        words = [clip.words for clip in self.clips]
+        if self.phones:
+            return {"PER": words}
+        return {"WER": words, "CER": [clip.characters for clip in self.clips]}
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """The rates in per cent, by name."""
+        return {name: total(clips).percent for name, clips in self.errors.items()}
+
+    @property
+    def seconds(self) -> float:
+        return sum(clip.seconds for clip in self.clips)
+
+    @property
+    def unknown_words(self) -> int | None:
+        """How many of the references' words the language model lacks, if there is one."""
+        counts = [clip.unknown_words for clip in self.clips if clip.unknown_words is not None]
+        return sum(counts) if counts else None
+
+    @property
     def faults(self) -> list[str]:
         return [clip.fault for clip in self.clips if clip.fault]
 
+    def can_write(self, unit: str) -> bool:
+        """Returns whether the alphabet has this phone or character, if only in its parts."""
+        parts = [unit] if self.phones else normalize("NFD", unit)
+        return unit in self.alphabet or self.alphabet.issuperset(parts)
+
     def without(self, rows: Collection[int]) -> Evaluation:
-        """Returns the scores of the other clips."""
-        return Evaluation([x for row, x in enumerate(self.clips) if row not in rows], self.phones)
+        """Returns the scores of the clips in the split's other rows."""
+        return replace(self, clips=[clip for clip in self.clips if clip.row not in rows])
 
     def worst(self, count: int) -> list[ScoredClip]:
         """Returns the clips that add most to the word error rate."""
@@ -95,16 +128,22 @@ class Evaluation:
         doubted = (clip for clip in self.clips if clip.doubt and clip.characters.count)
         return sorted(doubted, key=lambda clip: -(clip.doubt or 0))[:count]
 
-    def table(self, overlap: Overlap) -> Iterator[str]:
-        """Yields the lines of `--hypotheses`: a header, then each clip's result."""
-        doubts = any(clip.doubt is not None for clip in self.clips)
-        places = {"training": overlap.in_training or (), "lm": overlap.in_lm or ()}
-        yield table_row("audio", *_COLUMNS, *["doubt"] * doubts, "seen", "unreadable")
-        for row, clip in enumerate(self.clips):
-            cells = [*astuple(clip.words), clip.reference, clip.hypothesis]
-            cells += ["" if clip.doubt is None else f"{clip.doubt:.3f}"] * doubts
-            seen = ",".join(place for place, rows in places.items() if row in rows)
-            yield table_row(clip.location, *cells, seen, clip.fault or "")
+
+class References(NamedTuple):
+    """A split's texts as they are scored, and what puts a hypothesis in their form and case."""
+
+    texts: Sequence[str]
+    respell: Callable[[str], str]
+
+    def agree_with(self, other: References) -> bool:
+        """Returns whether both hold the same texts, apart from their Unicode form."""
+        pairs = zip(self.texts, other.texts, strict=True)
+        return all(normalize("NFC", ours) == normalize("NFC", theirs) for ours, theirs in pairs)
+
+    def in_form_of(self, vocabulary: Vocabulary) -> References:
+        """Returns them in another model's Unicode form, so that both count the same characters."""
+        texts = list(map(vocabulary.respell, self.texts))
+        return References(texts, lambda text: vocabulary.respell(self.respell(text)))
 
 
 def evaluate(
@@ -112,33 +151,54 @@ def evaluate(
     split: Split,
     progress: Progress | None = None,
     suspect_labels: bool = False,
+    references: References | None = None,
+    provenance: Sequence[Provenance | None] = (),
 ) -> Evaluation:
     """Scores every clip as validation does. All words of an unreadable clip count as deleted."""
     vocabulary, decoder = recognizer.vocabulary, recognizer.decoder
-    references, respell = _references(split, recognizer)
-    alphabet, clips = Alphabet(vocabulary, has_turkish_i(references)), []
+    texts, respell = references or references_of(split, recognizer)
+    alphabet, clips = Alphabet(vocabulary, has_turkish_i(texts)), []
+    known = set(map(respell, decoder.known_words)) if decoder else set()
     needs_log_probs = suspect_labels or decoder is not None
     results = _emissions(recognizer, split, needs_log_probs, progress, range(len(split)))
-    for index, (best, _, log_probs, _) in enumerate(results):
-        reference = references[index]
-        text = respell(vocabulary.text(collapse(best, vocabulary.blank)))
-        words = greedy = word_errors(reference, text)
+    for row, result in enumerate(results):
+        best, log_probs = result.best, result.log_probs
+        reference, origin = texts[row], provenance[row] if provenance else None
+        text = greedy = respell(vocabulary.text(collapse(best, vocabulary.blank)))
         if decoder is not None and log_probs is not None:
             text = respell(decoder.text(log_probs))
-            words = word_errors(reference, text)
-        errors = words, character_errors(reference, text), greedy
-        doubt = None
+        doubt = unknown = None
         if suspect_labels and log_probs is not None:
-            doubt = label_mismatch(log_probs, reference, split.symbols(index), alphabet)
-        place, fault = (split.where(index), split.location(index)), split.unreadable.get(index)
-        clips.append(ScoredClip(*place, reference, text, *errors, doubt, fault))
+            doubt = label_mismatch(log_probs, reference, split.symbols(row), alphabet)
+        if decoder is not None and known:
+            others = (word for word in reference.split() if word not in known)
+            unknown = sum(not (decoder.joins_words and known.issuperset(word)) for word in others)
+        clip = ScoredClip(
+            row=row,
+            where=str(origin) if origin else split.where(row),
+            location=split.location(row),
+            speaker=origin.speaker if origin else "",
+            source=origin.source if origin else "",
+            seconds=float(split.samples[row]) / split.sample_rate,
+            reference=reference,
+            hypothesis=text,
+            words=word_errors(reference, text),
+            characters=character_errors(reference, text),
+            greedy=word_errors(reference, greedy),
+            unknown_words=unknown,
+            doubt=doubt,
+            fault=split.unreadable.get(row),
+        )
+        clips.append(clip)
     phones = are_phones(vocabulary, split.label_kind)
-    if decoder is None or not decoder.known_words:
-        return Evaluation(clips, phones)
-    known = set(map(respell, decoder.known_words))
-    others = (word for reference in references for word in reference.split() if word not in known)
-    unknown = sum(not (decoder.joins_words and known.issuperset(word)) for word in others)
-    return Evaluation(clips, phones, unknown)
+    spoken = (x for n, x in enumerate(vocabulary.symbols) if vocabulary.is_spoken(n))
+    units = {respell(written(symbol, vocabulary.post_process)) for symbol in spoken}
+    if vocabulary.post_process in SPACED:  # a lexicon turns its phones into other words
+        units |= known
+    if phones:
+        return Evaluation(clips, phones, frozenset(map(str.strip, units)))
+    letters = "".join(unit for unit in units if not TAG.fullmatch(unit.strip()))
+    return Evaluation(clips, phones, frozenset(letters))
 
 
 class Tuning(NamedTuple):
@@ -166,7 +226,7 @@ def tune(
     """
     decoder = recognizer.decoder
     assert decoder is not None
-    references, respell = _references(split, recognizer)
+    references, respell = references_of(split, recognizer)
     rows = [row for row in range(len(split)) if row not in seen]
     if not any(references := [references[row] for row in rows]):
         raise InputError(
@@ -204,17 +264,24 @@ def tune(
     return Tuning(decoder.reweighted(*best), tried[best], greedy, len(rows))
 
 
-def rows_left_out_of_tuning(split: Split, seen: frozenset[int], prompts: bool) -> frozenset[int]:
-    """Returns the rows whose sentences the models have `seen`, if enough others remain.
+def rows_left_out_of_tuning(
+    split: Split, seen: frozenset[int], prompts: bool, trained: frozenset[int] = frozenset()
+) -> frozenset[int]:
+    """Returns the `trained` rows, and those whose sentences were `seen` if enough others remain.
 
     A corpus of fixed prompts has too few others. With `prompts`, which says that most scored
-    sentences have been seen too, all rows then count. Without it the split is refused.
+    sentences have been seen too, seen ones then count. Without it the split is refused.
     """
-    worded = worded_rows(split)
+    worded = worded_rows(split) - trained
+    if trained and not worded:
+        raise InputError(
+            f"Every clip of {split.name} that has words was trained on, so weights that suit it "
+            "would not suit new speech. Tune on another split, or leave --tune out."
+        )
     if (new := len(worded - seen)) >= min(_ENOUGH_NEW, len(worded) / 2):
-        return seen
+        return seen | trained
     if prompts:
-        return frozenset()
+        return trained
     raise InputError(
         f"Only {new:,} of the {len(worded):,} sentences of {split.name} are new to the training "
         "text and the language model, so weights that suit it would not suit the scored ones. "
@@ -268,8 +335,8 @@ def _emissions(
         raise InputError(f"No clip of {split.name} could be read. {split.unreadable[rows[0]]}")
 
 
-def _references(split: Split, recognizer: Recognizer) -> tuple[Sequence[str], Callable[[str], str]]:
-    """Returns the split's texts, and a function that puts a hypothesis in their form and case."""
+def references_of(split: Split, recognizer: Recognizer) -> References:
+    """Returns the split's texts in the model's Unicode form, or raises if it writes other units."""
     vocabulary, respell = recognizer.vocabulary, recognizer.vocabulary.scored
     post_process = post_process_of_labels(split.alphabet, split.label_kind, vocabulary)
     texts = [respell(join_symbols(split.symbols(i), post_process)) for i in range(len(split))]
@@ -278,12 +345,13 @@ def _references(split: Split, recognizer: Recognizer) -> tuple[Sequence[str], Ca
         _require_same_units(split, texts, vocabulary)
     ours, theirs = _letter_case(vocabulary.symbols), _letter_case(texts)
     if ours is None or theirs is None or ours == theirs:
-        return texts, respell
+        return References(texts, respell)
     logger.info(
         f"The model writes {ours} case and the references are in {theirs} case, so the case is "
         "matched."
     )
-    return texts, lambda text: respell(text.upper() if theirs == "upper" else text.lower())
+    recase = str.upper if theirs == "upper" else str.lower
+    return References(texts, lambda text: respell(recase(text)))
 
 
 def _require_same_units(split: Split, texts: Sequence[str], vocabulary: Vocabulary) -> None:
@@ -300,86 +368,3 @@ def _require_same_units(split: Split, texts: Sequence[str], vocabulary: Vocabula
 def _letter_case(texts: Iterable[str]) -> str | None:
     letters = _MARKS.sub("", " ".join(texts))
     return "upper" if letters.isupper() else "lower" if letters.islower() else None
-
-
-def label_mismatch(
-    log_probs: np.ndarray, text: str, symbols: Sequence[str], alphabet: Alphabet
-) -> float:
-    """Returns how strongly the model disbelieves a clip's text: the `doubt` that is reported.
-
-    It is ln P(what the model hears) - ln P(text), for each symbol of the longer of the two. A clip
-    that is merely hard to hear scores low, as the model is unsure of its own reading too. The
-    result is infinite if the text cannot fit into the frames.
-
-    `symbols` is the label line, which spells the text if the model has them all.
-    """
-    vocabulary, ids = alphabet.vocabulary, alphabet.vocabulary.ids
-    between = [] if alphabet.separator is None else [alphabet.separator]
-    known = all(symbol in ids for symbol in symbols)
-    if known and vocabulary.scored(vocabulary.text(ids[x] for x in symbols)) == text:
-        labels = [ids[symbol] for symbol in symbols]
-    else:
-        words = alphabet.write(text).split()
-        labels = [x for word in words for x in (*alphabet.spell(word), *between) if x != FOREIGN]
-    if not len(log_probs):
-        return np.inf if labels else 0.0
-    if vocabulary.post_process in SPACED and (bar := vocabulary.bar) is not None:
-        # Between phones a bar is not scored, so it counts as a blank.
-        labels, log_probs = [x for x in labels if x != bar], log_probs.copy()
-        log_probs[:, vocabulary.blank] = np.logaddexp(*log_probs[:, [vocabulary.blank, bar]].T)
-        log_probs[:, bar] = _FLOOR
-    heard = collapse(log_probs.argmax(1), vocabulary.blank)
-    # Models differ in whether a separator follows the last word.
-    bare = labels[:-1] if labels[-1:] == between else labels
-    loss = partial(_ctc_loss, log_probs, blank=vocabulary.blank)
-    excess = min(loss(bare), loss(bare + between)) - loss(heard)
-    return max(excess, 0.0) / max(len(labels), len(heard), 1)
-
-
-def _ctc_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
-    """Returns CTC's loss: over all paths for a short clip, and over a band for a long one."""
-    if len(log_probs) * (2 * len(labels) + 1) > _LARGEST_TABLE:
-        return _banded_loss(log_probs, labels, blank)
-    scores = torch.from_numpy(np.maximum(log_probs, _FLOOR))[:, None]
-    frames, length = torch.tensor([[len(scores)], [len(labels)]])
-    target = torch.tensor([labels], dtype=torch.long)
-    return float(F.ctc_loss(scores, target, frames, length, blank, "sum"))
-
-
-def _banded_loss(log_probs: np.ndarray, labels: list[int], blank: int) -> float:
-    """Runs CTC's forward pass a row of states at a time, near those of `_band_centre`."""
-    states = np.full(2 * len(labels) + 1, blank)
-    states[1::2] = labels
-    leaps = np.full(len(states), -np.inf)  # over a blank, between two labels that differ
-    leaps[3::2][states[3::2] != states[1:-2:2]] = 0
-    centre = _band_centre(log_probs.argmax(1), labels, blank)
-    row = np.full(2 + len(states), -np.inf)  # after two states that nothing reaches
-    row[2] = 0
-    for begin in range(0, len(log_probs), _BAND_FRAMES):
-        block = log_probs[begin : begin + _BAND_FRAMES]
-        first = 2 * max(centre[begin] - _BAND_LABELS, 0)
-        stop = min(2 * (centre[begin + len(block)] + _BAND_LABELS) + 1, len(states))
-        band, allowed = row[first : stop + 2], leaps[first:stop]
-        band[:2] = -np.inf
-        for scores in np.maximum(block[:, states[first:stop]], _FLOOR):
-            band[2:] = (
-                np.logaddexp(np.logaddexp(band[2:], band[1:-1]), band[:-2] + allowed) + scores
-            )
-    return -float(np.logaddexp(*row[-2:]))
-
-
-def _band_centre(best: np.ndarray, labels: list[int], blank: int) -> np.ndarray:
-    """Returns (T + 1,) counts of the labels done after each frame, on a path that CTC allows.
-
-    The path, if there is any, follows the fewest edits between the labels and what is heard.
-    """
-    times = run_starts(best)
-    times = times[best[times] != blank]
-    matches = Levenshtein.editops(labels, best[times].tolist()).as_matching_blocks()
-    pairs = [(times[x.b + n] + 0.5, x.a + n) for x in matches for n in range(x.size)]
-    at, done = np.array([(0, 0), *pairs, (len(best), len(labels))]).T
-    # The fewest frames for so many labels, as a repeated one needs a blank first.
-    needed = np.cumsum([0, *(1 + (np.diff(labels, prepend=-1) == 0))])
-    frames = np.arange(len(best) + 1)
-    used = np.maximum(np.interp(frames, at, needed[done.astype(int)]), needed[-1] - frames[::-1])
-    return np.searchsorted(needed, np.minimum.accumulate(used - frames) + frames)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pysubs2
 import pytest
@@ -9,6 +10,7 @@ from praatio import textgrid
 
 from tests.decode.models import write_audio
 from w2v_plugin import InputError, Recognizer
+from w2v_plugin.cli.destinations import Job, rendered
 from w2v_plugin.decode import transcript
 from w2v_plugin.decode.transcript import AlignedWord, Alignment, subrip
 
@@ -114,15 +116,26 @@ RESULT = Alignment('Well "Say — =<i> never said 天河。', WORDS, 5.0, ((2.0,
 
 
 def test_praatio_reads_the_textgrid(tmp_path):
-    (tmp_path / "a.TextGrid").write_text(transcript.textgrid(RESULT), encoding="utf-8")
+    (tmp_path / "a.TextGrid").write_bytes(rendered("textgrid", Job("a.wav", Path()), RESULT))
     grid = textgrid.openTextgrid(tmp_path / "a.TextGrid", includeEmptyIntervals=True)
-    assert grid.validate() and {x.name: list(map(tuple, x.entries)) for x in grid.tiers} == {
+    assert grid.tierNames == (
+        "words",
+        "not in the text",
+        "not spoken",
+        "utterances",
+        "doubtful",
+        "w2v",
+    )
+    assert grid.validate() and {x.name: list(map(tuple, x.entries)) for x in grid.tiers[:4]} == {
         "words": [
             *((0, 0.5, ""), (0.5, 0.8, '"Say'), (0.8, 1.2, "=<i>"), (1.2, 4, "")),
             *((4, 4.2, "天"), (4.2, 4.3, ""), (4.3, 5, "河。")),
         ],
         "not in the text": [(0, 2, ""), (2, 3.5, "speech"), (3.5, 5, "")],
         "not spoken": [(0, "Well"), (1.2, "never said")],
+        "utterances": [
+            *((0, 0.25, ""), (0.25, 1.6, '"Say — =<i>'), (1.6, 3.75, ""), (3.75, 5, "天河。")),
+        ],
     }
 
 

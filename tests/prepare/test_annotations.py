@@ -13,7 +13,8 @@ from praatio import textgrid
 
 from tests.prepare.sources import read_clips, read_rows, write_audio, write_text
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.annotation_formats import read_subtitles, read_textgrid
+from w2v_plugin.prepare.annotation_formats import read_subtitles
+from w2v_plugin.prepare.textgrid import TextGridFile
 
 TURNS = {
     "Ana": [(0.5, 1.5, 'Où est la "petite" école française'), (4.0, 5.25, "Three")],
@@ -286,7 +287,7 @@ def test_rolling_captions_give_each_line_once(stamps, folder, prepare, assert_cu
 def test_whatever_praatio_writes_is_read_back(tmp_path_factory, texts, form):
     entries = [(n + 0.25, n + 1, text) for n, text in enumerate(texts)]
     path = write_grid(tmp_path_factory.getbasetemp() / "a.TextGrid", {"t": entries}, form)
-    [tier] = read_textgrid(path.read_text("utf-8"), path)
+    [tier] = TextGridFile(path.read_text("utf-8"), path).tiers
     assert [(c.start, c.end, c.text) for c in tier.cues] == [e for e in entries if e[2]]
 
 
@@ -300,3 +301,20 @@ def test_any_subtitles_are_read_or_refused_with_a_line(tmp_path_factory, lines):
         assert re.match(rf"{path}:\d+: ", str(error))
     else:
         assert [cue.line for cue in cues] == [n for n, line in enumerate(lines, 1) if "0" in line]
+
+
+@pytest.mark.parametrize("write", [*FORMATS, "stm"])
+@pytest.mark.parametrize("mark", ["[unintelligible]", "(inaudible)", "<unintelligible>", "xxx"])
+def test_a_cue_with_unintelligible_speech_is_left_out(write, mark, folder, prepare, assert_cut):
+    if write == "stm":
+        turns = [(name, *turn) for name in TURNS for turn in TURNS[name]]
+        lines = [f"talk 1 {name} {a} {b} {' '.join(text.split())}" for name, a, b, text in turns]
+        path, options = write_text(folder / "talk.stm", lines), ()
+    else:
+        path, options = write(folder)
+    mark = mark.replace("<", "&lt;") if write is elan else mark
+    path.write_text(path.read_text("utf-8").replace("Three", f"Three {mark} four"), "utf-8")
+    assert (
+        "unintelligible" in prepare(folder, *options, "--valid-share", 0).partition("Left out")[2]
+    )
+    assert_cut({text: times for text, times in CLIPS.items() if text != "three"})

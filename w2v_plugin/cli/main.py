@@ -24,7 +24,7 @@ COMMANDS = {
     "prepare": "write manifests, labels and a dictionary from your recordings",
     "check": "list every problem in a data folder",
     "train": "fine-tune a model, with a recipe and a device chosen for you",
-    "transcribe": "turn audio into text or subtitles",
+    "transcribe": "turn audio into text, subtitles, or files for ELAN and Praat",
     "evaluate": "score a model on a split",
     "lm": "build an n-gram language model from plain text",
     "align": "find the times of the words of a known text",
@@ -35,7 +35,6 @@ COMMANDS = {
 _SHARED_MODULES = {
     "checks": ("check", "doctor"),
     "models": ("average", "export", "lm"),
-    "recognition": ("transcribe", "align"),
 }
 
 

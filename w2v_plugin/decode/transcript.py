@@ -1,4 +1,4 @@
-"""Transcripts and alignments, the formats that they are written in, and their subtitle files.
+"""Transcripts and alignments, and the formats of plain text that they are written in.
 
 Every format is written so that no terminal, spreadsheet or player takes its text for a command.
 Subtitles are not written with pysubs2, which reads a cue's braces and backslashes as SubStation's
@@ -9,17 +9,15 @@ from __future__ import annotations
 
 import html
 import json
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass, field
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from w2v_plugin.errors import UNPRINTABLE, InputError, printable
-from w2v_plugin.outputs import refuse_to_replace, replacing, sweep
+from w2v_plugin.errors import UNPRINTABLE, printable
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 JSON_FORMAT = 1
@@ -38,7 +36,10 @@ _LINGER = 0.5
 
 @dataclass(frozen=True)
 class Word:
-    """A word with its times in seconds. The confidence is its least sure symbol's probability."""
+    """A word with its times in seconds.
+
+    The confidence, from 0 to 1, ranks words by how likely they are right.
+    """
 
     text: str
     start: float
@@ -95,9 +96,7 @@ def render(kind: str, path: str, result: Transcript) -> str:
         return json_line(path, result)
     if not isinstance(result, Alignment):
         return table_row(path, result.text)
-    if kind == "ctm":
-        return ctm(path, result)
-    return textgrid(result) if kind == "textgrid" else word_table(result)
+    return ctm(path, result) if kind == "ctm" else word_table(result)
 
 
 def table_row(path: str, *cells: object) -> str:
@@ -154,56 +153,13 @@ def ctm(path: str, alignment: Alignment) -> str:
     )
 
 
-def textgrid(alignment: Alignment) -> str:
-    """Returns Praat's long text format. Punctuation that stands alone gets no interval."""
-    end = round(alignment.duration, 6)
-    missing = groupby((x for x in alignment.words if not x.spoken), lambda word: word.start)
-    points = [
-        {"number": round(time, 6), "mark": " ".join(x.text for x in run)} for time, run in missing
-    ]
-    words = [(x.start, x.end, x.text) for x in alignment.words if x.end > x.start]
-    extra = [(*span, "speech") for span in alignment.extra]
-    tiers = [
-        ("IntervalTier", "words", "intervals", _intervals(words, end)),
-        ("IntervalTier", "not in the text", "intervals", _intervals(extra, end)),
-        ("TextTier", "not spoken", "points", points),
-    ]
-    lines = ['File type = "ooTextFile"', 'Object class = "TextGrid"', ""]
-    lines += [*_fields(0, xmin=0, xmax=end), "tiers? <exists> ", "size = 3 ", "item []: "]
-    for number, (kind, name, items, entries) in enumerate(tiers, 1):
-        lines.append(f"    item [{number}]:")
-        lines += _fields(2, **{"class": kind}, name=name, xmin=0, xmax=end)
-        lines.append(f"        {items}: size = {len(entries)} ")
-        for place, entry in enumerate(entries, 1):
-            lines += [f"        {items} [{place}]:", *_fields(3, **entry)]
-    return "\n".join(lines) + "\n"
-
-
-def _intervals(labelled: Sequence[tuple[float, float, str]], end: float) -> list[dict[str, Any]]:
-    """Returns a tier's intervals, with empty ones in its holes, as Praat allows none."""
-    entries, time = [], 0.0
-    for start, stop, text in [*labelled, (end, end, "")]:
-        for limit, label in ((round(start, 6), ""), (round(stop, 6), text)):
-            if limit > time:
-                entries.append({"xmin": time, "xmax": limit, "text": label})
-                time = limit
-    return entries
-
-
-def _fields(depth: int, **values: Any) -> list[str]:
-    def shown(value: Any) -> str:
-        return '"' + printable(value).replace('"', '""') + '"' if isinstance(value, str) else value
-
-    return [f"{'    ' * depth}{name} = {shown(value)} " for name, value in values.items()]
-
-
 def subrip(transcript: Transcript) -> str:
     """Returns the subtitles as an .srt file."""
     blocks = []
     for number, (start, end, lines) in enumerate(cues(transcript), 1):
         text = "\n".join(map(printable, lines))
         text = _SUBRIP_MARKUP.sub(lambda found: chr(ord(found[0]) + _FULL_WIDTH), text)
-        blocks.append(f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n{text}\n\n")
+        blocks.append(f"{number}\n{timestamp(start, ',')} --> {timestamp(end, ',')}\n{text}\n\n")
     return "".join(blocks)
 
 
@@ -212,32 +168,34 @@ def webvtt(transcript: Transcript) -> str:
     blocks = ["WEBVTT\n\n"]
     for start, end, lines in cues(transcript):
         text = html.escape("\n".join(map(printable, lines)), quote=False)
-        blocks.append(f"{_clock(start, '.')} --> {_clock(end, '.')}\n{text}\n\n")
+        blocks.append(f"{timestamp(start, '.')} --> {timestamp(end, '.')}\n{text}\n\n")
     return "".join(blocks)
 
 
-def _clock(seconds: float, point: str) -> str:
+def timestamp(seconds: float, point: str = ".") -> str:
+    """Returns a time as subtitles and ELAN show it: 00:01:02.500."""
     minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
     whole, fraction = divmod(milliseconds, 1000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{whole:02}{point}{fraction:03}"
 
 
-class _Piece(NamedTuple):
+class WordPiece(NamedTuple):
     """What is never cut: a word, or a letter of one that has to be."""
 
     text: str
     start: float
     end: float
+    confidence: float
     before: str  # a space, or nothing
 
 
 def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
     """Yields each cue's start, end and one or two lines. It lingers a moment if there is room."""
-    groups: list[list[_Piece]] = []
+    groups: list[list[WordPiece]] = []
     for before, word in transcript.spaced():
         if isinstance(word, AlignedWord) and not word.spoken:
             continue
-        first, *rest = _pieces(word)
+        first, *rest = pieces_of(word)
         for piece in (first._replace(before=before), *rest):
             if groups and _fits(groups[-1], piece):
                 groups[-1].append(piece)
@@ -248,20 +206,21 @@ def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
         yield group[0].start, min(group[-1].end + _LINGER, limit), _lines(group)
 
 
-def _pieces(word: Word) -> list[_Piece]:
+def pieces_of(word: Word) -> list[WordPiece]:
     """Returns the word whole, or its letters if it is an unspaced run that no cue can hold."""
     parts = word.symbols  # type: ignore[attr-defined]
     whole = _width(word.text) <= _LINE_WIDTH and word.end - word.start <= _LONGEST_CUE
     if not UNSPACED_SCRIPT.search(word.text) or (
         whole and all(b.start - a.end < _PAUSE for a, b in pairwise(parts))
     ):
-        return [_Piece(word.text, word.start, word.end, " ")]
-    pieces: list[_Piece] = []
+        return [WordPiece(word.text, word.start, word.end, word.confidence, " ")]
+    pieces: list[WordPiece] = []
     for part in parts or _spread(word):
         if pieces and _belong_together(pieces[-1].text[-1], part.text[0]):
             pieces[-1] = pieces[-1]._replace(text=pieces[-1].text + part.text, end=part.end)
         else:
-            pieces.append(_Piece(part.text, part.start, part.end, "" if pieces else " "))
+            before = "" if pieces else " "
+            pieces.append(WordPiece(part.text, part.start, part.end, part.confidence, before))
     return pieces
 
 
@@ -277,7 +236,7 @@ def _belong_together(last: str, first: str) -> bool:
     return unicodedata.category(first)[0] in "MP" or (last + first).isascii()
 
 
-def _fits(cue: Sequence[_Piece], piece: _Piece) -> bool:
+def _fits(cue: Sequence[WordPiece], piece: WordPiece) -> bool:
     return (
         piece.start - cue[-1].end < _PAUSE
         and piece.end - cue[0].start <= _LONGEST_CUE
@@ -285,7 +244,7 @@ def _fits(cue: Sequence[_Piece], piece: _Piece) -> bool:
     )
 
 
-def _lines(pieces: Iterable[_Piece]) -> list[str]:
+def _lines(pieces: Iterable[WordPiece]) -> list[str]:
     lines: list[str] = []
     for piece in pieces:
         if lines and _width(longer := lines[-1] + piece.before + piece.text) <= _LINE_WIDTH:
@@ -299,38 +258,3 @@ def _width(text: str) -> int:
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
-
-
-def plan_subtitle_files(
-    recordings: Sequence[tuple[str, Path]], folder: Path, kind: str, sources: Iterable[Path]
-) -> dict[Path, str]:
-    """Returns the recording for each subtitle file, and makes `folder` ready for them.
-
-    `recordings` has each one's location and its name in the folder. No file may serve two
-    recordings, be a recording itself, or be one of the command's other `sources`.
-    """
-    planned: dict[Path, str] = {}
-    taken: dict[str, str] = {}
-    for location, name in recordings:
-        target = folder / name.with_suffix(f".{kind}")
-        # Links can join two names, and many file systems ignore case and the form of accents.
-        file = unicodedata.normalize("NFC", os.path.realpath(target)).casefold()
-        if file in taken:
-            raise InputError(
-                f"{taken[file]} and {location} would both be written to {target}. "
-                "Rename one, or transcribe them into different folders."
-            )
-        planned[target] = taken[file] = location
-    folder.mkdir(parents=True, exist_ok=True)
-    for parent in {target.parent for target in planned}:
-        sweep(parent)
-    existing = filter(Path.is_file, planned)
-    refuse_to_replace(existing, overwrite=True, sources=[*planned.values(), *sources])
-    return planned
-
-
-def write_subtitle_file(target: Path, text: str, overwrite: bool) -> None:
-    """Writes one of the files that `plan_subtitle_files` has named."""
-    refuse_to_replace([target], overwrite=overwrite)  # it may have been made since the plan
-    with replacing(target, swept=True) as temporary:
-        temporary.write_text(text, encoding="utf-8")

@@ -1,8 +1,6 @@
-"""Reads SubRip, WebVTT, TextGrid, ELAN and STM files into tiers of timed cues.
+"""Reads any annotation file into tiers of timed cues, and parses SubRip, WebVTT and STM.
 
-The libraries for these name no line in an error. Besides, pysubs2 takes damaged times for text,
-praatio reads a file that is cut short without a word, and pympi-ling refuses sound files that lack
-an optional attribute.
+pysubs2 names no line in an error, and takes damaged times for text.
 """
 
 from __future__ import annotations
@@ -10,54 +8,17 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise, product
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import unquote
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare.cleaning import without_html
+from w2v_plugin.prepare.cleaning import UNINTELLIGIBLE, without_html
+from w2v_plugin.prepare.cues import Cue, Tier
+from w2v_plugin.prepare.elan import read_elan
+from w2v_plugin.prepare.textgrid import TextGridFile, refuse_binary
 
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
 ANNOTATION_SUFFIXES = (*SUBTITLE_SUFFIXES, ".textgrid", ".eaf", ".stm")
-# Names that say what a tier holds, and not who speaks.
-_GENERIC = re.compile(
-    r"(text|tx|ref|words?|phones?|sentences?|utt(erance)?s?|phrases?|segments?|speech|default|tier"
-    r"|trans([ck]ri[^\W\d_]{0,8})?|ort(ho(graph(y|ic))?)?|ipus?|silences|annotations?|labels?|main"
-    r"|satz|frase|texte|texto|testo|mary|[\W\d_])*",
-    re.IGNORECASE,
-)
-# `tx@Ana` in ELAN, and `Ana - words` from the Montreal Forced Aligner.
-_NAMED = re.compile(r".*@(.+)|(.+) - [^-]+")
-
-
-@dataclass
-class Cue:
-    start: float
-    end: float
-    text: str
-    line: int
-    speaker: str = ""
-    removed: list[str] = field(default_factory=list)  # taken out of the text as markup
-
-
-@dataclass
-class Tier:
-    name: str
-    cues: list[Cue] = field(default_factory=list)
-    participant: str = ""
-    kind: str = ""  # ELAN's linguistic type
-    channel: str = ""  # in an STM file, whose tiers are the channels of its recordings
-
-    def speaker(self) -> str:
-        if self.participant:
-            return self.participant
-        if match := _NAMED.fullmatch(self.name):
-            return match[1] or match[2]
-        return "" if _GENERIC.fullmatch(self.name) else self.name
 
 
 def read_tiers(path: Path, text_of: Callable[[Path], str]) -> list[Tier]:
@@ -68,10 +29,9 @@ def read_tiers(path: Path, text_of: Callable[[Path], str]) -> list[Tier]:
     if suffix == ".stm":
         return read_stm(text_of(path), path)
     if suffix == ".eaf":
-        return read_elan(path)[0]
-    if path.read_bytes().startswith(b"ooBinaryFile"):
-        raise InputError(f"{path}:1: this TextGrid is binary. In Praat, save it as a text file.")
-    return read_textgrid(text_of(path), path)
+        return read_elan(path).tiers
+    refuse_binary(path.read_bytes(), path)
+    return TextGridFile(text_of(path), path).tiers
 
 
 _STAMP = r"(?:(\d+):)?([0-5]?\d):([0-5]?\d)(?:[.,:](\d{1,3}))?"
@@ -104,13 +64,23 @@ def read_subtitles(text: str, path: Path) -> list[Cue]:
         voices = {without_html(name.strip()) for name in _VOICE.findall(cue.text)}
         cue.speaker = " + ".join(sorted(voices))
         # It knows the {\an8} codes and the escapes that SubRip files have from SubStation.
-        cue.text = SSAEvent(text=_TAG.sub("", without_html(cue.text))).plaintext
+        cue.text = SSAEvent(text=take_out(_TAG, without_html(cue.text), "")[0]).plaintext
     cues = _drop_repeated_lines(cues)
     _take_speakers(cues)
     for cue in cues:
-        cue.removed += (match[0].strip("-\n ") for match in _SOUND.finditer(cue.text))
-        cue.text = _SIGNS.sub(" ", _SOUND.sub(" ", cue.text))
+        spoken, sounds = take_out(_SOUND, cue.text)
+        cue.removed += (sound.strip("-\n ") for sound in sounds)
+        cue.text = _SIGNS.sub(" ", spoken)
     return cues
+
+
+def take_out(markup: re.Pattern[str], text: str, filler: str = " ") -> tuple[str, list[str]]:
+    """Returns the text without the markup, and the markup that it had.
+
+    Marks of unintelligible speech stay, since they show that the text is not all that was said.
+    """
+    removed = [match[0] for match in markup.finditer(text) if not UNINTELLIGIBLE.search(match[0])]
+    return markup.sub(lambda match: filler if match[0] in removed else match[0], text), removed
 
 
 def _subtitle_cues(text: str, path: Path) -> Iterator[Cue]:
@@ -211,180 +181,6 @@ def _speaker_labels(cues: list[Cue]) -> set[str]:
     }
     recurring = {label for label in short if label.istitle() and labels[label] > 1}
     return capitals | (recurring if len(recurring) > 1 else set())
-
-
-# Praat reads free-standing numbers, quoted texts and <flags>. All else is comment, which is
-# the only difference between the two forms.
-_TOKEN = re.compile(
-    r'"(?P<text>[^"]*(?:""[^"]*)*)"(?=\s|$)|(?P<stray>")|![^\n]*|\[\s*\d*\s*\]|<(?P<flag>\w+)>'
-    r"|(?<![^\s=])(?P<number>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)(?!\S)"
-)
-_MEND_TEXTGRID = "Mend it, or save the file again from Praat as a text file."
-
-
-def read_textgrid(text: str, path: Path) -> list[Tier]:
-    """Reads the interval tiers of Praat's TextGrid, in its long or its short text form."""
-    values = _TextGridTokens(text, path)
-    if not values.take("text").startswith("ooTextFile") or values.take("text") != "TextGrid":
-        raise values.error("this is not a TextGrid")
-    values.number(), values.number()
-    if values.take("flag") != "exists":
-        return []
-    tiers = []
-    for _ in range(values.count()):
-        kind, tier = values.take("text"), Tier(values.take("text"))
-        if kind not in ("IntervalTier", "TextTier"):
-            raise values.error(f"expected a tier, and found {kind[:40]!r}")
-        values.number(), values.number()
-        for _ in range(values.count()):
-            if kind == "TextTier":  # points, which have no length
-                values.number(), values.take("text")
-                continue
-            start, end, words = values.number(), values.number(), values.take("text")
-            if words.strip():  # the others are the pauses
-                tier.cues.append(Cue(start, end, words.replace('""', '"'), values.line))
-        if kind == "IntervalTier":
-            tiers.append(tier)
-    values.take(None)
-    return tiers
-
-
-class _TextGridTokens:
-    def __init__(self, text: str, path: Path) -> None:
-        self._text, self._path = text, path
-        self._tokens = (token for token in _TOKEN.finditer(text) if token.lastgroup)
-        self._position = 0
-        self.line = 1
-
-    def take(self, kind: str | None) -> str:
-        """Returns the next value, which must be of this kind. None stands for the file's end."""
-        token = next(self._tokens, None)
-        position = token.start() if token else len(self._text.rstrip())
-        self.line += self._text.count("\n", self._position, position)
-        self._position = position
-        if token is None:
-            if kind is not None:
-                raise self.error("the file ends here, before its last interval")
-            return ""
-        if token.lastgroup == "stray":
-            raise self.error("a quotation mark is not closed, or not doubled inside a text")
-        if kind is None:
-            raise self.error("the file goes on after the intervals that it announces")
-        if token.lastgroup != kind:
-            raise self.error(f"expected a {kind}, and found {token[0][:40]}")
-        return token[kind]
-
-    def number(self) -> float:
-        return float(self.take("number"))
-
-    def count(self) -> int:
-        if not (number := self.number()).is_integer() or number < 0:
-            raise self.error(f"expected a count, and found {number:g}")
-        return int(number)
-
-    def error(self, cause: str) -> InputError:
-        return InputError(f"{self._path}:{self.line}: {cause}. {_MEND_TEXTGRID}")
-
-
-_LINE_ATTRIBUTE = " line"  # no attribute of the file can have this name
-_MEND_ELAN = "Mend it, or save the file again from ELAN."
-_UNALIGNED = -1.0
-_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mpg", ".mpeg", ".avi", ".mkv", ".mts", ".wmv")
-
-
-class Link(NamedTuple):
-    """A media file. The annotations' clock starts `origin` seconds into it."""
-
-    url: str
-    origin: float
-    is_video: bool
-    extracted_from: str
-
-
-def read_elan(path: Path) -> tuple[list[Tier], list[Link]]:
-    """Reads an EAF file's tiers, with times on the annotations' own clock, and its linked media."""
-    root = _parse_xml(path)
-
-    def error(element: Element, cause: str) -> InputError:
-        return InputError(f"{path}:{element.get(_LINE_ATTRIBUTE)}: {cause}. {_MEND_ELAN}")
-
-    def milliseconds(element: Element, name: str, default: float) -> float:
-        try:
-            return float(element.get(name, default))
-        except ValueError:
-            raise error(element, f"{element.get(name)!r} is not a time") from None
-
-    if root.tag != "ANNOTATION_DOCUMENT":
-        raise error(root, "this is not an ELAN file")
-    links = []
-    for one in root.iterfind("HEADER/MEDIA_DESCRIPTOR"):
-        url, kind = one.get("MEDIA_URL", ""), one.get("MIME_TYPE", "")
-        urls = one.get("RELATIVE_MEDIA_URL") or url, one.get("EXTRACTED_FROM", "")
-        file, original = (unquote(x).replace("\\", "/") for x in urls)
-        # The name decides where the MIME type says neither audio nor video.
-        is_film = url.lower().endswith(_VIDEO_SUFFIXES) and not kind.startswith("audio")
-        origin = milliseconds(one, "TIME_ORIGIN", 0) / 1000
-        links.append(Link(file, origin, kind.startswith("video") or is_film, original))
-    slots = {
-        slot.get("TIME_SLOT_ID"): milliseconds(slot, "TIME_VALUE", _UNALIGNED)
-        for slot in root.iter("TIME_SLOT")
-    }
-    by_id = {one.get("ANNOTATION_ID"): one for one in root.iterfind("TIER/ANNOTATION/*")}
-
-    def times(annotation: Element) -> list[float]:
-        for _ in range(len(root)):  # no chain is longer than the number of tiers
-            if annotation.tag != "REF_ANNOTATION":
-                names = [annotation.get(f"TIME_SLOT_REF{n}") for n in (1, 2)]
-                if not all(name in slots for name in names):
-                    raise error(annotation, "the annotation refers to a time slot that is missing")
-                return [slots[name] for name in names]
-            if (parent := by_id.get(annotation.get("ANNOTATION_REF"))) is None:
-                break
-            annotation = parent
-        raise error(annotation, "the annotation refers to one that is missing")
-
-    tiers = []
-    for element in root.iter("TIER"):
-        name, participant = element.get("TIER_ID", ""), element.get("PARTICIPANT", "").strip()
-        tier = Tier(name, [], participant, element.get("LINGUISTIC_TYPE_REF", ""))
-        for annotation in _in_order(element.findall("ANNOTATION/*")):
-            start, end = (t if t == _UNALIGNED else t / 1000 for t in times(annotation))
-            text = annotation.findtext("ANNOTATION_VALUE", "")
-            # Words that divide their parent without times of their own make one cue.
-            if tier.cues and (start == _UNALIGNED or annotation.get("PREVIOUS_ANNOTATION")):
-                tier.cues[-1].text += f" {text}"
-                tier.cues[-1].end = end
-            else:
-                tier.cues.append(Cue(start, end, text, int(annotation.get(_LINE_ATTRIBUTE, 0))))
-        tiers.append(tier)
-    return tiers, [link for link in links if link.url]
-
-
-def _in_order(annotations: list[Element]) -> list[Element]:
-    following = {one.get("PREVIOUS_ANNOTATION"): one for one in annotations}
-    ordered = []
-    for annotation in (one for one in annotations if not one.get("PREVIOUS_ANNOTATION")):
-        link: Element | None = annotation
-        while link is not None:
-            ordered.append(link)
-            link = following.pop(link.get("ANNOTATION_ID", ""), None)
-    return ordered if len(ordered) == len(annotations) else annotations
-
-
-def _parse_xml(path: Path) -> Element:
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        builder.start(tag, attributes | {_LINE_ATTRIBUTE: str(parser.CurrentLineNumber)})
-
-    parser.StartElementHandler, parser.EndElementHandler = start, builder.end
-    parser.CharacterDataHandler = builder.data
-    try:
-        parser.Parse(path.read_bytes().lstrip(b" \r\n"), True)
-    except (expat.ExpatError, ValueError, LookupError) as error:
-        line, cause = parser.CurrentLineNumber, str(error).partition(": line")[0]
-        raise InputError(f"{path}:{line}: the XML is damaged ({cause}). {_MEND_ELAN}") from None
-    return builder.close()
 
 
 _STM_TIME = r"(\d+(?:\.\d*)?)"

@@ -1,4 +1,4 @@
-"""Settles which tiers of an annotation file are transcripts, and their speakers and recordings.
+"""Settles which recording and channel each tier of an annotation file belongs to.
 
 Each speaker may have a microphone of their own. A tier gets the recording that is named for its
 speaker. Where the names leave that open, the user is asked for `--recording`.
@@ -6,7 +6,6 @@ speaker. Where the names leave that open, the user is asked for `--recording`.
 
 from __future__ import annotations
 
-import bisect
 import os
 import re
 import unicodedata
@@ -17,15 +16,19 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from w2v_plugin.audio.files import is_audio
 from w2v_plugin.errors import InputError
-from w2v_plugin.prepare import SourceOptions, annotation_formats
-from w2v_plugin.prepare.annotation_formats import Link, Tier, read_elan, read_tiers
+from w2v_plugin.prepare import NamedChannel, SourceOptions, annotation_formats
+from w2v_plugin.prepare.annotation_formats import read_tiers
 from w2v_plugin.prepare.audio_index import IndexedAudio, Wanted, fits, home_of, is_lossy, is_named
-from w2v_plugin.prepare.report import option
+from w2v_plugin.prepare.cues import Tier
+from w2v_plugin.prepare.elan import Link, read_elan
+from w2v_plugin.prepare.report import first_few, option
+from w2v_plugin.prepare.segments import channels_of_tiers
 from w2v_plugin.prepare.source import CorpusSource
+from w2v_plugin.prepare.tier_choice import offer
 
 _CHANNEL_JOINTS = ("_", "-", ".", "", "_ch", "-ch")  # as in `talk_A.wav` for an STM file
-_SPEAKER_TIER = re.compile(r"(speakers?|spk)([ _]?ids?)?", re.IGNORECASE)
 
 
 @dataclass
@@ -53,9 +56,8 @@ class AnnotationFile(NamedTuple):
         return zip(tiers, self.media if self.media[1:] else self.media * len(tiers), strict=True)
 
 
-def find_files(source: CorpusSource) -> dict[Path, AnnotationFile]:
-    """Returns the source's annotation files, each with its recordings."""
-    splits = source.all_files(annotation_formats.ANNOTATION_SUFFIXES)
+def find_files(source: CorpusSource, splits: dict[Path, str]) -> dict[Path, AnnotationFile]:
+    """Returns each annotation file with its recordings. `splits` is as from `all_files`."""
     finder = _MediaFinder(source, splits)
     files = {
         path: AnnotationFile(path, split, finder.media_of(path, split), [])
@@ -81,37 +83,21 @@ def find_files(source: CorpusSource) -> dict[Path, AnnotationFile]:
     return files
 
 
-def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
-    """Returns the tiers that --tier names, or else those that can only be transcripts.
-
-    Each cue gets the speaker that a tier of speakers names, or else that of its own tier.
-    """
-    if patterns:
-        chosen = [tier for tier in tiers if any(is_named(tier.name, x) for x in patterns)]
-        if not chosen:
-            raise InputError(f"{path} has none of the tiers that --tier names. {_offer(tiers)}")
+def no_recording(source: CorpusSource, file: AnnotationFile) -> str:
+    """Returns the error for a file none of whose recordings was found."""
+    if len(names := list(dict.fromkeys(medium.name for medium in file.media))) > 1:
+        cause = f"is one of those that it names: {first_few(names)}. Add them"
     else:
-        chosen = [tier for tier in tiers if any(cue.text.strip() for cue in tier.cues)]
-        chosen = [tier for tier in chosen if not _SPEAKER_TIER.fullmatch(tier.name)]
-        participants = {tier.participant for tier in chosen} - {""}
-        is_one_each = len(participants) == len(chosen) and len({tier.kind for tier in chosen}) == 1
-        if len(chosen) > 1 and not is_one_each:
-            raise InputError(f"{path} has several tiers with text. {_offer(chosen)}")
-    turns = [c for t in tiers if _SPEAKER_TIER.fullmatch(t.name) for c in t.cues if c.text.strip()]
-    turns.sort(key=lambda turn: turn.start)
-    for tier in chosen:
-        speaker = tier.speaker()
-        for cue in tier.cues:
-            middle = (cue.start + cue.end) / 2
-            index = bisect.bisect(turns, middle, key=lambda turn: turn.start) - 1
-            is_inside = index >= 0 and middle < turns[index].end
-            cue.speaker = turns[index].text.strip() if is_inside else speaker
-    return chosen
+        cause = "has this name. Name the two alike"
+    return (
+        f"{file.path}: no recording under {source.audio.root} {cause}, "
+        "or give the recordings' folder with --audio-root."
+    )
 
 
 def check_options(source: CorpusSource, tiers: list[Tier]) -> None:
     """Raises for a --tier or --recording that names none of the source's tiers."""
-    way_out = _offer(tiers) if tiers else "Subtitles and STM files have none."
+    way_out = offer(tiers) if tiers else "Subtitles and STM files have none."
     for pattern in source.options.tier:
         if not any(is_named(tier.name, pattern) for tier in tiers):
             given = option("--tier", pattern)
@@ -124,17 +110,17 @@ def check_options(source: CorpusSource, tiers: list[Tier]) -> None:
             )
 
 
-def _offer(tiers: Sequence[Tier]) -> str:
-    """Returns the end of a message, which lists a --tier for each of the tiers."""
-    lines = []
-    for tier in tiers:
-        texts = [" ".join(cue.text.split()) for cue in tier.cues if cue.text.strip()]
-        example = f", such as {texts[0][:40]!r}" if texts else ""
-        lines.append(f"\n  {option('--tier', tier.name)}  ({len(texts)} with text{example})")
-    return "Name each tier that holds a transcript:" + "".join(lines)
+def track_of(
+    file: AnnotationFile, tier: Tier, tiers: Sequence[Tier], options: SourceOptions
+) -> tuple[Medium, NamedChannel]:
+    """Returns the recording and the channel of a tier in a TextGrid or an ELAN file."""
+    medium, is_by_name = _medium_of(file, tier, tiers, options)
+    channel = channels_of_tiers([other.name for other in (*tiers, tier)])[tier.name]
+    # A tier `left` that has a file `talk_left.wav` means all of that file.
+    return medium, channel._replace(group=str(file.path), label="" if is_by_name else channel.label)
 
 
-def medium_of(
+def _medium_of(
     file: AnnotationFile, tier: Tier, tiers: Sequence[Tier], options: SourceOptions
 ) -> tuple[Medium, bool]:
     """Returns the tier's recording, and whether its own name chose it. Asks if nothing tells."""
@@ -238,7 +224,7 @@ class _MediaFinder:
     def with_microphones(self, path: Path, media: list[Medium], taken: set[str]) -> list[Medium]:
         """Returns the linked media and, if their one sound is a speaker's, those named like it.
 
-        Those may as well be other sessions, so they make `medium_of` ask about the other speakers.
+        Those may as well be other sessions, so they make `track_of` ask about the other speakers.
         `taken` has the paths of the recordings that belong to some annotation file.
         """
         tiers = read_tiers(path, self._source.text)
@@ -276,7 +262,7 @@ class _MediaFinder:
     def _linked_media(self, path: Path, split: str) -> list[Medium]:
         """Returns the recordings that an ELAN file links, sound files first."""
         groups: list[list[Link]] = []
-        for link in sorted(read_elan(path)[1], key=lambda link: link.is_video):
+        for link in sorted(read_elan(path).links, key=lambda link: link.is_video):
             if group := next((group for group in groups if _is_same(group[0], link)), None):
                 group.append(link)
             else:
@@ -287,7 +273,7 @@ class _MediaFinder:
             medium.words = _last_words(medium.name)
             for link in group:
                 try:
-                    found = self._find(link.url, path, split)
+                    found = self._find(link.url, path, split) or self._follow(link, path)
                 except InputError:
                     if not any(one.recording for one in (*media, medium)) or not link.is_video:
                         raise
@@ -316,6 +302,15 @@ class _MediaFinder:
 
     def _find(self, name: str, path: Path, split: str, beside: bool = False) -> IndexedAudio | None:
         return self._source.audio.find([Wanted(name, home_of(path), split, str(path))], beside)[0]
+
+    def _follow(self, link: Link, path: Path) -> IndexedAudio | None:
+        """Returns the recording that a link leads to, which may lie outside the source."""
+        for written in link.paths:
+            file = os.path.abspath(os.path.join(home_of(path), written))
+            is_wanted = is_audio(file) and fits(file, self._source.options.audio_files)
+            if is_wanted and os.path.isfile(file):
+                return IndexedAudio(file, (), "")
+        return None
 
     @cached_property
     def _owners(self) -> dict[IndexedAudio, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
@@ -10,19 +11,22 @@ from pathlib import Path
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, NamedChannel, TimeFormat, annotation_formats, grouped
-from w2v_plugin.prepare.annotation_formats import Cue, Tier, are_versions, read_tiers
+from w2v_plugin.prepare.annotation_formats import are_versions, read_tiers, take_out
 from w2v_plugin.prepare.audio_index import Folder, IndexedAudio, fits
-from w2v_plugin.prepare.cleaning import unquoted, without_html
-from w2v_plugin.prepare.report import first_few
-from w2v_plugin.prepare.segments import channel_option, channels_of_tiers
+from w2v_plugin.prepare.cleaning import UNINTELLIGIBLE, unquoted, without_html
+from w2v_plugin.prepare.cues import Cue, Tier
+from w2v_plugin.prepare.report import count, first_few
+from w2v_plugin.prepare.segments import channel_option
 from w2v_plugin.prepare.source import CorpusSource
+from w2v_plugin.prepare.tier_choice import choose_tiers
 from w2v_plugin.prepare.tiers import (
     AnnotationFile,
     check_options,
-    choose_tiers,
     find_files,
-    medium_of,
+    no_recording,
+    track_of,
 )
+from w2v_plugin.prepare.word_tiers import find_word_tiers, take_corrections
 
 # A subtitle stays on the screen after its last word, and so past the recording's end.
 _LINGER_SECONDS = 2.0
@@ -35,7 +39,7 @@ _Turn = tuple[Cue, IndexedAudio, NamedChannel]  # the cue is on that recording's
 
 
 def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
-    files = find_files(source)
+    files = find_files(source, source.all_files(annotation_formats.ANNOTATION_SUFFIXES))
     versions: _Versions = {}
     errors = []
     for file in files.values():
@@ -43,19 +47,28 @@ def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
         for recording in dict.fromkeys(found if _is_stm(file.path) else found[:1]):
             versions.setdefault(recording, []).append(file.path)
         if not found:
-            errors.append(_no_recording(source, file))
+            errors.append(no_recording(source, file))
     source.findings.errors += errors
     if not versions:
         source.passed_over += map(InputError, errors[:1])
         return None
 
     tiers_seen: dict[str, Tier] = {}
+    drafts: Counter[Path] = Counter()
     clips: list[Clip] = []
     for path, (group, recordings) in _files_to_read(source, files, versions).items():
-        turns = _turns(source, files[path], group, tiers_seen)
+        turns = _turns(source, files[path], group, tiers_seen, drafts)
         won = [(c, audio, n) for c, audio, n in turns if audio in recordings or not _is_stm(path)]
         clips += _clips(source, files[path], won)
     check_options(source, list(tiers_seen.values()))
+    if drafts.total():
+        places = first_few(
+            [f"{number} in {path}" for path, number in drafts.most_common() if number]
+        )
+        source.findings.notes.append(
+            f"Still exactly as a model wrote them: {count(drafts.total(), 'segment')} ({places}). "
+            "They count as correct labels, so check them, or keep drafts out of the source."
+        )
     linked = {path: None for file in files.values() for m in file.media for path in m.paths}
     cut = {clip.audio for clip in clips}
     source.list_unused_audio([*linked, *cut, *(recording.path for recording in versions)])
@@ -112,20 +125,14 @@ def _one_for_each_speaker(source: CorpusSource, paths: list[Path]) -> bool:
     return all(speakers) and len(set(speakers)) == len(speakers)
 
 
-def _no_recording(source: CorpusSource, file: AnnotationFile) -> str:
-    if len(names := list(dict.fromkeys(medium.name for medium in file.media))) > 1:
-        cause = f"is one of those that it names: {first_few(names)}. Add them"
-    else:
-        cause = "has this name. Name the two alike"
-    return (
-        f"{file.path}: no recording under {source.audio.root} {cause}, "
-        "or give the recordings' folder with --audio-root."
-    )
-
-
 def _turns(
-    source: CorpusSource, file: AnnotationFile, group: Path, tiers_seen: dict[str, Tier]
+    source: CorpusSource,
+    file: AnnotationFile,
+    group: Path,
+    tiers_seen: dict[str, Tier],
+    drafts: Counter[Path],
 ) -> list[_Turn]:
+    """Returns the cues of the file's transcripts. Adds to `tiers_seen` and `drafts` on the way."""
     path, tiers = file.path, read_tiers(file.path, source.text)
     placed = []
     if path.suffix.lower() in (*annotation_formats.SUBTITLE_SUFFIXES, ".stm"):
@@ -133,16 +140,18 @@ def _turns(
             placed.append((tier, medium, NamedChannel(tier.channel, tier.channel, 1, str(group))))
     else:
         tiers_seen |= {f"{tier.name}\n{tier.participant}": tier for tier in tiers}
-        channels = channels_of_tiers([tier.name for tier in tiers])
-        for tier in choose_tiers(path, tiers, source.options.tier):
-            medium, is_by_name = medium_of(file, tier, tiers, source.options)
-            channel = channels[tier.name]._replace(group=str(path))
-            # A tier `left` that has a file `talk_left.wav` means all of that file.
-            placed.append((tier, medium, channel._replace(label="") if is_by_name else channel))
+        chosen = choose_tiers(path, tiers, source.options.tier)
+        placed += [(tier, *track_of(file, tier, tiers, source.options)) for tier in chosen]
+        for words in find_word_tiers(tiers):
+            if words.transcript in chosen:
+                drafts[path] += take_corrections(words, path, source.findings)
     turns = []
     for tier, medium, named in placed:
         if medium.recording:
+            placeholders = tier.placeholders()
             for cue in tier.cues:
+                if cue.text in placeholders:
+                    cue = replace(cue, text="", removed=[cue.text])
                 cue = replace(cue, start=cue.start + medium.origin, end=cue.end + medium.origin)
                 turns.append((cue, medium.recording, named))
         elif not fits(medium.name, source.options.audio_files):
@@ -166,19 +175,19 @@ def _clips(source: CorpusSource, file: AnnotationFile, turns: list[_Turn]) -> li
     spans: dict[object, list[Clip]] = {}
     for cue, recording, channel in turns:
         where, text = f"{path}:{cue.line}", unquoted(without_html(cue.text)).strip()
-        is_aside = text in _PAUSES or _ASIDE.fullmatch(text)
-        for remark in (*cue.removed, *_REMARK.findall(text)):
+        is_aside = text in _PAUSES or (_ASIDE.fullmatch(text) and not UNINTELLIGIBLE.search(text))
+        spoken, remarks = take_out(_REMARK, text)
+        for remark in (*cue.removed, *remarks):
             findings.markup.setdefault(remark, where)
         if cue.end < cue.start or (text and not 0 <= cue.start < cue.end):
             findings.errors.append(
                 f"{where}: the text runs from {cue.start:g} s to {cue.end:g} s. Correct the times."
             )
-        elif is_aside or not _REMARK.sub("", text).strip(" \n-"):
+        elif is_aside or not spoken.strip(" \n-"):
             cause = "a pause or a remark" if text or cue.removed else "no transcript"
             findings.left_out[cause].append(where)
         else:
-            text = _REMARK.sub(" ", text)
-            clip = Clip("", text, where, cue.speaker, span=(cue.start, cue.end), timing=timing)
+            clip = Clip("", spoken, where, cue.speaker, span=(cue.start, cue.end), timing=timing)
             clip.split, clip.named_channel = file.split, channel
             source.adopt(clip, recording)
             answer = channel_option(clip, source.options)

@@ -4,6 +4,9 @@ The WAV files are in the page cache, and have only 1,000 different lengths, so e
 in the search for copies. On 2 Xeon cores, each layout took 3.6 to 4.4 s for 10,000 clips and 37.5
 to 44.5 s for 100,000.
 
+Growing 50,000 clips by 100 opens none of the earlier files, whether the table lists only the new
+clips or all of them.
+
 Cutting 3 hours of 44.1 kHz stereo by subtitles peaked at 78 MB. 5 GB of Parquet peaked at 230 MB
 with 100 rows a group and 804 MB with 1,000, because Arrow unpacks a page of up to 1,024 rows at
 once. One group of 4,000 rows took 1.5 GB.

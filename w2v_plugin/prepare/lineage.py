@@ -11,6 +11,7 @@ import filecmp
 import math
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class Lineage:
 
     def __init__(self, earlier: Sequence[Clip]) -> None:
         self.earlier = earlier
-        self._key = ClipKeys()
+        self._key = cache(ClipKeys())
         self._index()
 
     def _index(self) -> None:

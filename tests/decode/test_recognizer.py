@@ -15,6 +15,7 @@ from w2v_plugin.decode.acoustic import fitted_batches
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.closed_search import LexiconSearch
+from w2v_plugin.search.greedy import GreedySearch
 
 
 @pytest.fixture(scope="module")
@@ -26,21 +27,24 @@ def timed(transcript):
     return [(word.text, word.start, word.end) for word in transcript.words]
 
 
+def confidences(words):
+    return [word.confidence for word in words]
+
+
 @pytest.mark.parametrize("kind", ["group", "layer"])
 def test_each_clip_gets_what_transformers_gives_it_alone(tmp_path, kind, device):
     oracle = Oracle(tmp_path, kind)
     lengths = [1.0, 0.025, 4.3, 1.01, 0.98, 2.0, 0.4, 4.2, 2.02]
     clips = [noise(seconds, seed) for seed, seconds in enumerate(lengths)]
-    transcripts = Recognizer.load(tmp_path, device=device.type).transcribe(clips, 16000)
+    recognizer = Recognizer.load(tmp_path, device=device.type)
+    transcripts = recognizer.transcribe(clips, 16000)
     assert [t.duration for t in transcripts] == lengths
     assert sum(len(t.words) for t in transcripts) > 20
     for clip, transcript in zip(clips, transcripts, strict=True):
         assert str(transcript) == oracle.text(clip)
         assert timed(transcript) == oracle.words(clip)
-        chances = np.exp(oracle.log_probs(clip).max(1))
-        for word in transcript.words:
-            frames = chances[round(word.start * 50) : round(word.end * 50)]
-            assert np.abs(frames - word.confidence).min() < 1e-3
+        alone = GreedySearch(recognizer.vocabulary).rated_words(oracle.log_probs(clip))
+        assert confidences(transcript.words) == pytest.approx(confidences(alone), rel=0.02)
 
 
 def test_xla_compiles_two_graphs_whatever_the_clips(oracle, xla):
@@ -68,12 +72,36 @@ def test_windows_give_what_the_whole_recording_gives_a_model_that_looks_nearby(
     lengths = (1, 85.3, 2)
     paths = [write_audio(tmp_path / f"{seconds}.flac", seconds) for seconds in lengths]
     reported = []
-    transcripts = list(
-        Recognizer.load(tmp_path, bf16=False).stream(paths, progress=reported.append)
-    )
+    recognizer = Recognizer.load(tmp_path, bf16=False)
+    transcripts = list(recognizer.stream(paths, progress=reported.append))
     assert [timed(t) for t in transcripts] == [oracle.words(path) for path in paths]
+    whole = GreedySearch(recognizer.vocabulary).rated_words(oracle.log_probs(paths[1]))
+    assert confidences(transcripts[1].words) == pytest.approx(confidences(whole), rel=0.02)
     assert tuple(t.duration for t in transcripts) == lengths
     assert sum(reported) == pytest.approx(sum(lengths), abs=0.1)
+
+
+def test_log_probs_are_those_of_transformers_at_any_length(tmp_path):
+    oracle = Oracle(tmp_path, "local")
+    recognizer = Recognizer.load(tmp_path, device="cpu", bf16=False)
+    path, long = write_audio(tmp_path / "a.wav"), noise(61)
+    one = recognizer.log_probs(path.read_bytes())
+    windowed, listed, empty = recognizer.log_probs([long, path, noise(0.01)], 16000)
+    for found, audio in ((one, path), (listed, path), (windowed, long)):
+        np.testing.assert_allclose(found, oracle.log_probs(audio), atol=1e-3, strict=True)
+    assert (empty.shape, empty.dtype) == ((0, 8), np.float32)
+
+    vocabulary, tokenizer = recognizer.vocabulary, oracle.tokenizer
+    assert tokenizer.convert_tokens_to_ids(vocabulary.symbols[4:]) == [4, 5, 6, 7]
+    assert vocabulary.blank == tokenizer.pad_token_id
+    assert recognizer.frame_seconds == oracle.model.config.inputs_to_logits_ratio / 16000
+    with pytest.raises(InputError, match="array 1 has no sample rate"):
+        recognizer.log_probs([path, long])
+
+
+def test_greedy_decoding_keeps_eight_bytes_a_frame(recognizer):
+    (emissions,) = recognizer.acoustic.emissions([lambda: [noise(1)]], log_probs=False)
+    assert sum(x.nbytes for x in emissions if isinstance(x, np.ndarray)) == 8 * 49
 
 
 def test_an_endless_stream_is_read_only_a_little_ahead_and_stops_cleanly(recognizer, monkeypatch):
@@ -138,6 +166,8 @@ def test_a_language_model_searches_the_same_log_probabilities(oracle, lm, device
     clips = [noise(1), noise(2, 1)]
     *transcripts, empty = recognizer.transcribe([*clips, noise(0.01)], 16000)
     assert [t.text for t in transcripts] == [decoder.text(oracle.log_probs(c)) for c in clips]
+    expected = confidences(decoder.rated_words(oracle.log_probs(clips[1])))
+    assert confidences(transcripts[1].words) == pytest.approx(expected, rel=0.02)
     assert {"A", "AB", "CA", "BCB"} >= set(transcripts[1].text.split()) != set()
     assert empty.text == ""
 

@@ -10,7 +10,8 @@ from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.cli.main import main
 from w2v_plugin.errors import InputError
 from w2v_plugin.search import SearchOptions, open_search
-from w2v_plugin.search.open_search import OpenSearch, SpellingModel
+from w2v_plugin.search.open_lm import SpellingModel
+from w2v_plugin.search.open_search import OpenSearch
 from w2v_plugin.text.vocabulary import Vocabulary
 
 

@@ -220,7 +220,7 @@ class AcousticModel:
         """Returns the output for a recording that is shorter than a frame."""
         empty = np.empty((0, self._symbols), np.float32)
         kept = thin(empty) if thin else empty
-        return Emissions(np.empty(0, int), empty[:, 0], kept if log_probs else None)
+        return Emissions(np.empty(0, int), np.empty((0, 2)), kept if log_probs else None)
 
     def _joined(
         self, windows: list[Emissions], starts: list[int], samples: int

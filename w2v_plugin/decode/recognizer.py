@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Literal, cast, overload
+from typing import IO, Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -29,12 +29,13 @@ from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, how_to_install
 from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.search import SearchOptions
-from w2v_plugin.search.greedy import Search, Span, collapse, path_words
+from w2v_plugin.search.greedy import Search, Span, collapse, path_words, rated
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _Bytes = bytes | bytearray | memoryview
 Audio = str | os.PathLike | _Bytes | IO[bytes] | np.ndarray | torch.Tensor | Mapping[str, Any]
 
@@ -76,6 +77,7 @@ class Recognizer:
         assert checkpoint.vocabulary is not None
         self.vocabulary = checkpoint.vocabulary
         self.sample_rate = checkpoint.sample_rate
+        self.frame_seconds = checkpoint.architecture.hop / checkpoint.sample_rate
         self.decoder = decoder
         self.has_language_model = checkpoint.has_language_model  # whether or not it is used
         self.acoustic = AcousticModel(checkpoint, backends, bf16)
@@ -140,12 +142,30 @@ class Recognizer:
         """
         if _is_one_recording(audio):
             return self.transcribe([audio], sample_rate)[0]
-        transcripts = []
-        for result in self.stream(cast(Iterable[Audio], audio), sample_rate):
-            if isinstance(result, InputError):
-                raise result
-            transcripts.append(result)
-        return transcripts
+        return list(map(_or_raise, self.stream(cast(Iterable[Audio], audio), sample_rate)))
+
+    @overload
+    def log_probs(self, audio: Audio, sample_rate: int | None = None) -> np.ndarray: ...
+
+    @overload
+    def log_probs(
+        self, audio: list | tuple | Iterator, sample_rate: int | None = None
+    ) -> list[np.ndarray]: ...
+
+    def log_probs(
+        self, audio: Audio | Iterable[Audio], sample_rate: int | None = None
+    ) -> np.ndarray | list[np.ndarray]:
+        """Returns the natural logarithm of each symbol's probability in each frame.
+
+        A recording, given as to `transcribe`, has a float32 array of shape (frames, symbols), and a
+        list has a list of them. Row `n` starts at `n * frame_seconds`. The columns are
+        `vocabulary.symbols`, of which number `vocabulary.blank` is CTC's blank.
+        """
+        if _is_one_recording(audio):
+            return self.log_probs([audio], sample_rate)[0]
+        sources = self._sources(cast(Iterable[Audio], audio), sample_rate)
+        results = self.acoustic.emissions(sources, log_probs=True)
+        return [cast(np.ndarray, _or_raise(result).log_probs) for result in results]
 
     def stream(
         self,
@@ -182,10 +202,8 @@ class Recognizer:
         words = typed_words(text, alphabet)
         sources = self._sources([audio], sample_rate)
         (result,) = self.acoustic.emissions(sources, True, progress, thin=top_symbols)
-        if isinstance(result, InputError):
-            raise result
         hop = self.acoustic.architecture.hop
-        return align(result, text, words, alphabet, hop, self.sample_rate)
+        return align(_or_raise(result), text, words, alphabet, hop, self.sample_rate)
 
     def _sources(self, audio: Iterable[Audio], sample_rate: int | None) -> Iterator[Source]:
         if sample_rate is not None and sample_rate <= 0:
@@ -195,11 +213,17 @@ class Recognizer:
     def words_of(self, emissions: Emissions) -> list[Span]:
         """Returns the words that the search finds in the network's output."""
         if self.decoder is None or emissions.log_probs is None:
-            return path_words(emissions.best, emissions.scores, self.vocabulary)
+            return path_words(emissions.best, emissions.scores[:, 0], self.vocabulary)
         return self.decoder.words(emissions.log_probs)
 
+    def _rated_words(self, emissions: Emissions) -> list[Span]:
+        """Returns `words_of`, with the probability that each is right as its confidence."""
+        if self.decoder is not None and emissions.log_probs is not None:
+            return self.decoder.rated_words(emissions.log_probs)
+        return rated(self.words_of(emissions), emissions.scores[:, 1])
+
     def _transcript(self, emissions: Emissions) -> Transcript:
-        spans, samples = self.words_of(emissions), emissions.samples
+        spans, samples = self._rated_words(emissions), emissions.samples
         if self.decoder is None:
             text = self.vocabulary.text(collapse(emissions.best, self.vocabulary.blank))
         else:
@@ -213,6 +237,12 @@ class Recognizer:
             return Word(*fields)
 
         return Transcript(text, tuple(map(timed, spans)), samples / rate)
+
+
+def _or_raise(result: T | InputError) -> T:
+    if isinstance(result, InputError):
+        raise result
+    return result
 
 
 def _is_one_recording(audio: object) -> bool:

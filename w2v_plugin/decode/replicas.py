@@ -22,6 +22,7 @@ from w2v_plugin.backends.kernel_checks import first_line
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.search.confidence import frame_doubts
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Replicas:
     ) -> None:
         self.backend, *self._unused = backends
         self.precision = Precision(self.backend, bf16, blank)
-        self._replicas = [_Replica(self.backend, network.to(self.backend.device))]
+        self._replicas = [_Replica(self.backend, network.to(self.backend.device), blank)]
         self._frames = 0  # that it has been given
         self.backend.finish_step()
 
@@ -86,9 +87,9 @@ class Replicas:
     def _run_and_check(self, audio: PackedAudio, log_probs: bool) -> list[Emissions]:
         """Returns the batch's outputs in fp32, with which half precision is compared."""
         first, half = self._replicas[0], self.precision.candidate
-        clips = _clips(audio, first.launch(audio, torch.float32, True)())
+        clips = first.launch(audio, torch.float32, True)()
         if half is not None and self.precision.can_check(exact := _all_log_probs(clips)):
-            found = _clips(audio, first.launch(audio, half, True)())
+            found = first.launch(audio, half, True)()
             self.precision.check(_all_log_probs(found), exact)
         return clips if log_probs else [clip._replace(log_probs=None) for clip in clips]
 
@@ -102,10 +103,10 @@ class Replicas:
         download = self._launch(replica, audio, dtype, log_probs)
 
         def finish() -> list[Emissions]:
-            clips = _clips(audio, download())
+            clips = download()
             if dtype != torch.float32:
                 if overflowed := not _is_finite(clips):
-                    clips = _clips(audio, self._launch(replica, audio, torch.float32, log_probs)())
+                    clips = self._launch(replica, audio, torch.float32, log_probs)()
                 self.precision.count(overflowed and _is_finite(clips))
             return clips
 
@@ -113,7 +114,7 @@ class Replicas:
 
     def _launch(
         self, replica: _Replica, audio: PackedAudio, dtype: torch.dtype, log_probs: bool
-    ) -> Callable[[], list[Tensor]]:
+    ) -> Callable[[], list[Emissions]]:
         """Starts a batch. A device that fails is given up, and the first takes its batch."""
         first = self._replicas[0]
         if replica in self._replicas[1:]:
@@ -129,7 +130,8 @@ class Replicas:
         while self._unused and len(self._replicas) < wanted:
             backend = self._unused.pop(0)
             try:
-                self._replicas.append(_Replica(backend, _copy_to(self.network, backend.device)))
+                network = _copy_to(self.network, backend.device)
+                self._replicas.append(_Replica(backend, network, self._replicas[0].blank))
             except RuntimeError as error:  # another program has filled or locked it
                 logger.warning(f"{backend.device} stays idle ({first_line(error)}).")
         return self._replicas[:wanted]
@@ -138,30 +140,36 @@ class Replicas:
 class _Replica(NamedTuple):
     backend: Backend
     network: CtcNetwork
+    blank: int
 
     @torch.no_grad()
     def launch(
         self, audio: PackedAudio, dtype: torch.dtype, log_probs: bool
-    ) -> Callable[[], list[Tensor]]:
+    ) -> Callable[[], list[Emissions]]:
         """Starts one batch. The result waits for it, and gives only what the search reads."""
         with self.backend.exact_fp32(), self.backend.autocast(dtype):
             logits = self.network(self.backend.upload_rows(audio)).float()
         everything = logits.log_softmax(-1)
-        outputs = [logits.argmax(-1).int(), everything.amax(-1), everything]
-        del logits  # XLA would make an output of every tensor that is still alive
+        best = logits.argmax(-1)
+        near = best, best.roll(1, -1), best.roll(-1, -1), torch.full_like(best, self.blank)
+        outputs = [best.int(), everything.gather(-1, torch.stack(near, -1)), everything]
+        del logits, best, near  # XLA would make an output of every tensor that is still alive
         self.backend.finish_step()  # with all three outputs, so that the check needs no other graph
-        return self.backend.start_download(outputs if log_probs else outputs[:2])
+        download = self.backend.start_download(outputs if log_probs else outputs[:2])
+        return lambda: list(_clips(audio, download(), self.blank))
 
 
-def _clips(audio: PackedAudio, outputs: list[Tensor]) -> list[Emissions]:
-    """Returns each clip's part of a batch's outputs, row by row."""
-    best, scores, *rest = (output.numpy() for output in outputs)
+def _clips(audio: PackedAudio, outputs: list[Tensor], blank: int) -> Iterator[Emissions]:
+    """Yields each clip's part of a batch's outputs, row by row.
+
+    The scores are kept in half precision, which is right to three digits.
+    """
+    best, chances, *rest = (output.numpy() for output in outputs)
     starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
-    places = (
-        (row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot]))
-        for row, slot in audio.lengths.nonzero().tolist()
-    )
-    return [Emissions(best[at], scores[at], rest[0][at] if rest else None) for at in places]
+    for row, slot in audio.lengths.nonzero().tolist():
+        at = row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot])
+        scores = np.stack([chances[at][:, 0], frame_doubts(best[at], chances[at], blank)], 1)
+        yield Emissions(best[at], scores.astype(np.float16), rest[0][at] if rest else None)
 
 
 def _all_log_probs(clips: list[Emissions]) -> np.ndarray:

@@ -33,7 +33,7 @@ class Emissions(NamedTuple):
     """The network's output for some audio, frame by frame."""
 
     best: np.ndarray  # the likeliest symbol
-    scores: np.ndarray  # its log-probability
+    scores: np.ndarray  # (frames, 2): its log-probability, and its doubt by `frame_doubts`
     log_probs: np.ndarray | None  # of every symbol; only a beam search needs them
     samples: int = 0  # of a whole recording
 

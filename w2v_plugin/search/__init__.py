@@ -75,7 +75,8 @@ class SearchOptions:
             given |= {"lexicon": lexicon, "encoding": self.encoding}
             search = LexiconSearch(vocabulary, Path(self.lm), **given)
         if self.hot_words:
-            search.second_pass = self._hot_words(vocabulary).write_into
+            hot_words = self._hot_words(vocabulary)
+            search.second_pass, search.hot_words = hot_words.write_into, hot_words.words
         return search
 
     def _hot_words(self, vocabulary: Vocabulary) -> HotWords:

@@ -111,11 +111,8 @@ class LexiconSearch(Search):
                 self._trie.insert(list(spelling), ids[word], scores[ids[word]])
         self._trie.smear(SmearingMode.MAX)
 
-    def _search(self, log_probs: np.ndarray) -> Sentence:
-        # This language model has no score for a new word, so a hot word is judged by sound alone.
-        return Sentence(list(self._words(log_probs)), log_probs.argmax(1))
-
-    def _words(self, log_probs: np.ndarray) -> Iterator[Span]:
+    def _search(self, log_probs: np.ndarray, margins: bool) -> Sentence:
+        """Finds the words, with no `prior`: this language model has no score for a new word."""
         frames = len(log_probs)
         starts = np.arange(frames)
         if self.joins_words:
@@ -124,8 +121,14 @@ class LexiconSearch(Search):
             starts = np.union1d(run_starts(best), np.flatnonzero(best == self.vocabulary.blank))
             log_probs = np.add.reduceat(log_probs, starts) / np.diff(starts, append=frames)[:, None]
         bounds = [*starts.tolist(), frames]
+        path, ends = self._decode(log_probs)
+        words = self._joined(self._entries(path, ends, log_probs), bounds)
+        return Sentence(list(words), np.repeat(path, np.diff(bounds)))
+
+    def _joined(self, entries: Iterable[Span], bounds: list[int]) -> Iterator[Span]:
+        """Joins the entries that no space parts. `bounds` has each step's first frame."""
         parts: list[Span] = []
-        for text, first, last, confidence, _ in self._decode(log_probs):
+        for text, first, last, confidence, _ in entries:
             if text.startswith(" ") and parts:
                 yield join_spans(parts)
                 parts = []
@@ -137,8 +140,8 @@ class LexiconSearch(Search):
         if parts:
             yield join_spans(parts)
 
-    def _decode(self, log_probs: np.ndarray) -> Iterator[Span]:
-        """Yields the language model's words, with a space where the path has a separator."""
+    def _decode(self, log_probs: np.ndarray) -> tuple[np.ndarray, list[int]]:
+        """Returns the best path, and for each count of its frames the word that ends, or -1."""
         from flashlight.lib.text.decoder import CriterionType, LexiconDecoder, LexiconDecoderOptions
 
         frames, symbols = log_probs.shape
@@ -163,13 +166,16 @@ class LexiconSearch(Search):
             options, self._trie, self._lm, self._silence, blank, self._unknown, [], False
         )
         best = decoder.decode(emissions.ctypes.data, frames + 1, symbols)[0]
-        # The result starts one entry before the first frame, and marks where each word ends.
-        path = np.array(best.tokens[1 : frames + 1], dtype=np.int64)
+        # The result starts one entry before the first frame.
+        return np.array(best.tokens[1 : frames + 1], dtype=np.int64), best.words
+
+    def _entries(self, path: np.ndarray, ends: list[int], log_probs: np.ndarray) -> Iterator[Span]:
+        """Yields the language model's words, with a space where the path has a separator."""
         separators = path == self._separator
-        path[separators] = blank
-        scores = emissions[np.arange(len(path)), path]
+        path = np.where(separators, self.vocabulary.blank, path)
+        scores = log_probs[np.arange(len(path)), path]
         start = 0
-        for stop, word in enumerate(best.words):
+        for stop, word in enumerate(ends):
             if word >= 0:
                 runs = list(spoken_runs(path[start:stop], scores[start:stop], self.vocabulary))
                 first, last = (runs[0][1], runs[-1][2]) if runs else (0, 0)

@@ -10,13 +10,15 @@ import copy
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from w2v_plugin.errors import InputError
+from w2v_plugin.search.confidence import path_doubts, word_confidences
 from w2v_plugin.text.vocabulary import Vocabulary, written
 
 SYMBOLS_TRIED = 8  # in each frame, the likeliest first
@@ -46,10 +48,12 @@ class Span(NamedTuple):
     text: str
     start: int
     stop: int
-    confidence: float
+    confidence: float  # its least sure symbol's probability, until it is `rated`
     parts: tuple[Span, ...] = ()  # its symbols
 
     def shifted(self, frames: int) -> Span:
+        if not frames:
+            return self
         parts = tuple(part.shifted(frames) for part in self.parts)
         return Span(self.text, self.start + frames, self.stop + frames, self.confidence, parts)
 
@@ -71,13 +75,18 @@ def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> 
     """Returns the words that a path spells. `scores` has the log-probability of each frame."""
     words: list[list[Span]] = [[]]
     for index, start, stop, confidence in spoken_runs(path, scores, vocabulary):
-        share = written(vocabulary.symbols[index], vocabulary.post_process)
-        for part in re.findall(r"\s+|\S+", share):
+        for part in _parts(vocabulary.symbols[index], vocabulary.post_process):
             if part.isspace():
                 words.append([])
             else:
                 words[-1].append(Span(part, start, stop, confidence))
     return [join_spans(parts) for parts in words if parts]
+
+
+@cache
+def _parts(symbol: str, post_process: str) -> list[str]:
+    """Returns a symbol's share of the text, with the spaces apart."""
+    return re.findall(r"\s+|\S+", written(symbol, post_process))
 
 
 def join_spans(parts: list[Span]) -> Span:
@@ -100,12 +109,24 @@ def spoken_runs(
             yield index, start, stop, math.exp(peak)
 
 
+def rated(
+    words: Sequence[Span],
+    doubts: np.ndarray,
+    known: Sequence[bool] | bool = False,
+    margins: Sequence[float] | float = math.inf,
+) -> list[Span]:
+    """Returns the words with their `word_confidences`. Their symbols keep their own."""
+    found = word_confidences([(x.start, x.stop) for x in words], doubts, known, margins)
+    return [word._replace(confidence=x) for word, x in zip(words, found, strict=True)]
+
+
 class Sentence(NamedTuple):
     """A search's result, and what another reading of the same frames has to beat."""
 
     words: list[Span]
     path: np.ndarray  # a symbol for each frame
     prior: Callable[[str], float] | None = None  # the language model's part in a text's score
+    margins: Mapping[Span, float] = {}  # each word's lead over its rivals, if that was asked for
 
 
 def beam_threshold(beam: int) -> float:
@@ -138,7 +159,8 @@ class Search(ABC):
         self.beam, self.weight, self.word_score = beam, weight, word_score
         self.known_words: frozenset[str] = frozenset()  # the language model's, as they are written
         self.joins_words = False  # whether those may follow each other without a space
-        self.second_pass: Callable[[Sentence, np.ndarray], list[Span]] | None = None
+        self.second_pass: Callable[[Sentence, np.ndarray], Sentence] | None = None
+        self.hot_words: frozenset[str] = frozenset()  # that the second pass writes
         self.ngrams: Any = None  # `ngram_files.Ngrams`, if it has loaded them so
 
     def reweighted(self: Self, weight: float, word_score: float) -> Self:
@@ -148,22 +170,36 @@ class Search(ABC):
         return other
 
     def text(self, log_probs: np.ndarray) -> str:
-        return " ".join(word.text for word in self.words(log_probs))
+        sentences = self._sentences(log_probs, margins=False)
+        return " ".join(word.text for _, sentence in sentences for word in sentence.words)
 
     def words(self, log_probs: np.ndarray) -> list[Span]:
-        """Returns the timed words. A long recording is searched a sentence at a time."""
+        """Returns the timed words."""
+        sentences = self._sentences(log_probs, margins=False)
+        return [word.shifted(start) for start, sentence in sentences for word in sentence.words]
+
+    def rated_words(self, log_probs: np.ndarray) -> list[Span]:
+        """Returns `words`, with the probability that each is right as its confidence."""
+        found: list[Span] = []
+        for start, (words, path, _, margins) in self._sentences(log_probs, margins=True):
+            doubts = path_doubts(path, log_probs[start : start + len(path)], self.vocabulary.blank)
+            known = [x.text in self.known_words or x.text in self.hot_words for x in words]
+            leads = [margins.get(word, math.inf) for word in words]
+            found += (word.shifted(start) for word in rated(words, doubts, known, leads))
+        return found
+
+    def _sentences(self, log_probs: np.ndarray, margins: bool) -> Iterator[tuple[int, Sentence]]:
+        """Searches a recording a sentence at a time, and yields each with its first frame."""
         if log_probs.ndim != 2 or log_probs.shape[1] != len(self.vocabulary):
             raise ValueError(f"expected (frames, {len(self.vocabulary)}), not {log_probs.shape}")
-        words: list[Span] = []
         start = 0
         while start < len(log_probs):
             stop = start + self._next_pause(log_probs[start:])
-            found = (sentence := self._search(log_probs[start:stop])).words
+            sentence = self._search(log_probs[start:stop], margins)
             if self.second_pass is not None:
-                found = self.second_pass(sentence, log_probs[start:stop])
-            words += (word.shifted(start) for word in found)
+                sentence = self.second_pass(sentence, log_probs[start:stop])
+            yield start, sentence
             start = stop
-        return words
 
     def _next_pause(self, log_probs: np.ndarray) -> int:
         """Returns where to end a search: in the longest pause of the last half that it holds."""
@@ -184,8 +220,8 @@ class Search(ABC):
         return Sentence(path_words(path, scores, self.vocabulary), path)
 
     @abstractmethod
-    def _search(self, log_probs: np.ndarray) -> Sentence:
-        """Finds the words of one sentence."""
+    def _search(self, log_probs: np.ndarray, margins: bool) -> Sentence:
+        """Finds the words of one sentence, and their margins if asked and able to."""
 
 
 class GreedySearch(Search):
@@ -197,5 +233,5 @@ class GreedySearch(Search):
     def _next_pause(self, log_probs: np.ndarray) -> int:
         return len(log_probs)
 
-    def _search(self, log_probs: np.ndarray) -> Sentence:
+    def _search(self, log_probs: np.ndarray, margins: bool) -> Sentence:
         return self._read(log_probs.argmax(1), log_probs)

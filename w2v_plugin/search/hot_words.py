@@ -55,6 +55,8 @@ class _Match(NamedTuple):
     stop: int
     words: list[Span]
     gain: float
+    frames: slice  # of the old words and the new
+    path: np.ndarray  # in those frames
 
 
 class HotWords:
@@ -70,26 +72,31 @@ class HotWords:
         # A word is too short to show which i its language has.
         alphabets = [Alphabet(vocabulary, turkish_i) for turkish_i in (False, True)]
         self._phrases = {form for phrase in phrases for form in _written_forms(phrase, alphabets)}
+        self.words = frozenset(word for phrase in self._phrases for word in phrase.split())
         beginnings = (f"{x} "[:size] for x in self._phrases for size in range(len(x) + 2))
         self._bonus = {text: score * len(_unspaced(text)) for text in beginnings}
 
-    def write_into(self, sentence: Sentence, log_probs: np.ndarray) -> list[Span]:
-        """Returns the words with the phrases that gain by it. Of rivals, the best is taken."""
+    def write_into(self, sentence: Sentence, log_probs: np.ndarray) -> Sentence:
+        """Returns the sentence with the phrases that gain by it. Of rivals, the best is taken."""
         units = list(_units(sentence.words))
         chosen: list[_Match] = []
         for match in sorted(self._matches(sentence, units, log_probs), key=lambda x: -x.gain):
             if all(_precedes(match, other) or _precedes(other, match) for other in chosen):
                 chosen.append(match)
-        for first, stop, words, _ in sorted(chosen, key=lambda x: -x.first):
-            units[first:stop] = _in_place_of(units[first], words)
-        return _words(units)
+        path = sentence.path.copy()
+        for match in sorted(chosen, key=lambda x: -x.first):
+            units[match.first : match.stop] = _in_place_of(units[match.first], match.words)
+            path[match.frames] = match.path
+        return sentence._replace(words=_words(units), path=path)
 
     def _matches(
         self, sentence: Sentence, units: list[_Unit], log_probs: np.ndarray
     ) -> Iterator[_Match]:
         """Yields each replacement that is allowed and raises the score."""
         best, frames = log_probs.argmax(1), np.arange(len(log_probs))
-        lost = log_probs[frames, best] - log_probs[frames, sentence.path]
+        # Without a language model's score for it, a phrase is judged by sound alone.
+        to_beat = best if sentence.prior is None else sentence.path
+        lost = log_probs[frames, best] - log_probs[frames, to_beat]
         earned = self._earned(units)
         symbols = lru_cache(_CACHED_FRAMES)(partial(self._likely_symbols, log_probs))
         # A phrase may use the silence on both sides of the units that it replaces.
@@ -112,7 +119,10 @@ class HotWords:
                     gain += sentence.prior(_text([*before, *_in_place_of(old[0], words), *after]))
                     gain -= sentence.prior(_text([*before, *old, *after]))
                 if gain > 0:
-                    yield _Match(first, stop, words, gain)
+                    left = min(words[0].start, old[0].span.start)
+                    right = max(words[-1].stop, old[-1].span.stop)
+                    symbols_there = path[left - start : right - start]
+                    yield _Match(first, stop, words, gain, slice(left, right), symbols_there)
 
     def _earned(self, units: Sequence[_Unit]) -> list[float]:
         """Returns each unit's bonus for being in a phrase already, which a replacement forfeits."""

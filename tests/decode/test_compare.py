@@ -183,7 +183,6 @@ def test_a_fault_of_the_other_model_shows_before_the_wait(
 def test_blank_is_for_the_first_model_alone(w2v, oracle, clips, tmp_path):
     other = write_checkpoint(oracle, tmp_path / "model.pt")
     data = write_split(clips, [oracle.text(clip) for clip in clips])
-    ours, theirs, *_ = compared(
-        w2v("evaluate", oracle.folder, data, "--blank", "A", "--compare", other)[1], "CER"
-    )
-    assert ours > theirs == 0
+    out = w2v("evaluate", oracle.folder, data, "--blank", "A", "--compare", other)[1]
+    ours, theirs, *_ = compared(out, "CER")
+    assert ours > theirs == 0 and f"model: {oracle.folder} (blank A), with" in out

@@ -76,7 +76,8 @@ class ScoredModel:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.kept = args, choose_lm(args)
-        self.name = args.model + (f" ({args.language})" if args.language else "")
+        own = [f"{x} {value}" for x in ("language", "blank") if (value := getattr(args, x))]
+        self.name = args.model + f" ({', '.join(own)})" * bool(own)
         if args.tune is not None and args.lm is None:
             raise InputError(
                 f"--tune chooses the weights of a language model, and {args.model} is used without "

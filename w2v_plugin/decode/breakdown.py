@@ -75,9 +75,12 @@ def word_confusions(scores: Evaluation) -> Counter[tuple[str, str]]:
 
 
 def commonest(confusions: Counter[tuple[str, str]], count: int) -> list[tuple[str, str, int]]:
-    """Returns the most frequent errors: the reference's unit, what it became, and how often."""
+    """Returns the most frequent errors: the reference's unit, what it became, and how often.
+
+    Substitutions win a tie, as they say more than deletions and insertions.
+    """
     wrong = [(*pair, times) for pair, times in confusions.items() if pair[0] != pair[1]]
-    return sorted(wrong, key=lambda error: (-error[2], error))[:count]
+    return sorted(wrong, key=lambda error: (-error[2], "" in error, error))[:count]
 
 
 class LetterScore(NamedTuple):

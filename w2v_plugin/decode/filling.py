@@ -218,6 +218,7 @@ def align_segments(
         if utterances:
             edits += _with_words(file, tier, utterances, word_tiers.ALIGNED)
         aligned = f"aligned {len(utterances)} of {counted(len(cues), 'segment')} without word times"
+        aligned = aligned if cues else "nothing to align"
         logger.info(printable(f"{file.path}, tier {tier.name!r}: {aligned}."))
     return edits, alignments
 

@@ -19,6 +19,7 @@ from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from w2v_plugin.prepare.cleaning import UNINTELLIGIBLE
 from w2v_plugin.prepare.cues import Cue, Tier
 from w2v_plugin.prepare.long_recordings import Cutter, TimedWord
 from w2v_plugin.prepare.report import Findings
@@ -188,7 +189,9 @@ def take_corrections(group: WordTiers, path: Path, findings: Findings) -> int:
         if not record.has_new_words():
             drafts += record.is_draft and same is not None
         elif same:
-            same.text = words
+            # A mark of unintelligible speech may have no word, and must still keep the clip out.
+            marks = [mark[0] for mark in UNINTELLIGIBLE.finditer(same.text)]
+            same.text = " ".join([words, *marks])
             heading = "Corrected on the tier of words only, so the text is taken from there"
             findings.lists[heading].append(f"{path}:{same.line}")
         elif cues and words.split() != " ".join(cue.text for cue in cues).split():

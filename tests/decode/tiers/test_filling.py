@@ -274,3 +274,10 @@ def test_bad_files_stop_no_others_and_get_no_new_draft(run):
     assert "--tier is for an existing" in run("transcribe", "in/a.wav", "--tier", "tx", status=1)
     assert "and its TEXT" in run("align", "in/a.wav", status=1)
     assert "no text to align" in run("align", "in/b.eaf", status=1)
+
+
+@both
+def test_corrected_words_do_not_hide_unintelligible_speech(talk, fill, prepared):
+    copy = fill(write(talk, {"tx": [FILLED[0], (2.8, 4, "a b [unintelligible]")]}), command="align")
+    correct(copy, "w2v words: tx", "b", "c")
+    assert prepared("out", "--audio-root", "in")[0] == ["mine é"]

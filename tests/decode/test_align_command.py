@@ -2,8 +2,10 @@
 
 import json
 import re
+from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pysubs2
 import pytest
 from praatio import textgrid
@@ -32,7 +34,11 @@ def test_the_models_own_text_gets_its_own_times(w2v, oracle, audio, tmp_path):
     assert status == 0 and len(expected) > 3 and record["text"] == " ".join(text.split())
     assert [(x["word"], x["start"], x["end"]) for x in record["words"]] == expected
     assert record.keys() == {*heard, "extra"} and record["duration"] == 2
-    assert [x["confidence"] for x in record["words"]] == [x["confidence"] for x in heard["words"]]
+    frames = np.exp(oracle.log_probs(audio))
+    for word in record["words"]:  # its confidence is the probability of its least sure symbol
+        runs = groupby(frames[round(50 * word["start"]) : round(50 * word["end"])], np.argmax)
+        least = min(np.max(list(run)) for symbol, run in runs if symbol)
+        assert word["confidence"] == pytest.approx(least, abs=1e-3)
 
     rows = [x.split("\t") for x in w2v("align", oracle.folder, audio, text)[1].splitlines()]
     assert [(word, float(start), float(end)) for start, end, _, word in rows] == expected

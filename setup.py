@@ -89,7 +89,7 @@ setup(
         "onnx": ONNX,
         "parquet": ["pyarrow>=15"],
         "deepspeed": ["deepspeed", "ninja"],
-        "bench": [*ONNX, "jiwer", "optax", "pyarrow"],
+        "bench": [*ONNX, "jiwer", "optax", "pyarrow", "pympi-ling>=1.71"],
         "dev": [
             "pytest",
             "praatio>=6.2",

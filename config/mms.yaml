@@ -1,5 +1,6 @@
 # @package _global_
 # Only a language's adapters and output layer, on about 4 hours, after Hugging Face's MMS tutorial.
+# Unlike that, it decays exponentially and takes up to 160 s of audio an update.
 
 defaults:
   - shared/ctc

@@ -1,5 +1,5 @@
 # @package _global_
-# Omnilingual CTC, with Meta's published fine-tuning settings.
+# Omnilingual CTC, with Meta's published fine-tuning settings, on 8 devices rather than 32.
 
 defaults:
   - shared/ctc

@@ -1,5 +1,6 @@
 # @package _global_
 # w2v-BERT 2.0 on about 10 hours, after the Hugging Face tutorial that its model card links.
+# Unlike that, it adds no adapter, decays exponentially and takes up to 160 s of audio an update.
 
 defaults:
   - shared/ctc

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import numpy as np
+import pympi
 import pytest
 import soundfile
 
@@ -13,6 +14,7 @@ from w2v_plugin import Recognizer, __version__
 from w2v_plugin.cli.main import main
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FIELD = ["ab cd ea", "dab ce", "bead ac", "cab ed"]
 
 
 @pytest.fixture
@@ -24,6 +26,10 @@ def recordings(tmp_path, monkeypatch):
         soundfile.write(folder / f"{number}.wav", speak("|".join(words) + "|", rng), 16000)
         (folder / f"{number}.txt").write_text(" ".join(words))
     soundfile.write(tmp_path / "new.wav", speak("bad|ace|", rng), 16000)
+    (tmp_path / "field").mkdir()
+    for number, words in enumerate(FIELD):
+        wave = speak(words.replace(" ", "|") + "|", rng)
+        soundfile.write(tmp_path / f"field/{number}.wav", wave, 16000)
     monkeypatch.chdir(tmp_path)
 
 
@@ -46,6 +52,16 @@ def test_from_a_folder_of_recordings_to_a_transcript(pretrained, recordings, tmp
     assert "WER " in output and output.splitlines()[-1] == f"new.wav\t{heard}"
 
 
+def correct_drafts(folder):
+    """Does what the reader is told to: one true utterance a file, of which one is unclear."""
+    for number, words in enumerate([*FIELD[:-1], "cab xxx"]):
+        draft = pympi.Eaf(path := str(folder / f"{number}.eaf"))
+        draft.remove_all_annotations_from_tier("utterances")
+        seconds = soundfile.info(f"field/{number}.wav").duration
+        draft.add_annotation("utterances", 0, int(1000 * seconds), words)
+        draft.to_file(path)
+
+
 @pytest.mark.slow
 def test_the_walkthrough(pretrained, recordings, tmp_path):
     pytest.importorskip("kenlm")
@@ -57,10 +73,18 @@ def test_the_walkthrough(pretrained, recordings, tmp_path):
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", page, re.S):
         if "xls-r" not in block:  # which is for an accelerator
             command = ["bash", "-ec"] if language == "sh" else [BIN / "python", "-c"]
-            execute([*command, block], tmp_path, cwd=tmp_path, env=env)
+            output = execute([*command, block], tmp_path, cwd=tmp_path, env=env).output
+        if "--output-dir drafts" in block:
+            correct_drafts(tmp_path / "drafts")
+            before = {x.name: x.read_text() for x in (tmp_path / "data").glob("*.*")}
+    after = {name: (tmp_path / "data" / name).read_text() for name in before}
+    assert after["train.wrd"].splitlines() == [*before["train.wrd"].splitlines(), *FIELD[:-1]]
+    assert all(after[name] == before[name] for name in ("valid.tsv", "valid.ltr"))
+    assert "round 2 trains on from checkpoints/checkpoint_best.pt" in output
+    assert "round1/checkpoint_best.pt" in (tmp_path / "report.html").read_text()
     for folder in ("from-python", "sweep/0/checkpoints", "sweep/1/checkpoints"):
         assert (tmp_path / folder / "checkpoint_best.pt").exists()
-    models = "checkpoints/checkpoint_best.pt", "my-model"
+    models = "checkpoints/round1/checkpoint_best.pt", "my-model"
     trained, exported = (Recognizer.load(model, lm=False) for model in models)
     assert exported.transcribe("new.wav").text == trained.transcribe("new.wav").text
 

@@ -104,7 +104,8 @@ def test_replayed_equals_traced_across_an_unfreeze_and_a_resume(xla, pretrained,
     assert ("optimizer sgd is traced" in replayed.output) == (SGD[0] in options)
     for key, tag in (("loss", "train_inner"), ("gnorm", "train_inner"), ("loss", "valid")):
         assert column(replayed, key, tag) == pytest.approx(column(traced, key, tag), rel=1e-4)
-        assert column(resumed, key, tag) == column(replayed, key, tag)[2:]
+        # The copy has no best checkpoint, so the resumed weights are scored first.
+        assert column(resumed, key, tag) == column(replayed, key, tag)[1 + (tag != "valid") :]
     assert distance(replayed.state(), traced.state()) < 1e-5
     assert distance(replayed.state(), resumed.state()) == 0
     assert distance(replayed.state(), replayed.state("checkpoint_1_2.pt")) > 1e-3

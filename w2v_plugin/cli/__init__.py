@@ -30,3 +30,22 @@ def _encoding(name: str) -> str:
 def add_blank_argument(parser: argparse.ArgumentParser) -> None:
     text = "a transformers model's blank, or its number (default: found from the model's output)"
     parser.add_argument("--blank", metavar="TOKEN", help=text)
+
+
+def recording_choice(word: str) -> tuple[str, str]:
+    """Reads a --recording."""
+    name, _, file = word.rpartition("=")
+    if not (name and file):
+        raise argparse.ArgumentTypeError("write TIER=FILE, such as ana=mic1.wav")
+    return name, file
+
+
+def channel_choice(word: str) -> tuple[str, int | None]:
+    """Reads a --channel. None stands for the mix."""
+    name, _, side = word.rpartition("=")
+    sides = {"left": 0, "right": 1, "all": None} | {str(n + 1): n for n in range(256)}
+    if not name or side.lower() not in sides:
+        raise argparse.ArgumentTypeError(
+            "write NAME=SIDE, such as ana=left, with left, right, a number from 1, or all"
+        )
+    return name, sides[side.lower()]

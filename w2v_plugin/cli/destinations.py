@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from w2v_plugin.audio.files import find_recordings
-from w2v_plugin.cli.prepare import _channel, _recording
+from w2v_plugin.cli import channel_choice, recording_choice
 from w2v_plugin.decode.annotated import AnnotatedFile, TierChooser, open_annotated
 from w2v_plugin.decode.drafts import new_tiers
 from w2v_plugin.decode.elan_writer import new_elan
@@ -53,9 +53,9 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     several = partial(add, action="append", default=[])
     several("--tier", metavar="NAME", help="a transcript's; * is a wildcard; repeatable")
     recording = "which of several recordings a tier or speaker is heard in; repeatable"
-    several("--recording", type=_recording, metavar="TIER=FILE", help=recording)
+    several("--recording", type=recording_choice, metavar="TIER=FILE", help=recording)
     channel = "hear a tier or speaker in left, right, a number from 1, or all; repeatable"
-    several("--channel", type=_channel, metavar="NAME=SIDE", help=channel)
+    several("--channel", type=channel_choice, metavar="NAME=SIDE", help=channel)
     add("--audio-root", type=Path, metavar="FOLDER", help="where the audio is")
     add("--audio-files", metavar="PATTERN", help="use only such recordings, as in '*_mic1.flac'")
 

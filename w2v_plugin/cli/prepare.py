@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from w2v_plugin import prepare
-from w2v_plugin.cli import add_encoding
+from w2v_plugin.cli import add_encoding, channel_choice, recording_choice
 from w2v_plugin.errors import InputError
 
 if TYPE_CHECKING:
@@ -58,9 +58,9 @@ def _add_reading(group: argparse._ArgumentGroup) -> None:
     add("--time-unit", choices=prepare.TIME_UNITS, help="default: as the names and the values show")
     add("--tier", metavar="NAME", help="of TextGrid and ELAN files; * is a wildcard; repeatable")
     recording = "which of several linked recordings a tier or speaker is cut from; repeatable"
-    add("--recording", type=_recording, metavar="TIER=FILE", help=recording)
+    add("--recording", type=recording_choice, metavar="TIER=FILE", help=recording)
     channel = "cut a speaker, tier or named channel from left, right, a number from 1, or all"
-    add("--channel", type=_channel, metavar="NAME=SIDE", help=f"{channel}; repeatable")
+    add("--channel", type=channel_choice, metavar="NAME=SIDE", help=f"{channel}; repeatable")
     add("--audio-root", type=Path, metavar="FOLDER", help="where the audio is")
     add("--audio-files", metavar="PATTERN", help="use only such recordings, as in '*_mic1.flac'")
     add("--text-files", metavar="PATTERN", help="use only such texts, as in '*.original.txt'")
@@ -197,23 +197,6 @@ def _condition(word: str) -> prepare.Condition:
         _number(match[3])
     value = unicodedata.normalize("NFC", match[3])
     return prepare.Condition(match[1], match[2].replace("==", "="), value)
-
-
-def _recording(word: str) -> tuple[str, str]:
-    name, _, file = word.rpartition("=")
-    if not (name and file):
-        raise argparse.ArgumentTypeError("write TIER=FILE, such as ana=mic1.wav")
-    return name, file
-
-
-def _channel(word: str) -> tuple[str, int | None]:
-    name, _, side = word.rpartition("=")
-    sides = {"left": 0, "right": 1, "all": None} | {str(n + 1): n for n in range(256)}
-    if not name or side.lower() not in sides:
-        raise argparse.ArgumentTypeError(
-            "write NAME=SIDE, such as ana=left, with left, right, a number from 1, or all"
-        )
-    return name, sides[side.lower()]
 
 
 def _positive(word: str) -> float:

@@ -10,7 +10,16 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.accuracy import aligning, building, foreign, gains, searching, serving, transcripts
+from benchmarks.accuracy import (
+    aligning,
+    building,
+    confidence,
+    foreign,
+    gains,
+    searching,
+    serving,
+    transcripts,
+)
 from w2v_plugin.errors import InputError
 
 CHECKS = {
@@ -19,6 +28,7 @@ CHECKS = {
     "training": gains.training,
     "decoding": gains.decoding,
     "search": searching.speed,
+    "confidence": confidence.confidence,
     "lm": building.lm,
     "align": aligning.align,
     "foreign": foreign.foreign,
@@ -37,6 +47,8 @@ def main() -> int:
         add("--out", type=Path, default=Path("runs/accuracy"), help="default: %(default)s")
         if name in ("training", "decoding", "search"):
             add("--speechocean", type=Path, metavar="FOLDER", help="measure on that corpus too")
+        elif name == "confidence":
+            confidence.add_arguments(command)
         elif name != "lm":
             add("--model", default="facebook/wav2vec2-base-960h")
             if name != "foreign":

@@ -44,8 +44,8 @@ _KNOWN_WER, _KNOWN_CER = 70, 20  # a model under either knows the language
 
 _USUAL_WAIT = 1800.0  # seconds that a run without a limit is planned for,
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 150  # within these passes over the data
-_VALIDATING_SHARE = 0.08  # of a run, for the validations before its last
-_LAST_VALIDATION_SHARE = 0.08  # of a timed run
+_VALIDATING_SHARE = 0.08  # of a run, for the validations between its first and its last
+_END_VALIDATION_SHARE = 0.05  # of a timed run, for the first validation and for the last
 _MOST_VALIDATIONS = 20
 _STARTING_SECONDS = 15.0  # to load, check and save
 
@@ -259,7 +259,7 @@ class _Estimate:
         if not case.valid_seconds:
             return chosen
         seconds = case.valid_seconds / case.audio_a_second(self.kept, 0)
-        if case.seconds and seconds > (allowed := _LAST_VALIDATION_SHARE * case.seconds):
+        if case.seconds and seconds > (allowed := _END_VALIDATION_SHARE * case.seconds):
             steps = case.valid_seconds * allowed / seconds / _VALID_BATCH
             chosen["dataset.max_valid_steps"], seconds = max(0, int(steps) - 1), allowed
         cheap = seconds / _VALIDATING_SHARE * self.speed / self.batch

@@ -72,6 +72,7 @@ class Clip:
     embedded: Embedded | None = None
     excluded: str = ""  # why a filter leaves the clip out, if one does
     replaced: bool = False  # whether --replace and --replace-regex have been applied to the text
+    is_draft: bool = False  # whether the text is still exactly as a model wrote it
     samples: int = 0
     rate: int = 0
     named_channel: NamedChannel | None = None

@@ -28,6 +28,7 @@ class Cue:
     speaker: str = ""
     removed: list[str] = field(default_factory=list)  # taken out of the text as markup
     key: str = ""  # its ELAN annotation's id, or its interval's number in a TextGrid's tier
+    is_draft: bool = False  # its text is still exactly as a model wrote it
 
     def overlap(self, other: Cue) -> float:
         """Returns the seconds that the two share."""

@@ -174,20 +174,21 @@ def _renamed(group: WordTiers, tiers: Sequence[Tier]) -> Tier | None:
     return max(filter(likeness, tiers), key=likeness, default=None)
 
 
-def take_corrections(group: WordTiers, path: Path, findings: Findings) -> int:
+def take_corrections(group: WordTiers, path: Path, findings: Findings) -> None:
     """Gives the transcript what was corrected on the tier of words alone, and reports that.
 
-    Returns how many of its utterances are still exactly as the model wrote them.
+    It also marks the utterances that are still exactly as the model wrote them.
     """
     assert group.transcript
     utterances, name = Timeline(group.transcript.written()), group.transcript.name
-    records, drafts = group.records(), 0
+    records = group.records()
     for record in records:
         cues = utterances.during(record.cue)
         same = next((cue for cue in cues if record.fits(cue.text)), None)
         words = "".join(_spaced([word.text.strip() for word in record.words]))
         if not record.has_new_words():
-            drafts += record.is_draft and same is not None
+            if same and record.is_draft:
+                same.is_draft = True
         elif same:
             # A mark of unintelligible speech may have no word, and must still keep the clip out.
             marks = [mark[0] for mark in UNINTELLIGIBLE.finditer(same.text)]
@@ -203,7 +204,6 @@ def take_corrections(group: WordTiers, path: Path, findings: Findings) -> int:
             findings.left_out[f"a word outside the segments of {name!r}"].append(
                 f"{path}:{word.line}"
             )
-    return drafts
 
 
 def _spaced(words: Sequence[str]) -> list[str]:

@@ -57,7 +57,8 @@ def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
     drafts: Counter[Path] = Counter()
     clips: list[Clip] = []
     for path, (group, recordings) in _files_to_read(source, files, versions).items():
-        turns = _turns(source, files[path], group, tiers_seen, drafts)
+        turns = _turns(source, files[path], group, tiers_seen)
+        drafts[path] = sum(cue.is_draft for cue, _, _ in turns)
         won = [(c, audio, n) for c, audio, n in turns if audio in recordings or not _is_stm(path)]
         clips += _clips(source, files[path], won)
     check_options(source, list(tiers_seen.values()))
@@ -126,13 +127,9 @@ def _one_for_each_speaker(source: CorpusSource, paths: list[Path]) -> bool:
 
 
 def _turns(
-    source: CorpusSource,
-    file: AnnotationFile,
-    group: Path,
-    tiers_seen: dict[str, Tier],
-    drafts: Counter[Path],
+    source: CorpusSource, file: AnnotationFile, group: Path, tiers_seen: dict[str, Tier]
 ) -> list[_Turn]:
-    """Returns the cues of the file's transcripts. Adds to `tiers_seen` and `drafts` on the way."""
+    """Returns the cues of the file's transcripts. Adds to `tiers_seen` on the way."""
     path, tiers = file.path, read_tiers(file.path, source.text)
     placed = []
     if path.suffix.lower() in (*annotation_formats.SUBTITLE_SUFFIXES, ".stm"):
@@ -144,7 +141,7 @@ def _turns(
         placed += [(tier, *track_of(file, tier, tiers, source.options)) for tier in chosen]
         for words in find_word_tiers(tiers):
             if words.transcript in chosen:
-                drafts[path] += take_corrections(words, path, source.findings)
+                take_corrections(words, path, source.findings)
     turns = []
     for tier, medium, named in placed:
         if medium.recording:
@@ -188,7 +185,7 @@ def _clips(source: CorpusSource, file: AnnotationFile, turns: list[_Turn]) -> li
             findings.left_out[cause].append(where)
         else:
             clip = Clip("", spoken, where, cue.speaker, span=(cue.start, cue.end), timing=timing)
-            clip.split, clip.named_channel = file.split, channel
+            clip.split, clip.named_channel, clip.is_draft = file.split, channel, cue.is_draft
             source.adopt(clip, recording)
             answer = channel_option(clip, source.options)
             side = answer[1] if answer else channel.label

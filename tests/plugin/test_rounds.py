@@ -131,6 +131,7 @@ def test_a_reset_run_has_its_starting_weights_to_beat(first, tmp_path):
         (None, BEST, (), True),
         ("one clip", None, (), True),
         ("dictionary", None, (), True),
+        ("held-out label", None, (), True),
         ("other corpus", None, (), False),
         ("other corpus", "checkpoint_last.pt", (), True),
         ("one clip", None, ("task.skip_checks=same_data",), False),
@@ -141,6 +142,8 @@ def test_which_reruns_start_a_round(copy, pretrained, change, model, options, is
     if change == "one clip":
         write_split(data, "one", ["ab|"], seed=1)
         append(data, "train", "one")
+    elif change == "held-out label":
+        (data / "valid.ltr").write_text("a " + (data / "valid.ltr").read_text())
     elif change == "dictionary":
         (data / "dict.ltr.txt").write_text("".join(f"{x} 1\n" for x in "edcba|"))
     elif change:
@@ -148,6 +151,29 @@ def test_which_reruns_start_a_round(copy, pretrained, change, model, options, is
     written = command(data, out / model if model else pretrained["base"], out, *LEARN, *options)
     assert ("task.round=2" in written.words) == is_round
     assert (f"trains on from {out / (model or BEST)}" in str(written)) == is_round
+
+
+def test_a_run_that_ended_at_its_last_epoch_is_trained_on(pretrained, tmp_path):
+    data, limits = (
+        write_corpus(tmp_path / "data"),
+        ("optimization.max_epoch=1", "optimization.max_update=99"),
+    )
+    train(data, pretrained["base"], tmp_path, *limits)
+    write_split(data, "one", ["ab|"], seed=1)
+    append(data, "train", "one")
+    assert "task.round=2" in command(data, pretrained["base"], tmp_path, *limits).words
+
+
+def test_a_round_that_went_badly_is_not_built_on(first, copy, pretrained):
+    (data, out), before = copy, first[1].state(BEST)
+    grow(data, seed=1)
+    stop = functools.partial(stop_in, "update", signal.SIGTERM)
+    cut_off = run(data, pretrained["base"], out, *WRECK, check=False, prelude=stop)
+    assert distance(cut_off.state(), before) > 0
+    grow(data, seed=2)
+    assert distance(run(data, pretrained["base"], out, *WRECK).state(BEST), before) == 0
+    back = run(data, out / "round1/checkpoint_last.pt", out, *LEARN, "task.round=4")
+    assert f"round 4 trains on from {out}/round1/checkpoint_last.pt" in back.output
 
 
 def test_another_model_is_not_taken_for_the_next_round(copy, pretrained):

@@ -203,10 +203,10 @@ class Split:
         self.fingerprint = self._digest(clips.manifest.digest, self.samples)  # with the names
 
     def without(self, indices: Collection[int]) -> Split:
-        """Returns the other clips as a split of this name. Each still cites its own line."""
+        """Returns the other clips as a split with this one's name, lines and `identity`."""
         kept, other = [x for x in range(len(self)) if x not in indices], copy.copy(self)
-        for cached in ("identity", "content"):
-            vars(other).pop(cached, None)
+        other.identity = self.identity
+        vars(other).pop("content", None)
         other._rows = [self._rows[x] for x in kept]
         other.samples, other.repeats = self.samples[kept], self.repeats[kept]
         other.label_counts, faults = self.label_counts[kept], self.unreadable
@@ -217,8 +217,7 @@ class Split:
     @functools.cached_property
     def identity(self) -> Identity:
         """What the data is, without its names. A lost clip has the length that is listed."""
-        listed_lengths = self._clips.manifest.counts[np.asarray(self._rows, np.int64)].clip(0)
-        lengths = np.where(self.samples > 0, self.samples, listed_lengths)
+        lengths = np.where(self.samples > 0, self.samples, self._clips.manifest.counts.clip(0))
         sample = [
             [key, zlib.crc32(" ".join(self.symbols(row)).encode()), self._sound_hash(row)]
             for row, key in choose_sample(lengths, self.label_counts)

@@ -410,7 +410,8 @@ class Run:
         if not (number := next(filter(None, self.parallel.gather(self.signals.received)), 0)):
             return
         if self.step.settings.rank == 0:
-            at, saves = f"at update {self.state.num_updates}", not self.saver.options.no_save
+            at = f"at update {self.state.num_updates}"
+            saves = self.saver.has_folder and not self.saver.options.no_save
             act = f"saving {at}; rerun to resume" if saves else f"stopping {at}"
             logger.warning(f"{signal.Signals(number).name}: {act}")
         if self._has_unsaved_work():

@@ -44,7 +44,7 @@ _AMOUNT = re.compile(
 _VALIDATION_SPLITS = ("valid", "dev", "validation", "val", "dev_other", "dev_clean")
 _VALIDATION_OPTIONS = {"dataset.valid_subset", "dataset.disable_validation"}
 _OWN_OPTIONS = {"task.data": "DATA", "model.w2v_path": "--model"}
-_ROUND = "task.round"
+ROUND = "task.round"
 _RESUMING_OPTIONS = [
     f"checkpoint.{name}"
     for name in ("restore_file", "continue_once", "reset_optimizer", "reset_dataloader")
@@ -118,6 +118,11 @@ class Settled:
     def splits(self, key: str) -> list[Split]:
         arguments = self.labels, None, SAMPLE_RATE, self.label_dir
         return [load_held_out(self.settings["task.data"], x, *arguments) for x in self.names(key)]
+
+    def validation(self) -> list[Split]:
+        """Returns the splits that the run validates on, if it does."""
+        validates = not self.options.get("dataset.disable_validation")
+        return self.splits("dataset.valid_subset") if validates else []
 
 
 def seconds_of(time: str | float) -> float:
@@ -214,21 +219,23 @@ def _next_round(settled: Settled, last: SavedRun) -> Settled | None:
     asks_to_resume = Check.SAME_DATA.value in str(given.get("task.skip_checks"))
     if last.path != folder.last or asks_to_resume or any(map(given.get, _RESUMING_OPTIONS)):
         return None
-    if (number := given.get(_ROUND)) is not None:
+    if (number := given.get(ROUND)) is not None:
         reason = (
-            f"{_ROUND} is {number}"
+            f"{ROUND} is {number}"
             if isinstance(number, int) and number > last.state.round
             else None
         )
     else:
         number, train = last.state.round + 1, settled.splits("dataset.train_subset")
         vocabulary = read_dictionary(settled.label_dir / f"dict.{settled.labels}.txt")
-        reason = reason_for_round(folder, last, train, vocabulary, settled.options)
+        reason = reason_for_round(
+            folder, last, train, settled.validation(), vocabulary, settled.options
+        )
     if reason is None:
         return None
-    weights = folder.weights_for_round(last, settled.model)
+    weights = folder.weights_for_round(settled.model)
     remarks = [*settled.remarks, f"{reason}, so round {number} trains on from {weights}."]
-    settings = settled.settings | {_ROUND: number}
+    settings = settled.settings | {ROUND: number}
     return replace(settled, settings=settings, remarks=remarks, model=str(weights))
 
 
@@ -330,10 +337,9 @@ def _plan(settled: Settled, hours: float, samples: np.ndarray) -> Plan:
     from w2v_plugin.run.survey import skill_of, speed_of
 
     options = settled.options
-    validates = not options.get("dataset.disable_validation")
-    valid = settled.splits("dataset.valid_subset") if validates else []
+    valid = settled.validation()
     # These options shape the first round's model, from which the later ones have it.
-    source, shaping = settled.model, {} if (options.get(_ROUND) or 1) > 1 else options
+    source, shaping = settled.model, {} if (options.get(ROUND) or 1) > 1 else options
     blank, language = shaping.get("model.blank"), shaping.get("model.language")
     changes = Changes(new_adapters=bool(shaping.get("model.new_adapters")), language=language)
     logging.disable(logging.WARNING)  # the run loads it again, and says the same

@@ -126,7 +126,7 @@ def _start_round(start: StartingPoint, model: WantedModel, last: SavedRun, numbe
         )
     start.state.round, start.previous = number, last
     _check_origin(start, model, last)
-    start.weights = str(folder.weights_for_round(last, options.finetune_from_model or model.path))
+    start.weights = str(folder.weights_for_round(options.finetune_from_model or model.path))
     logger.info(f"round {number} trains on from {start.weights}")
 
 
@@ -246,7 +246,7 @@ def _check_origin(start: StartingPoint, wanted: WantedModel, last: SavedRun) -> 
     source = options.finetune_from_model or wanted.path
     is_last = not source or Path(source).resolve() == last.path.resolve()
     _check_changes(wanted.changes, last, exactly=is_first and not is_last)
-    if not source or is_last or (not is_first and start.folder.is_best_or_last(source)):
+    if not source or is_last or (not is_first and start.folder.is_own(source)):
         return
     origin, blank = last.state.origin, wanted.blank
     # A branch on the hub may have moved on since, and is still what the user asked for.
@@ -270,7 +270,7 @@ def _check_origin(start: StartingPoint, wanted: WantedModel, last: SavedRun) -> 
         if model.architecture != parse_header(last.content[HEADER], last.path).architecture:
             raise InputError(f"{last.path} is another network than {key}={source}. {ways_out}")
         logger.warning(
-            f"{last.path} does not record the model that it started from, so it is resumed "
+            f"{last.path} does not record the model that it started from, so it is used "
             f"whether or not that was {source}. For a new run, choose another checkpoint.save_dir."
         )
     elif origin_of(model, wanted)["content"] != origin["content"]:

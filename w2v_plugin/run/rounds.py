@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from w2v_plugin.corpus.identity import Likeness
+from w2v_plugin.corpus.identity import Likeness, compare_identities
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.corpus.trained_clips import clip_keys
 from w2v_plugin.run.resume import changed_symbols
-from w2v_plugin.run.same_data import compare_training
+from w2v_plugin.run.same_data import compare_training, reached_count
 from w2v_plugin.run.save_dir import SaveDir, SavedRun
 from w2v_plugin.text.vocabulary import Vocabulary
 
@@ -26,6 +26,7 @@ def reason_for_round(
     folder: SaveDir,
     last: SavedRun,
     train: Sequence[Split],
+    valid: Sequence[Split],
     vocabulary: Vocabulary,
     options: Mapping[str, Any],
 ) -> str | None:
@@ -34,11 +35,14 @@ def reason_for_round(
     if last.state.round == 1 and Path(model).resolve() == folder.best.resolve():
         return "--model is the best checkpoint of this folder"
     likeness = compare_training(last, train, data)
-    if likeness is Likeness.OTHER:
-        is_meant = folder.is_best_or_last(model) or _holds_most_clips(last, train, data)
-        return "The training data has changed" if is_meant else None
-    if likeness is Likeness.EDITED and _has_finished(last, options):
-        return "The training data has changed"
+    is_other = likeness is Likeness.OTHER
+    if is_other and not (folder.is_own(model) or _holds_most_clips(last, train, data)):
+        return None
+    scored = last.state.data["valid"] if last.state.data else {}
+    for split in (x for x in valid[:1] if x.name in scored):
+        likeness = min(likeness, compare_identities([scored[split.name]], [split.identity]))
+    if likeness is Likeness.OTHER or (likeness is Likeness.EDITED and _has_finished(last, options)):
+        return "The data has changed"
     return "The dictionary has changed" if changed_symbols(last, vocabulary) is not None else None
 
 
@@ -54,5 +58,6 @@ def _holds_most_clips(last: SavedRun, train: Sequence[Split], data: Path) -> boo
 
 
 def _has_finished(last: SavedRun, options: Mapping[str, Any]) -> bool:
-    limit = options.get("optimization.max_update", last.config["optimization"]["max_update"])
-    return last.state.pace.annealed or 0 < (limit or 0) <= last.state.num_updates
+    saved = last.config["optimization"]
+    limits = (options.get(f"optimization.{x}", saved[x]) or 0 for x in ("max_update", "max_epoch"))
+    return last.state.pace.annealed or bool(reached_count(last.state, *limits))

@@ -114,6 +114,7 @@ class DataComparison:
                 f"{saved.path} is from a run that was validated on other clips or labels than "
                 f"those of {others[0]} in {self._folder}, so its scores cannot be compared. To "
                 f"score a model on them, use `w2v evaluate`. For a new run, {_NEW_RUN}. To "
+                f"train on from its best weights, add task.round={saved.state.round + 1}. To "
                 f"continue that run and score anew, add {self._way_past}"
             )
 
@@ -130,13 +131,16 @@ class DataComparison:
 
 def _reached_limit(state: RunState, limits: Schedule, resets_data: bool) -> str | None:
     """Returns the option that leaves the saved run nothing to train, if one does."""
-    if 0 < limits.max_update <= state.num_updates:
+    by_time = "stop_time_hours (--time)" if limit_of_finished(state, limits) else None
+    return reached_count(state, limits.max_update, limits.max_epoch * (not resets_data)) or by_time
+
+
+def reached_count(state: RunState, max_update: int, max_epoch: int) -> str | None:
+    """Returns the one of these two options that a saved run has reached, if any."""
+    if 0 < max_update <= state.num_updates:
         return "max_update"
-    if limit_of_finished(state, limits):
-        return "stop_time_hours (--time)"
     epoch = state.train_iterator
-    upcoming = 1 if resets_data else epoch["epoch"] + epoch["finished"]
-    return "max_epoch" if 0 < limits.max_epoch < upcoming else None
+    return "max_epoch" if 0 < max_epoch < epoch["epoch"] + epoch["finished"] else None
 
 
 def _had_folder(saved: SavedRun, folder: Path) -> bool:

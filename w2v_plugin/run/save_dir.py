@@ -126,17 +126,19 @@ class SaveDir:
         name = re.compile(rf"checkpoint({kinds}){re.escape(self.suffix)}\.pt")
         return sorted(x for x in self.path.glob("checkpoint*.pt") if name.fullmatch(x.name))
 
-    def is_best_or_last(self, model: str) -> bool:
-        return Path(model).resolve() in (self.best.resolve(), self.last.resolve())
+    def is_own(self, model: str) -> bool:
+        """Returns whether a path names the best or last checkpoint of this or an earlier round."""
+        path, folder = Path(model).resolve(), self.path.resolve()
+        is_inside = folder == path.parent or (
+            folder == path.parent.parent and re.fullmatch(r"round\d+", path.parent.name)
+        )
+        return bool(is_inside) and path.name in (self.best.name, self.last.name)
 
-    def weights_for_round(self, last: SavedRun, model: str | None) -> Path:
-        """Returns the file that the next round starts from, where `model` is what was asked for.
-
-        An interrupted run may have come far since its best validation.
-        """
-        if model and self.is_best_or_last(model) and os.path.exists(model):
+    def weights_for_round(self, model: str | None) -> Path:
+        """Returns the file that the next round starts from, where `model` is what was asked for."""
+        if model and self.is_own(model) and os.path.exists(model):
             return Path(model)
-        return self.best if last.state.val_loss is not None and self.best.exists() else self.last
+        return self.best if self.best.exists() else self.last
 
     def ranked(self) -> list[Path]:
         return self.files(_RANKED)

@@ -70,7 +70,7 @@ class Saver:
             ]
         if previous := start.previous:  # whose last stays until this round has one
             place = folder.set_aside(displaced, True, f"round{previous.state.round}")
-            logger.info(f"the checkpoints of round {previous.state.round} now lie in {place}")
+            logger.info(f"the checkpoints and any language model so far now lie in {place}")
         elif displaced:
             logger.warning(
                 f"this run does not continue {', '.join(path.name for path in displaced)}, which "

@@ -29,7 +29,7 @@ from w2v_plugin.outputs import read_record, replacing, scratch, write_record
 from w2v_plugin.run.command import TrainCommand, run_program, setting
 from w2v_plugin.run.labelling import CLIPS, REPORT, Labelling
 from w2v_plugin.run.published import TIME
-from w2v_plugin.run.recipe import Request, settle, write_command
+from w2v_plugin.run.recipe import ROUND, Request, settle, write_command
 from w2v_plugin.run.save_dir import SaveDir, read_whole
 
 FORMAT = 1
@@ -273,7 +273,14 @@ class SelfTraining:
                 added[_VALID_STEPS] = metric.steps
         own = replace(request.changed(without, added), data=self._data, model=str(teacher))
         seconds = request.seconds and request.seconds - taken
-        return write_command(replace(own, out=self._out, seconds=seconds))
+        command = write_command(replace(own, out=self._out, seconds=seconds))
+        if any(x.startswith(f"{ROUND}=") for x in command.words) and ROUND not in settled.given:
+            raise InputError(
+                f"The labelled speech has changed since the run in {self._out}, and may now hold "
+                f"what was model-labelled. To label anew and train on, {_NEW_OUT}, and give "
+                f"{self._folder.best} as --model."
+            )
+        return command
 
     def _student_weights(self) -> list[float]:
         """Gives the model-labelled clips their own share, unless the others would drown."""

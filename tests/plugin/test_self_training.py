@@ -215,6 +215,19 @@ def test_a_rerun_goes_straight_to_the_student(run, given, pretrained, tmp_path, 
     assert "later release" in w2v(*words)[2]
 
 
+def test_old_labels_are_not_trained_on_beside_a_grown_corpus(run, given, pretrained, tmp_path, w2v):
+    out = shutil.copytree(run.save_dir, tmp_path / "moved")
+    grown = SimpleNamespace(data=shutil.copytree(given.data, tmp_path / "y"), folder=given.folder)
+    soundfile.write(grown.data / "more.wav", speak("abc|", np.random.default_rng(0)), 16000)
+    for kind, line in (("tsv", grown.data / "more.wav"), ("ltr", "a b c |")):
+        with (grown.data / f"train.{kind}").open("a") as file:
+            print(line, file=file)
+    status, _, error = w2v(
+        *words_for(grown, pretrained["base"], out, "optimization.max_update=100")
+    )
+    assert status == 1 and f"give {out}/checkpoint_best.pt as --model" in error
+
+
 def test_model_labelled_clips_are_masked_sooner(run, pretrained, tmp_path, w2v):
     words = "train", run.save_dir / "model_labelled", "--model", pretrained["base"], "--dry-run"
     words += "--device", "cpu", "--out", tmp_path, "optimization.max_epoch=8", "--train-splits"

@@ -186,3 +186,8 @@ def test_blank_is_for_the_first_model_alone(w2v, oracle, clips, tmp_path):
     out = w2v("evaluate", oracle.folder, data, "--blank", "A", "--compare", other)[1]
     ours, theirs, *_ = compared(out, "CER")
     assert ours > theirs == 0 and f"model: {oracle.folder} (blank A), with" in out
+
+
+def test_a_missing_data_folder_is_not_blamed_on_the_other_model(w2v, oracle, tmp_path):
+    status, _, error = w2v("evaluate", oracle.folder, tmp_path / "lost", "--compare", oracle.folder)
+    assert status == 1 and "lost" in error and "--compare" not in error

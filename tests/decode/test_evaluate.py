@@ -233,3 +233,9 @@ def test_each_figure_says_how_to_read_it(w2v, oracle, clips, lm):
     write_split(clips, ["A", "AB", "CA", "BCB"])
     out = w2v(*command, "--lm", lm, "--no-open-vocabulary", "--word-score", -50)[1]
     assert "a clear gain from the language model" in out and "unknown words is fine" in out
+
+
+def test_one_of_a_kind_is_singular(w2v, oracle, clips):
+    out = w2v("evaluate", oracle.folder, write_split(clips[:1], [f"{oracle.text(clips[0])} É"]))[1]
+    assert "valid: 1 clip, " in out and "(0 substitutions, 1 deletion, 0 insertions in" in out
+    assert "did not write 1 letter in" in out and "lacks it: É (1)" in out

@@ -17,8 +17,8 @@ from w2v_plugin.cli.recognition import add_model_arguments, load_model
 from w2v_plugin.decode.filling import align_segments
 from w2v_plugin.decode.scoring import describe_mismatch
 from w2v_plugin.decode.transcript import Alignment
-from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, printable
-from w2v_plugin.prepare.tier_choice import choose_tiers
+from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, counted, printable
+from w2v_plugin.prepare.tier_choice import choose_tiers_to_align
 from w2v_plugin.progress import audio_progress
 from w2v_plugin.text.files import read_text
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     if kind == "eaf" and args.encoding:
         raise InputError("an ELAN file states its own encoding. Drop --encoding.")
     text = "" if kind else _text_to_align(args.text, args.encoding)
-    jobs, errors = destinations.find_jobs(args, [args.audio], choose_tiers, args.encoding)
+    jobs, errors = destinations.find_jobs(args, [args.audio], choose_tiers_to_align, args.encoding)
     if errors:
         raise errors[0]
     if jobs[0].annotated and not any(tier.written() for tier in jobs[0].annotated.tracks):
@@ -118,6 +118,6 @@ def _report(parts: Sequence[tuple[float, Alignment]], has_jsonl: bool) -> None:
     missing = 100 - 100 * spoken / len(words)
     seconds = sum(alignment.duration for _, alignment in parts)
     extra = 100 * sum(b - a for _, alignment in parts for a, b in alignment.extra) / (seconds or 1)
-    logger.info(f"Found {spoken} of {len(words)} words.")
+    logger.info(f"Found {spoken} of {counted(len(words), 'word')}.")
     logger.info(f"Unmatched: {missing:.1f}% of the words, and {extra:.1f}% of the recording.")
     logger.info(describe_mismatch(max(missing, extra)))

@@ -16,9 +16,10 @@ from w2v_plugin.cli import channel_choice, recording_choice
 from w2v_plugin.decode.annotated import AnnotatedFile, TierChooser, open_annotated
 from w2v_plugin.decode.drafts import new_tiers
 from w2v_plugin.decode.elan_writer import new_elan
+from w2v_plugin.decode.manual_work import holds_manual_work
 from w2v_plugin.decode.textgrid_writer import new_textgrid
 from w2v_plugin.decode.transcript import SUBTITLES, Transcript, render
-from w2v_plugin.errors import InputError, counted, printable
+from w2v_plugin.errors import InputError, counted, listed, printable
 from w2v_plugin.outputs import refuse_to_replace, replacing, sweep
 from w2v_plugin.prepare import SourceOptions
 from w2v_plugin.prepare.source import CorpusSource
@@ -35,7 +36,6 @@ class Job:
     location: str
     name: Path  # of its result, below --output-dir
     annotated: AnnotatedFile | None = None
-    is_in_place: bool = False  # it lies in a folder that is its own --output-dir, as a result does
     target: Path | None = None  # None stands for standard output
 
     @property
@@ -43,12 +43,18 @@ class Job:
         """The folder that the result's links start from."""
         return self.target.parent if self.target else Path()
 
+    def would_lose_work(self) -> bool:
+        """Returns whether its target is an annotation file that someone has made or corrected."""
+        if not (self.target and format_of(str(self.target)) and self.target.is_file()):
+            return False
+        return holds_manual_work(self.target, self.annotated)
+
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     files = f"write a file for each recording here: {', '.join(FILE_FORMATS)}"
     add("--output-dir", type=Path, metavar="DIR", help=files)
-    add("--overwrite", action="store_true", help="replace its files (default: keep them)")
+    add("--overwrite", action="store_true", help="replace its files, but no edited eaf or textgrid")
     add = parser.add_argument_group("for an existing .eaf or .TextGrid file").add_argument
     several = partial(add, action="append", default=[])
     several("--tier", metavar="NAME", help="a transcript's; * is a wildcard; repeatable")
@@ -69,7 +75,9 @@ def format_of(argument: str) -> str | None:
 def settle_format(args: argparse.Namespace, arguments: Sequence[str]) -> None:
     """Fills in `args.format`, which is that of the annotation files if any are given."""
     given = [argument for argument in arguments if format_of(argument)]
-    args.format = args.format or (format_of(given[0]) if given else "text")
+    is_chosen = args.format is not None
+    if not is_chosen:
+        args.format = format_of(given[0]) if given else _format_in_folders(args, arguments)
     for argument in given:
         if format_of(argument) != args.format:
             raise InputError(
@@ -79,10 +87,20 @@ def settle_format(args: argparse.Namespace, arguments: Sequence[str]) -> None:
     if args.overwrite and args.output_dir is None:
         raise InputError("--overwrite is for the files of --output-dir. Leave it out.")
     if args.output_dir is not None and args.format not in FILE_FORMATS:
+        way_out = "For" if is_chosen else "Add one, such as --format eaf. For"
         raise InputError(
             "--output-dir is for --format srt or vtt, and for eaf or textgrid. "
-            f"For {args.format}, redirect the output with > FILE."
+            f"{way_out} {args.format}, redirect the output with > FILE."
         )
+
+
+def _format_in_folders(args: argparse.Namespace, arguments: Sequence[str]) -> str:
+    """Returns the one format of the folders' annotation files, unless plain text can be meant."""
+    sources = [CorpusSource(Path(x), SourceOptions()) for x in arguments if os.path.isdir(x)]
+    kinds = [kind for kind in TIERED if any(x.all_files((f".{kind}",)) for x in sources)]
+    if len(kinds) == 1 and (args.output_dir or not any(x.audio.recordings for x in sources)):
+        return kinds[0]
+    return "text"
 
 
 def find_jobs(
@@ -107,13 +125,16 @@ def find_jobs(
             if not path.exists():
                 raise InputError(f"{path} is missing. Correct the path or restore the file.")
             paths = _annotations_in(path, args) if is_folder else [path]
+            is_in_place = is_folder and args.output_dir and _is_same(path, args.output_dir)
+            if is_in_place:  # untouched drafts are results here, which their recordings make anew
+                paths = list(filter(holds_manual_work, paths))
             taken.update(map(_stem, paths))
             if paths:
                 files, failed, used = open_annotated(CorpusSource(path, options), paths, choose)
                 taken.update(map(_stem, used))
                 top = path if is_folder else path.parent
-                if is_folder and args.output_dir and _is_same(path, args.output_dir):
-                    jobs += [Job(str(x), x.relative_to(top), is_in_place=True) for x in paths]
+                if is_in_place:
+                    print(printable(_kept_work(paths)), file=sys.stderr)
                 else:
                     jobs += [Job(str(x.path), x.path.relative_to(top), x) for x in files]
                     errors += failed
@@ -182,20 +203,28 @@ def plan_files(args: argparse.Namespace, jobs: list[Job], sources: Iterable[Path
     for parent in {target.parent for target in planned}:
         sweep(parent)
     existing = list(filter(Path.is_file, planned))
-    read = [job.location for job in jobs if args.overwrite or not job.is_in_place]
+    read = [job.location for job in jobs]
     read += [path for job in jobs if job.annotated for path in job.annotated.recordings]
     refuse_to_replace(existing, overwrite=True, sources=[*read, *sources])
-    if existing and not args.overwrite:
-        files = f"{counted(len(existing), f'existing {noun}')}, such as {existing[0]}"
-        way_out = "--overwrite makes them anew."
-        if any(job.is_in_place for job in jobs):
-            way_out = "To fill their empty segments in copies, give another --output-dir."
-        print(printable(f"Kept {files}. {way_out}"), file=sys.stderr)
-        for target in existing:
-            del planned[target]
+    if edited := [target for target in existing if planned[target].would_lose_work()]:
+        print(printable(_kept_work(edited)), file=sys.stderr)
+    if others := [] if args.overwrite else [x for x in existing if x not in edited]:
+        files = f"{counted(len(others), f'existing {noun}')}, such as {others[0]}"
+        print(printable(f"Kept {files}. --overwrite makes them anew."), file=sys.stderr)
+    for target in (*edited, *others):
+        del planned[target]
     if planned and not os.access(folder, os.W_OK):
         raise InputError(f"{folder} cannot be written. Choose another --output-dir.")
     return list(planned.values())
+
+
+def _kept_work(paths: Sequence[Path]) -> str:
+    files = counted(len(paths), "file")
+    return (
+        f"Kept {files} with corrections or other work by hand, which is never replaced: "
+        f"{listed(map(str, paths), len(paths))}. Move {'them' if paths[1:] else 'it'} away, or "
+        "give another --output-dir."
+    )
 
 
 def rendered(kind: str, job: Job, result: Transcript) -> str | bytes:
@@ -215,7 +244,9 @@ def write_result(job: Job, content: str | bytes, overwrite: bool) -> None:
     elif job.target is None:
         sys.stdout.buffer.write(content)
         sys.stdout.buffer.flush()
+    elif job.would_lose_work():  # it may have been made or corrected since the plan
+        raise InputError(_kept_work([job.target]))
     else:
-        refuse_to_replace([job.target], overwrite=overwrite)  # it may have been made since the plan
+        refuse_to_replace([job.target], overwrite=overwrite)
         with replacing(job.target, swept=True) as temporary:
             temporary.write_bytes(content)

@@ -62,28 +62,37 @@ def split_names_of(args: argparse.Namespace) -> list[str]:
 def _check_other(args: argparse.Namespace) -> ScoredModel:
     """Loads the model of --compare to find its faults now, and lets go of it until its turn."""
     own = {"model": args.compare, "blank": args.compare_blank, "language": args.compare_language}
-    try:
-        other = ScoredModel(argparse.Namespace(**vars(args) | own))
-    except InputError as error:
-        cause = re.sub(r"--(?=(blank|language)\b)", "--compare-", str(error))
-        raise InputError(f"--compare {args.compare}: {cause}") from None
+    other = ScoredModel(argparse.Namespace(**vars(args) | own), is_other=True)
     other.unload()
     return other
+
+
+@contextlib.contextmanager
+def _blaming(other: str | None) -> Iterator[None]:
+    """Words a model's faults as those of --compare, if it is the `other` one."""
+    try:
+        yield
+    except InputError as error:
+        if other is None:
+            raise
+        cause = re.sub(r"--(?=(blank|language)\b)", "--compare-", str(error))
+        raise InputError(f"--compare {other}: {cause}") from None
 
 
 class ScoredModel:
     """One model to score, with its own copy of the options and its own reading of the splits."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.kept = args, choose_lm(args)
+    def __init__(self, args: argparse.Namespace, is_other: bool = False) -> None:
         own = [f"{x} {value}" for x in ("language", "blank") if (value := getattr(args, x))]
-        self.name = args.model + f" ({', '.join(own)})" * bool(own)
-        if args.tune is not None and args.lm is None:
-            raise InputError(
-                f"--tune chooses the weights of a language model, and {args.model} is used without "
-                "one. Give one with --lm."
-            )
-        recognizer = load_recognizer(args)
+        self.args, self.name = args, args.model + f" ({', '.join(own)})" * bool(own)
+        with _blaming(args.model if is_other else None):
+            self.kept = choose_lm(args)
+            if args.tune is not None and args.lm is None:
+                raise InputError(
+                    f"--tune chooses the weights of a language model, and {args.model} is used "
+                    "without one. Give one with --lm."
+                )
+            recognizer = load_recognizer(args)
         self._recognizer: Recognizer | None = recognizer
         self.vocabulary, rate = recognizer.vocabulary, recognizer.sample_rate
         self.labels = labels = args.labels or _usual_labels(args, self.vocabulary)

@@ -17,6 +17,7 @@ from w2v_plugin.decode.scoring import (
     total,
 )
 from w2v_plugin.errors import EXAMPLES, counted, duration, printable
+from w2v_plugin.prepare.report import count
 
 _ROWS = 10  # of a table
 
@@ -24,7 +25,7 @@ _ROWS = 10  # of a table
 def print_findings(findings: SplitFindings, worst: int, suspects: int, closed: bool) -> None:
     """Prints the rates, the tables and so many clips. A `closed` search writes only known words."""
     scores = findings.scores[0]
-    print(f"{findings.split}: {len(scores.clips)} clips, {clock(scores.seconds)} of audio")
+    print(f"{findings.split}: {count(len(scores.clips), 'clip')}, {clock(scores.seconds)} of audio")
     if trained := findings.describe_trained():
         print(printable(trained))
     _print_rates(scores, findings.models[0].aids)
@@ -46,11 +47,11 @@ def _print_rates(scores: Evaluation, aids: str) -> None:
     errors, unit = scores.errors, scores.unit
     rate, words = next(iter(errors.items()))
     greedy = [clip.greedy for clip in scores.clips]
-    print(f"{rate} {_summary(scores.words, f'{unit}s')}")
+    print(f"{rate} {_summary(scores.words, unit)}")
     if scores.phones:
         print("  As a rule of thumb, a PER under 15% is good, and one over 30% is poor.")
     else:
-        print(f"CER {_summary(scores.characters, 'characters')}")
+        print(f"CER {_summary(scores.characters, 'character')}")
         print(f"  {describe_error_rate(scores.characters.percent)}")
     if len(words) > 1:
         ranges = ("{} {:.2f}% to {:.2f}%".format(name, *interval(x)) for name, x in errors.items())
@@ -70,10 +71,12 @@ def _print_rates(scores: Evaluation, aids: str) -> None:
 
 
 def _summary(errors: Errors, unit: str) -> str:
-    return (
-        f"{errors.percent:.2f}%  ({errors.substitutions} substitutions, {errors.deletions} "
-        f"deletions, {errors.insertions} insertions in {errors.length} {unit})"
+    edits = (
+        count(errors.substitutions, "substitution"),
+        count(errors.deletions, "deletion"),
+        count(errors.insertions, "insertion"),
     )
+    return f"{errors.percent:.2f}%  ({', '.join(edits)} in {count(errors.length, unit)})"
 
 
 def print_faults(faults: list[str], when: str = "") -> None:
@@ -127,9 +130,9 @@ def _print_letters(letters: LetterTable) -> None:
         print(printable(sentence))
 
 
-def _print_rest(count: int) -> None:
-    if count > _ROWS:
-        print(f"  --report FILE.html has these and {count - _ROWS:,} more.")
+def _print_rest(rows: int) -> None:
+    if rows > _ROWS:
+        print(f"  --report FILE.html has these and {rows - _ROWS:,} more.")
 
 
 def _print_table(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> None:
@@ -152,7 +155,7 @@ def _print_clips(scores: Evaluation, worst: int, suspects: int) -> None:
     if clips := scores.worst(worst):
         print(f"\nClips with the most {scores.unit} errors:")
     for clip in clips:
-        _print_clip(clip, f"{clip.words.count} in {clip.words.length} {scores.unit}s")
+        _print_clip(clip, f"{clip.words.count} in {count(clip.words.length, scores.unit)}")
     if suspects:
         clips = scores.suspect_labels(suspects)
         print("\nA doubt of 0 means that a text matches its sound. Check the highest by ear.")

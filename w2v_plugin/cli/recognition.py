@@ -73,6 +73,7 @@ def add_search_arguments(
     add("--hot-words", type=Path, metavar="FILE", help="with one on each line")
     add("--hot-word-score", type=float, metavar="X", help=f"a letter (default: {HOT_WORD_SCORE:g})")
     add_encoding(parser, text_files)
+    parser.set_defaults(encoded_files=text_files)
 
 
 def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
@@ -112,7 +113,7 @@ def load_recognizer(args: argparse.Namespace, encoding_is_used: bool = False) ->
     if args.open_vocabulary is False and args.lm is None:
         raise InputError("--no-open-vocabulary keeps to a language model's words. Give --lm.")
     if args.encoding and not (args.hot_words or args.lexicon or encoding_is_used):
-        raise InputError("--encoding is for the files of --hot-words and --lexicon. Drop it.")
+        raise InputError(f"--encoding is for {args.encoded_files}. Drop it.")
     listed = read_hot_words(args.hot_words, args.encoding) if args.hot_words else ()
     names = "lm", "lexicon", "beam", "lm_weight", "word_score", "open_vocabulary", "hot_word_score"
     search = {name: getattr(args, name) for name in names}

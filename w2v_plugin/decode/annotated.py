@@ -85,7 +85,7 @@ def open_annotated(
     files: dict[Path, AnnotatedFile] = {}
     for path in paths:
         try:
-            files[path] = _read(path, options.encoding)
+            files[path] = read_annotated(path, options.encoding)
         except InputError as error:
             errors.append(error)
     tiers_seen = [tier for file in files.values() for tier in file.parsed.tiers]
@@ -121,7 +121,8 @@ def open_annotated(
     return usable, errors, {recording for file in files.values() for recording in file.recordings}
 
 
-def _read(path: Path, encoding: str | None) -> AnnotatedFile:
+def read_annotated(path: Path, encoding: str | None) -> AnnotatedFile:
+    """Reads a file, without looking for its sound."""
     try:
         content = path.read_bytes()
     except OSError as error:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rapidfuzz.distance import Levenshtein
 
 from w2v_plugin.decode.evaluation import Evaluation
-from w2v_plugin.errors import counted, listed
+from w2v_plugin.errors import listed
 
 SMALL_GROUP_SECONDS = 30
 _NAMED_LETTERS = 20  # in a sentence
@@ -144,10 +144,13 @@ class LetterTable:
             rows = [x for x in self.rows if not x.written and x.in_alphabet == in_alphabet]
             if count := sum(row.occurrences for row in rows):
                 names = map(_with_count, rows)
+                lead = f"wrote none of {count:,} {self.unit}s"
+                if count == 1:
+                    lead = f"did not write 1 {self.unit}"
                 sentences.append(
-                    f"The model wrote none of {counted(count, self.unit)} in the references "
-                    f"({100 * count / length:.1f}% of their text), {cause} them: "
-                    f"{listed(names, len(rows), _NAMED_LETTERS)}."
+                    f"The model {lead} in the references "
+                    f"({100 * count / length:.1f}% of their text), {cause} "
+                    f"{'it' if count == 1 else 'them'}: {listed(names, len(rows), _NAMED_LETTERS)}."
                 )
         return sentences
 

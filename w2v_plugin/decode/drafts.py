@@ -13,7 +13,7 @@ from w2v_plugin.errors import printable
 from w2v_plugin.prepare import word_tiers
 from w2v_plugin.prepare.cues import Cue, Tier
 from w2v_plugin.prepare.long_recordings import TimedWord
-from w2v_plugin.prepare.word_tiers import WordTiers, cut_utterances, record_label
+from w2v_plugin.prepare.word_tiers import WordTiers, cut_utterances, doubt_label, record_label
 
 DOUBTFUL_BELOW = 0.5  # a word's confidence
 # Finding an utterance and starting on it takes about as long as correcting so much speech.
@@ -98,7 +98,7 @@ def word_edits(group: WordTiers, utterances: Sequence[Utterance], origin: str) -
         cues = [Cue(word.start, word.end, word.text) for word in heard]
         words.added += cues
         doubtful.added += (
-            replace(x, text=f"{x.text} ({int(100 * word.confidence)}%)")
+            replace(x, text=doubt_label(x.text, word.confidence))
             for x, word in zip(cues, heard, strict=True)
             if word.confidence < DOUBTFUL_BELOW
         )
@@ -116,9 +116,10 @@ def new_tiers(result: Transcript, words_first: bool) -> list[TierEdit]:
     text = TierEdit(new_utterance_tier(), added=[utterance.cue for utterance in utterances])
     if not isinstance(result, Alignment):
         return [text, *word_edits(WordTiers({}, ""), utterances, word_tiers.DRAFT)]
-    words, *rest = word_edits(WordTiers({}, ""), utterances, word_tiers.ALIGNED)
+    words, *rest = word_edits(WordTiers({}, ""), utterances, word_tiers.GIVEN)
     whole = Cue(0, round(result.duration, 6), "")
-    extra = [Cue(_within(whole, a), _within(whole, b), "speech") for a, b in result.extra]
+    label = word_tiers.EXTRA_LABEL
+    extra = [Cue(_within(whole, a), _within(whole, b), label) for a, b in result.extra]
     runs = groupby((x for x in result.words if not x.spoken), lambda x: _within(whole, x.start))
     unspoken = [Cue(time, time, as_label(" ".join(x.text for x in run))) for time, run in runs]
     faults = [

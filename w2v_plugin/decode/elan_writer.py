@@ -34,7 +34,7 @@ _EMPTY = """<?xml version="1.0" encoding="UTF-8"?>
 _TAG = re.compile(r"""<(?:[^>"']|"[^"]*"|'[^']*')*>""")
 _ATTRIBUTE = re.compile(r"""([\w:.-]+)\s*=\s*("[^"]*"|'[^']*')""")
 _LAST_ID = "lastUsedAnnotationId"
-_POINT_SECONDS = 0.02  # ELAN has no points, so a moment lasts one frame
+POINT_SECONDS = 0.02  # ELAN has no points, so a moment lasts one frame
 
 
 def new_elan(edits: Sequence[TierEdit], recording: str, folder: Path) -> bytes:
@@ -264,7 +264,7 @@ def _is_plain_type(kind: Element) -> bool:
 def _with_lengths(points: Sequence[Cue]) -> list[Cue]:
     times = pairwise([*(point.start for point in points), float("inf")])
     return [
-        Cue(start, min(start + _POINT_SECONDS, following), point.text)
+        Cue(start, min(start + POINT_SECONDS, following), point.text)
         for point, (start, following) in zip(points, times, strict=True)
     ]
 

@@ -47,14 +47,27 @@ _LOUD_PERCENTILE = 99
 class EmptySegment(NamedTuple):
     cue: Cue
     is_uncut: bool = False  # it has yet to be cut into utterances
+    may_be_pause: bool = False  # nothing says that it was marked for speech
 
 
 def _empty_segments(file: AnnotatedFile) -> dict[Tier, list[EmptySegment]]:
     """Returns what is to be transcribed on each of the chosen tiers, in order of time."""
     if isinstance(file.parsed, ElanFile):
         segments = _of_elan(file, file.parsed)
+        _check_speakers(file, segments)
     else:
         segments = {tier: _of_textgrid(tier, file.tracks[tier]) for tier in file.tracks}
+        _check_speakers(file, segments)
+        segments = {tier: _own_turns(file, tier, segments) for tier in segments}
+    for tier, found in segments.items():
+        found.sort(key=lambda segment: segment.cue.start)
+        for segment in found:
+            _check_times(file, file.tracks[tier], segment.cue)
+    return segments
+
+
+def _check_speakers(file: AnnotatedFile, segments: dict[Tier, list[EmptySegment]]) -> None:
+    """Raises if several tiers would each get all of the same sound."""
     uncut = grouped(
         (file.tracks[tier][:2], tier)
         for tier, found in segments.items()
@@ -65,13 +78,6 @@ def _empty_segments(file: AnnotatedFile) -> dict[Tier, list[EmptySegment]]:
             f"{file.path}: {len(shared)} tiers have no segments and the same sound, and the model "
             f"cannot tell who speaks. Mark the segments first, or fill one tier. {offer(shared)}"
         )
-    if not isinstance(file.parsed, ElanFile):
-        segments = {tier: _own_turns(file, tier, segments) for tier in segments}
-    for tier, found in segments.items():
-        found.sort(key=lambda segment: segment.cue.start)
-        for segment in found:
-            _check_times(file, file.tracks[tier], segment.cue)
-    return segments
 
 
 def _of_elan(file: AnnotatedFile, elan: ElanFile) -> dict[Tier, list[EmptySegment]]:
@@ -97,9 +103,10 @@ def _of_textgrid(tier: Tier, track: Track) -> list[EmptySegment]:
     if tier.placeholders():
         return [EmptySegment(cue) for cue in tier.cues if cue.text == SOUNDING]
     if not tier.cues and len(tier.gaps) <= 1:
-        return [EmptySegment(tier.gaps[0] if tier.gaps else Cue(0, track.end, ""), is_uncut=True)]
+        whole = tier.gaps[0] if tier.gaps else Cue(0, track.end, "")
+        return [EmptySegment(whole, is_uncut=True, may_be_pause=True)]
     gaps = (gap for gap in tier.gaps if gap.start < min(gap.end, track.end))
-    return [EmptySegment(gap, gap.end - gap.start > _LONGEST_INTERVAL) for gap in gaps]
+    return [EmptySegment(x, x.end - x.start > _LONGEST_INTERVAL, may_be_pause=True) for x in gaps]
 
 
 def _own_turns(
@@ -134,9 +141,7 @@ def _takes(turn: Cue, segment: EmptySegment) -> bool:
 
 
 def _check_times(file: AnnotatedFile, track: Track, cue: Cue) -> None:
-    if cue.start >= min(cue.end, track.end) or (
-        isinstance(file.parsed, ElanFile) and cue.start < 0
-    ):
+    if not min(0, file.parsed.start) <= cue.start < min(cue.end, track.end):
         raise InputError(
             f"{file.path}:{cue.line}: the segment runs from {cue.start:g} s to {cue.end:g} s, and "
             f"{track.recording} ends at {track.end:.2f} s. Correct the times, or the recording."
@@ -151,11 +156,11 @@ def transcribe_segments(
     edits, written, seconds, rate = [], [], 0.0, recognizer.sample_rate
     for tier, found in segments.items():
         track, edit, utterances = file.tracks[tier], TierEdit(tier), []
-        if found and not isinstance(file.parsed, ElanFile) and not tier.placeholders():
+        if any(segment.may_be_pause for segment in found):
             found = _audible(track, found)
         sounds = track.excerpts([segment.cue for segment in found], rate)
         results = recognizer.stream(sounds, rate, progress)
-        for (cue, is_uncut), result in zip(found, results, strict=True):
+        for (cue, is_uncut, _), result in zip(found, results, strict=True):
             if isinstance(result, InputError):
                 raise InputError(f"{file.path}:{cue.line}: {result}")
             seconds += result.duration
@@ -170,8 +175,8 @@ def transcribe_segments(
             edits += [edit, *_with_words(file, tier, utterances, word_tiers.DRAFT)]
         written += utterances
         filled = f"wrote {counted(len(utterances), 'segment')}" if utterances else "nothing to fill"
-        silent = sum(not x.is_uncut for x in segments[tier]) - len(edit.filled)
-        rest = f"; heard nothing in {counted(silent, 'empty one')}" if silent else ""
+        silent = sum(not (x.is_uncut or x.may_be_pause) for x in found) - len(edit.filled)
+        rest = f"; heard nothing in {counted(silent, 'empty one')}" if silent > 0 else ""
         logger.info(printable(f"{file.path}, tier {tier.name!r}: {filled}{rest}."))
     return edits, written, seconds
 
@@ -238,7 +243,7 @@ def _word_tiers_of(file: AnnotatedFile, tier: Tier) -> WordTiers:
     tiers = file.parsed.tiers
     if sum(other.name == tier.name for other in tiers) > 1:
         raise InputError(f"{file.path}: two tiers are called {tier.name!r}. Rename one.")
-    found = (group for group in find_word_tiers(tiers) if group.transcript is tier)
+    found = (x for x in find_word_tiers(tiers) if x.transcript is tier and x.is_writable())
     return next(found, WordTiers({}, tier.name if tier in tiers else "", tier))
 
 
@@ -247,12 +252,12 @@ def _with_words(
 ) -> list[TierEdit]:
     """Returns the edits for the utterances' words, which take the place of earlier ones.
 
-    Words that someone has corrected, or built other tiers on, stay instead.
+    Whatever someone has written or corrected there, or built other tiers on, stays instead.
     """
     group = _word_tiers_of(file, tier)
     records, names = group.records(), {one.name for one in group.tiers.values()}
     is_built_on = any(other.parent in names and other.cues for other in file.parsed.tiers)
-    precious = [record.cue for record in records if record.has_new_words()]
+    precious = [*group.by_hand(word_tiers.WORDS), *group.by_hand(word_tiers.RECORDS)]
     precious += [cue for one in group.tiers.values() for cue in one.cues if is_built_on]
     untouchable = Timeline(precious)
     free = [utterance for utterance in utterances if not untouchable.during(utterance.cue)]
@@ -264,9 +269,10 @@ def _with_words(
             )
         )
     spans = Timeline(utterance.cue for utterance in free)
-    stale = [record.cue for record in records if spans.during(record.cue)]
-    cleared = Timeline([*stale, *(utterance.cue for utterance in free)])
+    stale = {id(cue) for x in records if spans.during(x.cue) for cue in x.cues()}
     edits = word_edits(group, free, origin)
     for edit in edits:
-        edit.removed = [cue for cue in edit.tier.cues if cleared.during(cue)]
+        edit.removed = [cue for cue in edit.tier.cues if id(cue) in stale]
+        staying = Timeline(cue for cue in edit.tier.cues if id(cue) not in stale)
+        edit.added = [cue for cue in edit.added if not staying.during(cue)]
     return edits

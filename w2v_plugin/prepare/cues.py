@@ -34,6 +34,10 @@ class Cue:
         """Returns the seconds that the two share."""
         return max(0.0, min(self.end, other.end) - max(self.start, other.start))
 
+    def milliseconds(self) -> tuple[int, int]:
+        """Returns its start and end as exactly as ELAN keeps them."""
+        return round(1000 * self.start), round(1000 * self.end)
+
 
 @dataclass(eq=False)
 class Tier:

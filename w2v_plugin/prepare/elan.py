@@ -46,6 +46,8 @@ class Node(Element):
 class ElanFile:
     """An EAF file's tiers, with times on the annotations' own clock, and its linked media."""
 
+    start = 0.0  # of that clock
+
     def __init__(self, content: bytes, path: Path) -> None:
         self.path = path
         self.source = Verbatim(content, path, _encoding_of(content, path), _MEND)

@@ -19,7 +19,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, SourceOptions, audio_index
 from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
 from w2v_plugin.prepare.audio_index import Folder, IndexedAudio, Wanted, fits, folder_of, or_choose
-from w2v_plugin.prepare.report import Findings
+from w2v_plugin.prepare.report import Findings, option
 from w2v_plugin.text.files import ENCODING_FLAG, NAME_THE_ENCODING, NotText, read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson", ".json")
@@ -171,9 +171,15 @@ class CorpusSource:
             return versions[0]
         normalised = [x for x in versions if NORMALISED.search(str(x.relative_to(self.top)))]
         if len(normalised) != 1 and len({path.read_bytes() for path in versions}) > 1:
+            way_out = "Move one out of the source"
+            inner = max(versions, key=lambda path: len(path.parts))
+            is_apart = sum(path.parent == inner.parent for path in versions) == 1
+            if is_apart and inner.suffix.lower() in ANNOTATION_SUFFIXES:
+                root = option("--audio-root", str(self.options.audio_root or self.top))
+                way_out = f"Give one folder as the source, such as {inner.parent} with {root}"
             raise InputError(
                 f"{recording.path} has two texts, {versions[0]} and {versions[1]}. "
-                f"Remove one{or_choose('--text-files', *versions)}"
+                f"{way_out}{or_choose('--text-files', *versions)}"
             )
         chosen = (normalised or versions)[0]
         heading = "Other versions of a text, not used (--text-files chooses)"

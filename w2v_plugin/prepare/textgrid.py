@@ -34,7 +34,7 @@ class TierPlaces(NamedTuple):
 
 
 class TextGridFile:
-    """A TextGrid's interval tiers. Tiers of points are only counted."""
+    """A TextGrid's interval tiers. Tiers of points are kept apart from them."""
 
     def __init__(self, text: str, path: Path) -> None:
         values = _TextGridTokens(text, path)
@@ -46,6 +46,7 @@ class TextGridFile:
         self.size = values.count() if self.has_tiers else 0
         self.size_place = values.place  # that of the flag, if there are no tiers
         self.places: dict[Tier, TierPlaces] = {}
+        self.point_tiers: list[Tier] = []
         for _ in range(self.size):
             self._read_tier(values)
         if self.has_tiers:
@@ -59,7 +60,9 @@ class TextGridFile:
         start, end, count = values.number(), values.number(), values.count()
         if kind == "TextTier":
             for _ in range(count):
-                values.number(), values.take("text")
+                time = values.number()
+                tier.cues.append(Cue(time, time, values.label(), values.line))
+            self.point_tiers.append(tier)
             return
         places = self.places[tier] = TierPlaces(start, end, values.place, [])
         for number in range(count):

@@ -14,7 +14,13 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.audio_index import is_named
 from w2v_plugin.prepare.cues import Tier
 from w2v_plugin.prepare.report import option
-from w2v_plugin.prepare.word_tiers import WORDS, WordTiers, find_word_tiers, without_word_tiers
+from w2v_plugin.prepare.word_tiers import (
+    WORDS,
+    Timeline,
+    WordTiers,
+    find_word_tiers,
+    without_word_tiers,
+)
 
 
 def _any_word(words: str) -> re.Pattern[str]:
@@ -47,7 +53,9 @@ def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> 
         if WORDS in group.tiers and (not group.transcript or group.tiers[WORDS].name in patterns)
     }
     choices = [*without_word_tiers(tiers, groups), *words]
-    chosen = _named(path, choices, patterns) if patterns else _with_text(path, choices, groups)
+    chosen = (
+        _named(path, choices, patterns) if patterns else _only_transcripts(path, choices, groups)
+    )
     chosen = [words[tier].as_utterances() if tier in words else tier for tier in chosen]
     turns = [c for t in tiers if _SPEAKER_TIER.fullmatch(t.name) for c in t.cues if c.text.strip()]
     turns.sort(key=lambda turn: turn.start)
@@ -61,33 +69,83 @@ def choose_tiers(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> 
     return chosen
 
 
-def _with_text(path: Path, tiers: Sequence[Tier], groups: Sequence[WordTiers]) -> list[Tier]:
-    chosen = [tier for tier in tiers if tier.written() and not _SPEAKER_TIER.fullmatch(tier.name)]
-    # A tier that was filled or aligned is a transcript, which shows what its relatives are not.
+def passed_over(tiers: Sequence[Tier], chosen: Sequence[Tier]) -> list[Tier]:
+    """Returns the user's tiers that have text and are not among the chosen ones."""
+    names = {tier.name for tier in chosen}
+    own = _written(without_word_tiers(tiers, find_word_tiers(tiers)))
+    return [tier for tier in own if tier.name not in names]
+
+
+def _written(tiers: Sequence[Tier]) -> list[Tier]:
+    """Returns the tiers that have text, other than the names of speakers."""
+    return [tier for tier in tiers if tier.written() and not _SPEAKER_TIER.fullmatch(tier.name)]
+
+
+def _only_transcripts(path: Path, tiers: Sequence[Tier], groups: Sequence[WordTiers]) -> list[Tier]:
+    chosen = _written(tiers)
+    # A tier that was filled or aligned is a transcript, which shows what some others are not.
     if known := [tier for tier in chosen if any(tier is group.transcript for group in groups)]:
-        parents, names = {tier.parent for tier in known}, {tier.name for tier in known}
-        relatives = [x for x in chosen if x.name in parents or x.parent in (parents | names) - {""}]
-        chosen = [x for x in chosen if x in known or (may_be_speech(x) and x not in relatives)]
+        chosen = [x for x in chosen if x in known or not _accompanies(x, known, tiers)]
     if len(chosen) > 1 and chosen != known and not _is_one_each(chosen):
         raise InputError(f"{path} has several tiers with text. {offer(chosen)}")
     return chosen
 
 
-def choose_tiers_to_fill(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
-    """Returns the tiers that --tier names, or else those that can only be meant for a transcript.
+def _accompanies(tier: Tier, known: Sequence[Tier], tiers: Sequence[Tier]) -> bool:
+    """Returns whether a tier surely holds no further speech, beside the `known` transcripts.
 
-    Text does not show that here, so the names of the tiers and of their types must.
+    Its name alone does not show that, as a speaker may be called Ge or Tone.
     """
+    voice = _voice(tier)
+    if voice and voice not in map(_voice, known):
+        return not may_be_speech(tier) and any(
+            _voice(x) == voice for x in tiers if may_be_speech(x)
+        )
+    is_dependent = tier.is_associated or tier.is_untimed
+    for one in known:
+        is_sibling = bool(tier.parent) and tier.parent == one.parent
+        if tier.name == one.parent or tier.parent == one.name or (is_sibling and is_dependent):
+            return True
+    if may_be_speech(tier):
+        return False
+    segments, cues = Timeline(cue for one in known for cue in one.cues), tier.written()
+    inside = sum(2 * sum(map(x.overlap, segments.during(x))) > x.end - x.start for x in cues)
+    return is_dependent or tier.has_vocabulary or bool(voice) or 2 * inside > len(cues)
+
+
+def _voice(tier: Tier) -> str:
+    """Returns the speaker that a tier states, which its whole name does not."""
+    return tier.participant or tier.name.partition("@")[2]
+
+
+def choose_tiers_to_align(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
+    """Returns the tiers that `prepare` would read or, if it would ask, that would be filled."""
+    try:
+        return choose_tiers(path, tiers, patterns)
+    except InputError:
+        if patterns or not (meant := _meant_for_transcripts(tiers)):
+            raise
+        return meant
+
+
+def choose_tiers_to_fill(path: Path, tiers: Sequence[Tier], patterns: Sequence[str]) -> list[Tier]:
+    """Returns the tiers that --tier names, or else those that can only be meant for a text."""
+    own = without_word_tiers(tiers, find_word_tiers(tiers))
+    chosen = _named(path, own, patterns) if patterns else _meant_for_transcripts(tiers)
+    way_out = offer([tier for tier in own if not tier.is_untimed])
+    if untimed := [tier.name for tier in chosen if tier.is_untimed]:
+        raise InputError(
+            f"{path}: the annotations of {untimed[0]!r} have no times of their own. {way_out}"
+        )
+    if not chosen:
+        raise InputError(f"{path}: cannot tell which tiers to fill. {way_out}")
+    return chosen
+
+
+def _meant_for_transcripts(tiers: Sequence[Tier]) -> list[Tier]:
+    """Returns the transcripts by the names of the tiers and of their types, or none if unclear."""
     groups = find_word_tiers(tiers)
     own = without_word_tiers(tiers, groups)
-    if patterns:
-        chosen = _named(path, own, patterns)
-        if untimed := [tier.name for tier in chosen if tier.is_untimed]:
-            raise InputError(
-                f"{path}: the annotations of {untimed[0]!r} have no times of their own. "
-                f"{offer([tier for tier in own if not tier.is_untimed])}"
-            )
-        return chosen
     timed = [tier for tier in own if not tier.is_untimed]
     possible = [tier for tier in timed if not _is_commentary(tier)]
     likely = list(filter(may_be_speech, possible))
@@ -104,7 +162,7 @@ def choose_tiers_to_fill(path: Path, tiers: Sequence[Tier], patterns: Sequence[s
         voices = {tier.participant for tier in used if tier in likely} - {""}
         if chosen and is_clear and voices <= {tier.participant for tier in chosen}:
             return chosen
-    raise InputError(f"{path}: cannot tell which tiers to fill. {offer(timed)}")
+    return []
 
 
 def may_be_speech(tier: Tier) -> bool:

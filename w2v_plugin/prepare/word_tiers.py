@@ -3,8 +3,8 @@
 A new file has `utterances`, `words`, `doubtful` and `w2v`. Beside a user's tier `tx`, the last
 three are called `w2v words: tx`, `w2v doubtful: tx` and `w2v: tx`.
 
-The tier `w2v` has a record for each utterance, such as `draft 3fa9c2 3fa9c2`: whether the model
-wrote it, and checksums of its text and of its words. These show later which of the two was
+The tier `w2v` has a record for each utterance, such as `draft 3fa9c2 3fa9c2 07be41`: where its text
+came from, and checksums of that text, of its words and of their times. These show later what was
 corrected. They stand on a tier because Praat keeps nothing else when it saves a file.
 """
 
@@ -19,7 +19,7 @@ from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from w2v_plugin.prepare.cleaning import UNINTELLIGIBLE
+from w2v_plugin.prepare import grouped
 from w2v_plugin.prepare.cues import Cue, Tier
 from w2v_plugin.prepare.long_recordings import Cutter, TimedWord
 from w2v_plugin.prepare.report import Findings
@@ -28,12 +28,16 @@ from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT
 
 UTTERANCES, WORDS, DOUBTFUL, RECORDS = "utterances", "words", "doubtful", "w2v"
 EXTRA, UNSPOKEN = "not in the text", "not spoken"
-DRAFT, ALIGNED = "draft", "aligned"
+EXTRA_LABEL = "speech"
+# A record's text was written by the model, given to `align` for a new file, or in the file before.
+DRAFT, GIVEN, ALIGNED = "draft", "given", "aligned"
 
 _LONGEST = 12.0  # seconds of an utterance, with its share of the pauses around it
 _PAUSE = 0.8  # seconds between two words that end an utterance
 _BESIDE = re.compile(rf"{RECORDS}(?: ({WORDS}|{DOUBTFUL}))?: (.*)", re.DOTALL)
-_RECORD = re.compile(rf"({DRAFT}|{ALIGNED}) ([0-9a-f]{{6}}) ([0-9a-f]{{6}})")
+_SUM = "([0-9a-f]{6})"
+_RECORD = re.compile(rf"({DRAFT}|{GIVEN}|{ALIGNED}) {_SUM} {_SUM}(?: {_SUM})?")
+_CONFIDENCE = re.compile(r" \(\d+%\)$")
 
 
 def cut_utterances(
@@ -57,9 +61,23 @@ def cut_utterances(
                 yield words, Cue(start, end, "".join(word.text for word in words).strip())
 
 
-def record_label(origin: str, text: str, words: Iterable[Cue]) -> str:
-    """Returns an utterance's label on the tier of records. `origin` is `DRAFT` or `ALIGNED`."""
-    return f"{origin} {_checksum(text)} {_checksum(' '.join(word.text for word in words))}"
+def record_label(origin: str, text: str, words: Sequence[Cue]) -> str:
+    """Returns an utterance's label on the tier of records."""
+    return " ".join([origin, *map(_checksum, (text, _spelt(words), _times(words)))])
+
+
+def doubt_label(word: str, confidence: float) -> str:
+    """Returns a word's label on the tier of doubtful words."""
+    return f"{word} ({int(100 * confidence)}%)"
+
+
+def _spelt(cues: Iterable[Cue]) -> str:
+    """Returns the cues' words as one text, which is the same however they divide it."""
+    return "".join(_spaced([word for cue in cues for word in cue.text.split()]))
+
+
+def _times(cues: Iterable[Cue]) -> str:
+    return " ".join(str(time) for cue in cues for time in cue.milliseconds())
 
 
 def _checksum(text: str) -> str:
@@ -79,24 +97,42 @@ class Timeline:
         stop = bisect_left(self._cues, span.end, key=lambda cue: cue.start)
         return [cue for cue in self._cues[first:stop] if cue.overlap(span) > 1e-6]
 
+    def main(self, span: Cue) -> Cue | None:
+        """Returns the cue that shares most time with the span, if any shares some."""
+        return max(self.during(span), key=span.overlap, default=None)
+
 
 class UtteranceRecord(NamedTuple):
-    """What a command noted of an utterance, and the words that stand there now."""
+    """What a command noted of an utterance, and what stands there now."""
 
     cue: Cue
-    is_draft: bool
+    origin: str
     text_checksum: str
     words_checksum: str
+    times_checksum: str | None
     words: list[Cue]
+    marks: list[Cue]  # the doubts that the command wrote, and annotations that were emptied
 
     def fits(self, text: str) -> bool:
         """Returns whether this is the text that the utterance had."""
         return _checksum(text) == self.text_checksum
 
+    def had_words_for(self, utterance: Cue) -> bool:
+        """Returns whether the words spelt all of this text. Those not spoken have no times."""
+        return _checksum(_spelt([utterance])) == self.words_checksum
+
     def has_new_words(self) -> bool:
         """Returns whether someone has corrected the words, and not just removed them all."""
-        text = " ".join(word.text for word in self.words)
-        return bool(self.words) and _checksum(text) != self.words_checksum
+        return bool(self.words) and _checksum(_spelt(self.words)) != self.words_checksum
+
+    def is_corrected(self) -> bool:
+        """Returns whether someone has corrected the words or their times."""
+        is_moved = self.times_checksum not in (None, _checksum(_times(self.words)))
+        return self.has_new_words() or (bool(self.words) and is_moved)
+
+    def cues(self) -> list[Cue]:
+        """Returns the record's own cue, and those that belong to it on the other tiers."""
+        return [self.cue, *self.words, *self.marks]
 
 
 @dataclass
@@ -114,15 +150,29 @@ class WordTiers:
         participant = self.transcript.participant if self.transcript else ""
         return self.tiers.get(role) or Tier(name, [], participant, prefix)
 
+    def is_writable(self) -> bool:
+        """Returns whether the tiers are surely ours. Plain names alone may be a user's choice."""
+        return bool(self.suffix) or RECORDS in self.tiers
+
     def records(self) -> list[UtteranceRecord]:
         """Returns the records. A word belongs to the one that it shares most time with."""
         labels = ((cue, _RECORD.fullmatch(cue.text.strip())) for cue in self.tier(RECORDS).cues)
-        records = {id(c): UtteranceRecord(c, m[1] == DRAFT, m[2], m[3], []) for c, m in labels if m}
+        records = {
+            id(cue): UtteranceRecord(cue, m[1], m[2], m[3], m[4], [], []) for cue, m in labels if m
+        }
         timeline = Timeline(record.cue for record in records.values())
-        for word in sorted(self.tier(WORDS).written(), key=lambda word: word.start):
-            if cues := timeline.during(word):
-                records[id(max(cues, key=word.overlap))].words.append(word)
+        for word in sorted(self.tier(WORDS).cues, key=lambda word: word.start):
+            if record := records.get(id(timeline.main(word))):
+                (record.words if word.text.strip() else record.marks).append(word)
+        for doubt in self.tier(DOUBTFUL).cues:
+            if (record := records.get(id(timeline.main(doubt)))) and _is_mark(doubt, record):
+                record.marks.append(doubt)
         return list(records.values())
+
+    def by_hand(self, role: str) -> list[Cue]:
+        """Returns the cues of a tier that no record shows to be as a command wrote them."""
+        ours = {id(cue) for x in self.records() if not x.is_corrected() for cue in x.cues()}
+        return [cue for cue in self.tier(role).cues if id(cue) not in ours]
 
     def as_utterances(self) -> Tier:
         """Returns the tier of words with its words grouped into utterances."""
@@ -139,11 +189,19 @@ class WordTiers:
         return replace(tier, cues=[replace(cue, line=lines[run[0]]) for run, cue in pieces])
 
 
+def _is_mark(doubt: Cue, record: UtteranceRecord) -> bool:
+    """Returns whether a cue on the tier of doubtful words is empty, or could be as written."""
+    word, is_marked = _CONFIDENCE.subn("", doubt.text.strip())
+    known = [] if record.has_new_words() else [cue.text.strip() for cue in record.words]
+    return not word or (bool(is_marked) and (not known or word in known))
+
+
 def find_word_tiers(tiers: Sequence[Tier]) -> list[WordTiers]:
     """Returns the sets of tiers that our commands wrote, each with its transcript if it is left."""
     groups: dict[str, WordTiers] = {}
     plain = {x.name: x for x in tiers if x.name in (WORDS, DOUBTFUL, RECORDS, EXTRA, UNSPOKEN)}
-    if RECORDS in plain or (WORDS in plain and len(plain) > 1):
+    has_company = len(plain) > 1 or any(tier.name == UTTERANCES for tier in tiers)
+    if RECORDS in plain or (WORDS in plain and has_company):
         groups[""] = WordTiers(plain, "")
     for tier in tiers:
         if match := _BESIDE.fullmatch(tier.name):
@@ -175,7 +233,7 @@ def _renamed(group: WordTiers, tiers: Sequence[Tier]) -> Tier | None:
 
 
 def take_corrections(group: WordTiers, path: Path, findings: Findings) -> None:
-    """Gives the transcript what was corrected on the tier of words alone, and reports that.
+    """Gives the transcript what was corrected on the tier of words alone, and lists all the rest.
 
     It also marks the utterances that are still exactly as the model wrote them.
     """
@@ -185,25 +243,44 @@ def take_corrections(group: WordTiers, path: Path, findings: Findings) -> None:
     for record in records:
         cues = utterances.during(record.cue)
         same = next((cue for cue in cues if record.fits(cue.text)), None)
-        words = "".join(_spaced([word.text.strip() for word in record.words]))
         if not record.has_new_words():
-            if same and record.is_draft:
+            if same and record.origin == DRAFT:
                 same.is_draft = True
-        elif same:
-            # A mark of unintelligible speech may have no word, and must still keep the clip out.
-            marks = [mark[0] for mark in UNINTELLIGIBLE.finditer(same.text)]
-            same.text = " ".join([words, *marks])
+        elif same and record.had_words_for(same):
+            same.text = _spelt(record.words)
             heading = "Corrected on the tier of words only, so the text is taken from there"
             findings.lists[heading].append(f"{path}:{same.line}")
-        elif cues and words.split() != " ".join(cue.text for cue in cues).split():
-            heading = f"Corrected in two ways, so the tier {name!r} counts and its words do not"
-            findings.lists[heading].append(f"{path}:{cues[0].line}")
-    recorded = Timeline(record.cue for record in records)
-    for word in group.tier(WORDS).written():
-        if not utterances.during(word) and not recorded.during(word):
-            findings.left_out[f"a word outside the segments of {name!r}"].append(
-                f"{path}:{word.line}"
-            )
+        elif _spelt(record.words) != _spelt(cues):
+            cause = "Corrected on a tier that lacks some words" if same else "Corrected in two ways"
+            heading = f"{cause}, so the tier {name!r} counts and its words do not"
+            findings.lists[heading].append(f"{path}:{(cues or record.words)[0].line}")
+    recorded = {id(word) for record in records for word in record.words}
+    words = sorted(group.tier(WORDS).written(), key=lambda word: word.start)
+    for own in grouped((id(utterances.main(word)), word) for word in words).values():
+        if not (others := [f"{path}:{x.line}" for x in own if id(x) not in recorded]):
+            continue
+        if not (utterance := utterances.main(own[0])):
+            findings.left_out[f"a word outside the segments of {name!r}"] += others
+        elif _spelt(own) != _spelt([utterance]):
+            heading = f"Its words differ from the text, so the tier {name!r} counts and they do not"
+            findings.lists[heading].append(others[0])
+
+
+def list_changed_doubts(group: WordTiers, read: Tier, path: Path, findings: Findings) -> None:
+    """Lists what someone has written on the tier of doubtful words, which is never read.
+
+    A word is not listed if the tier that is `read` has been given it too.
+    """
+    records, utterances = group.records(), Timeline(read.written())
+    marks = {id(cue) for record in records for cue in record.marks}
+    drafts = {record.text_checksum for record in records}
+    tier = group.tier(DOUBTFUL)
+    for doubt in (cue for cue in tier.written() if id(cue) not in marks):
+        word = _CONFIDENCE.sub("", doubt.text.strip())
+        texts = [x.text for x in utterances.during(doubt) if _checksum(x.text) not in drafts]
+        if not any(f" {word} " in f" {text} " for text in texts):
+            heading = f"Written on the tier {tier.name!r}, but only {read.name!r} is read"
+            findings.lists[heading].append(f"{path}:{doubt.line}")
 
 
 def _spaced(words: Sequence[str]) -> list[str]:

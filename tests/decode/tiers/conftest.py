@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.decode.tiers.support import ToneRecognizer
+from tests.decode.tiers.support import SPEECH, ToneRecognizer, speak
 from tests.prepare.sources import read_rows
 from w2v_plugin.decode.recognizer import Recognizer
 
@@ -19,6 +19,30 @@ def run(w2v, monkeypatch, tmp_path):
         return result[2]
 
     return command
+
+
+@pytest.fixture
+def talk(run, suffix):
+    """Returns the name for the annotation file of a recording."""
+    speak(Path("in/talk.wav"), SPEECH)
+    return Path(f"in/talk.{suffix}")
+
+
+@pytest.fixture
+def draft(run, talk, suffix):
+    run("transcribe", "in", "--format", suffix, "--output-dir", "in")
+    return talk
+
+
+@pytest.fixture
+def fill(run):
+    """Runs a command on a file, and returns the copy."""
+
+    def copy(path, *options, command="transcribe", folder="out"):
+        run(command, path, "--output-dir", folder, *options)
+        return Path(folder, path.name)
+
+    return copy
 
 
 @pytest.fixture

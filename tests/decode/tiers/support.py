@@ -78,11 +78,13 @@ def texts(path, tier):
     return [annotation[-1] for annotation in read(path)[tier]]
 
 
-def write(path, tiers, seconds=8, form="long_textgrid"):
+def write(path, tiers, seconds=8, form="long_textgrid", has_default=True):
     """Writes independent tiers, by pympi or praatio. In ELAN, `tx@ana` has that participant."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".eaf":
         eaf = pympi.Eaf()
+        if not has_default:
+            eaf.remove_tier("default")
         for name, entries in tiers.items():
             eaf.add_tier(name, part=name.partition("@")[2] or None)
             for start, end, text in entries:
@@ -94,6 +96,13 @@ def write(path, tiers, seconds=8, form="long_textgrid"):
         grid.addTier(textgrid.IntervalTier(name, entries, 0, seconds))
     grid.save(str(path), form, includeBlankSpaces=True)
     return path
+
+
+def rewrite(path, changes):
+    """Saves a file of independent tiers anew. Each change is a tier's annotations, or None."""
+    tiers = {name: x for name, x in (read(path) | changes).items() if x is not None}
+    path.unlink()
+    write(path, tiers, has_default=False)
 
 
 def correct(path, tier, old, new):

@@ -15,13 +15,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Parsing unknown version")
 UTTERANCES = [(0.25, 1.8, "one two"), (2.75, 4.3, "three hm"), (5.75, 7.3, "two one")]
 
 
-@pytest.fixture
-def draft(run, suffix):
-    speak(Path("in/talk.wav"), SPEECH)
-    run("transcribe", "in", "--format", suffix, "--output-dir", "in")
-    return Path(f"in/talk.{suffix}")
-
-
 @both
 def test_a_draft_has_utterances_words_and_doubts(draft):
     tiers = read(draft)
@@ -155,15 +148,3 @@ def test_the_utterances_most_worth_correcting_are_listed_over_all_files(run):
     options = "in", "--format", "eaf", "--output-dir", "out", "--overwrite"
     assert "effort:\n  out/b.eaf  00:01:01.750" in run("transcribe", *options)
     assert "worth" not in run("transcribe", *options, "--to-correct", 0)
-
-
-@both
-def test_a_corrected_draft_is_never_replaced(run, draft, suffix):
-    correct(draft, "utterances", "one two", "mine")
-    speak(Path("in/new.wav"), SPEECH)
-    options = "in", "--format", suffix, "--output-dir", "in"
-    assert "give another --output-dir" in run("transcribe", *options)
-    assert "never replaced" in run("transcribe", *options, "--overwrite", status=1)
-    assert "never replaced" in run("transcribe", draft, "--output-dir", "in", status=1)
-    assert texts(draft, "utterances")[0] == "mine"
-    assert read(f"in/new.{suffix}")["utterances"] == UTTERANCES

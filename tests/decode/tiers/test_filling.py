@@ -59,23 +59,6 @@ def toolbox(has_segments=True):
     return TOOLBOX.format(**{name: "\n".join(x) * has_segments for name, x in parts.items()})
 
 
-@pytest.fixture
-def talk(run, suffix):
-    speak(Path("in/talk.wav"), SPEECH)
-    return Path(f"in/talk.{suffix}")
-
-
-@pytest.fixture
-def fill(run):
-    """Runs a command on a file, and returns the copy."""
-
-    def copy(path, *options, command="transcribe", folder="out"):
-        run(command, path, "--output-dir", folder, *options)
-        return Path(folder, path.name)
-
-    return copy
-
-
 def is_subsequence(old, new):
     rest = iter(new)
     return all(item in rest for item in old)
@@ -140,9 +123,10 @@ segments = st.lists(st.tuples(st.integers(0, 7), label), unique_by=lambda x: x[0
     others=st.dictionaries(st.text("xyé<& ", min_size=1).map("n{}n".format), segments, max_size=3),
 )
 def test_every_earlier_annotation_stays(talk, fill, own, others):
-    talk.unlink(missing_ok=True)
+    for path in (talk, Path("out", talk.name)):
+        path.unlink(missing_ok=True)
     before = read(write(talk, {"tx": own, **others}))
-    after = read(fill(talk, "--tier", "tx", "--overwrite"))
+    after = read(fill(talk, "--tier", "tx"))
     assert is_subsequence(before.pop("tx"), after.pop("tx"))
     assert {name: tier for name, tier in after.items() if not name.startswith("w2v")} == before
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 from functools import cache
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
@@ -15,10 +15,10 @@ from w2v_plugin.prepare.annotation_formats import are_versions, read_tiers, take
 from w2v_plugin.prepare.audio_index import Folder, IndexedAudio, fits
 from w2v_plugin.prepare.cleaning import UNINTELLIGIBLE, unquoted, without_html
 from w2v_plugin.prepare.cues import Cue, Tier
-from w2v_plugin.prepare.report import count, first_few
+from w2v_plugin.prepare.report import Findings, count, first_few
 from w2v_plugin.prepare.segments import channel_option
 from w2v_plugin.prepare.source import CorpusSource
-from w2v_plugin.prepare.tier_choice import choose_tiers
+from w2v_plugin.prepare.tier_choice import choose_tiers, passed_over
 from w2v_plugin.prepare.tiers import (
     AnnotationFile,
     check_options,
@@ -26,13 +26,21 @@ from w2v_plugin.prepare.tiers import (
     no_recording,
     track_of,
 )
-from w2v_plugin.prepare.word_tiers import find_word_tiers, take_corrections
+from w2v_plugin.prepare.word_tiers import (
+    WORDS,
+    find_word_tiers,
+    list_changed_doubts,
+    take_corrections,
+)
 
 # A subtitle stays on the screen after its last word, and so past the recording's end.
 _LINGER_SECONDS = 2.0
 _REMARK = re.compile(r"\[[^\[\]]*\]|<[^<>\s][^<>]*>|\{[^{}]*\}")
 _ASIDE = re.compile(r"\(+[^()]*\)+")
 _PAUSES = ("sil", "sp", "spn", "#")
+_MANY_WORDS = 20  # segments of a tier
+_LONGEST_WORD = 1.5  # seconds. In a script without spaces, only this tells a word from a sentence.
+_WORD_GAP = 0.25  # seconds between words in running speech
 
 _Versions = dict[IndexedAudio, list[Path]]  # the files that give each recording's text
 _Turn = tuple[Cue, IndexedAudio, NamedChannel]  # the cue is on that recording's clock
@@ -139,9 +147,7 @@ def _turns(
         tiers_seen |= {f"{tier.name}\n{tier.participant}": tier for tier in tiers}
         chosen = choose_tiers(path, tiers, source.options.tier)
         placed += [(tier, *track_of(file, tier, tiers, source.options)) for tier in chosen]
-        for words in find_word_tiers(tiers):
-            if words.transcript in chosen:
-                take_corrections(words, path, source.findings)
+        _review_tiers(path, tiers, chosen, source.findings)
     turns = []
     for tier, medium, named in placed:
         if medium.recording:
@@ -163,6 +169,33 @@ def _turns(
     if not any(tier.cues for tier, _, _ in placed):
         source.findings.left_out["no transcript"].append(str(path))
     return turns if len(placed) == 1 else sorted(turns, key=lambda turn: turn[0].start)
+
+
+def _review_tiers(path: Path, tiers: list[Tier], chosen: list[Tier], findings: Findings) -> None:
+    """Takes corrections from the tiers that are not chosen, and reports what else they hold."""
+    by_name = {tier.name: tier for tier in chosen}
+    for group in find_word_tiers(tiers):
+        if group.transcript in chosen:
+            take_corrections(group, path, findings)
+        if read := by_name.get((group.transcript or group.tier(WORDS)).name):
+            list_changed_doubts(group, read, path, findings)
+    for tier in passed_over(tiers, chosen):
+        heading = "Tiers with text that are not read (--tier chooses)"
+        findings.lists[heading].append(f"{tier.name!r} in {path}")
+    for tier in filter(_is_cut_into_words, chosen):
+        heading = (
+            "Running speech is cut into single words, from which a model learns little. "
+            "Mark whole utterances on a tier, and name that with --tier instead of"
+        )
+        findings.lists[heading].append(f"{tier.name!r} in {path}")
+
+
+def _is_cut_into_words(tier: Tier) -> bool:
+    """Returns whether the segments are words of running speech. A word list has pauses."""
+    cues = sorted(tier.written(), key=lambda cue: cue.start)
+    words = sum(len(x.text.split()) == 1 and x.end - x.start <= _LONGEST_WORD for x in cues)
+    close = sum(b.start - a.end < _WORD_GAP for a, b in pairwise(cues))
+    return len(cues) >= _MANY_WORDS and words >= 0.9 * len(cues) and 2 * close > len(cues)
 
 
 def _clips(source: CorpusSource, file: AnnotationFile, turns: list[_Turn]) -> list[Clip]:

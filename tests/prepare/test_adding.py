@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from tests.prepare import sources
 from tests.prepare.fieldwork import TALK, files_of, spoken, symbols, texts, write_eaf, write_list
@@ -122,8 +123,9 @@ def test_what_a_file_never_had_or_a_filter_hides_stays(talk, tmp_path, out, prep
 
 
 def test_a_tables_name_may_be_used_again_for_other_clips(listed, out, prepare):
-    prepare(write_list(listed, spoken(["eva"])), "--add")
-    assert len(texts(out, "train")) == 6 and len(texts(out, "valid")) == 3
+    for _ in range(2):
+        prepare(write_list(listed, spoken(["eva"])), "--add")
+        assert len(texts(out, "train")) == 6 and len(texts(out, "valid")) == 3
 
 
 def test_a_recordings_name_may_be_used_again(talk, out, prepare, w2v):
@@ -217,6 +219,60 @@ def test_a_moved_folder_without_a_record(folder, tmp_path, out, prepare, w2v):
         assert [samples for _, samples, _ in read_rows(moved, "valid")] == [19200, 16000, 16000]
     assert "W O N" in (moved / "train.ltr").read_text()
     assert w2v("check", moved)[0] == 0
+
+
+@pytest.mark.parametrize("rate", [16000, 44100])
+@pytest.mark.parametrize("way", ["--add", "--overwrite"])
+def test_clips_without_a_record_are_found_by_their_samples(way, rate, folder, out, prepare):
+    write_audio(folder / "talk.wav", 16 * rate, rate)
+    prepare(talk := write_eaf(folder / "talk.eaf", TALK), "--seed", 1)
+    (out / "clips.jsonl").unlink()
+    turns = {x: [*TALK[x][:2], (TALK[x][2][0], TALK[x][2][1] + 0.1, f"{x} tree")] for x in TALK}
+    turns["ben"].append((13, 14, "ben four"))
+    prepare(write_eaf(talk, turns), way)
+    assert texts(out, "train") == ["ana one", "ana two", "ana tree", "ben four"]
+    assert texts(out, "valid") == ["ben one", "ben two", "ben tree"]
+
+
+def test_nothing_is_added_where_a_lost_held_out_clip_may_be(talk, out, prepare):
+    (out / "clips.jsonl").unlink()
+    for split in ("train", "valid"):
+        path = read_rows(out, split)[0][0]
+        soundfile.write(path, soundfile.read(path)[0] / 2, 16000)
+    before = files_of(out, "train"), files_of(out, "valid")
+    write_eaf(talk, {x: [(TALK[x][0][0], TALK[x][0][1] + 0.1, "won"), *TALK[x][1:]] for x in TALK})
+    for _ in range(2):
+        report = prepare(talk, "--add")
+        assert "Left out 2 (may overlap a clip of another split" in report
+        assert "train.tsv:2 (train)" in report and "valid.tsv:2 (valid)" in report
+        assert (files_of(out, "train"), files_of(out, "valid")) == before
+
+
+def test_a_held_out_speaker_who_was_deleted_comes_back_held_out(talk, out, prepare):
+    assert "removed 3" in prepare(write_eaf(talk, TALK | {"ben": []}), "--add")
+    turns = {"ana": TALK["ana"], "benjamin": [(2, 3.1, "ben one"), *TALK["ben"][1:]]}
+    assert "3 to valid" in prepare(write_eaf(talk, turns), "--add")
+    assert texts(out, "valid") == ["ben one", "ben two", "ben three"]
+
+
+def test_another_speakers_file_replaces_no_clip(talk, out, prepare):
+    turns = {"eva": [(0.5, 1.5, "with ana"), (2.5, 3.5, "with ben")]}
+    prepare(write_eaf(talk.with_name("eva.eaf"), turns, talk.with_suffix(".wav")), "--add")
+    assert texts(out, "train") == ["ana one", "ana two", "ana three", "with ana"]
+    assert texts(out, "valid") == ["ben one", "ben two", "ben three"]
+
+
+@pytest.mark.parametrize("sign", ["time", "text"])
+def test_a_renamed_recording_is_known(sign, talk, out, prepare):
+    talk.unlink()
+    renamed = talk.with_suffix(".wav").rename(talk.with_name("2026.wav"))
+    ending = " too" if sign == "time" else ""
+    if sign == "text":
+        os.utime(renamed, (1, 1))
+    turns = {x: [(a, b + 0.1, text + ending) for a, b, text in TALK[x]] for x in TALK}
+    prepare(write_eaf(renamed.with_suffix(".eaf"), turns), "--add")
+    for split, who in (("train", "ana"), ("valid", "ben")):
+        assert texts(out, split) == [text for _, _, text in turns[who]]
 
 
 def test_converted_clips_without_a_record_are_known_by_their_sound(folder, out, prepare):

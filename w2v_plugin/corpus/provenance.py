@@ -2,6 +2,7 @@
 
 `w2v prepare` writes `clips.jsonl`, a header line and then an object for each clip. An entry is
 found by its audio and not by its line, so it still fits after a manifest was edited or subset.
+Clips that the folder once had stay in the file, so that one in their place gets their split.
 """
 
 from __future__ import annotations
@@ -24,12 +25,13 @@ PROVENANCE = "clips.jsonl"
 WAY_OUT = "Restore the file, or move it away to do without the clips' speakers and sources."
 
 _FORMAT_FIELD = re.compile(rb'"format"\s*:\s*\d')
-_TEXTS = ("audio", "source", "where", "recording", "speaker", "text")
+_TEXTS = ("audio", "source", "where", "recording", "speaker", "text", "draft", "split")
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_TEXTS, (str,)),
     **dict.fromkeys(("start", "end"), (float, int, type(None))),
     **dict.fromkeys(("rate", "excerpt"), (int,)),
     "channel": (int, type(None)),
+    "is_removed": (bool,),
 }
 _LISTS = {"header": [int] * 3, "stamp": [int] * 2}
 
@@ -49,6 +51,9 @@ class Provenance(NamedTuple):
     stamp: tuple[int, ...] = ()  # the recording's size, and its time of change in nanoseconds
     rate: int = 0  # of the clip's own audio
     excerpt: int = 0  # the `hash_excerpt` of a held-out clip
+    draft: str = ""  # its label as it was written, if that is a model's uncorrected text
+    split: str = ""  # the one that it was written to
+    is_removed: bool = False
 
     def __str__(self) -> str:
         times = "" if self.start is None else f" from {self.start:.2f} to {self.end:.2f} s"
@@ -60,6 +65,7 @@ class Record(NamedTuple):
 
     header: dict[str, Any]  # empty if the folder has no such file
     entries: dict[str, list[Provenance]]  # by `ClipKeys`; clips of one sound may share a file
+    removed: list[tuple[str, Provenance]]  # clips that `w2v prepare` has removed, with their keys
 
 
 class ClipKeys:
@@ -88,7 +94,7 @@ def provenance_of(split: Split, folder: Path) -> list[Provenance | None]:
 
 def read_provenance(folder: Path) -> Record:
     """Returns the folder's record, which is empty if another program or release 0.2 made it."""
-    record, key = Record({}, {}), ClipKeys()
+    record, key = Record({}, {}, []), ClipKeys()
     if not (path := folder / PROVENANCE).exists():
         return record
     try:
@@ -102,8 +108,10 @@ def read_provenance(folder: Path) -> Record:
             if not isinstance(fields := json.loads(line), dict):
                 raise ValueError("it is not a JSON object")
             if record.header:
-                entry = _entry(fields)
-                record.entries.setdefault(key(fields["audio"]), []).append(entry)
+                if (entry := _entry(fields)).is_removed:
+                    record.removed.append((fields["audio"], entry))
+                else:
+                    record.entries.setdefault(key(fields["audio"]), []).append(entry)
             elif type(fields.get("format")) is not int:
                 raise ValueError("it lacks the `format` that `w2v prepare` starts the file with")
             elif fields["format"] > FORMAT:

@@ -3,7 +3,8 @@
 `pipeline` runs the steps: `layouts` finds the clips, `long_recordings` cuts them by alignment,
 `cleaning` cleans their texts, `segments` measures their audio, `splits` divides them, `output`
 writes them, `destination` puts them in place and `report` describes them. Where a corpus grows,
-`earlier` reads what there was, `lineage` knows its clips again and `growth` revises them.
+`earlier` reads what there was, `lineage` knows its clips again, `locating` finds those without
+recorded times, and `growth` revises them.
 
 This module has what all the steps share: the `Clip`, and the options, each field of which is the
 flag of the same name.

@@ -16,7 +16,7 @@ from pathlib import Path
 from w2v_plugin.audio.files import file_of
 from w2v_plugin.audio.reading import read_header
 from w2v_plugin.corpus.manifest import Manifest
-from w2v_plugin.corpus.provenance import ClipKeys, Provenance, read_provenance
+from w2v_plugin.corpus.provenance import ClipKeys, Provenance, Record, read_provenance
 from w2v_plugin.corpus.split import find_splits, role_of
 from w2v_plugin.errors import InputError, raise_together
 from w2v_plugin.prepare import RATE, Clip, Splits
@@ -39,6 +39,7 @@ class Earlier:
     taken_out: Splits
     symbols: tuple[str, ...]
     settings: Settings
+    record: Record
 
     @property
     def clips(self) -> list[Clip]:
@@ -71,6 +72,7 @@ def read_earlier(folder: Path, own: Sequence[str]) -> Earlier:
                 origin = entries[min(repeat, len(entries) - 1)]
                 clip = clips[name, repeat] = _clip(audio, origin, split)
                 clip.samples, clip.where, clip.text = samples, where, _words(lines[0])
+                clip.is_draft = is_still_draft(clip)
             clip.lines = {**(clip.lines or {}), split: lines}
             found.append(clip)
         return found
@@ -90,7 +92,26 @@ def read_earlier(folder: Path, own: Sequence[str]) -> Earlier:
         if (name, repeat) not in clips and origin.where
     ]
     settings = parse_settings(folder, record.header, distinct(splits.values()))
-    return Earlier({name: splits[name] for name in own}, taken_out, read_symbols(folder), settings)
+    splits = {name: splits[name] for name in own}
+    return Earlier(splits, taken_out, read_symbols(folder), settings, record)
+
+
+def is_still_draft(clip: Clip) -> bool:
+    """Returns whether a data folder's clip has a model's text, which nobody has edited there."""
+    return bool(clip.origin.draft) and clip.origin.draft.split() == clip.text.split()
+
+
+def removed_clips(record: Record, present: Iterable[Clip]) -> list[Clip]:
+    """Returns the clips that a folder has had, but for those `present`. They have no audio."""
+    key = ClipKeys()
+    names = {key(clip.audio) for clip in present}
+    absent = [(x, one) for x, some in record.entries.items() if x not in names for one in some]
+    clips = []
+    for name, origin in (*absent, *record.removed):
+        if origin.split:
+            clips.append(clip := _clip(name, origin._replace(is_removed=True), origin.split))
+            clip.is_draft = bool(origin.draft)
+    return clips
 
 
 def _clip(audio: str, origin: Provenance, split: str) -> Clip:

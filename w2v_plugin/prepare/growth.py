@@ -14,22 +14,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from w2v_plugin.corpus.split import role_of
-from w2v_plugin.prepare import Clip, Splits
+from w2v_plugin.prepare import Clip, Splits, grouped
 from w2v_plugin.prepare.annotation_formats import ANNOTATION_SUFFIXES
 from w2v_plugin.prepare.audio_index import suffix_of
 from w2v_plugin.prepare.cleaning import UNINTELLIGIBLE
 from w2v_plugin.prepare.earlier import stamp_of
-from w2v_plugin.prepare.lineage import Descent, Lineage
+from w2v_plugin.prepare.lineage import Descent, Lineage, holds_most_of, lacks_place
 from w2v_plugin.prepare.report import Findings, count
 
 # A trial on a few clips must not decide the validation split of the whole corpus.
 _LEAST_KNOWN_SHARE = 0.1
 _LINE = re.compile(r"(:\d+|, row \d+)?( from [\d.]+ to [\d.]+ s)?$")
 _CLASH = "overlaps a clip of another split"
+_POSSIBLE_CLASH = "may overlap a clip of another split, whose times are not known"
+_DRAFT = "a model's uncorrected draft, where a person has given the text"
 _TAKEN_OUT = "you took it out of the manifests that `w2v prepare` wrote"
 _STALE = "a newer file gave these clips; save this one again if it is to count"
 
 _Traced = Sequence[tuple[Clip, Descent]]
+_Versions = set[tuple[str, str]]  # earlier files, each with a file that it is now
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Revision:
     added: list[Clip] = field(default_factory=list)
     successors: dict[int, list[Clip]] = field(default_factory=dict)  # by an earlier clip's id
     known: int = 0
-    corrected: int = 0
+    corrected: set[int] = field(default_factory=set)  # the ids of the clips as they are now
     removed: int = 0
 
     def apply(self, clips: Sequence[Clip]) -> list[Clip]:
@@ -53,10 +56,29 @@ class Revision:
         sides = Counter(role_of(clip.split or "train") or clip.split for clip in added)
         places = "".join(f", {number} to {side}" for side, number in sides.items())
         minutes = sum(clip.seconds for clip in added) / 60
+        unchanged = len(left - self.corrected) - len(added)
         return (
             f"Added {count(len(added), 'clip')} ({minutes:.1f} min{places}), corrected "
-            f"{self.corrected} and removed {self.removed}. {self.known} were there already."
-        )
+            f"{len(left & self.corrected)} and removed {self.removed}. Unchanged: "
+            f"{count(unchanged, 'earlier clip')}."
+        ) + f" Of those read, {self.known} were there already." * bool(self.known)
+
+
+def set_drafts_aside(
+    lineage: Lineage, clips: Sequence[Clip], findings: Findings
+) -> tuple[list[Clip], list[tuple[Clip, Clip]]]:
+    """Returns the clips without drafts of what a person has labelled, and each label and draft."""
+    kept, covered = [], []
+    for clip in clips:
+        if labels := lineage.labels_under(clip) if clip.is_draft else []:
+            covered += [(old, clip) for old in labels]
+            if clip.text and not clip.excluded:
+                findings.left_out[_DRAFT].append(
+                    f"{clip.where} and {labels[0].origin.where or labels[0].where}"
+                )
+        else:
+            kept.append(clip)
+    return kept, covered
 
 
 def revise(
@@ -72,47 +94,127 @@ def revise(
     `declined` clips were read too, but a filter excludes them or they have no usable text.
     `is_partial` says that files may hold tiers or rows that were not read.
     """
-    read = [*clips, *declined]
-    traced: _Traced = list(zip(read, lineage.trace(read), strict=True))
-    versions = _versions(lineage.earlier, traced)
-    traced = _without_stale(traced, versions, findings)
-    files = {id(old): _file(old) for old in lineage.earlier} if versions else {}
+    read, covered = set_drafts_aside(lineage, [*clips, *declined], findings)
+    files = _Files(lineage, [*clips, *declined], covered, is_partial)
+    # Clips of the same speakers show which files were read again, and in those names may change.
+    for _ in range(2):
+        traced: _Traced = list(zip(read, lineage.trace(read, files.may_hold), strict=True))
+        files.find_versions(traced)
     revision, fixed = Revision(), set(map(id, frozen))
+    drafted = {id(old) for old, _ in covered}
     spared = set(fixed)
-    gone: dict[int, str] = {}  # why an earlier clip goes, unless it is spared
+    gone: dict[int, tuple[str, str]] = {}  # why an earlier clip goes, and the place that says so
+    stale: dict[str, None] = {}
 
     for clip, (parents, is_exact, clash) in traced:
-        if clip.excluded:
+        present = [x for x in parents if not x.origin.is_removed and id(x) not in fixed]
+        # A correction among drafts has the model's boundaries, which may cut into a neighbour.
+        present = [x for x in present if id(x) not in drafted or holds_most_of(clip, x)]
+        if files.is_stale(clip, parents):
+            spared.update(map(id, parents))
+            stale[_file(clip)] = None
+        elif clip.excluded:
             spared.update(map(id, parents if is_exact else lineage.overlapping(clip)))
         elif not clip.text:
             if UNINTELLIGIBLE.search(clip.origin.text):
-                gone |= dict.fromkeys(map(id, parents), f"unintelligible at {clip.where}")
-        elif clash or (parents and fixed.issuperset(map(id, parents))):
+                cause = f"unintelligible at {clip.where}"
+                gone |= dict.fromkeys(map(id, present), (cause, clip.origin.where))
+        elif clash:
             spared.update(map(id, parents))
-            other = f" and {clash.where} ({clash.split})" if clash else ""
-            findings.left_out[_CLASH if clash else _TAKEN_OUT].append(clip.where + other)
-        elif not parents:
+            _note_clash(clip, clash, findings)
+        elif not present and not fixed.isdisjoint(map(id, parents)):
+            findings.left_out[_TAKEN_OUT].append(clip.where)
+        elif not present:
+            if parents:
+                clip.split, clip.is_earlier = parents[0].split, True
+                heading = "In the split that an earlier clip in their place had"
+                findings.lists[heading].append(f"{clip.where} ({clip.split})")
             revision.added.append(clip)
         elif is_exact:
             spared.update(map(id, parents))
-            _update([old for old in parents if id(old) not in fixed], clip, revision, findings)
+            _update(present, clip, revision, findings)
         else:
-            parents = [old for old in parents if id(old) not in fixed]
-            gone |= dict.fromkeys(map(id, parents), "")
-            _succeed(parents[0], clip, revision)
-            revision.corrected += 1
-            findings.lists["New times"].append(f"{clip.where} ({clip.split})")
+            gone |= dict.fromkeys(map(id, present), ("", ""))
+            _succeed(present[0], clip, revision)
+            merged = f", in place of {len(present)} clips" * (len(present) > 1)
+            findings.lists["New times"].append(f"{clip.where} ({clip.split}{merged})")
+    if stale:
+        findings.lists[f"Not used ({_STALE})"] += stale
 
-    voices = {(lineage.recording(clip), clip.speaker) for clip, _ in traced}
-    reread = {old for old, _ in versions}
-    for old in (old for old in lineage.earlier if id(old) not in spared):
-        was_read = not is_partial or (lineage.recording(old), old.speaker) in voices
-        if was_read and files.get(id(old)) in reread:
-            gone.setdefault(id(old), "no longer in its file")
-        if id(old) in gone and not revision.successors.setdefault(id(old), []) and gone[id(old)]:
+    for old in (x for x in lineage.earlier if id(x) not in spared and not x.origin.is_removed):
+        if id(old) not in drafted and (file := files.version_of(old)):
+            gone.setdefault(id(old), ("no longer in its file", file))
+        if id(old) not in gone:
+            files.note_if_replaced(old)
+            continue
+        cause, place = gone[id(old)]
+        if not revision.successors.setdefault(id(old), []) and cause:
             revision.removed += 1
-            findings.lists["Removed"].append(f"{old.origin} from {old.split}: {gone[id(old)]}")
+            findings.lists["Removed"].append(f"{old.origin} from {old.split}: {cause}")
+            old.origin = old.origin._replace(where=place)  # so that no older file brings it back
     return revision
+
+
+class _Files:
+    """Knows which of the files that were read are versions of the earlier clips' files."""
+
+    def __init__(
+        self,
+        lineage: Lineage,
+        read: Sequence[Clip],
+        covered: Sequence[tuple[Clip, Clip]],
+        is_partial: bool,
+    ) -> None:
+        self._lineage, self._is_partial = lineage, is_partial
+        self._read = set(map(_file, read))
+        self._voices = {(lineage.recording(clip), clip.speaker) for clip in read}
+        self._with_drafts = {_file(clip) for clip in read if clip.is_draft}
+        self._redrafted = {(_file(old), _file(draft)) for old, draft in covered}
+        self._versions: dict[str, list[str]] = {}
+        self._stale: _Versions = set()
+
+    def find_versions(self, traced: _Traced) -> None:
+        versions = _versions(self._lineage.earlier, traced)
+        self._stale = {(old, new) for old, new in versions if stamp_of(old)[1:] > stamp_of(new)[1:]}
+        self._versions = grouped(sorted(versions - self._stale))
+
+    def is_stale(self, clip: Clip, parents: Sequence[Clip]) -> bool:
+        """Returns whether the clip would undo what a newer copy of its file has changed."""
+        return bool(self._stale) and any((_file(x), _file(clip)) in self._stale for x in parents)
+
+    def version_of(self, old: Clip) -> str:
+        """Returns the file that was read in which an earlier clip has to be, if there is one."""
+        news = self._versions.get(_file(old), ()) if self._versions else ()
+        return next((new for new in news if self._speaks_for(new, old)), "")
+
+    def may_hold(self, old: Clip) -> bool:
+        """Returns whether a version of the clip's file was read, or a file of the same path."""
+        return bool(self.version_of(old)) or self._is_path_read(old)
+
+    def note_if_replaced(self, old: Clip) -> None:
+        """Marks a clip if another file has taken its file's name, which thus cannot remove it."""
+        if self._is_path_read(old) and not self._is_partial:
+            where = f"{old.origin.where} (an earlier file of this name)"
+            old.origin = old.origin._replace(where=where)
+
+    def _is_path_read(self, old: Clip) -> bool:
+        return (file := _file(old)) in self._read and self._speaks_for(file, old)
+
+    def _speaks_for(self, new: str, old: Clip) -> bool:
+        """Returns whether a file's lack of an earlier clip would mean that someone deleted it."""
+        if self._is_partial and (self._lineage.recording(old), old.speaker) not in self._voices:
+            return False
+        if old.is_draft or new not in self._with_drafts:
+            return True
+        # A model may have written the file anew, and then it never had a person's clips.
+        return new == _file(old) and (new, new) not in self._redrafted
+
+
+def _note_clash(clip: Clip, other: Clip, findings: Findings) -> None:
+    cause = _POSSIBLE_CLASH if lacks_place(other) else _CLASH
+    findings.left_out[cause].append(
+        f"{clip.where} and {other.origin.where or other.where} ({other.split})"
+    )
 
 
 def _update(olds: Sequence[Clip], clip: Clip, revision: Revision, findings: Findings) -> None:
@@ -131,7 +233,8 @@ def _update(olds: Sequence[Clip], clip: Clip, revision: Revision, findings: Find
     if role_of(clip.split or "train") not in ("train", role_of(first.split)):
         heading = "Left in their splits, though the source now names another"
         findings.lists[heading].append(f"{clip.where} ({first.split})")
-    revision.corrected += is_corrected or is_replaced
+    if is_corrected or is_replaced:
+        revision.corrected.update(map(id, olds))
     revision.known += not (is_corrected or is_replaced)
     for old in olds:
         excerpt = old.origin.excerpt
@@ -140,6 +243,7 @@ def _update(olds: Sequence[Clip], clip: Clip, revision: Revision, findings: Find
             old.is_stored = False
         if is_corrected:
             old.text, old.lines = clip.text, None
+        old.is_draft = clip.is_draft
         old.where, old.speaker = clip.where, clip.speaker or old.speaker
         source = old.origin.source or clip.origin.source
         old.origin = clip.origin._replace(source=source, excerpt=excerpt)
@@ -149,20 +253,21 @@ def _succeed(old: Clip, clip: Clip, revision: Revision) -> None:
     clip.split, clip.corpus, clip.is_earlier = old.split, old.corpus, True
     clip.origin = clip.origin._replace(source=old.origin.source or clip.origin.source)
     revision.successors.setdefault(id(old), []).append(clip)
+    revision.corrected.add(id(clip))
 
 
 def _file(clip: Clip) -> str:
     return _LINE.sub("", clip.origin.where, count=1)
 
 
-def _versions(earlier: Sequence[Clip], traced: _Traced) -> set[tuple[str, str]]:
+def _versions(earlier: Sequence[Clip], traced: _Traced) -> _Versions:
     """Returns the earlier files that have been read again, each with the file that it is now.
 
     The two must share clips, since a name may be used again for other clips. Only an annotation
     file is known in a copy: a table elsewhere may well hold just a few corrections.
     """
     shared = Counter((_file(old), _file(new)) for new, descent in traced for old in descent.parents)
-    sizes = Counter(map(_file, earlier)) if shared else Counter()
+    sizes = Counter(_file(old) for old in earlier if shared and not old.origin.is_removed)
 
     def is_copy(old: str, new: str) -> bool:
         is_alike = (
@@ -171,16 +276,6 @@ def _versions(earlier: Sequence[Clip], traced: _Traced) -> set[tuple[str, str]]:
         return is_alike and suffix_of(old) == suffix_of(new) in ANNOTATION_SUFFIXES
 
     return {(old, new) for old, new in shared if old == new or is_copy(old, new)}
-
-
-def _without_stale(traced: _Traced, versions: set[tuple[str, str]], findings: Findings) -> _Traced:
-    """Leaves out files that would undo the corrections in a newer copy, and their `versions`."""
-    stale = {new for old, new in versions if stamp_of(old)[1:] > stamp_of(new)[1:]}
-    if not stale:
-        return traced
-    versions -= {(old, new) for old, new in versions if new in stale}
-    findings.lists[f"Not used ({_STALE})"] += sorted(stale)
-    return [(clip, descent) for clip, descent in traced if _file(clip) not in stale]
 
 
 def extend_splits(splits: Splits, revision: Revision, findings: Findings) -> Splits:
@@ -210,6 +305,16 @@ def is_same_corpus(descents: Sequence[Descent]) -> bool:
     return sum(bool(descent.parents) for descent in descents) >= _LEAST_KNOWN_SHARE * len(descents)
 
 
+def note_dropped(earlier: Sequence[Clip], descents: Sequence[Descent], findings: Findings) -> None:
+    """Counts and lists the earlier clips in whose place --overwrite has no clip, by source."""
+    kept = {id(old) for descent in descents for old in descent.parents}
+    dropped = grouped((old.origin.source, old) for old in earlier if id(old) not in kept)
+    for source, olds in dropped.items():
+        clips = count(len(olds), "earlier clip") + f" of {source}" * bool(source)
+        heading = f"Removed {clips}, which this command does not give"
+        findings.lists[heading] += [f"{x.origin.where or x.where} ({x.split})" for x in olds]
+
+
 def keep_splits(
     clips: Sequence[Clip], descents: Sequence[Descent], findings: Findings
 ) -> list[Clip] | None:
@@ -232,7 +337,7 @@ def keep_splits(
     kept = []
     for clip, descent in zip(clips, descents, strict=True):
         if clash := descent.clash:
-            findings.left_out[_CLASH].append(f"{clip.where} and {clash.origin} ({clash.split})")
+            _note_clash(clip, clash, findings)
             continue
         if role := roles.get(id(clip), ""):
             clip.split, clip.is_earlier = clip.split if role_of(clip.split) == role else role, True

@@ -6,23 +6,34 @@ import copy
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from w2v_plugin.corpus.provenance import PROVENANCE, write_provenance
+from w2v_plugin.corpus.provenance import PROVENANCE, Provenance, write_provenance
 from w2v_plugin.corpus.split import role_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, Options, SplitOptions, Splits, filters, growth, report
 from w2v_plugin.prepare.destination import DICTIONARY, LOG, Destination
-from w2v_plugin.prepare.earlier import Earlier, distinct, measure_unrecorded, read_earlier
+from w2v_plugin.prepare.earlier import (
+    Earlier,
+    distinct,
+    measure_unrecorded,
+    read_earlier,
+    removed_clips,
+)
 from w2v_plugin.prepare.lineage import Lineage
 from w2v_plugin.prepare.long_recordings import Aligner
 from w2v_plugin.prepare.output import gather_audio, split_files, write_audio, write_lines
 from w2v_plugin.prepare.reading import Reading, Sources, read_sources
 from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.segments import measure
-from w2v_plugin.prepare.settings import Settings, refuse_conflicts, split_settings
+from w2v_plugin.prepare.settings import (
+    Settings,
+    logged_split_settings,
+    refuse_conflicts,
+    split_settings,
+)
 from w2v_plugin.prepare.splits import (
     find_copies,
     make_splits,
@@ -51,6 +62,7 @@ class _Run:
         self._findings = Findings()
         self._kept: set[str] = set()  # the earlier files that stay as they are
         self._changes: list[str] = []  # lines for the top of the report
+        self._lineages: list[Lineage] = []  # those whose clips are remembered if they go
         self._destination = Destination(out, options.overwrite or options.add)
         self._destination.check_sources(path for path, _ in sources)
         self._destination.check()
@@ -60,8 +72,10 @@ class _Run:
         reading = self._read(None)
         reading.settings.split = split_settings(options, [one for _, one in self._sources])
         old = self._measure([clip for clip in reading.clips if clip.is_earlier], Lineage([]))
-        lineage = Lineage(old)
+        lineage = Lineage([*old, *(x for one in reading.records for x in removed_clips(one, old))])
+        self._lineages.append(lineage)
         new = [clip for clip in reading.clips if not clip.is_earlier]
+        reading.declined = [clip for clip in reading.declined if not clip.is_earlier]
         new = self._measure(new, lineage, reading.declined)
         self._require([*old, *new])
         # A trial, so that a mistake in the options shows before the audio is converted.
@@ -87,7 +101,9 @@ class _Run:
         before = split_files(earlier.splits, self._destination.path)
         reading = self._read(earlier.settings)
         reading.symbols = earlier.symbols
-        lineage = Lineage([*earlier.clips, *taken_out])
+        present = [*earlier.clips, *taken_out]
+        lineage = Lineage([*present, *removed_clips(earlier.record, present)])
+        self._lineages.append(lineage)
         new = self._measure(reading.clips, lineage, reading.declined)
 
         with self._destination.staging(self._kept) as staging:
@@ -180,20 +196,32 @@ class _Run:
             findings.notes.append(f"The earlier splits are not kept, as they are damaged: {error}")
             return clips, options
         measure_unrecorded(earlier.clips)
-        lineage = Lineage(earlier.clips)
+        lineage = Lineage([*earlier.clips, *removed_clips(earlier.record, earlier.clips)])
         lineage.follow_recordings(clips, Findings())
         lineage.recognise_cuts(clips, findings)
-        if not growth.is_same_corpus(descents := lineage.trace(clips)):
+        clips, _ = growth.set_drafts_aside(lineage, clips, findings)
+        self._require(clips)
+        descents = lineage.trace(clips, lambda _: True)
+        growth.note_dropped(earlier.clips, descents, findings)
+        if not growth.is_same_corpus(descents):
             findings.notes.append("Few of the clips were there before, so they are divided anew.")
             return clips, options
         reading.keep_symbols(earlier.symbols, earlier.settings.text)
-        if not settings.split.items() <= earlier.settings.split.items():
+        given, before = settings.split or {}, earlier.settings.split
+        if before is None:
+            before = logged_split_settings(self._earlier_log(), given)
+        if not given.items() <= before.items():
             findings.notes.append("The options for splits are new, so the clips are divided anew.")
-        elif (kept := growth.keep_splits(clips, descents, findings)) is not None:
-            settings.split = earlier.settings.split
+            return clips, options
+        self._lineages.append(lineage)
+        if (kept := growth.keep_splits(clips, descents, findings)) is not None:
+            settings.split = before
             is_merge = len({clip.corpus for clip in kept}) > 1
             return kept, SplitOptions(ignore_speakers=is_merge and options.ignore_speakers)
         return clips, options
+
+    def _earlier_log(self) -> str:
+        return (self._destination.path / LOG).read_text("utf-8", "replace").rstrip()
 
     def _divide_apart(self, clips: list[Clip], options: SplitOptions, planned: list[str]) -> Splits:
         """Returns splits that share no sound."""
@@ -235,10 +263,7 @@ class _Run:
                 self._kept.add(name)
             else:
                 write_lines(staging / name, lines)
-        entries = (
-            (clip.audio, clip.origin._replace(speaker=clip.speaker, rate=clip.rate))
-            for clip in (*clips, *taken_out)
-        )
+        entries = self._entries(splits, taken_out)
         write_provenance(staging / PROVENANCE, reading.settings.stored(), entries)
         self._write_dictionary(staging, splits, files, reading.symbols)
 
@@ -257,10 +282,32 @@ class _Run:
 
         log = [report.as_text(describe(sys.maxsize))]
         if self._options.add:
-            log += ["", "Before that:", (final / LOG).read_text("utf-8", "replace").rstrip()]
+            log += ["", "Before that:", self._earlier_log()]
         write_lines(staging / LOG, log)
         ending = f"The full report is in {self._out / LOG}."
         return report.as_text([*describe(_EXAMPLES_SHOWN), ending])
+
+    def _entries(self, splits: Splits, taken_out: list[Clip]) -> Iterator[tuple[str, Provenance]]:
+        """Yields the audio and the provenance of each clip that the folder has, or has had."""
+
+        def entry(clip: Clip, split: str, is_removed: bool = False) -> tuple[str, Provenance]:
+            role = role_of(split)
+            return clip.audio, clip.origin._replace(
+                speaker=clip.speaker,
+                rate=clip.rate,
+                draft=(clip.text or clip.origin.draft) if clip.is_draft else "",
+                split=role if role in ("train", "valid", *splits) else split,
+                is_removed=is_removed,
+            )
+
+        homes = {id(clip): (clip, name) for name, clips in splits.items() for clip in clips}
+        yield from (entry(clip, name) for clip, name in homes.values())
+        yield from (entry(clip, clip.origin.split) for clip in taken_out)
+        noted = [*(clip for clip, _ in homes.values()), *taken_out]
+        for lineage in self._lineages:
+            gone = lineage.vacated(noted)
+            yield from (entry(clip, clip.split, is_removed=True) for clip in gone)
+            noted += gone
 
     def _write_dictionary(
         self, staging: Path, splits: Splits, files: dict[str, list[str]], earlier: Sequence[str]

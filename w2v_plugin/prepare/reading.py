@@ -9,12 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from w2v_plugin.corpus.provenance import Provenance, read_provenance
+from w2v_plugin.corpus.provenance import Provenance, Record, read_provenance
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import Clip, Options, SourceOptions, TextOptions
 from w2v_plugin.prepare.cleaning import MARK, UNINTELLIGIBLE, Cleaner, clean_clips, cleaner_for
 from w2v_plugin.prepare.destination import Destination
-from w2v_plugin.prepare.earlier import read_symbols, stamp_of
+from w2v_plugin.prepare.earlier import is_still_draft, read_symbols, stamp_of
 from w2v_plugin.prepare.filters import passing, rejected_by_text
 from w2v_plugin.prepare.layouts import read_source
 from w2v_plugin.prepare.long_recordings import USUAL_SECONDS, Aligner, cut_long
@@ -35,6 +35,7 @@ class Reading:
     symbols: tuple[str, ...] = ()  # those of an earlier dictionary, which keep their numbers
     clips: list[Clip] = field(default_factory=list)
     declined: list[Clip] = field(default_factory=list)  # excluded, or without a usable text
+    records: list[Record] = field(default_factory=list)  # of the data folders among the sources
 
     def keep_symbols(self, symbols: tuple[str, ...], spelt_with: TextOptions) -> None:
         """Keeps an earlier dictionary's order, unless other text options do away with a symbol."""
@@ -59,12 +60,14 @@ def read_sources(
 ) -> Reading:
     """Returns the sources' clips. `added_to` has the settings of the folder that --add grows."""
     titles, found = _find_clips(sources, options, added_to, out, findings)
-    earlier, symbols = (added_to, ()) if added_to else _grown_from(found, findings)
+    folders = [(source, read_provenance(source.path)) for source in found if source.is_prepared]
+    earlier, symbols = (added_to, ()) if added_to else _grown_from(folders, findings)
     # A lone data folder of another program is cleaned as any corpus is.
     is_foreign = earlier.is_inferred and len(found) == 1 and not added_to
     text = continued(TextOptions() if is_foreign else earlier.text, options.text)
     convert = options.convert or (earlier.convert and not is_foreign)
     reading = Reading(titles, replace(earlier, text=text, convert=convert))
+    reading.records = [record for _, record in folders]
     is_turkish = []
     for source in found:
         # The labels of a data folder have been through its own rules already.
@@ -113,6 +116,7 @@ def _find_clips(
         for clip in clips:
             clip.corpus, clip.split = corpus, clip.split or split
             clip.is_earlier = is_prepared and bool(clip.split)
+            clip.is_draft = clip.is_draft or is_still_draft(clip)
             if options.separate_speakers and clip.speaker:
                 clip.speaker = f"{corpus}/{clip.speaker}"
         found.append(_Found(source.path, clips, is_prepared))
@@ -120,21 +124,21 @@ def _find_clips(
     return titles, found
 
 
-def _grown_from(found: Sequence[_Found], findings: Findings) -> tuple[Settings, tuple[str, ...]]:
+def _grown_from(
+    folders: Sequence[tuple[_Found, Record]], findings: Findings
+) -> tuple[Settings, tuple[str, ...]]:
     """Returns the settings and the symbols of the first data folder among the sources, if any."""
-    folders = [source for source in found if source.is_prepared]
     if not folders:
         return Settings(TextOptions()), ()
-    settings, *others = (
-        parse_settings(x.path, read_provenance(x.path).header, x.clips) for x in folders
-    )
+    settings, *others = (parse_settings(x.path, record.header, x.clips) for x, record in folders)
+    first = folders[0][0].path
     for other in others:
         settings.sources = other.sources | settings.sources
     try:
-        return settings, read_symbols(folders[0].path)
+        return settings, read_symbols(first)
     except InputError:
         findings.notes.append(
-            f"The dictionary of {folders[0].path} is unreadable, so its symbols are numbered anew."
+            f"The dictionary of {first} is unreadable, so its symbols are numbered anew."
         )
         return settings, ()
 

@@ -20,11 +20,13 @@ from w2v_plugin.prepare import CASES, Clip, Options, SourceOptions, TextOptions
 from w2v_plugin.prepare.cleaning import Cleaner, has_turkish_i
 from w2v_plugin.prepare.report import option
 
+_HELD_OUT = re.compile(r"^Held out (\d+)%.* as valid, by (\w+), with seed (-?\d+)\.", re.MULTILINE)
+
 
 @dataclass
 class Settings:
     text: TextOptions
-    split: dict[str, Any] = field(default_factory=dict)  # as from `split_settings`
+    split: dict[str, Any] | None = None  # as from `split_settings`; None if they are not known
     sources: dict[str, str] = field(default_factory=dict)  # label -> absolute path
     divided: list[str] = field(default_factory=list)  # sources whose name was not taken for a split
     convert: bool = False
@@ -66,8 +68,8 @@ def parse_settings(folder: Path, header: dict[str, Any], clips: Sequence[Clip]) 
             raise ValueError("an unknown `case` or `turkish_i`")
         options = TextOptions(text["case"], text["turkish_i"], str(text["keep"]), rules)
         sources = {label: os.fspath(path) for label, path in dict(header["sources"]).items()}
-        split, divided = dict(header["split"]), list(header["divided"])
-        return Settings(options, split, sources, divided, bool(header["convert"]))
+        split = None if header["split"] is None else dict(header["split"])
+        return Settings(options, split, sources, list(header["divided"]), bool(header["convert"]))
     except (KeyError, TypeError, ValueError, re.error) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(
@@ -91,6 +93,23 @@ def split_settings(options: Options, sources: Sequence[SourceOptions]) -> dict[s
     given = asdict(options.split) | {"separate_speakers": options.separate_speakers}
     given |= {"split_column": columns or None}
     return {name: value for name, value in given.items() if not (value is None or value is False)}
+
+
+def logged_split_settings(log: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the seed that a run's log names, and the `given` options that it does not rule out.
+
+    The share in the log is the one that came out, which is at least half of the one asked for.
+    """
+    if not (held := _HELD_OUT.findall(log)):
+        return given
+    shares, units, seeds = zip(*held, strict=True)
+    asked = given.get("valid_share")
+    is_ruled_out = {
+        "valid_share": asked is not None and not 0 < 50 * asked <= max(map(int, shares)) + 1,
+        "ignore_speakers": "speaker" in units,
+    }
+    possible = {name: value for name, value in given.items() if not is_ruled_out.get(name)}
+    return possible | {"seed": int(seeds[0])}
 
 
 def continued(earlier: TextOptions, given: TextOptions) -> TextOptions:

@@ -94,6 +94,7 @@ def _hold_out(
     """Returns the clips for validation: whole speakers if possible, or else whole sentences."""
     if options.valid_share == 0 or not clips:
         return []
+    total, clips = len(clips), _references(clips)
     usual = min(VALID_SHARE * len(clips), MAX_VALID_CLIPS)
     wanted = usual if options.valid_share is None else options.valid_share * len(clips)
     keys: dict[str, Callable[[Clip], str]] = {
@@ -105,17 +106,23 @@ def _hold_out(
         del keys["speaker"]
     for unit, key in keys.items():
         sizes = Counter(map(key, clips))
-        if len(sizes) > 1:
+        # Drafts stay in training, so beside them even a single clip can be held out.
+        if len(sizes) > 1 or (unit == "clip" and total > len(clips)):
             seed = options.seed or 0
-            held = _choose_groups(sizes, wanted, seed)
+            held = _choose_groups(sizes, wanted, seed) or set(sizes)
             valid = [clip for clip in clips if key(clip) in held]
-            share = len(valid) / len(clips)
+            share = len(valid) / total
             note = f"Held out {share:.0%}{of} as valid, by {unit}, with seed {seed}."
             if unit == "speaker" and len(valid) > 2 * max(wanted, 1):
                 note += " Every speaker has many clips; --ignore-speakers holds out fewer."
             findings.notes.append(note)
             return valid
     raise InputError("one clip cannot make two splits. Add clips, or use --valid-share 0.")
+
+
+def _references(clips: Sequence[Clip]) -> list[Clip]:
+    """Returns the clips that may be held out: a model's drafts only if there are no others."""
+    return [clip for clip in clips if not clip.is_draft] or list(clips)
 
 
 def _choose_groups(sizes: Counter[str], wanted: float, seed: int) -> set[str]:
@@ -156,8 +163,10 @@ def merge_splits(clips: Sequence[Clip], options: SplitOptions, findings: Finding
     if shared:
         _unite_speakers(movable, findings)
 
+    references = _references(clips)
     for name in without_valid:
-        train = [c for c in corpora[name] if c.split == "train" and c.speaker not in shared]
+        own = (clip for clip in references if clip.corpus == name)
+        train = [clip for clip in own if clip.split == "train" and clip.speaker not in shared]
         speakers = {clip.speaker for clip in train} - {""}
         # One speaker's clips would have to be divided, or all be held out.
         if len(train) > 1 and (len(speakers) != 1 or options.ignore_speakers):

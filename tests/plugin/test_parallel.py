@@ -197,7 +197,9 @@ def test_each_fsdp_rank_holds_half(corpus, pretrained, tmp_path):
     moments = sum(2 * x["exp_avg"].nbytes for x in state["last_optimizer_state"]["state"].values())
     held = re.findall(r"holds (\d+) of weights and (\d+) of state", run.output)
     shares = [[int(first) / weights, int(second) / moments] for first, second in held]
-    assert shares == [pytest.approx([0.5, 0.5], abs=0.01)] * 2
+    # The optimizer has no state yet at each rank's first validation.
+    halves = [pytest.approx(x, abs=0.01) for x in ([0.5, 0], [0.5, 0], [0.5, 0.5], [0.5, 0.5])]
+    assert shares == halves
 
 
 @pytest.mark.parametrize(

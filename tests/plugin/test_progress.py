@@ -62,7 +62,8 @@ def test_the_history_and_its_picture_go_on_after_a_resume(corpus, pretrained, tm
     assert updates.tolist() == [1, 2, 3, 4, 5]
     for found, key in ((bits / sizes, "loss"), (rates, "lr")):
         assert found == pytest.approx([x for run in runs for x in column(run, key)], rel=1e-4)
-    logged = [x for run in runs for x in column(run, "cer", "valid")]
+    logged = [runs[0].logged("valid", at_start=True)[0]["cer"]]
+    logged += [x for run in runs for x in column(run, "cer", "valid")]
     assert [x["cer"] for x in history["validations"]] == pytest.approx(logged, rel=1e-4)
     assert pictures[0].shape == pictures[1].shape and (pictures[0] != pictures[1]).any()
 

@@ -76,7 +76,7 @@ def read_annotated(source: CorpusSource, top: Folder) -> list[Clip] | None:
         )
         source.findings.notes.append(
             f"Still exactly as a model wrote them: {count(drafts.total(), 'segment')} ({places}). "
-            "They count as correct labels, so check them, or keep drafts out of the source."
+            "Those that are not left out count as correct labels, so check or delete them."
         )
     linked = {path: None for file in files.values() for m in file.media for path in m.paths}
     cut = {clip.audio for clip in clips}

@@ -157,7 +157,7 @@ def main() -> None:
     add = (parser := argparse.ArgumentParser(prog=program, description=__doc__)).add_argument
     add("--out", type=Path, default=Path("runs/learning"), help="default: %(default)s")
     add("--model", default="facebook/wav2vec2-base-960h")
-    add("--time", default="3m", help="of each round (default: %(default)s)")
+    add("--time", default="2m", help="of each round (default: %(default)s)")
     add("--seed", type=int, default=1)
     add("--control", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()

@@ -22,7 +22,7 @@ from w2v_plugin.checkpoints.kept_lm import find_kept_lm
 from w2v_plugin.cli.main import main as w2v
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import DEVICE_NAMES, recipe_name
-from w2v_plugin.prepare.output import file_names
+from w2v_plugin.prepare.destination import file_names
 from w2v_plugin.progress import audio_progress
 
 MODEL = "facebook/wav2vec2-base-960h"

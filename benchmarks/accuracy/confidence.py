@@ -5,17 +5,6 @@ curve is the chance that a right word has a higher confidence than a wrong one. 
 comes from drawing whole clips. The least sure symbol's probability is shown for comparison.
 
 By default this scores what `make demo` has left in runs/demo, on the clips that the demo scores.
-
-Areas, of the least sure symbol and then of the confidence, each from one training run:
-
-                           Words      Greedy         Open        Closed
-    The demo                 200   0.74  0.91   0.73  0.89   0.66  0.96
-    Its test split           230   0.74  0.84   0.70  0.88   0.65  0.97
-    Czech, 600 updates     1,100   0.80  0.85   0.76  0.89   0.64  0.85
-    --english              1,200   0.89  0.91   0.85  0.93   0.77  0.96
-
-The method and its constants were chosen on the last three, and on Czech's validation split. With
-200 words, an area is uncertain by about 0.05 each way.
 """
 
 from __future__ import annotations

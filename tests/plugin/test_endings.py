@@ -215,8 +215,8 @@ def test_a_second_ctrl_c_leaves_at_once(corpus, pretrained, tmp_path):
     assert "Traceback" not in job.wait_for(timeout=60) and job.status() == 130
 
 
-def fail_in(place, call, rank=None):
-    """Makes a method of the package raise at its so-manyth call, once the run has started."""
+def fail_in(place, call, rank=None, at_start=False):
+    """Makes a method of the package raise at its so-manyth call after the run's start, or in it."""
     import pkgutil
 
     from w2v_plugin.run.loop import Run
@@ -234,7 +234,10 @@ def fail_in(place, call, rank=None):
         stock(run)
         setattr(owner, name, failing)
 
-    Run.start = start
+    if at_start:
+        setattr(owner, name, failing)
+    else:
+        Run.start = start
 
 
 @pytest.mark.parametrize(

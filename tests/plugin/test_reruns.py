@@ -128,7 +128,7 @@ def test_going_back_on_purpose_keeps_the_newer_checkpoints(corpus, pretrained, f
 
 def test_an_error_at_the_start_leaves_the_folder_as_it_was(corpus, pretrained, folder):
     before, back = contents(folder), f"checkpoint.restore_file={folder / 'checkpoint_1_2.pt'}"
-    fault = functools.partial(fail_in, "run.loop.plan_and_check", 1)
+    fault = functools.partial(fail_in, "run.loop.plan_and_check", 1, at_start=True)
     run = train(corpus, pretrained["base"], folder, back, prelude=fault, check=False)
     assert "an injected fault" in run.output and contents(folder) == before
 

@@ -148,7 +148,8 @@ def test_clips_that_become_unreadable_count_as_errors(pretrained, tmp_path):
     data = write_corpus(tmp_path / "data", train=4, valid=1)
     add_speech(data, "valid", "minute", 135)
     prelude = partial(spoil_after_the_start, data / "valid0.wav", data / "minute.wav")
-    run = train(data, pretrained["base"], tmp_path / "out", "task.max_bad_clips=2", prelude=prelude)
+    options = "task.max_bad_clips=2", "task.feature_cache_gb=0"  # or the start would keep them
+    run = train(data, pretrained["base"], tmp_path / "out", *options, prelude=prelude)
     logged = run.logged("valid")[-1]
     assert (logged["wer"], logged["cer"], logged["clips_not_scored"]) == (100, 100, 2)
 

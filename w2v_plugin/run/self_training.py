@@ -299,7 +299,9 @@ def _better(teacher: Path, student: Path) -> Path:
     before, after, metric = old.val_loss, new.val_loss, new.best_metric
     best, told = student, f"{teacher} was not scored alike. `w2v evaluate` compares it with"
     alike = metric and old.best_metric and not metric.differs_from(old.best_metric)
-    if metric and alike and before is not None and after is not None:
+    if not new.num_updates:  # the student's best weights are those that it began with
+        best, told = teacher, "The model-labelled clips brought no gain, so use"
+    elif metric and alike and before is not None and after is not None:
         best = teacher if metric.beats(before, after) else student
         change = f"{metric.metric} on {metric.split} from {before:.2f} to {after:.2f}"
         told = f"The model-labelled clips took the {change}, so use"

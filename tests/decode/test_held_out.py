@@ -93,7 +93,7 @@ def test_an_unreadable_clip_does_not_make_a_split_held_out(w2v, oracle, clips, t
     assert "valid: 4 clips" in out and "not a held-out score" in out
 
 
-def test_tuning_leaves_them_out(w2v, oracle, clips, lm, tmp_path):
+def test_tuning_leaves_them_out(w2v, oracle, clips, lm, tmp_path, caplog):
     """Their labels are the language model's words, which a heavy weight would write."""
     model = write_checkpoint(oracle, tmp_path / "model.pt", clips[:2])
     heard = [oracle.text(clip) for clip in clips]
@@ -101,8 +101,12 @@ def test_tuning_leaves_them_out(w2v, oracle, clips, lm, tmp_path):
     data = write_split(clips[2:], heard[2:])
     options = data, "--lm", lm, "--beam", 4, "--tune"
     runs = (model, "dev"), (model, "valid"), (oracle.folder, "dev")
-    outs = [w2v("evaluate", name, *options, split)[1] for name, split in runs]
-    ours, clean, leaky = (re.search("--lm-weight.*", out)[0] for out in outs)
+    outs, trials = [], []
+    for name, split in runs:
+        caplog.clear()
+        outs.append(w2v("evaluate", name, *options, split)[1])
+        trials.append(re.findall("LM weight.*: WER.*", caplog.text))
+    ours, clean, leaky = trials
     assert ours == clean != leaky and "tuning, as they were trained on: 2 of 4\n" in outs[0]
     status, _, error = w2v("evaluate", model, *options, "earlier")
     assert status == 1 and "Every clip of earlier that has words was trained on" in error

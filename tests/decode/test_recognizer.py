@@ -88,7 +88,8 @@ def test_log_probs_are_those_of_transformers_at_any_length(tmp_path):
     one = recognizer.log_probs(path.read_bytes())
     windowed, listed, empty = recognizer.log_probs([long, path, noise(0.01)], 16000)
     for found, audio in ((one, path), (listed, path), (windowed, long)):
-        np.testing.assert_allclose(found, oracle.log_probs(audio), atol=1e-3, strict=True)
+        np.testing.assert_allclose(found, expected := oracle.log_probs(audio), atol=1e-3)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     assert (empty.shape, empty.dtype) == ((0, 8), np.float32)
 
     vocabulary, tokenizer = recognizer.vocabulary, oracle.tokenizer

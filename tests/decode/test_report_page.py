@@ -81,7 +81,8 @@ def test_each_clip_plays_its_own_sound_to_the_end(show, oracle, tmp_path):
     for name, (seconds, pitch, rate) in tones.items():
         times = np.arange(round(seconds * rate)) / rate
         soundfile.write(tmp_path / name, 0.5 * np.sin(2 * np.pi * pitch * times), rate)
-    page, _ = show(oracle.folder, write_split([tmp_path / x for x in tones], ["AC B", "B CA"]))
+    texts = ["ACB" * 9, "BCA" * 23]  # too long for their clips, so any model suspects them
+    page, _ = show(oracle.folder, write_split([tmp_path / x for x in tones], texts))
     listed = page.locator(".clip").all()
     assert len(listed) > page.locator("#worst .clip").count() == 2
     for clip in listed:

@@ -132,13 +132,13 @@ def test_the_rates_of_long_clips_are_those_of_evaluate(w2v, pretrained, tmp_path
     assert_agrees(printed, run.logged("valid")[-1])
 
 
-def spoil_after_the_start(*paths):
+def spoil_after_loading(*paths):
     from w2v_plugin.run.loop import Run
 
     def start(run, usual=Run.start):
-        usual(run)
         for path in paths:
             path.unlink(missing_ok=True)
+        usual(run)
 
     Run.start = start
 
@@ -147,9 +147,8 @@ def spoil_after_the_start(*paths):
 def test_clips_that_become_unreadable_count_as_errors(pretrained, tmp_path):
     data = write_corpus(tmp_path / "data", train=4, valid=1)
     add_speech(data, "valid", "minute", 135)
-    prelude = partial(spoil_after_the_start, data / "valid0.wav", data / "minute.wav")
-    options = "task.max_bad_clips=2", "task.feature_cache_gb=0"  # or the start would keep them
-    run = train(data, pretrained["base"], tmp_path / "out", *options, prelude=prelude)
+    prelude = partial(spoil_after_loading, data / "valid0.wav", data / "minute.wav")
+    run = train(data, pretrained["base"], tmp_path / "out", "task.max_bad_clips=2", prelude=prelude)
     logged = run.logged("valid")[-1]
     assert (logged["wer"], logged["cer"], logged["clips_not_scored"]) == (100, 100, 2)
 

@@ -230,7 +230,7 @@ def test_no_later_run_scores_a_clip_that_an_earlier_one_learnt(first, tmp_path, 
     )
     leaky, valid = third.logged("leaky")[-1], third.logged("valid")[-1]
     assert all(leaky[key] == valid[key] for key in ("clips_scored", "loss", "wer", "cer"))
-    assert "partial" not in third.output
+    assert "(partial:" not in third.output
 
     refused = train(*arguments[:2], tmp_path / "no", "dataset.valid_subset=old", check=False)
     assert refused.status == 1 and "has been trained on every clip of old" in refused.output

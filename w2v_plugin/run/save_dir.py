@@ -213,8 +213,11 @@ def distinct(found: Iterable[Candidate]) -> list[Candidate]:
 
 
 def choose(found: Sequence[Candidate], count: int, by_score: bool) -> list[Candidate]:
-    """Returns the best or the latest so many. The later one wins a tie."""
-    usable = (x for x in found if x.updates is not None and (x.score is not None or not by_score))
+    """Returns the best or the latest so many. The later one wins a tie.
+
+    The weights that a run started with are none of its results, and are passed over.
+    """
+    usable = (x for x in found if x.updates and (x.score is not None or not by_score))
     ranked = sorted(distinct(usable), key=lambda x: -(x.updates or 0))
     if len(ranked) < count:
         way_out = f"checkpoint.keep_best_checkpoints={count}"

@@ -34,7 +34,13 @@ from w2v_plugin.encoders.conversion import Converter, ForeignConfig, unsupported
 from w2v_plugin.encoders.families import FAMILIES, converter_for
 from w2v_plugin.encoders.mms import MmsConverter
 from w2v_plugin.errors import InputError
-from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, UNKNOWN, Vocabulary, choose_post_process
+from w2v_plugin.text.vocabulary import (
+    FAIRSEQ_SPECIALS,
+    UNKNOWN,
+    Vocabulary,
+    choose_post_process,
+    piece_vocabulary,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -187,6 +193,15 @@ def _read_alphabet(
     if is_fast := path.name == "tokenizer.json":  # transformers' "fast" kind of tokenizer
         tokenizer["word_delimiter_token"] = " "
     tokens, special = _tokens(folder, path, tokenizer, outputs), special_tokens(tokenizer)
+    if is_fast and " " not in tokens and any(token.startswith("\u2581") for token in tokens):
+        # transformers trains and decodes a model of pieces with its padding as the blank.
+        blank = _stated_blank(config, converter, tokens, wanted, where)
+        if blank is None:
+            blank = _blank_candidates(tokens, config, where, special["<pad>"])[0]
+        try:
+            return piece_vocabulary(path.read_text("utf-8-sig"), outputs, blank)
+        except ValueError as error:
+            raise InputError(f"{path}: {error}. Fetch it again, or upgrade tokenizers.") from None
 
     phones = "Phoneme" in str(tokenizer.get("tokenizer_class"))
     renamed = {token: ours for ours, token in special.items() if isinstance(token, str)}
@@ -199,12 +214,7 @@ def _read_alphabet(
         renamed = {**{token: token.lower() for token in tokens}, **renamed}
     symbols = [renamed.get(token, token) for token in tokens]
 
-    if wanted is not None:
-        blank = _named_blank(wanted, tokens, where)
-    elif converter.names_its_blank:
-        if (blank := config.get("blank_token_id", 0)) not in range(outputs):
-            raise config.wrong("blank_token_id", f"one of the {outputs} outputs")
-    else:
+    if (blank := _stated_blank(config, converter, tokens, wanted, where)) is None:
         blank = _find_blank(model, tokens, _blank_candidates(symbols, config, where), where)
     if symbols[blank] not in ("<s>", "<pad>"):
         symbols[blank] = "<s>" if "<pad>" in symbols else "<pad>"
@@ -283,6 +293,19 @@ def _restore_word_marks(symbols: list[str]) -> tuple[list[str], str | None]:
 # The blank
 
 
+def _stated_blank(
+    config: ForeignConfig, converter: Converter, tokens: list[str], wanted: object, where: object
+) -> int | None:
+    """Returns the blank that the user or the configuration names, if either does."""
+    if wanted is not None:
+        return _named_blank(wanted, tokens, where)
+    if not converter.names_its_blank:
+        return None
+    if (blank := config.get("blank_token_id", 0)) not in range(len(tokens)):
+        raise config.wrong("blank_token_id", f"one of the {len(tokens)} outputs")
+    return blank
+
+
 def _named_blank(wanted: object, tokens: Sequence[str], where: object) -> int:
     """Returns the output that the user named, by its number or its token."""
     text = str(wanted)
@@ -296,10 +319,12 @@ def _named_blank(wanted: object, tokens: Sequence[str], where: object) -> int:
     )
 
 
-def _blank_candidates(symbols: list[str], config: ForeignConfig, where: object) -> list[int]:
+def _blank_candidates(
+    symbols: list[str], config: ForeignConfig, where: object, token: str = "<pad>"
+) -> list[int]:
     """Returns what may be the blank: the tokenizer's padding, then fairseq's and the config's."""
     stated = config.get("pad_token_id", 0)  # transformers trains with this one
-    padding = symbols.index("<pad>") if "<pad>" in symbols else stated
+    padding = symbols.index(token) if token in symbols else stated
     if not 0 <= padding < len(symbols):
         raise config.wrong("pad_token_id", f"one of the {len(symbols)} outputs")
     if padding != stated:

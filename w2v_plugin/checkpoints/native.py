@@ -41,6 +41,7 @@ def make_header(
             "symbols": list(vocabulary.symbols),
             "blank": int(vocabulary.blank),
             "post_process": str(vocabulary.post_process),
+            "tokenizer": vocabulary.tokenizer,
         },
         "normalize": bool(normalize),
         "sample_rate": int(sample_rate),
@@ -80,9 +81,10 @@ def parse_header(header: Any, where: object) -> Checkpoint:
     header = upgraded({HEADER: header}, where)[HEADER]
     with _reading(where):
         alphabet = header["vocabulary"]
-        vocabulary = Vocabulary(
-            tuple(alphabet["symbols"]), alphabet["blank"], alphabet["post_process"]
-        )
+        symbols, tokenizer = tuple(alphabet["symbols"]), alphabet.get("tokenizer")
+        vocabulary = Vocabulary(symbols, alphabet["blank"], alphabet["post_process"], tokenizer)
+        if tokenizer is not None:
+            vocabulary.encode("")  # raises if it is damaged
         if not all(isinstance(symbol, str) for symbol in vocabulary.symbols):
             raise ValueError("a symbol is not text")
         if vocabulary.blank not in range(len(vocabulary)) or header["sample_rate"] < 1:

@@ -2,16 +2,19 @@
 
 Symbols are letters, word pieces, phones or words. The rule that joins them is fairseq's
 `post_process`. Files often lack it or state it wrongly, so it can be inferred from the symbols.
+Word pieces may come with their tokenizer, which cuts a text into them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import groupby
 from unicodedata import normalize
 
 import regex
+from tokenizers import Tokenizer
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.files import tidy
@@ -34,17 +37,25 @@ TAG = regex.compile(r"<.+>|\[.+\]")  # such as <unk> or [noise]
 UNSPACED_SCRIPT = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Yi}]"
 )
+BYTE_PIECE = regex.compile(r"<0x[0-9A-F]{2}>")  # a byte of a letter that has no piece
+_CONTROL_TOKEN = regex.compile(r"<\|.+\|>")  # such as <|nospeech|>
+_MARK = regex.compile(r"\p{P}")
+_APOSTROPHES = "'’"
 _CLUSTER = regex.compile(r"\X")  # one letter with its marks
 _LONGEST_DECOMPOSITION = 4  # characters
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Symbols in the order of the output layer's rows."""
+    """Symbols in the order of the output layer's rows.
+
+    `tokenizer` is the text of a tokenizer.json, whose ids are those rows. Only pieces have one.
+    """
 
     symbols: tuple[str, ...]
     blank: int = 0
     post_process: str = "letter"
+    tokenizer: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.post_process not in POST_PROCESSES:
@@ -78,8 +89,25 @@ class Vocabulary:
         return self.respell(text)
 
     def is_spoken(self, index: int) -> bool:
-        """Whether a text shows this symbol, unlike the blank, padding and sentence marks."""
-        return index != self.blank and self.symbols[index] not in _UNSPOKEN
+        """Whether a text shows this symbol, unlike the blank, padding and control tokens."""
+        return index not in self._unspoken
+
+    @cached_property
+    def _unspoken(self) -> frozenset[int]:
+        found = (n for n, x in enumerate(self.symbols) if x in _UNSPOKEN or _CONTROL_TOKEN.match(x))
+        return frozenset([self.blank, *found])
+
+    def encode(self, text: str) -> list[int]:
+        """Returns the outputs that spell a text, by the tokenizer. Each of them is spoken."""
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `encode`, for many texts in one call."""
+        if self.tokenizer is None:
+            raise ValueError("this vocabulary has no tokenizer")
+        encodings = _parse(self.tokenizer).encode_batch_fast(texts, add_special_tokens=False)
+        size, unspoken = len(self), self._unspoken
+        return [[n for n in x.ids if n < size and n not in unspoken] for x in encodings]
 
     def text(self, indices: Iterable[int]) -> str:
         """Returns the text of a label sequence whose CTC repeats are already merged."""
@@ -111,6 +139,49 @@ class Vocabulary:
         return spelt
 
 
+def piece_vocabulary(tokenizer: str, outputs: int, blank: int) -> Vocabulary:
+    """Returns the alphabet of a model with so many outputs, from the text of its tokenizer.json.
+
+    The blank may be any token, or an output that the tokenizer lacks. Raises `ValueError` if the
+    text is no tokenizer.
+    """
+    tokens = map(_parse(tokenizer).id_to_token, range(outputs))
+    symbols = [token or f"<unused{index}>" for index, token in enumerate(tokens)]
+    if symbols[blank] not in ("<s>", "<pad>"):
+        symbols[blank] = "<s>" if "<pad>" in symbols else "<pad>"
+    return Vocabulary(tuple(symbols), blank, "sentencepiece", tokenizer)
+
+
+@lru_cache(maxsize=8)
+def _parse(text: str) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises no narrower kind
+        raise ValueError(f"the tokenizer cannot be read: {error}") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def like_references(text: str, symbols: Iterable[str]) -> str:
+    """Returns a hypothesis without the letter case and the punctuation that no reference has.
+
+    `symbols` are the references' symbols, or their texts. A mark parts words, as it does in
+    `w2v prepare`, but an apostrophe does not.
+    """
+    known = "".join(symbol for symbol in symbols if not TAG.fullmatch(symbol))
+    if known.islower() or known.isupper():
+        recase = str.lower if known.islower() else str.upper
+        text = UNKNOWN.join(map(recase, text.split(UNKNOWN)))
+    apostrophe = next((mark for mark in _APOSTROPHES if mark in known), "")
+
+    def stand_in(found: regex.Match[str]) -> str:
+        mark = found[0]
+        return mark if mark in known else apostrophe if mark in _APOSTROPHES else " "
+
+    return " ".join(_MARK.sub(stand_in, text).split())
+
+
 def written(symbol: str, post_process: str) -> str:
     """Returns a symbol's share of the text, with a space wherever it ends a word."""
     if post_process in WORD_BOUNDARIES:
@@ -122,7 +193,22 @@ def written(symbol: str, post_process: str) -> str:
 
 def join_symbols(symbols: Iterable[str], post_process: str) -> str:
     """Returns the text that the symbols spell, with single spaces between words."""
+    if post_process == "sentencepiece":
+        symbols = _with_bytes_decoded(symbols)
     return " ".join("".join(written(symbol, post_process) for symbol in symbols).split())
+
+
+def _with_bytes_decoded(pieces: Iterable[str]) -> Iterator[str]:
+    """Yields the pieces, with each run of byte pieces as its text, or else as U+FFFD for each."""
+    for are_bytes, run in groupby(pieces, lambda piece: bool(BYTE_PIECE.fullmatch(piece))):
+        if not are_bytes:
+            yield from run
+            continue
+        content = bytes(int(piece[3:5], 16) for piece in run)
+        try:
+            yield content.decode()
+        except UnicodeDecodeError:
+            yield "\ufffd" * len(content)
 
 
 def are_phones(vocabulary: Vocabulary, kind: str) -> bool:

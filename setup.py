@@ -70,6 +70,7 @@ setup(
         "platformdirs>=4.12",
         "editdistance>=0.8",  # for stock fairseq's own criterion, which does not declare it
         "safetensors>=0.4.3",
+        "sentencepiece[protobuf]>=0.2.2",
         "huggingface_hub>=0.34",
         "Jinja2>=3.1",
         "matplotlib>=3.9",

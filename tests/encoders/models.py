@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.checkpoints.builders import shaken
 
@@ -24,6 +25,7 @@ _WAVE = {"conv_dim": (16,) * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_emb
 _LARGE = {**_WAVE, "feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 _BUCKETS = {"num_buckets": 16, "max_bucket_distance": 20}  # so that short clips reach the last
 _BAND = {"left_max_position_embeddings": 12, "right_max_position_embeddings": 3}
+_BLOCKS = {"num_hidden_layers": 6, "context_size": 6, "max_position_embeddings": 8}
 _KINDS = {
     "w2v_bert": ("Wav2Vec2BertForCTC", _BAND),
     "w2v_bert_adapter": ("Wav2Vec2BertForCTC", {**_BAND, "add_adapter": True}),
@@ -31,9 +33,17 @@ _KINDS = {
     "omnilingual": ("OmniASRForCTC", _WAVE),
     "wavlm_base": ("WavLMForCTC", {**_WAVE, **_BUCKETS}),
     "wavlm_large": ("WavLMForCTC", {**_LARGE, **_BUCKETS}),
+    "parakeet": ("ParakeetForCTC", {"subsampling_conv_channels": 8, "num_key_value_heads": 2}),
+    "granite": ("GraniteSpeech5ForCTC", _BLOCKS),
     "xls_r": ("Wav2Vec2ForCTC", _LARGE),
 }
 KINDS = tuple(_KINDS)[:-1]
+_MERGES = [("▁", "a"), ("b", "c"), ("▁a", "b"), ("d", "e"), ("▁", "c")]
+_SPELLING = ("▁", *"abcde", *map("".join, _MERGES))
+WORD_PIECES = {  # Parakeet's blank is <pad>, and Granite's <unk>
+    "parakeet": ("<unk>", *_SPELLING, "<pad>"),
+    "granite": ("<unk>", "<pad>", *_SPELLING),
+}
 
 
 def write(folder, kind, **changes):
@@ -41,15 +51,24 @@ def write(folder, kind, **changes):
     head, own = _KINDS[kind]
     if not hasattr(transformers, head):
         pytest.skip(f"needs a transformers that has {head}")
+    if kind == "parakeet" and not hasattr(transformers, "GraniteSpeech5ForCTC"):
+        pytest.skip("needs a transformers whose Parakeet features take no librosa")
     model_class, settings = getattr(transformers, head), {**_SIZES, **own, **changes}
     if kind == "omnilingual":
         settings = {"audio_config": settings, "vocab_size": len(PIECES)}
+    elif pieces := WORD_PIECES.get(kind):
+        settings |= {"vocab_size": len(pieces)} if kind == "granite" else {}
+        blank = 0 if kind == "granite" else len(pieces) - 1
+        settings = {"encoder_config": settings, "vocab_size": len(pieces), "pad_token_id": blank}
     else:
         settings["vocab_size"] = len(TOKENS)
     torch.manual_seed(0)
     model = shaken(model_class(model_class.config_class(**settings)))
     if kind.startswith("wavlm"):
         torch.nn.init.normal_(model.wavlm.encoder.layers[0].attention.rel_attn_embed.weight)
+    for norm in (x for x in model.modules() if isinstance(x, torch.nn.BatchNorm1d)):
+        norm.running_mean.normal_(0, 0.3)
+        norm.running_var.uniform_(0.2, 2)
     model.save_pretrained(folder)
     _processor(folder, kind).save_pretrained(folder)
     if kind == "mms":
@@ -62,9 +81,15 @@ def _numbered(tokens):
 
 
 def _processor(folder, kind):
+    if kind in WORD_PIECES:
+        whole = Tokenizer(models.BPE(_numbered(WORD_PIECES[kind]), _MERGES, unk_token="<unk>"))
+        whole.pre_tokenizer, whole.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        marks = {"pad_token": "<unk>" if kind == "granite" else "<pad>", "unk_token": "<unk>"}
+        tokenizer = transformers.ParakeetTokenizer(tokenizer_object=whole, **marks)
+        name = _KINDS[kind][0].removesuffix("ForCTC")
+        extractor = getattr(transformers, f"{name}FeatureExtractor")()
+        return getattr(transformers, f"{name}Processor")(extractor, tokenizer)
     if kind == "omnilingual":
-        from tokenizers import Tokenizer, decoders, models
-
         whole = Tokenizer(models.BPE(_numbered(PIECES), [], unk_token="<unk>"))
         whole.decoder = decoders.Fuse()
         marks = {"pad_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}

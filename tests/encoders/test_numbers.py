@@ -1,5 +1,7 @@
 """Each family, packed here, against transformers on each clip alone."""
 
+import copy
+
 import numpy as np
 import pytest
 import soxr
@@ -17,7 +19,7 @@ from w2v_plugin.batching.packing import Shape
 from w2v_plugin.checkpoints import build_network
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.encoders.families import converter_for
-from w2v_plugin.encoders.w2v_bert import filterbanks
+from w2v_plugin.encoders.w2v_bert import BertArchitecture
 from w2v_plugin.nn.layout import Layout
 from w2v_plugin.nn.regularisation import Regularisation
 from w2v_plugin.train.tuning import choose_attention
@@ -26,17 +28,18 @@ SHAPE = Shape(rows=3, frames=120, slots=4, labels=16)
 TOLERANCE = 5e-4  # the random weights, and so the rounding, vary with transformers' version
 
 
-def clip_rows():
+def clip_rows(sizes=None):
     """Odd and even numbers of windows and of frames, a single frame, and an empty third row."""
     rng = np.random.default_rng(0)
     upsampled = soxr.resample(speak("abc", rng, 8000), 8000, 16000)
     noise = rng.normal(0, 1, 9999).astype(np.float32)
-    first = [speak("abcde", rng)[:12_000], noise[:719], 0.01 * noise[:8240], noise[:4080]]
+    shortest = max(719, sizes.receptive_field if sizes else 0)
+    first = [speak("abcde", rng)[:12_000], noise[:shortest], 0.01 * noise[:8240], noise[:4080]]
     return [first, [upsampled, 0.5 + 0.1 * noise[:7119], noise[:6800]]]
 
 
-def clips():
-    return [clip for row in clip_rows() for clip in row]
+def clips(sizes):
+    return [clip for row in clip_rows(sizes) for clip in row]
 
 
 def ours_of(folder, device="cpu"):
@@ -49,11 +52,12 @@ def ours_of(folder, device="cpu"):
 
 def assert_same_numbers(folder, device="cpu"):
     theirs, (network, normalize) = Theirs(folder), ours_of(folder, device)
-    audio = collate_audio(clip_rows(), SHAPE, network.architecture, normalize)
+    sizes = network.architecture
+    audio = collate_audio(clip_rows(sizes), SHAPE, sizes, normalize)
     used, logits = Layout.of(audio.starts, audio.lengths, SHAPE.frames).used, network(audio)
     ((logits * used[..., None].to(device)).square().sum() / 100).backward()
     backend_of(torch.device(device)).finish_step()
-    expected = [theirs.logits(clip) for clip in clips()]
+    expected = [theirs.logits(clip) for clip in clips(sizes)]
     (torch.cat(expected).square().sum() / 100).backward()
     assert audio.lengths[audio.lengths > 0].tolist() == [*map(len, expected)]
     torch.testing.assert_close(logits.cpu()[used], torch.cat(expected), rtol=0, atol=TOLERANCE)
@@ -88,7 +92,7 @@ def test_logits_and_gradients_on_a_gpu(folder_of, kind, cuda):
     assert_same_numbers(folder_of(kind), cuda)
 
 
-@pytest.mark.parametrize("kind", ["w2v_bert", "wavlm_base"])
+@pytest.mark.parametrize("kind", ["w2v_bert", "wavlm_base", "parakeet", "granite"])
 @pytest.mark.parametrize("way", ["whole rows", "a head at a time"])
 def test_the_other_ways_of_biased_attention(folder_of, kind, way, monkeypatch):
     if way == "whole rows":  # as on a GPU, and when compiled
@@ -99,12 +103,18 @@ def test_the_other_ways_of_biased_attention(folder_of, kind, way, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kind", ["w2v_bert_adapter", "wavlm_base", pytest.param("w2v_bert", marks=pytest.mark.slow)]
+    "kind",
+    [
+        "w2v_bert_adapter",
+        "wavlm_base",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("w2v_bert", "parakeet", "granite")),
+    ],
 )
 def test_flex_attention_with_the_bias_as_a_score_function(folder_of, kind, tuned, monkeypatch):
-    backend, layer = backend_of(tuned), ours_of(folder_of(kind), tuned)[0].layers[0].self_attn
-    assert choose_attention(backend, layer, torch.float32, [(2, 130)]).tuned
-    backend.kernels.flex_shapes = {(SHAPE.rows, SHAPE.frames * (1 + ("adapter" in kind)))}
+    backend, (network, _) = backend_of(tuned), ours_of(folder_of(kind), tuned)
+    assert choose_attention(backend, network.layers[0].self_attn, torch.float32, [(2, 130)]).tuned
+    strides = network.architecture.attention_strides
+    backend.kernels.flex_shapes = {(SHAPE.rows, SHAPE.frames * x) for x in strides}
     monkeypatch.setattr(type(backend.kernels), "attend_biased", None)
     assert_same_numbers(folder_of(kind), tuned)
 
@@ -131,6 +141,8 @@ def test_a_score_function_without_a_gradient_fails_its_check(
         ("w2v_bert", {"left_max_position_embeddings": 64, "right_max_position_embeddings": 8}),
         ("w2v_bert_adapter", {"num_adapter_layers": 2, "conv_depthwise_kernel_size": 5}),
         ("wavlm_large", {"num_buckets": 320, "max_bucket_distance": 800}),
+        ("parakeet", {"scale_input": False, "conv_kernel_size": 3}),
+        ("granite", {"context_size": 128, "max_position_embeddings": 512, "num_hidden_layers": 5}),
     ],
 )
 def test_other_sizes(tmp_path, kind, changes):
@@ -149,10 +161,11 @@ def test_wavlms_published_buckets_up_to_the_farthest(tmp_path):
 @torch.no_grad()
 def test_load_model_takes_padded_raw_audio(folder_of, kind):
     theirs, model = Theirs(folder_of(kind)), load_model(folder_of(kind))
-    source = torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, clips())], True, 7.0)
+    own = clips(model.w2v_encoder.architecture)
+    source = torch.nn.utils.rnn.pad_sequence([*map(torch.from_numpy, own)], True, 7.0)
     logits, lengths = model(source, source == 7.0)
     found = [row[:length] for row, length in zip(logits, lengths, strict=True)]
-    expected = [theirs.logits(clip) for clip in clips()]
+    expected = [theirs.logits(clip) for clip in own]
     torch.testing.assert_close(found, expected, rtol=0, atol=TOLERANCE)
     assert logits.shape[1] == lengths.max()
 
@@ -165,11 +178,41 @@ def test_filterbanks_equal_transformers(size, loudness, offset):
     clip = (np.random.default_rng(size).normal(offset, 10**loudness, size)).astype(np.float32)
     theirs = SeamlessM4TFeatureExtractor()(clip, sampling_rate=16000)
     expected = theirs.input_features[theirs.attention_mask == 1]
-    np.testing.assert_allclose(filterbanks(clip, 80), expected, rtol=0, atol=2e-3)
+    np.testing.assert_allclose(BertArchitecture().features(clip), expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["parakeet", "granite"])
+def test_log_mel_features_equal_transformers(folder_of, kind):
+    extractor = Theirs(folder_of(kind)).processor.feature_extractor
+    sizes = load_checkpoint(folder_of(kind)).architecture
+
+    @settings(max_examples=25, deadline=None, derandomize=True)
+    @given(st.integers(7, 300), st.sampled_from([0, 1, 39, 159]), st.floats(-3, 0))
+    def check(hops, rest, loudness):
+        size = 160 * hops + rest
+        clip = np.random.default_rng(size).normal(0, 10**loudness, size).astype(np.float32)
+        theirs = extractor(clip, sampling_rate=16000, return_tensors="pt")
+        expected = theirs.input_features[theirs.attention_mask == 1]
+        np.testing.assert_allclose(sizes.features(clip), expected, rtol=0, atol=2e-3)
+
+    check()
+
+
+@pytest.mark.parametrize("kind", ["parakeet", "granite"])
+@torch.no_grad()
+def test_batch_norm_ignores_the_batch_in_training(folder_of, kind):
+    network, _ = ours_of(folder_of(kind))
+    sizes, before = network.architecture, copy.deepcopy(network.state_dict())
+    rows = clip_rows(sizes)
+    together = network.train()(collate_audio(rows, SHAPE, sizes, False))
+    alone = collate_audio([rows[0][:1]], SHAPE, sizes, False)
+    own = slice(int(alone.lengths[0, 0]))
+    torch.testing.assert_close(together[0, own], network.eval()(alone)[0, own])
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
 def test_digital_silence_has_features_of_zero():
-    assert np.abs(filterbanks(np.zeros(4000, np.float32), 80)).max() < 1e-6
+    assert np.abs(BertArchitecture().features(np.zeros(4000, np.float32))).max() < 1e-6
 
 
 @pytest.mark.parametrize("kind", KINDS)

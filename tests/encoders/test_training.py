@@ -46,6 +46,8 @@ VARIANTS = {
     "mms": (),
     "omnilingual": (),
     "wavlm_base": (),
+    "parakeet": (),
+    "granite": (),
 }
 
 
@@ -74,7 +76,7 @@ def test_its_recipe_trains_resumes_and_exports(corpus, folder_of, kind, tmp_path
     assert distance(resumed.state(), whole.state()) == 0
     changes = moved(whole, folder_of(kind))
     still = {name for name, change in changes.items() if not change}
-    frozen = r"^(?!.*adapter_layer)" if kind == "mms" else "feature_extractor"
+    frozen = r"^(?!.*adapter_layer)" if kind == "mms" else "feature_extractor|running_"
     assert still == {name for name in changes if re.search(frozen, name)}
     assert export(folder / "checkpoint_last.pt", tmp_path / "out", "transformers") == 0
     logits = load_model(folder / "checkpoint_last.pt")(torch.from_numpy(babble(9))[None])[0][0]

@@ -25,7 +25,7 @@ def _skewed(x: Tensor, first: int) -> Tensor:
 class BandBias(NamedTuple):
     """A score for each distance in a band around the query. Farther keys get the nearer end's."""
 
-    by_query: Tensor  # (R, T, H, distances); that of the first distance must be zero
+    by_query: Tensor  # (R, T, H, distances); the first is zero, if any key lies beyond it
     left: int  # distances before the query
 
     def dense(self, by_row: bool = False) -> Tensor:

@@ -103,6 +103,10 @@ class Kernels:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
+    def linear_by_head(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Maps (R, T, heads, width) to (R, T, heads, n) by (heads, n, width) weights."""
+        return torch.einsum("rthw,hnw->rthn", x, weight)
+
     def activated_linear(
         self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
     ) -> Tensor:
@@ -125,11 +129,16 @@ class Kernels:
         y = F.conv2d(image, weight.unsqueeze(2), bias, stride=(1, stride), groups=groups)
         return y.squeeze(2).transpose(1, 2)
 
-    def causal_depthwise(self, x: Tensor, weight: Tensor, slot: Tensor, slots: int) -> Tensor:
-        """Filters (R, T, D) by (D, 1, taps) weights that look back within a frame's (R, T) slot."""
-        frames, before = x.shape[1], weight.shape[2] - 1
-        place = torch.arange(frames, device=x.device) + slot * before
-        spaced = self.put(x, place + before, frames + slots * before)
+    def depthwise_by_clip(
+        self, x: Tensor, weight: Tensor, slot: Tensor, slots: int, ahead: int = 0
+    ) -> Tensor:
+        """Filters (R, T, D) by (D, 1, taps) weights, within each frame's (R, T) slot.
+
+        The last `ahead` taps see later frames, so a slot's unused ones must then be zero.
+        """
+        frames, spacing = x.shape[1], weight.shape[2] - 1
+        place = torch.arange(frames, device=x.device) + slot * spacing
+        spaced = self.put(x, place + (spacing - ahead), frames + slots * spacing)
         return self.take(self.depthwise(spaced, weight), place)
 
     def depthwise(self, x: Tensor, weight: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ def _run_tiny_network(backend: Backend, dtype: torch.dtype) -> list[Tensor]:
         spaced = kernels.put(x, time + 4 * slot + 4, frames + 11)
         mixed = kernels.convolve(spaced, weight(dim, dim // 4, 8), None, groups=4)
         x = x + kernels.take(mixed, time + 4 * slot)
-        x = x + F.silu(kernels.causal_depthwise(x, weight(dim, 1, 5), slot, 2))
+        x = x + F.silu(kernels.depthwise_by_clip(x, weight(dim, 1, 5), slot, 2))
         x = kernels.layer_norm(x.float(), weight(dim), weight(dim), 1e-5)
         query, key, value = (
             kernels.linear(x, weight(dim, dim), None).unflatten(2, (heads, width)) for _ in range(3)

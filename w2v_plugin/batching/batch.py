@@ -90,7 +90,7 @@ def collate_audio(
         for slot, clip in enumerate(waves)
     )
     if not encoder.has_extractor:
-        inner, stride = np.zeros_like(lengths), encoder.stride
+        inner, stride = np.zeros_like(lengths), encoder.feature_stride
         features = np.zeros((shape.rows, shape.frames * stride, encoder.feature_dim), np.float32)
         for row, slot, clip in clips:
             found = encoder.features(clip)

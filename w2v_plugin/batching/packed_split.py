@@ -262,7 +262,7 @@ class PackedSplit:
         """Returns the size of the largest usual batch, as samples or as features in fp32."""
         model = self.batching.encoder
         frames = max(shape.rows * shape.frames for shape in self.shared_shapes or self.lone_shapes)
-        return 4 * frames * max(model.hop, model.stride * model.feature_dim)
+        return 4 * frames * max(model.hop, model.feature_stride * model.feature_dim)
 
     def steps_ahead(self, threads: int) -> int:
         """Returns the steps to load ahead: a whole update and more, and one for each thread."""

@@ -41,6 +41,8 @@ class BaseArchitecture:
     family: ClassVar[str]  # as checkpoints record it
     biased: ClassVar[bool] = False  # its attention has a bias by distance
     has_extractor: ClassVar[bool] = True  # or else the loader computes its features
+    needs_pieces: ClassVar[bool] = False  # its frames are too few for letters
+    can_drop_layers: ClassVar[bool] = True
     kept: ClassVar[SavedActivations] = SavedActivations(8, 3, 1)
 
     dim: int = 768
@@ -77,6 +79,30 @@ class BaseArchitecture:
         return 1
 
     @property
+    def feature_stride(self) -> int:
+        """Rows of `features` to a frame."""
+        return self.stride
+
+    @property
+    def attention_strides(self) -> tuple[int, ...]:
+        """`stride`, and then the rates of any single layers that work on more frames."""
+        return (self.stride,)
+
+    @property
+    def steps(self) -> int:
+        """A frame's length in steps of 20 ms, in the family's published models."""
+        return self.stride
+
+    @property
+    def layer_weights(self) -> int:
+        """The weights of a layer's matrices, and so its multiply-adds for an inner frame."""
+        return self.dim * (4 * self.dim + 2 * self.ffn_dim)
+
+    def bias_width(self, frames: int) -> int:
+        """Returns the scores that a layer keeps for each query and head, beyond `kept`."""
+        return 0
+
+    @property
     def gap(self) -> int:
         """Unused frames after each clip of a row: room for its last samples, and a CTC blank."""
         return max(1, (self.receptive_field - 1) // self.hop)
@@ -95,7 +121,7 @@ class BaseArchitecture:
         return []
 
     def features(self, clip: np.ndarray) -> np.ndarray:
-        """Returns the (inner frames, feature_dim) input of a network without an extractor."""
+        """Returns the (rows, feature_dim) input of a network without an extractor."""
         raise NotImplementedError
 
     def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
@@ -192,7 +218,7 @@ class Wav2VecArchitecture(BaseArchitecture):
         return [mean, vectors * np.sqrt(values.clip(min=0))]
 
     def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
-        linear = self.layers * self.dim * (4 * self.dim + 2 * self.ffn_dim) * 1.2  # and extractor
+        linear = self.layers * self.layer_weights * 1.2  # and extractor
         attention = self.layers * self.dim * 2.0 * frames * attended
         positional = self.dim**2 // self.pos_groups * self.pos_kernel
         spaced = frames + (slots - 1) * (self.pos_kernel // 2)

@@ -88,6 +88,10 @@ class Converter:
             name = name.removeprefix(prefix)
         return _rename(plain_weight_norm(name), [(b, a) for a, b in self._all_names("")])
 
+    def our_weights(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a file's weights under our names, still unchecked."""
+        return {self.our_name(name): value for name, value in weights.items()}
+
     # To transformers
 
     @property
@@ -138,8 +142,9 @@ def activation_name(ours: str) -> str:
 def unsupported(where: object, what: str) -> InputError:
     """Returns the error for a model of no family, which lists the families."""
     return InputError(
-        f"{where}: {what} is not supported. Use wav2vec 2.0, XLSR-53, XLS-R, MMS or HuBERT, or, as "
-        "transformers saves them, w2v-BERT 2.0, MMS with adapters, Omnilingual CTC or WavLM."
+        f"{where}: {what} is not supported. Use wav2vec 2.0, XLSR-53, XLS-R, MMS, HuBERT, Parakeet "
+        "CTC or Omnilingual CTC, or, as transformers saves them, w2v-BERT 2.0, MMS with adapters, "
+        "Granite turbo CTC or WavLM."
     )
 
 

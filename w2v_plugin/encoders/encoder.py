@@ -52,11 +52,14 @@ class Encoder(nn.Module):
         """Returns the methods that hold the computation outside the layers."""
         raise NotImplementedError
 
+    def use_output_layer(self, output: nn.Linear) -> None:
+        """Is given the network's output layer, for a family that also applies it between layers."""
+
     def extractor_weights(self) -> list[nn.Parameter]:
         return []
 
     def weights_on_top(self) -> list[nn.Parameter]:
-        """Returns the pre-trained weights that act after the last layer."""
+        """Returns the pre-trained weights outside the layers that learn with the top ones."""
         return []
 
     def output_adapter_weights(self) -> list[nn.Parameter]:
@@ -67,11 +70,16 @@ class Encoder(nn.Module):
         """Returns the weights of adapters inside the layers."""
         return []
 
-    def run_layers(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
-        """Runs all layers. Each gets `shared`, which unlike `layout` can have a gradient."""
-        run = (kernels_for(x) if self.rolls_layers else Kernels()).run_layers
+    def run_layers(
+        self, x: Tensor, layout: Layout, *shared: Tensor, start: int = 0, stop: int | None = None
+    ) -> Tensor:
+        """Runs the layers. Each gets `shared`, which unlike `layout` can have a gradient."""
         layers, frozen = list(self.encoder.layers), self.regularisation.freeze_layers
-        for first, last in itertools.pairwise(sorted({0, frozen, *self._tapped, len(layers)})):
+        stop = len(layers) if stop is None else stop
+        cuts = {start, stop, *(n for n in (frozen, *self._tapped) if start < n < stop)}
+        for first, last in itertools.pairwise(sorted(cuts)):
+            rolled = self.rolls_layers and not layers[first].halves
+            run = (kernels_for(x) if rolled else Kernels()).run_layers
             # Compiled layers share graphs, and Dynamo tells a frozen one only by this mode.
             learns = last > frozen or x.requires_grad
             with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
@@ -97,21 +105,24 @@ class Encoder(nn.Module):
 
     def _run_layer(self, layer: nn.Module, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
         """Runs one layer. LayerDrop mostly discards its result, so that ranks stay in step."""
-        rate, keep = self.regularisation.layerdrop if self.training else 0.0, None
+        rate, keep = self.regularisation.layerdrop * (self.training and not layer.halves), None
         if rate and not self.skips_dropped_layers:
             keep = kernels_for(x).uniform((), x.device) >= rate
         elif rate and torch.rand(()) < rate:
             return x
         return layer(x, layout, keep, *shared)
 
-    def masked(self, x: Tensor, layout: Layout) -> Tensor:
-        """Applies dropout and SpecAugment to the projected features, and zeroes unused frames."""
+    def masked(self, x: Tensor, layout: Layout, steps: int = 1) -> Tensor:
+        """Applies dropout and SpecAugment to the projected features, and zeroes unused frames.
+
+        `mask_length` counts steps of 20 ms, of which a frame of `x` has `steps`.
+        """
         x = dropout(x.to(self.mask_emb.dtype), self.regularisation.dropout_input, self.training)
         if self.training:
-            x = self._mask(x, layout)
+            x = self._mask(x, layout, steps)
         return torch.where(layout.used[..., None], x, 0)
 
-    def _mask(self, x: Tensor, layout: Layout) -> Tensor:
+    def _mask(self, x: Tensor, layout: Layout, steps: int) -> Tensor:
         settings, kernels = self.regularisation, kernels_for(x)
         kept = None
         if settings.mask_channel_prob:
@@ -121,7 +132,7 @@ class Encoder(nn.Module):
         if kept is not None and settings.mask_channel_before:
             x, kept = x * kept, None
         if settings.mask_prob:
-            masked = time_mask(layout, settings.mask_prob, settings.mask_length)
+            masked = time_mask(layout, settings.mask_prob, -(-settings.mask_length // steps))
             if settings.mask_dropout:
                 masked = masked & (kernels.uniform(masked.shape, x.device) >= settings.mask_dropout)
             x = torch.where(masked[..., None], self.mask_emb, x)

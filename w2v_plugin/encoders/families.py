@@ -12,12 +12,14 @@ from typing import NamedTuple
 from w2v_plugin.encoders.architecture import BaseArchitecture, Wav2VecArchitecture
 from w2v_plugin.encoders.conversion import Converter
 from w2v_plugin.encoders.encoder import Encoder
+from w2v_plugin.encoders.granite import Granite, GraniteArchitecture, GraniteConverter
 from w2v_plugin.encoders.mms import Mms, MmsArchitecture, MmsConverter
 from w2v_plugin.encoders.omnilingual import (
     Omnilingual,
     OmnilingualArchitecture,
     OmnilingualConverter,
 )
+from w2v_plugin.encoders.parakeet import Parakeet, ParakeetArchitecture, ParakeetConverter
 from w2v_plugin.encoders.w2v_bert import Bert, BertArchitecture, BertConverter
 from w2v_plugin.encoders.wav2vec2 import Wav2Vec, Wav2VecConverter
 from w2v_plugin.encoders.wavlm import WavLm, WavLmArchitecture, WavLmConverter
@@ -39,6 +41,8 @@ FAMILIES = {
         Family("Omnilingual CTC", OmnilingualArchitecture, Omnilingual, OmnilingualConverter),
         Family("WavLM", WavLmArchitecture, WavLm, WavLmConverter),
         Family("w2v-BERT 2.0", BertArchitecture, Bert, BertConverter),
+        Family("Parakeet CTC", ParakeetArchitecture, Parakeet, ParakeetConverter),
+        Family("Granite turbo CTC", GraniteArchitecture, Granite, GraniteConverter),
     )
 }
 

@@ -39,6 +39,7 @@ class CtcNetwork(nn.Module):
         self.proj = Linear(architecture.dim, symbols)
         nn.init.xavier_uniform_(self.proj.weight)
         nn.init.zeros_(self.proj.bias)
+        self.w2v_model.use_output_layer(self.proj)
         self._check_settings()
         trained = set(self.trained_weights(frozen=False))
         for weight in self.parameters():
@@ -90,6 +91,7 @@ class CtcNetwork(nn.Module):
         if frozen:
             return after
         trained = set(self.new_weights() if self.adapters_only else self.parameters())
+        trained -= {x for part in self.modules() for x in getattr(part, "statistics", ())}
         if not settings.feature_grad_mult:
             trained -= set(encoder.extractor_weights())
         if not settings.mask_prob:
@@ -120,7 +122,7 @@ class CtcNetwork(nn.Module):
             logger.info("The adapters of the %d frozen layers are frozen too.", frozen)
         if settings.conv_dropout and self.architecture.has_extractor:
             raise InputError(
-                f"conv_dropout={settings.conv_dropout} is for w2v-BERT, not {title}. Set it to 0."
+                f"conv_dropout={settings.conv_dropout} is for Conformers, not {title}. Set it to 0."
             )
         for conflict, cause in (
             (not self.architecture.has_extractor, f"{title} has none"),

@@ -13,15 +13,16 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
 from w2v_plugin.backends import kernels_for
 from w2v_plugin.backends.biases import BandBias
-from w2v_plugin.backends.kernels import compute_type, without_autocast
-from w2v_plugin.encoders.architecture import BaseArchitecture, SavedActivations
+from w2v_plugin.backends.kernels import compute_type
+from w2v_plugin.encoders import log_mel
+from w2v_plugin.encoders.architecture import SavedActivations
 from w2v_plugin.encoders.conversion import Converter, ForeignConfig, NameTable, activation_name
 from w2v_plugin.encoders.encoder import Encoder
+from w2v_plugin.encoders.log_mel import FFT, HOP, RATE, WINDOW, Array, MelArchitecture, MelBank
 from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layers import (
     ACTIVATIONS,
@@ -32,32 +33,29 @@ from w2v_plugin.nn.layers import (
     SelfAttention,
     dropout,
 )
-from w2v_plugin.nn.layout import Layout, PackedAudio, count_to
+from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
 
 OUTPUT_ADAPTER = "w2v_model.adapter."  # starts the names of its weights
 _MOST_ADAPTER_LAYERS = 3  # they leave 6 frames a second
 
-_RATE, _WINDOW, _HOP = 16000, 400, 160
 _STACKED = 2  # windows in a frame
 _FLOOR = 2.0**-23  # of a band's energy
 _EPSILON = 1e-7  # added to a band's variance
 
-_FFT, _LOWEST, _PREEMPHASIS = 512, 20, 0.97
-_TAPER = 2**15 * np.hanning(_WINDOW) ** 0.85  # Povey's window, at the scale of 16-bit samples
-_AT_ONCE = 256  # windows, which then stay in the processor's cache
+_LOWEST, _PREEMPHASIS = 20, 0.97
+_TAPER = 2**15 * np.hanning(WINDOW) ** 0.85  # Povey's window, at the scale of 16-bit samples
 
 
 # The architecture
 
 
 @dataclass(frozen=True, kw_only=True)
-class BertArchitecture(BaseArchitecture):
+class BertArchitecture(MelArchitecture):
     """The defaults are those of w2v-BERT 2.0."""
 
     family: ClassVar[str] = "w2v_bert"
     biased: ClassVar[bool] = True
-    has_extractor: ClassVar[bool] = False
     kept: ClassVar[SavedActivations] = SavedActivations(15, 6, 2)
 
     dim: int = 1024
@@ -65,7 +63,6 @@ class BertArchitecture(BaseArchitecture):
     layers: int = 24
     heads: int = 16
     activation: str = "silu"
-    bands: int = 80
     taps: int = 31  # of the depthwise convolution
     left: int = 64  # the frames before a query, and after it, whose distances attention knows
     right: int = 8
@@ -85,26 +82,40 @@ class BertArchitecture(BaseArchitecture):
 
     @property
     def hop(self) -> int:
-        return _STACKED * _HOP * self.stride
+        return _STACKED * HOP * self.stride
 
     @property
     def receptive_field(self) -> int:
         """That of one inner frame: the adapter pads, so that is enough for one of its own."""
-        return _WINDOW + (_STACKED - 1) * _HOP
+        return WINDOW + (_STACKED - 1) * HOP
 
     @property
     def feature_dim(self) -> int:
         return _STACKED * self.bands
 
-    def features(self, clip: np.ndarray) -> np.ndarray:
-        return filterbanks(clip, self.bands)
+    @property
+    def layer_weights(self) -> int:
+        return self.dim * (7 * self.dim + 4 * self.ffn_dim)
+
+    def mel_bank(self) -> MelBank:
+        return _mel_bank(self.bands)
+
+    def front_end(self, bank: MelBank, samples: Array, sizes: Array) -> tuple[Array, Array]:
+        """Returns pairs of windows, each band standardised over its clip.
+
+        An odd last window counts in the statistics, and is then dropped.
+        """
+        (rows, width), counts = samples.shape, (sizes + (HOP - WINDOW)).clip(min=0) // HOP
+        logs = log_mel.library_of(samples).log(bank(samples, width // HOP).clip(min=_FLOOR))
+        deviations, variance = log_mel.centred(logs, counts)
+        features = deviations / (variance + _EPSILON) ** 0.5
+        return features.reshape(rows, -1, self.feature_dim), counts // _STACKED
 
     def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
-        linear = self.dim * (7 * self.dim + 4 * self.ffn_dim)
         frames = frames * self.stride
         attention = self.dim * 4.0 * frames * attended  # the bias doubles the products' cost
         spaced = frames + slots * (self.taps - 1)
-        return frames + (frames * attention + spaced * self.dim * self.taps) / linear
+        return frames + (frames * attention + spaced * self.dim * self.taps) / self.layer_weights
 
 
 # The network
@@ -113,7 +124,7 @@ class BertArchitecture(BaseArchitecture):
 class Bert(Encoder):
     def __init__(self, architecture: BertArchitecture, regularisation: Regularisation) -> None:
         super().__init__(architecture, regularisation)
-        self.filterbanks = _Filterbanks(architecture.bands)
+        self.bank = architecture.mel_bank()
         self.layer_norm = LayerNorm(architecture.feature_dim, architecture.norm_eps)
         self.post_extract_proj = Linear(architecture.feature_dim, architecture.dim)
         layers = (ConformerLayer(architecture, regularisation) for _ in range(architecture.layers))
@@ -123,10 +134,7 @@ class Bert(Encoder):
         )
 
     def forward(self, audio: PackedAudio) -> Tensor:
-        features, lengths = audio.features, audio.inner_lengths
-        if features is None or lengths is None:
-            assert audio.samples is not None and audio.sizes is not None
-            features, lengths = self.filterbanks(audio.samples, audio.sizes)
+        features, lengths = self.architecture.features_of(audio, self.bank)
         x, layout = self.embed(features, audio.starts, lengths)
         x = self.run_layers(x, layout)
         for layer in self.adapter:  # LayerDrop leaves these alone: they set the frame rate
@@ -239,7 +247,7 @@ class _Depthwise(nn.Conv1d):
         super().__init__(dim, dim, taps, groups=dim, bias=False)
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:  # type: ignore[override]
-        return kernels_for(x).causal_depthwise(x, self.weight, layout.slot, layout.starts.shape[1])
+        return kernels_for(x).depthwise_by_clip(x, self.weight, layout.slot, layout.starts.shape[1])
 
 
 def _glu(x: Tensor) -> Tensor:
@@ -312,7 +320,7 @@ class BertConverter(Converter):
         )
 
     def read_normalize(self, audio: ForeignConfig) -> bool:
-        audio.require(num_mel_bins=self.architecture.bands, stride=_STACKED, sampling_rate=_RATE)
+        audio.require(num_mel_bins=self.architecture.bands, stride=_STACKED, sampling_rate=RATE)
         return False
 
     def config(self) -> dict[str, Any]:
@@ -356,62 +364,18 @@ class BertConverter(Converter):
         ]
 
 
-# Kaldi's log-mel filterbanks of 16 kHz audio. They are computed in float64: the upper bands of
-# upsampled audio lie 100 dB below the rest, and standardising each band magnifies their rounding.
-
-
-def filterbanks(clip: np.ndarray, bands: int) -> np.ndarray:
-    """Returns (frames, 2 * bands) features, each band standardised over the clip.
-
-    An odd last window counts in the statistics, and is then dropped.
-    """
-    windows, parts = sliding_window_view(clip, _WINDOW)[::_HOP], []
-    for first in range(0, len(windows), _AT_ONCE):
-        amplitudes = _spectra(windows[first : first + _AT_ONCE])
-        # einsum, unlike `@`, starts no BLAS threads to compete with the training step.
-        parts.append(np.einsum("nf,fb->nb", np.abs(amplitudes) ** 2, _triangles(bands)))
-    logs = np.log(np.maximum(np.concatenate(parts), _FLOOR))
-    logs = (logs - logs.mean(0)) / np.sqrt(logs.var(0, ddof=1) + _EPSILON)
-    return logs[: len(logs) // _STACKED * _STACKED].reshape(-1, _STACKED * bands).astype(np.float32)
+# Kaldi's filterbanks
 
 
 def _spectra(windows: np.ndarray) -> np.ndarray:
-    """Maps (n, 400) samples linearly to (n, 257) complex amplitudes."""
     windows = windows - windows.mean(1, np.float64, keepdims=True)
     windows[:, 1:] -= _PREEMPHASIS * windows[:, :-1]  # the taper is zero on the first sample
-    return np.fft.rfft(windows * _TAPER, _FFT)
+    return np.fft.rfft(windows * _TAPER, FFT)
 
 
 @functools.cache
-def _triangles(bands: int) -> np.ndarray:
-    """Returns the (257, bands) filters, which are triangular on the mel scale."""
-    mels = np.log1p(np.fft.rfftfreq(_FFT, 1 / _RATE) / 700)
+def _mel_bank(bands: int) -> MelBank:
+    """Returns filters that are triangular on the mel scale."""
+    mels = np.log1p(np.fft.rfftfreq(FFT, 1 / RATE) / 700)
     edges, width = np.linspace(np.log1p(_LOWEST / 700), mels[-1], bands + 2, retstep=True)
-    return np.maximum(0, 1 - np.abs(mels[:, None] - edges[1:-1]) / width)
-
-
-class _Filterbanks:
-    """Computes `filterbanks` on the device, for padded audio from outside our loader.
-
-    It is no module, so that casting the model leaves its tables in float64.
-    """
-
-    def __init__(self, bands: int) -> None:
-        self.transform = torch.from_numpy(_spectra(np.eye(_WINDOW)).view(np.float64))
-        self.triangles = torch.from_numpy(_triangles(bands).repeat(2, 0))
-
-    def __call__(self, samples: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the features, and the (R, 1) frames of the clips."""
-        rows, device, spanned = len(samples), samples.device, -(-_WINDOW // _HOP)
-        hops = F.pad(samples.double(), (0, (spanned - 1) * _HOP)).view(rows, -1, _HOP)
-        count = hops.shape[1] - spanned + 1
-        windows = torch.cat([hops[:, n : n + count] for n in range(spanned)], -1)[..., :_WINDOW]
-        with without_autocast(samples):
-            energies = (windows @ self.transform.to(device)).square() @ self.triangles.to(device)
-        logs = energies.clamp(min=_FLOOR).log()
-        inside = (count_to(count, sizes) * _HOP + _WINDOW <= sizes[:, None])[..., None]
-        own = inside.sum(1, keepdim=True)
-        centred = (logs - (logs * inside).sum(1, keepdim=True) / own.clamp(min=1)) * inside
-        variance = centred.square().sum(1, keepdim=True) / (own - 1).clamp(min=1)
-        features = centred * torch.rsqrt(variance + _EPSILON)
-        return features.float().view(rows, count // _STACKED, -1), own[:, 0] // _STACKED
+    return MelBank(_spectra, np.maximum(0, 1 - np.abs(mels[:, None] - edges[1:-1]) / width))

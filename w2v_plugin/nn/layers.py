@@ -55,14 +55,38 @@ class LayerNorm(nn.LayerNorm):
         return kernels_for(x).layer_norm(x.to(self.weight.dtype), self.weight, self.bias, self.eps)
 
 
+class FixedBatchNorm(nn.Module):
+    """Batch norm over the last axis, with statistics that never change.
+
+    They are weights that are not trained: a loop over XLA's layers has no place for buffers.
+    """
+
+    def __init__(self, channels: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.running_mean = nn.Parameter(torch.zeros(channels), requires_grad=False)
+        self.running_var = nn.Parameter(torch.ones(channels), requires_grad=False)
+
+    @property
+    def statistics(self) -> tuple[nn.Parameter, ...]:
+        return self.running_mean, self.running_var
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, variance = (value.detach().float() for value in self.statistics)
+        scale = self.weight * torch.rsqrt(variance + self.eps)
+        return x * scale + (self.bias - mean * scale)
+
+
 class SelfAttention(nn.Module):
     """Multi-head attention within each clip of a row."""
 
-    def __init__(self, dim: int, heads: int, dropout_rate: float) -> None:
+    def __init__(self, dim: int, heads: int, dropout_rate: float, biases: bool = True) -> None:
         super().__init__()
         self.heads, self.dropout_rate = heads, dropout_rate
-        self.k_proj, self.v_proj = _Keys(dim, dim), Linear(dim, dim)
-        self.q_proj, self.out_proj = Linear(dim, dim), Linear(dim, dim)
+        self.k_proj, self.v_proj = _Keys(dim, dim, biases), Linear(dim, dim, biases)
+        self.q_proj, self.out_proj = Linear(dim, dim, biases), Linear(dim, dim)
 
     def forward(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:
         """Maps (R, T, D) to the same shape. `layout` is from `Layout.for_attention`."""
@@ -70,7 +94,7 @@ class SelfAttention(nn.Module):
         parts = self.q_proj(rounded), self.k_proj(x, layout), self.v_proj(rounded)
         query, key, value = (part.unflatten(2, (self.heads, -1)) for part in parts)
         rate, kernels = self.dropout_rate if self.training else 0.0, kernels_for(x)
-        bias = self.bias(rounded, query, *shared)
+        query, bias = self.for_keys(query), self.bias(rounded, query, *shared)
         if isinstance(layout.mask, flex.Blocks):
             assert not rate, "flex attention has no dropout"
             mixed = kernels.attend_in_blocks(query, key, value, layout.mask, bias)
@@ -79,6 +103,10 @@ class SelfAttention(nn.Module):
         else:
             mixed = kernels.attend_biased(query, key, value, layout.segments(), rate, bias)
         return self.out_proj(mixed.flatten(2))
+
+    def for_keys(self, query: Tensor) -> Tensor:
+        """Returns the queries as they meet the keys."""
+        return query
 
     def bias(self, x: Tensor, query: Tensor, *shared: Tensor) -> Bias | None:
         """Returns what a family adds to the scores."""
@@ -105,13 +133,15 @@ class _Keys(Linear):
         # Any vector that a clip's frames share will do, so it needs no precision and no gradient.
         centred = x - layout.clip_means(x.detach().to(dtype))
         # The bias stays a weight, for exports, and DDP wants each to have a part in the result.
-        return kernels.linear(centred.to(dtype), self.weight, 0 * self.bias)
+        bias = None if self.bias is None else 0 * self.bias
+        return kernels.linear(centred.to(dtype), self.weight, bias)
 
 
 class Layer(nn.Module):
     """An encoder's layer, with LayerDrop and activation checkpointing around its `transform`."""
 
     recomputed = False
+    halves = False  # the frame rate, so that it can be neither dropped nor part of a loop
     constrain: Callable[[Tensor], Tensor] | None = None  # lays the result out over devices
 
     def transform(self, x: Tensor, layout: Layout, *shared: Tensor) -> Tensor:

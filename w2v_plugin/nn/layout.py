@@ -26,8 +26,8 @@ class PackedAudio(NamedTuple):
     `mean` and `root` describe each clip's K-sample windows, whose covariance is `root @ root.T`.
     A group-norm extractor takes its statistics from them. Without them a row must hold one clip,
     and `sizes` gives its samples. A batch from the feature cache has `features` and no samples.
-    So has one for a network without an extractor, whose layers may have several frames for each
-    of the output: `features` and `inner_lengths` then count those.
+    So has one for a network without an extractor, whose features may have several rows for each
+    frame of the output: `inner_lengths` counts those.
     """
 
     samples: Tensor | None  # (R, N)
@@ -70,6 +70,7 @@ class Layout(NamedTuple):
     slot: Tensor  # (R, T) the last clip that starts at or before the frame
     used: Tensor  # (R, T) whether the frame lies inside that clip
     mask: Any = None  # for attention, in the back end's own form
+    block: Tensor | None = None  # (R, T) the first frame of its block, if attention is in blocks
 
     @staticmethod
     def of(starts: Tensor, lengths: Tensor, frames: int) -> Layout:
@@ -97,7 +98,13 @@ class Layout(NamedTuple):
 
         The unused frames after a clip are a segment too, so that no frame sees nothing.
         """
-        return 2 * self.slot + ~self.used
+        return 2 * (self.slot if self.block is None else self.block) + ~self.used
+
+    def in_blocks(self, size: int) -> Layout:
+        """Limits attention to blocks of so many frames, which start at each clip's first."""
+        time = count_to(self.slot.shape[1], self.slot)
+        into = (time - self.per_frame(self.starts)) % time.new_full((), size)
+        return Layout(self.starts, self.lengths, self.slot, self.used, block=time - into)
 
     def for_attention(self, dtype: torch.dtype, biased: bool = False) -> Layout:
         """Adds the back end's mask, made once for all layers. A dense bias masks itself."""
@@ -107,4 +114,4 @@ class Layout(NamedTuple):
             mask = flex.blocks_of(self.segments())
         elif not biased:
             mask = kernels.attention_mask(self.segments(), dtype)
-        return Layout(self.starts, self.lengths, self.slot, self.used, mask)
+        return Layout(self.starts, self.lengths, self.slot, self.used, mask, self.block)

@@ -13,7 +13,7 @@ class Regularisation:
 
     `feature_grad_mult=0` freezes the convolutional extractor, and `freeze_layers` the lowest so
     many layers and all beneath them. `adapters_only` trains just the adapters and the output layer,
-    and is by default true for a model with bottleneck adapters. `conv_dropout` is for w2v-BERT's
+    and is by default true for a model with bottleneck adapters. `conv_dropout` is for a Conformer's
     convolution blocks.
     """
 

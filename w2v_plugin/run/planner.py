@@ -97,8 +97,7 @@ class Situation:
     def audio_a_second(self, kept: int, trained: int) -> float:
         """Estimates the speed with so many layers. A backward pass costs two forward ones."""
         sizes, speed = self.sizes, self.speed
-        weights = sizes.dim * (4 * sizes.dim + 2 * sizes.ffn_dim * sizes.kept.feed_forwards)
-        forward = 2 * weights * sizes.stride * SAMPLE_RATE / sizes.hop
+        forward = 2 * sizes.layer_weights * sizes.stride * SAMPLE_RATE / sizes.hop
         work = forward * (kept + 2 * trained) + _EXTRACTOR_FLOPS * sizes.has_extractor
         return speed.flops * (_HOST_EFFICIENCY if speed.is_host else _DEVICE_EFFICIENCY) / work
 
@@ -184,7 +183,8 @@ def _layers(case: Situation, effort: float) -> dict[str, Any]:
     if effort >= _MEASURED:
         return chosen
     layers = kept = case.sizes.layers
-    if not (case.knows_language or case.is_ours or "model.freeze_layers" in case.given):
+    whole = case.knows_language or case.is_ours or "model.freeze_layers" in case.given
+    if case.sizes.can_drop_layers and not whole:
         kept = min(layers, max(_FEWEST_KEPT, round(_KEPT_SHARE * layers)))
     if kept < layers:
         chosen["model.keep_layers"] = kept

@@ -89,11 +89,13 @@ class MemoryModel:
         count = kernels.biased_attention_bytes if sizes.biased else kernels.attention_bytes
         width, dropout = shape.frames * sizes.stride, self.regularisation.attention_dropout
         attention = count(shape.rows, width, sizes.heads, self.learning, dropout)
+        for stride in sizes.attention_strides[1:]:
+            attention += count(shape.rows, shape.frames * stride, sizes.heads, 1, dropout)
         loss = _FULL * frames * (4 * self.symbols + 6 * shape.labels)
         if self.by_triton:
             loss = frames * (2 * self.half * self.symbols + 4 * _FULL * shape.labels)
         kept, passing = self._front_end(shape, cached)
-        layers = max(shape.rows * width * self._kept_a_frame(), passing - attention - loss)
+        layers = max(shape.rows * width * self._kept_a_frame(width), passing - attention - loss)
         return Memory(self.state, kept + layers, attention, loss)
 
     def _front_end(self, shape: Shape, cached: bool) -> tuple[int, int]:
@@ -111,11 +113,12 @@ class MemoryModel:
             return 0, passing
         return 0, max(passing, kernels.extractor_copies * _FULL * first_layer)
 
-    def _kept_a_frame(self) -> int:
+    def _kept_a_frame(self, frames: int) -> int:
         """Counts what layers keep: their products' operands, and in fp32 their norms' inputs."""
         sizes, kept = self.sizes, self.sizes.kept
         hidden = kept.feed_forwards * self.kernels.hidden_copies * sizes.ffn_dim
         operands, norms = kept.operands * sizes.dim + hidden, kept.norms * _FULL * sizes.dim
+        norms += _FULL * sizes.heads * sizes.bias_width(frames)
         layer = self.half * operands + norms
         if self.regularisation.checkpoint_activations:
             return layer + self.learning * (1 if self.rolled else 3) * _FULL * sizes.dim

@@ -103,7 +103,8 @@ def choose_kernels(parallel: Parallelism, shapes: Sequence[Shape], compiled: boo
     if reason := why_dense(parallel, compiled):
         attention = Choice(False, f"{_PLAIN}, as {reason}")
     else:
-        sizes = [(x.rows, x.frames * network.architecture.stride) for x in shapes]
+        strides = network.architecture.attention_strides
+        sizes = [(x.rows, x.frames * stride) for x in shapes for stride in strides]
         layer = network.layers[0].get_submodule("self_attn")
         assert isinstance(layer, SelfAttention)
         attention = choose_attention(backend, layer, settings.dtype, sizes)

@@ -50,6 +50,9 @@ class XlaKernels(Kernels):
         y = _linear(x, weight)
         return (y if bias is None else y + bias).to(compute_type(x))
 
+    def linear_by_head(self, x: Tensor, weight: Tensor) -> Tensor:
+        return _linear(x.permute(2, 0, 1, 3), weight).permute(1, 2, 0, 3).to(compute_type(x))
+
     def activated_linear(
         self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, p: float
     ) -> Tensor:
@@ -81,9 +84,11 @@ class XlaKernels(Kernels):
             return super().convolve(x, weight, bias, stride, groups)
         return (y if bias is None else y + bias).to(compute_type(x))
 
-    def causal_depthwise(self, x: Tensor, weight: Tensor, slot: Tensor, slots: int) -> Tensor:
+    def depthwise_by_clip(
+        self, x: Tensor, weight: Tensor, slot: Tensor, slots: int, ahead: int = 0
+    ) -> Tensor:
         """Adds up a masked term for each tap, which the compiler fuses, so no clip has to move."""
-        return _Recomputed.apply(_shifted_sum, x, weight, slot)
+        return _Recomputed.apply(_shifted_sum, x, weight, slot, ahead)
 
     def take(self, x: Tensor, index: Tensor) -> Tensor:
         """Selects by a product, which shards by row. A gather's gradient is a slow scatter."""
@@ -137,12 +142,11 @@ def mesh_size() -> int:
     return 1 if mesh is None else int(mesh.size())
 
 
-def _shifted_sum(x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
-    frames, before = x.shape[1], weight.shape[2] - 1
-    earlier, owner = F.pad(x.float(), (0, 0, before, 0)), F.pad(slot, (before, 0))
+def _shifted_sum(x: Tensor, weight: Tensor, slot: Tensor, ahead: int) -> Tensor:
+    frames, ends = x.shape[1], (weight.shape[2] - 1 - ahead, ahead)
+    near, owner = F.pad(x.float(), (0, 0, *ends)), F.pad(slot, ends)
     terms = [
-        torch.where((owner[:, k : k + frames] == slot)[..., None], earlier[:, k : k + frames], 0)
-        * tap
+        torch.where((owner[:, k : k + frames] == slot)[..., None], near[:, k : k + frames], 0) * tap
         for k, tap in enumerate(weight[:, 0].unbind(1))
     ]
     return sum(terms[1:], terms[0]).to(x.dtype)

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from tests.checkpoints.builders import CLIP, assert_close, write_pretrained, write_transformers
 from w2v_plugin import Regularisation, load_model
-from w2v_plugin.checkpoints import build_network, shared_rows
+from w2v_plugin.checkpoints import build_network
 from w2v_plugin.checkpoints.load import load_checkpoint
+from w2v_plugin.checkpoints.output_layer import shared_rows
 from w2v_plugin.ctc import ctc_loss
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary

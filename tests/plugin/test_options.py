@@ -28,6 +28,7 @@ EFFECTS = {
     "task.data": ["{files}/other"],
     "task.labels": ["back", "task.data={files}/other"],
     "task.label_dir": ["{files}/labels"],
+    "task.pieces": [12],
     "task.normalize": [True, "task.skip_checks=normalize"],
     "task.max_sample_size": [16000],
     "task.min_sample_size": [16000],

@@ -146,7 +146,7 @@ def test_the_model_card_names_the_first_model_and_the_labels(run, pretrained, tm
 def job_for(run, given, out, recordings, seconds=math.inf):
     teacher = str(run.save_dir / "teacher/checkpoint_best.pt")
     known = [str(given.data / "valid.tsv")]
-    return Labelling(teacher, "cpu", [*map(str, recordings)], known, "ltr", str(out), seconds)
+    return Labelling(teacher, "cpu", [*map(str, recordings)], known, "ltr", "", str(out), seconds)
 
 
 def test_recordings_without_new_speech_are_an_error(run, given, tmp_path):
@@ -280,7 +280,7 @@ def test_the_real_model_labels_speech_and_not_a_hidden_clip_or_noise(tmp_path):
     soundfile.write(tmp_path / "babble.wav", babble, 16000)
     recordings = [str(tmp_path / name) for name in ("talk.mp3", "babble.wav")]
     known = [str(tmp_path / "valid.tsv")]
-    label(Labelling(MODEL, "cpu", recordings, known, "ltr", str(tmp_path), math.inf))
+    label(Labelling(MODEL, "cpu", recordings, known, "ltr", "", str(tmp_path), math.inf))
     split = load_split(tmp_path, "model_labelled", "ltr", None)
     labels = [" ".join("".join(split.symbols(n)).split("|")).strip() for n in range(len(split))]
     assert len(labels) >= 4 and jiwer.cer(plain(" ".join(SPOKEN * 2)), " ".join(labels)) < 0.02

@@ -11,17 +11,15 @@ import difflib
 import hashlib
 import logging
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import regex
 import torch
-from anyascii import anyascii
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from w2v_plugin.checkpoints.output_layer import OUTPUT_LAYER, output_weights
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.conversion import unsupported
 from w2v_plugin.encoders.mms import BOTTLENECK, MmsArchitecture
@@ -33,12 +31,9 @@ from w2v_plugin.text.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 MASK_EMBEDDING = "w2v_model.mask_emb"
-OUTPUT_LAYER = ("proj.weight", "proj.bias")
 NOT_FOR_CTC = "CTC needs nothing of its pre-training task"  # a reason to drop weights
 
-_LETTER = r"(?![\p{Han}\p{Hangul}])\p{L}\p{M}*"
-_NEW_LETTER_HANDICAP = 1.0  # on its logit, so that the model at first writes the one that it knows
-_MAX_SYMBOLS, _MAX_CODES = 20, 8  # the most symbols, and language codes, that a message lists
+_MAX_CODES = 8  # the most language codes that a message lists
 
 
 @dataclass(frozen=True)
@@ -199,71 +194,9 @@ def build_network(
     if MASK_EMBEDDING not in checkpoint.weights and regularisation is not None:
         logger.info("The checkpoint has no mask embedding, so that starts from the seed.")
     if vocabulary != checkpoint.vocabulary:
-        rows = shared_rows(checkpoint.vocabulary, vocabulary) if checkpoint.vocabulary else {}
-        near = nearest_rows(checkpoint.vocabulary, vocabulary) if checkpoint.vocabulary else {}
-        near = {index: row for index, row in near.items() if index not in rows}
-        for name in OUTPUT_LAYER:
-            weights[name] = initial[name].clone()
-            if copied := rows | near:
-                weights[name][list(copied)] = checkpoint.weights[name][list(copied.values())]
-        weights[OUTPUT_LAYER[1]][list(near)] -= _NEW_LETTER_HANDICAP
-        logger.info(_describe_outputs(checkpoint, vocabulary, rows, near))
+        weights |= output_weights(checkpoint.weights, checkpoint.vocabulary, initial, vocabulary)
     network.load_state_dict(weights)
     return network
-
-
-def shared_rows(old: Vocabulary, new: Vocabulary) -> dict[int, int]:
-    """Maps each output of `new` that `old` also has to its row in `old`."""
-    others = [(symbol, row) for row, symbol in enumerate(old.symbols) if row != old.blank]
-    exact = dict(others)  # of a symbol that is there twice, labels mean the later
-    folded = {_casefold(symbol): row for symbol, row in reversed(others)}
-    rows = {new.blank: old.blank}
-    for index, symbol in enumerate(new.symbols):
-        if index == new.blank:
-            continue
-        if symbol == old.symbols[old.blank] and not new.is_spoken(index):
-            # fairseq's blank is <s> and transformers' is <pad>: the two trade places.
-            symbol = new.symbols[new.blank]
-        if (row := exact.get(symbol, folded.get(_casefold(symbol)))) is not None:
-            rows[index] = row
-    return rows
-
-
-def nearest_rows(old: Vocabulary, new: Vocabulary) -> dict[int, int]:
-    """Maps each letter of `new` to the row in `old` of the letter that it is transliterated with.
-
-    So ř starts as r, and ж (zh) as z. A syllable or a word has no nearest letter.
-    """
-    known = {_casefold(symbol): row for row, symbol in enumerate(old.symbols) if row != old.blank}
-    letters = (x for x in enumerate(map(_casefold, new.symbols)) if regex.fullmatch(_LETTER, x[1]))
-    latin = {index: anyascii(letter).lower()[:1] for index, letter in letters}
-    return {index: known[x] for index, x in latin.items() if x.isalpha() and x in known}
-
-
-def _casefold(symbol: str) -> str:
-    return unicodedata.normalize("NFC", symbol).casefold()
-
-
-def _describe_outputs(
-    checkpoint: Checkpoint, vocabulary: Vocabulary, rows: dict[int, int], near: dict[int, int]
-) -> str:
-    if not rows:
-        known = OUTPUT_LAYER[0] not in checkpoint.weights
-        cause = "has no output layer" if known else "does not name its outputs"
-        return f"The checkpoint {cause}, so all {len(vocabulary)} outputs start from the seed."
-    copied = rows | near
-    fresh = [x for index, x in enumerate(vocabulary.symbols) if index not in copied]
-    text = f"{len(rows)} of {len(vocabulary)} outputs keep the checkpoint's weights."
-    if unused := len(checkpoint.weights[OUTPUT_LAYER[0]]) - len(set(rows.values())):
-        text += f" Its other {unused:,} are dropped."
-    for symbols, start in (
-        ([vocabulary.symbols[x] for x in near], "nearest letter"),
-        (fresh, "seed"),
-    ):
-        if symbols:
-            more = f" and {rest} more" if (rest := len(symbols) - _MAX_SYMBOLS) > 0 else ""
-            text += f" These start from the {start}: {' '.join(symbols[:_MAX_SYMBOLS])}{more}"
-    return text
 
 
 class _SkipInitialisation(TorchFunctionMode):

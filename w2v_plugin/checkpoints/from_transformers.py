@@ -80,7 +80,7 @@ def from_transformers(
         )
     saved = _read_weights(folder)
     saved = drop_weights(saved, lambda name: name.startswith(_PRETRAINING_ONLY), NOT_FOR_CTC, where)
-    weights = {converter.our_name(name): value for name, value in saved.items()}
+    weights = converter.our_weights(saved)
     if own:
         if not all(name in weights and weights[name].equal(x) for name, x in own.items()):
             logger.info("%s: the adapter file of %s replaces the model's own.", where, language)

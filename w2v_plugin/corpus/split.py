@@ -35,6 +35,7 @@ from w2v_plugin.corpus.identity import Identity, choose_sample
 from w2v_plugin.corpus.manifest import UNCOUNTED, Manifest
 from w2v_plugin.errors import InputError
 from w2v_plugin.text.labels import Labels
+from w2v_plugin.text.pieces import Speller
 from w2v_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ ROLES = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 MODEL_LABELLED = "model_labelled"  # the split that `w2v train --unlabelled` writes
+_LINES_AT_ONCE = 2000
 _ROUNDING = 1  # samples by which two resamplers may disagree about a clip's length
 
 
@@ -185,11 +187,17 @@ class Clips:
 
 
 class Split:
-    """The clips and labels of one split, in the manifest's order."""
+    """The clips and labels of one split, in the manifest's order.
+
+    With a `speller`, `labels`, `label_counts` and `repeats` are of word pieces. All else is still
+    of the label file's symbols.
+    """
+
+    speller: Speller | None = None
 
     def __init__(self, name: str, clips: Clips, labels: Labels, report: Report) -> None:
         self._clips, self._labels = clips, labels
-        self._rows: Sequence[int] = range(len(clips.samples))  # of the manifest
+        self._rows = np.arange(len(clips.samples))  # of the manifest
         self._warned: set[int] = set()
         self.unreadable: dict[int, str] = {}  # why, for the clips that silence stands in for
         self.name = name
@@ -202,12 +210,23 @@ class Split:
         self.label_kind, self.alphabet = labels.path.suffix[1:], list(labels.frequencies)
         self.fingerprint = self._digest(clips.manifest.digest, self.samples)  # with the names
 
+    def use_pieces(self, speller: Speller) -> None:
+        """Makes each clip's labels the pieces of its text."""
+        lines = len(self._clips.samples)
+        spans = pairwise([*range(0, lines, _LINES_AT_ONCE), lines])
+        counts = np.concatenate([speller.count(self._labels.lines(*span)) for span in spans])
+        self.speller, (self.label_counts, self.repeats) = speller, counts[self._rows].T.copy()
+
+    @property
+    def _symbol_counts(self) -> np.ndarray:
+        return self._labels.counts[self._rows].astype(np.int64)
+
     def without(self, indices: Collection[int]) -> Split:
         """Returns the other clips as a split with this one's name, lines and `identity`."""
         kept, other = [x for x in range(len(self)) if x not in indices], copy.copy(self)
         other.identity = self.identity
         vars(other).pop("content", None)
-        other._rows = [self._rows[x] for x in kept]
+        other._rows = self._rows[kept]
         other.samples, other.repeats = self.samples[kept], self.repeats[kept]
         other.label_counts, faults = self.label_counts[kept], self.unreadable
         other.unreadable = {new: faults[old] for new, old in enumerate(kept) if old in faults}
@@ -220,7 +239,7 @@ class Split:
         lengths = np.where(self.samples > 0, self.samples, self._clips.manifest.counts.clip(0))
         sample = [
             [key, zlib.crc32(" ".join(self.symbols(row)).encode()), self._sound_hash(row)]
-            for row, key in choose_sample(lengths, self.label_counts)
+            for row, key in choose_sample(lengths, self._symbol_counts)
         ]
         return {"digest": self._digest(b"", lengths), "clips": len(self), "sample": sample}
 
@@ -237,7 +256,7 @@ class Split:
     def _digest(self, start: bytes, lengths: np.ndarray) -> str:
         digest, labels = hashlib.sha256(start), self._labels
         digest.update(repr((labels.checksum, sorted(labels.frequencies.items()))).encode())
-        for array in (lengths, self.label_counts):
+        for array in (lengths, self._symbol_counts):
             digest.update(array.astype("<i8", copy=False).data)
         return digest.hexdigest()[:32]
 
@@ -246,6 +265,8 @@ class Split:
 
     def labels(self, index: int) -> np.ndarray:
         """Returns the clip's label ids; symbols that the vocabulary lacks are <unk>."""
+        if self.speller:
+            return np.array(self.speller.encode([self.symbols(index)])[0], np.int64)
         return self._labels.ids(self._row(index))
 
     def symbols(self, index: int) -> list[str]:
@@ -278,7 +299,7 @@ class Split:
         return self._clips.manifest.where(self._row(index))
 
     def _row(self, index: int) -> int:
-        return self._rows[index]
+        return int(self._rows[index])
 
 
 class JoinedSplits:

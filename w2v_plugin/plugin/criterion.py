@@ -51,7 +51,14 @@ class StaticCtcCriterion(FairseqCriterion):
         post_process = choose_post_process(
             task.vocabulary.symbols, cfg.post_process, task.labels, meant=True
         )
-        if cfg.post_process not in (None, post_process):
+        if task.vocabulary.tokenizer:
+            post_process = task.vocabulary.post_process
+            if cfg.post_process not in (None, "letter", post_process):
+                raise InputError(
+                    f"criterion.post_process={cfg.post_process} does not suit word pieces of "
+                    "letters. Leave it out or, to keep the labels' own units, set task.pieces=0."
+                )
+        elif cfg.post_process not in (None, post_process):
             logger.warning(
                 f"criterion.post_process={cfg.post_process} would run this alphabet's symbols "
                 f"together, as it has no | between words: using {post_process}"

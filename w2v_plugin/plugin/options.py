@@ -38,6 +38,7 @@ def _option(default: Any, text: str) -> Any:
 class TaskConfig(AudioFinetuningConfig):
     labels: Any = field(default="ltr", metadata={"help": "ltr, phn and so on, or HuBERT's [ltr]"})
     label_dir: Optional[str] = _option(None, "folder of the labels and dictionary; default: data")
+    pieces: Any = field(default=None, metadata={"help": "word pieces: own, a number to learn, 0"})
     max_bad_clips: int = _option(10, "clips that may fail to decode before the run saves and stops")
     skip_checks: Any = field(default=None, metadata={"help": "checks to go past: label_order"})
     round: Optional[int] = _option(None, "train on from save_dir's run, if its round is lower")

@@ -33,9 +33,11 @@ from w2v_plugin.corpus.split import Split, load_held_out, load_split, role_of
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.plugin.options import TASK, TaskConfig, refuse_unsupported, skipped_checks
+from w2v_plugin.run.alphabet import checked_pieces, choose_alphabet
 from w2v_plugin.run.data import EAGER_SHAPES
 from w2v_plugin.text.labels import read_dictionary
-from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.text.pieces import Speller
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary, choose_post_process
 from w2v_plugin.train.objective import (
     ERROR_COUNTS,
     SCORES,
@@ -115,6 +117,8 @@ class StaticAudioFinetuningTask(FairseqTask):
             )
         self.data_dir, self.label_dir = Path(cfg.data), Path(cfg.label_dir or cfg.data)
         self.training_splits: Sequence[str] = ()  # in which an unreadable header is an error
+        self.pieces = checked_pieces(cfg.pieces)
+        self.keeps_alphabet = False  # as the run goes on from another
         self.network_weights: set[str] = set()  # the names that the model has without a subclass
         self.added_weights: dict[str, Tensor] = {}  # a subclass's, in the model to start from
         self.origin: Origin | None = None  # of the model that the run started from
@@ -131,8 +135,15 @@ class StaticAudioFinetuningTask(FairseqTask):
         return str(kinds[0])
 
     @functools.cached_property
-    def vocabulary(self) -> Vocabulary:
+    def dictionary(self) -> Vocabulary | None:
+        """The label files' symbols, unless a saved task of word pieces does without them."""
         return read_dictionary(self.label_dir / f"dict.{self.labels}.txt")
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The model's outputs: the dictionary's symbols, unless `adopt` chooses word pieces."""
+        assert self.dictionary is not None
+        return self.dictionary
 
     @functools.cached_property
     def target_dictionary(self) -> Dictionary:
@@ -154,7 +165,7 @@ class StaticAudioFinetuningTask(FairseqTask):
         return self.model_spec.architecture
 
     def adopt(self, start: Checkpoint, source: str) -> None:
-        """Prepares audio as the starting model expects it."""
+        """Prepares audio as the starting model expects it, and chooses the outputs."""
         if start.sample_rate != self.cfg.sample_rate:
             raise InputError(
                 f"{source} takes {start.sample_rate} Hz audio, but task.sample_rate is "
@@ -177,6 +188,16 @@ class StaticAudioFinetuningTask(FairseqTask):
             logger.warning(finding)
         self.model_spec = replace(start, weights={}, normalize=normalize)
         self.origin_has_alphabet = start.vocabulary is not None
+        assert self.dictionary is not None
+        self.vocabulary = choose_alphabet(
+            start,
+            self.dictionary,
+            self.labels,
+            lambda: [self.dataset(name) for name in self.training_splits or ["train"]],
+            self.pieces,
+            self.keeps_alphabet,
+        )
+        vars(self).pop("target_dictionary", None)
 
     def take_model(self, model: nn.Module) -> None:
         """Notes what a subclass has added to the model, and loads what the start has of it."""
@@ -219,12 +240,13 @@ class StaticAudioFinetuningTask(FairseqTask):
         self.model_spec = parse_header(state_dict[HEADER], "the checkpoint")
         assert self.model_spec.vocabulary is not None
         self.vocabulary = self.model_spec.vocabulary
+        self.dictionary = None if self.vocabulary.tokenizer else self.vocabulary
 
     # The data
 
     def load_dataset(self, split: str, combine: bool = False, **_: Any) -> None:
         """Reads a split's manifest and labels into `datasets[split]`."""
-        arguments = self.cfg.data, split, self.labels, self.vocabulary, self.cfg.sample_rate
+        arguments = self.cfg.data, split, self.labels, self.dictionary, self.cfg.sample_rate
         load = load_split if split in self.training_splits else load_held_out
         self.datasets[split] = load(*arguments, label_dir=self.label_dir)
         for warning in self.datasets[split].warnings:
@@ -239,12 +261,16 @@ class StaticAudioFinetuningTask(FairseqTask):
                 f"{place_of(self.load_dataset)} must leave in datasets[{split!r}] a split that "
                 "the parent's load_dataset has read. Clips are packed from its manifest."
             )
+        if self.vocabulary.tokenizer and not found.speller:
+            symbols = self.dictionary.symbols if self.dictionary else found.alphabet
+            post_process = choose_post_process(symbols, kind=self.labels)
+            found.use_pieces(Speller(self.vocabulary, symbols, post_process))
         return found
 
     def refuse_mistakes(self, train: Sequence[Split], valid: Sequence[Split]) -> None:
         """Raises if a run's splits fail a check that `task.skip_checks` does not name."""
         found = [mistake for split in dict.fromkeys([*train, *valid]) for mistake in split.mistakes]
-        found += training_mistakes(train, self.vocabulary)
+        found += training_mistakes(train, self.dictionary or self.vocabulary)
         # A further set such as `train_small` is there to watch overfitting.
         watched = [split for split in valid[1:] if role_of(split.name) == "train"]
         data, held_out = self.data_dir, [split for split in valid if split not in watched]

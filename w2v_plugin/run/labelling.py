@@ -35,6 +35,8 @@ from w2v_plugin.progress import ProgressBar, counting, log_to_terminal, logging_
 from w2v_plugin.run.command import Result
 from w2v_plugin.search.greedy import Span
 from w2v_plugin.search.spelling import Alphabet
+from w2v_plugin.text.labels import read_dictionary
+from w2v_plugin.text.vocabulary import like_references
 
 logger = logging.getLogger("w2v_plugin")
 
@@ -42,6 +44,7 @@ REPORT, CLIPS = "report.txt", "clips"  # the second is the folder of the audio
 
 _KEPT, _UNSURE, _NO_WORDS = "model-labelled", "not confident", "no words"
 _UNREADABLE, _NOT_REACHED = "unreadable", "not reached in the time"
+_UNWRITABLE = "not in the dictionary's letters"
 _DOUBTED_SHARE = 0.5  # of the validation speech, whose confidence is too low
 _ALWAYS_ENOUGH = 0.95  # or a very good model would refuse all speech of another kind
 _VALIDATION_SECONDS = 180
@@ -60,6 +63,7 @@ class Labelling(NamedTuple):
     recordings: list[str]
     known: list[str]  # the manifests whose audio is left out; the first is of a validation split
     labels: str  # the label file's extension
+    dictionary: str  # in whose letters the words of a model of pieces are written
     out: str  # an empty folder
     seconds: float  # after which no more audio is begun
 
@@ -131,17 +135,22 @@ def label(job: Labelling) -> None:
     splits = [manifest.path.stem for manifest, _ in clips]
     at_once = _HOST_GROUP if recognizer.acoustic.replicas.backend.is_host else _DEVICE_GROUP
     groups = _new_speech(job, known, splits, at_once, outcomes)
-    alphabet, symbols = Alphabet(recognizer.vocabulary), recognizer.vocabulary.symbols
+    has_pieces = bool(recognizer.vocabulary.tokenizer)
+    units = read_dictionary(job.dictionary) if has_pieces else recognizer.vocabulary
+    alphabet, symbols = Alphabet(units), units.symbols
     (folder := Path(job.out, CLIPS)).mkdir()
     rows, lines = [f"{CLIPS}\n"], []
     for clip in (clip for group in groups for clip in _hear(recognizer, group, outcomes)):
-        outcome = _KEPT if clip.confidence >= least else _UNSURE
-        outcomes.add(clip.stretch, outcome, f"{clip.confidence:.3f}", " ".join(clip.words))
+        outcome, text = _KEPT if clip.confidence >= least else _UNSURE, " ".join(clip.words)
+        if has_pieces:  # which may write capitals, punctuation and digits
+            text = units.respell(like_references(text, symbols))
+            outcome = outcome if text and alphabet.can_write(text) else _UNWRITABLE
+        outcomes.add(clip.stretch, outcome, f"{clip.confidence:.3f}", text)
         if outcome == _KEPT:
             name = f"{MODEL_LABELLED}{len(rows):07}.flac"
             soundfile.write(folder / name, clip.stretch.audio, RATE)
             rows.append(f"{name}\t{len(clip.stretch.audio)}\n")
-            lines.append(" ".join(symbols[x] for x in alphabet.spell_words(clip.words)) + "\n")
+            lines.append(" ".join(symbols[x] for x in alphabet.spell_words(text.split())) + "\n")
     if not lines:
         raise InputError(
             f"--unlabelled gave no clip to train on ({outcomes}). Give other recordings, of speech "

@@ -69,7 +69,9 @@ def _build_and_tune(
 ) -> Tuning:
     deadline, vocabulary = time.monotonic() + seconds, step.objective.task.vocabulary
     texts = (
-        join_symbols(split.symbols(row), vocabulary.post_process)
+        vocabulary.text(split.labels(row).tolist())  # in the pieces' letter case
+        if split.speller
+        else join_symbols(split.symbols(row), vocabulary.post_process)
         for split in train
         for row in range(len(split))
     )

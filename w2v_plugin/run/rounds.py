@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from w2v_plugin.checkpoints.native import HEADER, parse_header
 from w2v_plugin.corpus.identity import Likeness, compare_identities
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.corpus.trained_clips import clip_keys
 from w2v_plugin.run.resume import changed_symbols
 from w2v_plugin.run.same_data import compare_training, reached_count
 from w2v_plugin.run.save_dir import SaveDir, SavedRun
+from w2v_plugin.text.pieces import missing_letters
 from w2v_plugin.text.vocabulary import Vocabulary
 
 
@@ -43,6 +45,9 @@ def reason_for_round(
         likeness = min(likeness, compare_identities([scored[split.name]], [split.identity]))
     if likeness is Likeness.OTHER or (likeness is Likeness.EDITED and _has_finished(last, options)):
         return "The data has changed"
+    trained = parse_header(last.content[HEADER], last.path).vocabulary
+    if trained and trained.tokenizer:
+        return "The dictionary has new letters" if missing_letters(trained, vocabulary) else None
     return "The dictionary has changed" if changed_symbols(last, vocabulary) is not None else None
 
 

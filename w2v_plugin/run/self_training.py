@@ -31,6 +31,7 @@ from w2v_plugin.run.labelling import CLIPS, REPORT, Labelling
 from w2v_plugin.run.published import TIME
 from w2v_plugin.run.recipe import ROUND, Request, settle, write_command
 from w2v_plugin.run.save_dir import SaveDir, read_whole
+from w2v_plugin.text.pieces import OWN
 
 FORMAT = 1
 
@@ -43,7 +44,7 @@ _NEW_OUT = "choose another --out"
 _SAVE_DIR, _RESTORE = "checkpoint.save_dir", "checkpoint.restore_file"
 _TRAIN, _VALID = "dataset.train_subset", "dataset.valid_subset"
 _WEIGHTS, _TEMPERATURE = "task.mix_weights", "task.mix_temperature"
-_VALID_STEPS = "dataset.max_valid_steps"
+_VALID_STEPS, _PIECES = "dataset.max_valid_steps", "task.pieces"
 # The options that make a model of `--model`, which the teacher's checkpoint has been through.
 _SHAPING = [f"model.{x}" for x in (*asdict(Changes()), "blank", "no_pretrained_weights")]
 _REFUSED = {  # each with its reason
@@ -225,7 +226,8 @@ class SelfTraining:
         with scratch(self._out) as folder:
             (staged := folder / MODEL_LABELLED).mkdir()
             labels = self._settled.labels
-            job = Labelling(str(teacher), device, recordings, known, labels, str(staged), seconds)
+            units = labels, str(self._settled.label_dir / f"dict.{labels}.txt")
+            job = Labelling(str(teacher), device, recordings, known, *units, str(staged), seconds)
             (folder / "job").write_text(json.dumps(job))
             run_program([sys.executable, "-m", Labelling.__module__, str(folder / "job")], {})
             name = str(teacher).removeprefix(f"{self._out.absolute()}{os.sep}")
@@ -271,6 +273,8 @@ class SelfTraining:
             metric = RunState.of(read_own_file(teacher)).best_metric
             if metric and _VALID_STEPS not in settled.given:  # so that the two can be compared
                 added[_VALID_STEPS] = metric.steps
+            if settled.given.get(_PIECES):  # the teacher has learnt them
+                added[_PIECES] = OWN
         own = replace(request.changed(without, added), data=self._data, model=str(teacher))
         seconds = request.seconds and request.seconds - taken
         command = write_command(replace(own, out=self._out, seconds=seconds))

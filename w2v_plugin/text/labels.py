@@ -150,7 +150,11 @@ class Labels:
 
     def symbols(self, row: int) -> list[str]:
         """Returns a line's symbols."""
-        return tidy(self._file.lines(row, row + 1)[0]).split()
+        return self.lines(row, row + 1)[0]
+
+    def lines(self, start: int, stop: int) -> list[list[str]]:
+        """Returns the symbols of lines `start` to `stop`, from 0."""
+        return [tidy(line).split() for line in self._file.lines(start, stop)]
 
     def ids(self, row: int) -> np.ndarray:
         """Returns a line's ids. A symbol that the vocabulary lacks is <unk>."""

@@ -39,6 +39,7 @@ UNSPACED_SCRIPT = regex.compile(
 )
 BYTE_PIECE = regex.compile(r"<0x[0-9A-F]{2}>")  # a byte of a letter that has no piece
 _CONTROL_TOKEN = regex.compile(r"<\|.+\|>")  # such as <|nospeech|>
+_TAG_IN_TEXT = regex.compile(r"<[^<>\s]+>|\[[^][\s]+\]")
 _MARK = regex.compile(r"\p{P}")
 _APOSTROPHES = "'’"
 _CLUSTER = regex.compile(r"\X")  # one letter with its marks
@@ -105,7 +106,9 @@ class Vocabulary:
         """As `encode`, for many texts in one call."""
         if self.tokenizer is None:
             raise ValueError("this vocabulary has no tokenizer")
-        encodings = _parse(self.tokenizer).encode_batch_fast(texts, add_special_tokens=False)
+        encodings = parse_tokenizer(self.tokenizer).encode_batch_fast(
+            texts, add_special_tokens=False
+        )
         size, unspoken = len(self), self._unspoken
         return [[n for n in x.ids if n < size and n not in unspoken] for x in encodings]
 
@@ -145,7 +148,7 @@ def piece_vocabulary(tokenizer: str, outputs: int, blank: int) -> Vocabulary:
     The blank may be any token, or an output that the tokenizer lacks. Raises `ValueError` if the
     text is no tokenizer.
     """
-    tokens = map(_parse(tokenizer).id_to_token, range(outputs))
+    tokens = map(parse_tokenizer(tokenizer).id_to_token, range(outputs))
     symbols = [token or f"<unused{index}>" for index, token in enumerate(tokens)]
     if symbols[blank] not in ("<s>", "<pad>"):
         symbols[blank] = "<s>" if "<pad>" in symbols else "<pad>"
@@ -153,7 +156,8 @@ def piece_vocabulary(tokenizer: str, outputs: int, blank: int) -> Vocabulary:
 
 
 @lru_cache(maxsize=8)
-def _parse(text: str) -> Tokenizer:
+def parse_tokenizer(text: str) -> Tokenizer:
+    """Returns the tokenizer in the text of a tokenizer.json. Callers share it."""
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises no narrower kind
@@ -163,21 +167,31 @@ def _parse(text: str) -> Tokenizer:
     return tokenizer
 
 
+def in_capitals(text: str) -> bool:
+    """Whether a text is in capitals, but for stray letters such as an é that was left small."""
+    letters = set(text)
+    return sum(x != x.lower() for x in letters) > 2 * sum(x != x.upper() for x in letters)
+
+
 def like_references(text: str, symbols: Iterable[str]) -> str:
     """Returns a hypothesis without the letter case and the punctuation that no reference has.
 
     `symbols` are the references' symbols, or their texts. A mark parts words, as it does in
     `w2v prepare`, but an apostrophe does not.
     """
-    known = "".join(symbol for symbol in symbols if not TAG.fullmatch(symbol))
-    if known.islower() or known.isupper():
-        recase = str.lower if known.islower() else str.upper
-        text = UNKNOWN.join(map(recase, text.split(UNKNOWN)))
+    known = " ".join(symbols)
+    letters = _TAG_IN_TEXT.sub("", known)
+    if letters.islower() or in_capitals(letters):
+        recase = str.lower if letters.islower() else str.upper
+        tags = {recase(tag): tag for tag in (UNKNOWN, *_TAG_IN_TEXT.findall(known))}
+        text = _TAG_IN_TEXT.sub(lambda tag: tags.get(tag[0], tag[0]), recase(text))
     apostrophe = next((mark for mark in _APOSTROPHES if mark in known), "")
 
     def stand_in(found: regex.Match[str]) -> str:
-        mark = found[0]
-        return mark if mark in known else apostrophe if mark in _APOSTROPHES else " "
+        if (mark := found[0]) in known:
+            return mark
+        is_unspaced = UNSPACED_SCRIPT.match(text[found.end() : found.end() + 1])
+        return apostrophe if mark in _APOSTROPHES else "" if is_unspaced else " "
 
     return " ".join(_MARK.sub(stand_in, text).split())
 
@@ -193,6 +207,8 @@ def written(symbol: str, post_process: str) -> str:
 
 def join_symbols(symbols: Iterable[str], post_process: str) -> str:
     """Returns the text that the symbols spell, with single spaces between words."""
+    if post_process == "letter":  # as below, but quick enough for a whole corpus
+        return " ".join("".join(symbols).replace(_BAR, " ").split())
     if post_process == "sentencepiece":
         symbols = _with_bytes_decoded(symbols)
     return " ".join("".join(written(symbol, post_process) for symbol in symbols).split())
@@ -240,6 +256,8 @@ def post_process_of_labels(symbols: Collection[str], kind: str, model: Vocabular
     """Returns the `post_process` of references, which need not be in the model's units."""
     if kind == WORDS:
         return "none"
+    if model.tokenizer:  # its pieces include letters, and perhaps a bar
+        return choose_post_process(symbols, kind=kind)
     if set(symbols) - {UNKNOWN} <= model.label_ids.keys():
         return model.post_process
     marks = symbols if kind == "ltr" else set(symbols) - set(model.symbols)  # phones have bars too

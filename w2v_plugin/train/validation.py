@@ -21,7 +21,7 @@ from w2v_plugin.decode.scoring import Overlap, character_errors, edit_errors, wo
 from w2v_plugin.decode.windows import Emissions, correct, cut, is_muted, join
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.search.greedy import Search, collapse
-from w2v_plugin.text.vocabulary import Vocabulary, join_symbols
+from w2v_plugin.text.vocabulary import Vocabulary, join_symbols, like_references
 
 _EXAMPLES = 3
 _NOTHING = Emissions(np.empty(0, int), np.empty(0), None)
@@ -87,9 +87,7 @@ class Scorer:
                 if len(self.waiting[clip]) < split.part_counts[clip]:
                     continue
                 output = self._joined(split, self.waiting.pop(clip))
-            reference = join_symbols(split.symbols(clip), self.vocabulary.post_process)
-            labels = split.labels(clip).tolist()
-            counts.update(errors := self._errors(self.vocabulary.scored(reference), labels, output))
+            counts.update(errors := self._errors(split.whole, clip, output))
             counts.update(clips=1, unreadable=output is _NOTHING and clip in split.whole.unreadable)
             if overlap := self.overlaps.get(split.name):
                 counts.update(overlap.counts(clip, errors))
@@ -112,12 +110,19 @@ class Scorer:
             end = part.start + len(window.best)
         return join(windows, [part.start for part in parts])
 
-    def _errors(self, reference: str, labels: list[int], output: Emissions) -> dict[str, int]:
-        best, log_probs = output.best, output.log_probs
+    def _errors(self, split: Split, clip: int, output: Emissions) -> dict[str, int]:
+        def scored(text: str) -> str:
+            # A model of pieces has its own letter case, and may write punctuation.
+            text = like_references(text, split.alphabet) if split.speller else text
+            return self.vocabulary.scored(text)
+
+        post_process = (split.speller or self.vocabulary).post_process
+        reference = self.vocabulary.scored(join_symbols(split.symbols(clip), post_process))
+        labels, best, log_probs = split.labels(clip).tolist(), output.best, output.log_probs
         units = collapse(best, self.vocabulary.blank)
-        greedy = text = self.vocabulary.scored(self.vocabulary.text(units))
+        greedy = text = scored(self.vocabulary.text(units))
         if self.decoder and log_probs is not None and not np.isnan(log_probs).any():
-            text = self.vocabulary.scored(self.decoder.text(log_probs))
+            text = scored(self.decoder.text(log_probs))
         if len(self.examples) < _EXAMPLES:
             self.examples.append((reference, text))
         words, characters = word_errors(reference, text), character_errors(reference, text)

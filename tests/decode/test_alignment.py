@@ -13,6 +13,7 @@ from w2v_plugin.decode.alignment import align, typed_words
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.spelling import Alphabet
+from w2v_plugin.search.top_symbols import top_symbols
 from w2v_plugin.text.vocabulary import Vocabulary
 
 LATIN = Vocabulary(("<s>", "|", *"abcdefghijklmnopqrstuvwxyz'"))
@@ -26,7 +27,7 @@ def aligned(spoken, text, vocabulary=LATIN):
     path = [0] * (2 * len(spoken))
     path[::2] = [vocabulary.symbols.index({" ": "|", "_": "<s>"}.get(x, x)) for x in spoken]
     log_probs = np.where(np.eye(len(vocabulary))[path], -0.01, -14).astype("f4")
-    emissions = Emissions(np.array(path, int), None, viterbi.top_symbols(log_probs), len(path))
+    emissions = Emissions(np.array(path, int), None, top_symbols(log_probs), len(path))
     alphabet = Alphabet(vocabulary)
     return align(emissions, text, typed_words(text, alphabet), alphabet, 1, 1)
 
@@ -228,7 +229,7 @@ def test_within_a_word_the_path_is_torchaudios(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(viterbi, "_STRETCH", 0)
         silent = viterbi.SilentSymbols(np.array([0]), np.array([], int))
-        path = viterbi.best_path(viterbi.top_symbols(scores.numpy()), [labels], silent)
+        path = viterbi.best_path(top_symbols(scores.numpy()), [labels], silent)
     ours = np.where(path.words == 0, np.array(labels)[path.places], 0)
     assert ours.tolist() == forced_align(scores[None], torch.tensor([labels]))[0][0].tolist()
 
@@ -289,7 +290,7 @@ def test_a_long_text_is_found_without_anchors(monkeypatch):
 def test_blocks_that_hold_the_best_path_give_it(seed, cuts):
     draw = np.random.default_rng(seed)
     words = [draw.integers(1, 5, draw.integers(1, 4)).tolist() for _ in range(12)]
-    frames = viterbi.top_symbols(-draw.uniform(0, 6, (40, 5)).astype("f4"))
+    frames = top_symbols(-draw.uniform(0, 6, (40, 5)).astype("f4"))
     silent = viterbi.SilentSymbols(np.array([0]), np.array([], int))
     whole = viterbi.best_path(frames, words, silent)
     done = np.maximum.accumulate([0, *whole.words])

@@ -31,7 +31,7 @@ def test_the_refusal_names_an_option_that_works(flag, w2v, oracle, lm, tmp_path)
 def test_the_option_needs_a_file(w2v, oracle, tmp_path):
     audio = write_audio(tmp_path / "a.wav")
     status, _, error = w2v("transcribe", oracle.folder, audio, "--encoding", "cp850")
-    assert status == 1 and "--encoding is for --hot-words, --lexicon and TextGrid files" in error
+    assert status == 1 and "is for --alphabet, --hot-words, --lexicon and TextGrid files" in error
     with pytest.raises(InputError, match="encoding is that of a lexicon"):
         Recognizer.load(oracle.folder, hot_words=["cab"], encoding="cp850")
 

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.search import SearchOptions, open_search
 from w2v_plugin.search.confidence import Rival, path_doubts, word_margins
-from w2v_plugin.search.greedy import GreedySearch, symbol_texts
+from w2v_plugin.search.greedy import GreedySearch
 from w2v_plugin.search.open_search import OpenSearch
+from w2v_plugin.search.pieces import symbol_texts
 from w2v_plugin.text.vocabulary import Vocabulary
 
 HAN = Vocabulary(("<s>", "天", "河", "山", "光"))

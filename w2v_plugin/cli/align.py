@@ -13,7 +13,7 @@ from pathlib import Path
 
 from w2v_plugin.audio.files import is_audio
 from w2v_plugin.cli import add_encoding, destinations
-from w2v_plugin.cli.recognition import add_model_arguments, load_model
+from w2v_plugin.cli.recognition import add_model_arguments, alphabet_file, load_model
 from w2v_plugin.decode.filling import align_segments
 from w2v_plugin.decode.scoring import describe_mismatch
 from w2v_plugin.decode.transcript import Alignment
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text.required = False
     formats = ("text", "jsonl", *destinations.FILE_FORMATS, "ctm")
     add("--format", type=str.lower, choices=formats, help="default: text, a table")
-    add_encoding(parser, "a text file or TextGrid")
+    add_encoding(parser, "text files or a TextGrid")
     destinations.add_output_arguments(parser)
 
 
@@ -50,15 +50,16 @@ def run(args: argparse.Namespace) -> int:
     kind = destinations.format_of(args.audio)
     if os.path.isdir(args.audio) or (kind is None) == (args.text is None):
         raise InputError("give one recording and its TEXT, or one .eaf or .TextGrid file alone.")
-    if kind == "eaf" and args.encoding:
+    letters = alphabet_file(args)
+    if kind == "eaf" and args.encoding and not letters:
         raise InputError("an ELAN file states its own encoding. Drop --encoding.")
-    text = "" if kind else _text_to_align(args.text, args.encoding)
+    text = "" if kind else _text_to_align(args.text, args.encoding, bool(letters))
     jobs, errors = destinations.find_jobs(args, [args.audio], choose_tiers_to_align, args.encoding)
     if errors:
         raise errors[0]
     if jobs[0].annotated and not any(tier.written() for tier in jobs[0].annotated.tracks):
         raise InputError(f"{args.audio} has no text to align. `w2v transcribe` writes some.")
-    for job in destinations.plan_files(args, jobs, [args.text] if text else []):
+    for job in destinations.plan_files(args, jobs, filter(None, [args.text, letters])):
         recognizer = load_model(args, lm=False)
         with audio_progress("Aligning") as bar:
             if job.annotated:
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _text_to_align(argument: str, encoding: str | None) -> str:
+def _text_to_align(argument: str, encoding: str | None, encoding_is_used: bool) -> str:
     """Returns the text of the file that TEXT names, or else TEXT itself."""
     if not os.path.exists(argument):
         is_one_word = len(argument.split()) < 2 and not UNSPACED_SCRIPT.search(argument)
@@ -81,7 +82,7 @@ def _text_to_align(argument: str, encoding: str | None) -> str:
             raise InputError(
                 f"{argument}: no such file. Give a text file, or two or more words in quotes."
             )
-        if encoding:
+        if encoding and not encoding_is_used:
             raise InputError("--encoding is for a text file, not for words in quotes. Drop it.")
         return argument
     path = Path(argument)

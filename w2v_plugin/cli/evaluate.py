@@ -7,7 +7,7 @@ import os
 from itertools import chain
 from pathlib import Path
 
-from w2v_plugin.cli.recognition import add_model_arguments, add_search_arguments
+from w2v_plugin.cli.recognition import add_model_arguments, add_search_arguments, alphabet_file
 from w2v_plugin.corpus.provenance import PROVENANCE, provenance_of
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import refuse_to_replace, replacing
@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--report", type=Path, metavar="FILE.html", help="write a page of tables, clips and audio")
     add("--overwrite", action="store_true", help="replace that table or page if it exists")
     add("--tune", metavar="SPLIT", help="first choose --lm-weight and --word-score on this split")
-    about = "The language model's options, --tune and the hot words apply to both models."
+    about = (
+        "The language model's options, --tune, --alphabet and the hot words apply to both models."
+    )
     add = parser.add_argument_group("comparison", about).add_argument
     add(
         "--compare", metavar="OTHER", help="a second model, to test against MODEL on the same clips"
@@ -91,6 +93,7 @@ def _check(args: argparse.Namespace) -> list[Path]:
     models = [file for name in (args.model, args.compare) if name for file in model_files(name)]
     manifests = [args.data / f"{name}.tsv" for name in split_names_of(args)]
     sources = [*models, *manifests, args.data / PROVENANCE, args.lm, args.lexicon, args.hot_words]
+    sources.append(alphabet_file(args))
     refuse_to_replace(outputs.values(), overwrite=args.overwrite, sources=filter(None, sources))
     return list(outputs.values())
 

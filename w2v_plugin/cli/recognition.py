@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import re
 import shlex
 from datetime import timedelta
@@ -30,6 +31,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", type=_device, default="auto", help=devices)
     add_blank_argument(parser)
     add("--language", metavar="CODE", help="the adapters of an MMS model, as tur")
+    letters = "write only these letters, as in a-zäöüß, or those of this text file"
+    add("--alphabet", metavar="LETTERS|FILE", help=letters)
     add = parser.add_mutually_exclusive_group().add_argument
     half = "always multiply in half precision (default: for much audio, after a check)"
     add("--bf16", action="store_const", const=True, help=half)
@@ -45,7 +48,7 @@ def _device(name: str) -> str:
 
 
 def add_search_arguments(
-    parser: argparse.ArgumentParser, text_files: str = "--hot-words and --lexicon files"
+    parser: argparse.ArgumentParser, text_files: str = "--alphabet, --hot-words and --lexicon files"
 ) -> None:
     def defaults(name: str) -> str:
         return f"default: {getattr(OPEN, name):g}, or {getattr(LEXICON, name):g} if closed"
@@ -76,12 +79,19 @@ def add_search_arguments(
     parser.set_defaults(encoded_files=text_files)
 
 
+def alphabet_file(args: argparse.Namespace) -> Path | None:
+    """Returns --alphabet if it names a file."""
+    return Path(args.alphabet) if args.alphabet and os.path.exists(args.alphabet) else None
+
+
 def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
     """Loads the model that the options of `add_model_arguments` name."""
     from w2v_plugin.backends import has_tpu
     from w2v_plugin.decode.recognizer import Recognizer
 
-    model = {name: getattr(args, name) for name in ("device", "bf16", "blank", "language")}
+    names = "device", "bf16", "blank", "language", "alphabet"
+    model = {name: getattr(args, name) for name in names}
+    model["encoding"] = args.encoding if alphabet_file(args) or search.get("lexicon") else None
     recognizer = Recognizer.load(args.model, **model, **search)
     # A process keeps a TPU until it ends, so only a command takes one unasked.
     if args.device == "auto" and has_tpu():
@@ -112,13 +122,14 @@ def load_recognizer(args: argparse.Namespace, encoding_is_used: bool = False) ->
     """
     if args.open_vocabulary is False and args.lm is None:
         raise InputError("--no-open-vocabulary keeps to a language model's words. Give --lm.")
-    if args.encoding and not (args.hot_words or args.lexicon or encoding_is_used):
+    if args.encoding and not (
+        args.hot_words or args.lexicon or alphabet_file(args) or encoding_is_used
+    ):
         raise InputError(f"--encoding is for {args.encoded_files}. Drop it.")
     listed = read_hot_words(args.hot_words, args.encoding) if args.hot_words else ()
     names = "lm", "lexicon", "beam", "lm_weight", "word_score", "open_vocabulary", "hot_word_score"
     search = {name: getattr(args, name) for name in names}
     search["lm"] = args.lm or False
-    search["encoding"] = args.encoding if args.lexicon else None
     recognizer = load_model(args, hot_words=[*args.hot_word, *listed], **search)
     if recognizer.has_language_model and args.lm is None and not args.no_lm:
         folder = shlex.quote(f"{args.model.rstrip('/')}/language_model")

@@ -13,6 +13,7 @@ from w2v_plugin.cli.destinations import FILE_FORMATS, TIERED, Job
 from w2v_plugin.cli.recognition import (
     add_model_arguments,
     add_search_arguments,
+    alphabet_file,
     choose_lm,
     clock,
     load_recognizer,
@@ -39,7 +40,7 @@ class _Transcribed(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    add_search_arguments(parser, "--hot-words, --lexicon and TextGrid files")
+    add_search_arguments(parser, "--alphabet, --hot-words, --lexicon and TextGrid files")
     add = parser.add_argument
     inputs = "recordings, .eaf or .TextGrid files to fill in a copy, or folders of them"
     add("audio", nargs="+", metavar="AUDIO", help=inputs)
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     jobs, errors = destinations.find_jobs(args, args.audio, choose_tiers_to_fill, args.encoding)
     for error in errors:
         _complain(error)
-    sources = filter(None, [args.lm, args.lexicon, args.hot_words])
+    sources = filter(None, [args.lm, args.lexicon, args.hot_words, alphabet_file(args)])
     if not jobs or not (jobs := destinations.plan_files(args, jobs, sources)):
         return 1 if errors else 0
     choose_lm(args)

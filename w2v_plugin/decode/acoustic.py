@@ -20,12 +20,11 @@ from w2v_plugin.batching.batch import collate_audio
 from w2v_plugin.batching.packing import Shape, pack
 from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.checkpoints import Checkpoint, build_network
-from w2v_plugin.decode.replicas import BATCHES_PER_DEVICE, Replicas
+from w2v_plugin.decode.replicas import BATCHES_PER_DEVICE, Outputs, Replicas
 from w2v_plugin.decode.windows import (
     LONGEST_WHOLE,
     WINDOW,
     Emissions,
-    Window,
     correct,
     cut,
     is_muted,
@@ -35,6 +34,7 @@ from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import map_ahead
 from w2v_plugin.nn.layout import PackedAudio
+from w2v_plugin.search.pieces import variants_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ _Plan = tuple[Shape, list[list[int]]]  # a batch's shape, and the clips of each 
 _CPU_BATCH, _CPU_POOL = 1000, 30_000
 _DEVICE_BATCH, _DEVICE_POOL = 8192, 100_000
 _SMALL_MEMORY = 8e9  # bytes, below which a device gets half a batch
-_SPARE_POOL, _SPARE_FRAMES = 300_000, 90_000  # the second repays starting the spare device
+_SPARE_POOL, _SPARE_FRAMES = 300_000, 90_000  # steps; the second repays starting the spare device
 _HUGE_SAMPLE = 2.0**16  # a sample beyond this may overflow, and a NaN would spread along its row
 _READERS = 4  # threads, for each device
 
@@ -71,22 +71,29 @@ class _End(NamedTuple):
     error: InputError | None = None
 
 
-_Item = Window | _End
-
-
-class _CollatedBatch(NamedTuple):
-    audio: PackedAudio
-    places: list[int]  # of its clips in the pool, row by row
-    seconds: float
-
-
 class _WindowInfo(NamedTuple):
     """What is kept of a window once its samples are in a batch."""
 
     start: int
+    fresh: int
     muted: bool
+    after_silence: bool  # it meets the window before, without an overlap
 
 
+class _Clip(NamedTuple):
+    """A window, waiting for its batch."""
+
+    audio: np.ndarray
+    info: _WindowInfo
+
+
+class _CollatedBatch(NamedTuple):
+    audio: PackedAudio
+    clips: dict[int, _WindowInfo]  # by their place in the pool, row by row
+    seconds: float
+
+
+_Item = _Clip | _End
 _Pool = tuple[list[_End | _WindowInfo], list[_CollatedBatch]]
 
 
@@ -94,17 +101,23 @@ class AcousticModel:
     """Turns recordings into the network's output for each of them, in order."""
 
     def __init__(
-        self, checkpoint: Checkpoint, backends: Sequence[Backend], bf16: bool | None
+        self,
+        checkpoint: Checkpoint,
+        backends: Sequence[Backend],
+        bf16: bool | None,
+        allowed: np.ndarray | None = None,
     ) -> None:
+        """`allowed` says for each output whether the model may give it."""
         self.architecture = checkpoint.architecture
         self.sample_rate = checkpoint.sample_rate
         self._normalize = bool(checkpoint.normalize)
         self._symbols = len(checkpoint.weights["proj.weight"])
         assert checkpoint.vocabulary is not None
-        self._vocabulary, self._blank = checkpoint.vocabulary, checkpoint.vocabulary.blank
+        self._vocabulary = vocabulary = checkpoint.vocabulary
+        self._outputs = Outputs(vocabulary.blank, allowed, variants_of(vocabulary))
         self._bf16 = bf16
         network = build_network(checkpoint).eval().requires_grad_(False)
-        self.replicas = Replicas(network, backends, bf16, self._blank)
+        self.replicas = Replicas(network, backends, bf16, self._outputs)
         self.spare_device: str | None = None  # slow to start, so it takes over only for much audio
 
     def emissions(
@@ -119,20 +132,15 @@ class AcousticModel:
         windows: list[Emissions] = []
         starts: list[int] = []
         collated = _prefetched(map(self._collate, pools))
-        for items, outputs in self._run_pools(collated, log_probs, progress):
+        for items, outputs in self._run_pools(collated, log_probs, progress, thin):
             for place, item in enumerate(items):
                 if isinstance(item, _End):
                     windows = windows or [self._no_frames(log_probs, thin)]
                     yield item.error or self._joined(windows, starts or [0], item.samples)
                     windows, starts = [], []
-                    continue
-                window = outputs.pop(place)
-                after_silence = bool(windows) and starts[-1] + len(windows[-1].best) == item.start
-                correct(window, self._vocabulary, item.muted, after_silence)
-                if thin and window.log_probs is not None:
-                    window = window._replace(log_probs=thin(window.log_probs))
-                windows.append(window)
-                starts.append(item.start)
+                else:
+                    windows.append(outputs.pop(place))
+                    starts.append(item.start)
 
     def _read(self, sources: Iterable[Source]) -> Iterator[list[_Item]]:
         """Returns the pools. If the first is large, the spare device takes over at once."""
@@ -142,10 +150,11 @@ class AcousticModel:
             if devices > 1:
                 size = max(size, (BATCHES_PER_DEVICE * devices + 1) * _DEVICE_BATCH)
             return _read_pools(sources, self.architecture, size, devices)
-        pools = _read_pools(sources, self.architecture, _SPARE_POOL)
+        steps = self.architecture.steps
+        pools = _read_pools(sources, self.architecture, _SPARE_POOL // steps)
         first = next(pools, [])
-        samples = sum(len(item.audio) for item in first if isinstance(item, Window))
-        if samples >= _SPARE_FRAMES * self.architecture.hop:
+        samples = sum(len(item.audio) for item in first if isinstance(item, _Clip))
+        if samples >= _SPARE_FRAMES // steps * self.architecture.hop:
             self._move_to(self.spare_device)
             self.spare_device = None
         return chain(iter([first]), pools)  # an iterator lets go of its list
@@ -157,23 +166,27 @@ class AcousticModel:
             current = self.replicas.backend.describe()
             logger.warning(f"{device} did not start ({first_line(error)}). Using the {current}.")
         else:
-            self.replicas = Replicas(self.replicas.network, backends, self._bf16, self._blank)
+            self.replicas = Replicas(self.replicas.network, backends, self._bf16, self._outputs)
 
     def _plan(self, frames: np.ndarray) -> Iterable[_Plan]:
         """Arranges clips of these lengths into the batches that suit the device."""
         backend = self.replicas.backend
-        gap, stride = self.architecture.gap, self.architecture.stride
+        gap, stride, steps = (
+            self.architecture.gap,
+            self.architecture.stride,
+            self.architecture.steps,
+        )
         if backend.compiles_shapes:
             devices = backend.device_count()
-            return static_batches(frames, gap, backend.frame_multiple, stride, devices)
+            return static_batches(frames, gap, backend.frame_multiple, stride, devices, steps)
         if backend.is_host:
             return fitted_batches(frames, gap, _CPU_BATCH // stride)
         small = (backend.memory() or _SMALL_MEMORY) < _SMALL_MEMORY
-        return fixed_batches(frames, gap, _DEVICE_BATCH // (2 if small else 1), stride)
+        return fixed_batches(frames, gap, _DEVICE_BATCH // (2 if small else 1), stride, steps)
 
     def _collate(self, pool: list[_Item]) -> _Pool:
         """Puts a pool's windows into batches. One with a huge sample gets a batch of its own."""
-        clips = {place: item for place, item in enumerate(pool) if isinstance(item, Window)}
+        clips = {place: item for place, item in enumerate(pool) if isinstance(item, _Clip)}
         huge = {place for place, clip in clips.items() if np.abs(clip.audio).max() > _HUGE_SAMPLE}
         plan = []
         for group in ([place for place in clips if place not in huge], *([x] for x in huge)):
@@ -185,25 +198,35 @@ class AcousticModel:
             shape, rows = batch
             arrays = [[clips[place].audio for place in row] for row in rows]
             audio = collate_audio(arrays, shape, self.architecture, self._normalize)
-            places = [place for row in rows for place in row]
-            seconds = sum(clips[place].fresh for place in places) / self.sample_rate
-            return _CollatedBatch(audio, places, seconds)
+            infos = {place: clips[place].info for row in rows for place in row}
+            seconds = sum(info.fresh for info in infos.values()) / self.sample_rate
+            return _CollatedBatch(audio, infos, seconds)
 
         devices = self.replicas.device_count
         batches = list(map_ahead(collate, plan, threads=devices if devices > 1 else 0))
-        kept = [x if isinstance(x, _End) else _WindowInfo(x.start, is_muted(x.audio)) for x in pool]
-        return kept, batches
+        return [x if isinstance(x, _End) else x.info for x in pool], batches
 
     def _run_pools(
-        self, pools: Iterator[_Pool], log_probs: bool, progress: Progress | None
+        self,
+        pools: Iterator[_Pool],
+        log_probs: bool,
+        progress: Progress | None,
+        thin: Thinning | None,
     ) -> Iterator[tuple[list[_End | _WindowInfo], dict[int, Emissions]]]:
-        """Yields each pool's outputs. Where it can, the device meanwhile works on the next."""
+        """Yields each pool's outputs. Where it can, the device meanwhile works on the next.
+
+        Each batch is thinned as it arrives, as a pool's log-probabilities may take gigabytes.
+        """
 
         def run(batches: list[_CollatedBatch], progress: Progress | None) -> dict[int, Emissions]:
             outputs: dict[int, Emissions] = {}
             results = self.replicas.run([batch.audio for batch in batches], log_probs)
             for batch, clips in zip(batches, results, strict=True):
-                outputs.update(zip(batch.places, clips, strict=True))
+                for (place, info), clip in zip(batch.clips.items(), clips, strict=True):
+                    correct(clip, self._vocabulary, info.muted, info.after_silence)
+                    if thin and clip.log_probs is not None:
+                        clip = clip._replace(log_probs=thin(clip.log_probs))
+                    outputs[place] = clip
                 if progress:
                     progress(batch.seconds)
             return outputs
@@ -250,7 +273,7 @@ def _read_pools(
     pool: list[_Item] = []
     held = 0
     for item in chain.from_iterable(map_ahead(begin, sources, readers, 2 * readers)):
-        if isinstance(item, Window) and held >= frames:
+        if isinstance(item, _Clip) and held >= frames:
             yield pool
             pool, held = [], 0
         pool.append(item)
@@ -268,12 +291,13 @@ def _prefetched(items: Iterator[T]) -> Iterator[T]:
 
 
 def _read_windows(source: Source, architecture: BaseArchitecture) -> Iterator[_Item]:
-    samples = 0
+    samples, end = 0, None
     try:
-        for window in cut(source(), architecture):
-            samples = window.start * architecture.hop + len(window.audio)
-            if architecture.frames(len(window.audio)):
-                yield window
+        for audio, start, fresh in cut(source(), architecture):
+            samples = start * architecture.hop + len(audio)
+            if frames := architecture.frames(len(audio)):
+                yield _Clip(audio, _WindowInfo(start, fresh, is_muted(audio), start == end))
+                end = start + frames
     except InputError as error:
         yield _End(samples, error)
     else:
@@ -295,14 +319,18 @@ def fitted_batches(frames: np.ndarray, gap: int, budget: int) -> Iterator[_Plan]
         yield Shape(len(clips), longest + gap, 1, 1), [[clip] for clip in clips]
 
 
-def fixed_batches(frames: np.ndarray, gap: int, budget: int, stride: int = 1) -> list[_Plan]:
+def fixed_batches(
+    frames: np.ndarray, gap: int, budget: int, stride: int = 1, steps: int = 1
+) -> list[_Plan]:
     """Packs clips end to end into a few of a fixed set of shapes, for an eager accelerator.
 
     Narrow rows cost padding and wide ones attention, so each width is priced as the narrowest.
     `budget` is the most of the layers' frames in a batch.
     """
-    widths = [width // stride for width in _WIDTHS]
-    shapes = [Shape(budget // n, n // stride, max(4, n // 128), 0) for n in _WIDTHS]
+    slower = max(steps // stride, 1)  # than 50 of the layers' frames a second
+    sizes = [n for n in _WIDTHS if n <= max(_WIDTHS[0], _WIDTHS[-1] // slower)]
+    shapes = [Shape(budget // n, n // stride, max(4, n * slower // 128), 0) for n in sizes]
+    widths = [shape.frames for shape in shapes]
     narrowest = int(np.searchsorted(widths, frames.min() + gap)) if len(frames) else 0
 
     def price(batches: list[_Plan]) -> float:
@@ -328,14 +356,15 @@ def _packed(frames: np.ndarray, shapes: list[Shape], gap: int) -> list[_Plan]:
 
 
 def static_batches(
-    frames: np.ndarray, gap: int, multiple: int, stride: int = 1, devices: int = 1
+    frames: np.ndarray, gap: int, multiple: int, stride: int, devices: int, steps: int
 ) -> Iterator[_Plan]:
     """Packs clips end to end into two shapes, as XLA compiles each. The devices share the rows."""
-    window, longest = WINDOW // stride, LONGEST_WHOLE // stride
+    window, longest = WINDOW // steps, LONGEST_WHOLE // steps
+    rows = devices * steps // stride  # so that a batch holds as many frames at any rate
     short = frames <= window
     for shape, chosen in (
-        (Shape(4 * devices, round_up(window + gap, multiple), 16, 128), np.flatnonzero(short)),
-        (Shape(devices, round_up(longest + gap, multiple), 2, 128), np.flatnonzero(~short)),
+        (Shape(4 * rows, round_up(window + gap, multiple), 16, 128), np.flatnonzero(short)),
+        (Shape(rows, round_up(longest + gap, multiple), 2, 128), np.flatnonzero(~short)),
     ):
-        for _, rows in _packed(frames[chosen], [shape], gap):
-            yield shape, [chosen[row].tolist() for row in rows]
+        for _, packed in _packed(frames[chosen], [shape], gap):
+            yield shape, [chosen[row].tolist() for row in packed]

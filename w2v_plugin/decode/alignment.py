@@ -1,7 +1,8 @@
 """Forced alignment: finds when each word of a known text is spoken.
 
 The text is split into words and spelled in the model's symbols. `anchors` cuts a long recording and
-its text into stretches, and `viterbi` finds the best path through each.
+its text into stretches, and `viterbi` finds the best path through each. Pieces that
+differ only in case count as one, and the model's punctuation as a separator.
 
 Nothing says how a word that the model cannot spell sounds, such as a number in digits, so the
 search leaves it out. Afterwards it may take some of the speech that is left between its neighbours:
@@ -11,9 +12,8 @@ it out. One that gets none was not spoken.
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ import regex
 
 from w2v_plugin.decode.anchors import find_passages, stretches
 from w2v_plugin.decode.transcript import AlignedWord, Alignment
+from w2v_plugin.decode.unspelled import UnspelledWord, assign_speech, is_letter, letters_in
 from w2v_plugin.decode.viterbi import (
     NO_WORD,
     OTHER_WORD,
@@ -33,10 +34,13 @@ from w2v_plugin.decode.viterbi import (
     scores_of,
 )
 from w2v_plugin.decode.windows import Emissions
+from w2v_plugin.decode.word_times import spoken_times
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import MARK, unquoted
-from w2v_plugin.search.greedy import run_starts, symbol_texts
+from w2v_plugin.search.greedy import Span, run_starts
+from w2v_plugin.search.pieces import symbol_texts
 from w2v_plugin.search.spelling import FOREIGN, Alphabet
+from w2v_plugin.search.top_symbols import best_symbols, merged, top_symbols
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT, Vocabulary
 
 # In a script without spaces each letter is a word, and keeps the marks around it.
@@ -51,20 +55,11 @@ _UNSPELLED = (FOREIGN,)  # the symbols of a word whose sound the model's letters
 
 _FEWEST_EXTRA = 4  # letters that count as speech, and not as a slip of the model
 _PAUSE = 0.6  # seconds without a letter
-_FLUENT = 3  # frames between two words that are no silence: a separator and its blanks
+_FLUENT = 3  # frames between two words that are no silence: a separator, or a piece's blanks
 # Between two words: a bracket or a quotation mark, or a dash after the end of a sentence.
 _OPENING = regex.compile(r" [\p{Ps}\p{Pi}¿¡]|[.!?…:]\p{P}* [\p{Pd}>]")
 _PUNCTUATION = regex.compile(r"\p{P}")
 _STOP = regex.compile(r"[\p{Sentence_Terminal}…:;]\p{P}*$")
-
-_USUAL, _MOST, _SPARE = 4.5, 10, 6  # letters for each digit or sign, and for the whole word
-_MOST_ALONE = 2  # times the usual size, between two pauses, where nothing ties it to the text
-_WIDE = 3  # letters that a Chinese or Japanese character is worth
-_FOUND = 3.0  # the gain for a word that gets speech of its usual size
-_MID_PHRASE = 5.0  # for speech that the text lacks, at each of its ends that has no pause
-_RUN_ON = 2.0  # for no pause where the text has a stop
-_APART = 1.0  # for other speech between a word and the rest of its sentence
-_LARGEST_TABLE = 4_000_000  # words times edges
 
 
 class TypedWord(NamedTuple):
@@ -85,6 +80,12 @@ class _HeardSymbols(NamedTuple):
     begins_word: np.ndarray  # true for all, if the model writes no separators
 
 
+def for_alignment(log_probs: np.ndarray, alphabet: Alphabet) -> np.ndarray:
+    """Returns what `align` needs of the (frames, symbols) log-probabilities."""
+    variants = alphabet.variants
+    return top_symbols(merged(log_probs, variants.usual) if variants else log_probs)
+
+
 def align(
     emissions: Emissions,
     text: str,
@@ -92,23 +93,50 @@ def align(
     alphabet: Alphabet,
     hop: int,
     rate: int,
+    steps: int = 1,
 ) -> Alignment:
-    """Times the words. The emissions' log-probabilities are those that `top_symbols` keeps."""
-    best, _, frames, samples = emissions
+    """Times the words. The log-probabilities are `for_alignment`, and a frame has so many steps."""
+    frames, duration = emissions.log_probs, emissions.samples / rate
     assert frames is not None
-    vocabulary, step = alphabet.vocabulary, hop / rate
-    blanks = [n for n in range(len(vocabulary)) if not vocabulary.is_spoken(n)]
-    separators = [] if alphabet.separator is None else [alphabet.separator]
-    silent = SilentSymbols(np.array(blanks, int), np.array(separators, int))
+    vocabulary, step, silent = alphabet.vocabulary, hop / rate, _silent_symbols(alphabet)
+    best = best_symbols(frames) if alphabet.variants else emissions.best
     if alphabet.has_pieces:
-        words = _respelled(words, best[run_starts(best)].tolist(), alphabet)
+        own = alphabet.spellings_in(best[run_starts(best)].tolist())
+        words = [_as_heard(word, own) for word in words]
     heard = _heard_symbols(best, silent, vocabulary)
 
-    path = _find_path(frames, words, heard, silent)
+    path = _find_path(frames, words, heard, silent, steps)
     _place_unspelled(path, words, heard, max(_PAUSE / step, _FLUENT + 1))
-    extra = tuple((first * step, stop * step) for first, stop in _extra_speech(path, heard))
-    timed = _attach_punctuation(list(_timed_words(words, path, frames, step)), words)
-    return Alignment(text, timed, samples / rate, extra)
+    extra = [Span("", first, stop, 0.0) for first, stop in _extra_speech(path, heard)]
+    found = dict(_found_words(words, path, frames, vocabulary))
+    sounds = sorted([*found.values(), *extra], key=lambda span: span.start)
+    grown = spoken_times(sounds, vocabulary, steps, len(frames))
+    times = {
+        x: (y.start * step, min(y.stop * step, duration))
+        for x, y in zip(sounds, grown, strict=True)
+    }
+
+    timed, end = [], 0.0
+    for number, word in enumerate(words):
+        span = found.get(number)
+        start, end = times[span] if span else (end, end)
+        timed.append(
+            AlignedWord(word.text, start, end, span.confidence if span else 0.0, bool(span))
+        )
+    return Alignment(
+        text, _attach_punctuation(timed, words), duration, tuple(map(times.__getitem__, extra))
+    )
+
+
+@lru_cache(maxsize=2)
+def _silent_symbols(alphabet: Alphabet) -> SilentSymbols:
+    vocabulary, variants = alphabet.vocabulary, alphabet.variants
+    texts = [variants.plain(x) if variants else x for x in symbol_texts(vocabulary)]
+    return SilentSymbols(
+        np.flatnonzero([not vocabulary.is_spoken(n) for n in range(len(vocabulary))]),
+        np.flatnonzero([x == " " for x in texts]),
+        np.flatnonzero([x[:1] == " " != x for x in texts]),
+    )
 
 
 def typed_words(text: str, alphabet: Alphabet) -> list[TypedWord]:
@@ -120,15 +148,15 @@ def typed_words(text: str, alphabet: Alphabet) -> list[TypedWord]:
     @cache
     def write(word: str) -> str:
         spoken = word if is_spaced else _UNSPOKEN.sub(" ", MARK.sub(" ", unquoted(word)))
-        return alphabet.write(spoken)
+        return alphabet.plain(alphabet.write(spoken))
 
     @cache
     def spell(word: str) -> tuple[int, ...]:
-        return tuple(x for part in write(word).split() for x in alphabet.spell(part))
+        return tuple(x for part in write(word).split() for x in alphabet.spell_usually(part))
 
     def is_unspelled(word: str) -> bool:
         """Tells if its sound is unknown. A lacking letter is one sound, but a sign may be many."""
-        has_sign = not all(_is_letter(x) or alphabet.can_write(x) for x in write(word))
+        has_sign = not all(is_letter(x) or alphabet.can_write(x) for x in write(word))
         return has_sign or 2 * spell(word).count(FOREIGN) > len(spell(word))
 
     symbols = [x for word in words for x in spell(word)]
@@ -155,22 +183,13 @@ def _split_words(text: str) -> Iterator[str]:
     yield from _WORD.findall(text[start:])
 
 
-def _respelled(words: Sequence[TypedWord], heard: list[int], alphabet: Alphabet) -> list[TypedWord]:
-    """Returns the words, each in the model's own pieces where it wrote that word.
+def _as_heard(word: TypedWord, spellings: dict[str, tuple[int, ...]]) -> TypedWord:
+    """Returns the word in the model's own pieces, if it wrote that word.
 
-    Pieces can spell a word in several ways.
+    A model that has digits may still write a number in words.
     """
-    vocabulary, texts = alphabet.vocabulary, symbol_texts(alphabet.vocabulary)
-    groups: list[list[int]] = [[]]
-    for symbol in filter(vocabulary.is_spoken, heard):
-        if texts[symbol].startswith(" "):
-            groups.append([])
-        if texts[symbol] != " ":
-            groups[-1].append(symbol)
-        if texts[symbol].endswith(" "):
-            groups.append([])
-    spellings = {vocabulary.text(group): tuple(group) for group in groups if group}
-    return [word._replace(symbols=spellings.get(word.written, word.symbols)) for word in words]
+    usual = _UNSPELLED if any(map(str.isdigit, word.written)) else word.symbols
+    return word._replace(symbols=spellings.get(word.written, usual))
 
 
 def _heard_symbols(
@@ -178,16 +197,22 @@ def _heard_symbols(
 ) -> _HeardSymbols:
     starts = run_starts(best)
     runs, stops = best[starts], np.append(starts, len(best))[1:]
-    kept, parts = ~np.isin(runs, np.concatenate(silent)), np.isin(runs, silent.separators)
-    letters = np.array([max(_letters_in(text), 1) for text in symbol_texts(vocabulary)])
+    kept, parts = ~silent.has(runs), np.isin(runs, silent.separators)
+    parts |= np.isin(runs, silent.first_pieces)
+    texts = map(symbol_texts(vocabulary).__getitem__, runs[kept].tolist())
+    letters = np.array([max(letters_in(text), 1) for text in texts], int)
     if vocabulary.post_process in SPACED:  # a phone is one sound, whatever its name
         letters[:] = 1
     begins_word = (np.diff(np.cumsum(parts)[kept], prepend=-1) > 0) | (not parts.any())
-    return _HeardSymbols(runs[kept], starts[kept], stops[kept], letters[runs[kept]], begins_word)
+    return _HeardSymbols(runs[kept], starts[kept], stops[kept], letters, begins_word)
 
 
 def _find_path(
-    frames: np.ndarray, words: Sequence[TypedWord], heard: _HeardSymbols, silent: SilentSymbols
+    frames: np.ndarray,
+    words: Sequence[TypedWord],
+    heard: _HeardSymbols,
+    silent: SilentSymbols,
+    steps: int,
 ) -> FramePath:
     """Returns the best path through the words that the model can spell."""
     spelled = np.flatnonzero([word.symbols not in ((), _UNSPELLED) for word in words])
@@ -198,7 +223,7 @@ def _find_path(
     path = FramePath.empty(count := len(frames))
     for times, span, band in stretches(spellings, heard.symbols, heard.starts, count, passages):
         kinds = boundaries[span.start : span.stop + 1]
-        part = best_path(frames[times], spellings[span], silent, band, kinds, passages.trust)
+        part = best_path(frames[times], spellings[span], silent, band, kinds, passages.trust, steps)
         path.words[times] = np.append(spelled[span], NO_WORD)[part.words]
         path.places[times], path.filled[times] = part.places, part.filled
     return path
@@ -214,23 +239,21 @@ def _boundary_kind(words: Sequence[TypedWord], before: int, after: int) -> int:
     return PUNCTUATION if _PUNCTUATION.search(edges) else SPACE
 
 
-def _timed_words(
-    words: Sequence[TypedWord], path: FramePath, frames: np.ndarray, step: float
-) -> Iterator[AlignedWord]:
-    """Yields the timed words. One without frames has no length, at the end of the word before."""
-    used = np.flatnonzero(path.words != NO_WORD)
+def _found_words(
+    words: Sequence[TypedWord], path: FramePath, frames: np.ndarray, vocabulary: Vocabulary
+) -> Iterator[tuple[int, Span]]:
+    """Yields the number of each word that has frames, and its span."""
+    used, texts = np.flatnonzero(path.words != NO_WORD), symbol_texts(vocabulary)
     bounds = np.searchsorted(path.words[used], np.arange(len(words) + 1)).tolist()
-    end = 0.0
     for number, (text, _, symbols) in enumerate(words):
-        times = used[bounds[number] : bounds[number + 1]]
-        if not len(times):
-            yield AlignedWord(text, end, end, 0.0, spoken=False)
+        if not len(times := used[bounds[number] : bounds[number + 1]]):
             continue
         places = path.places[times]
         scores = scores_of(frames[times], np.array(symbols)[places, None])
         least = np.maximum.reduceat(scores, run_starts(places)).min()
-        end = int(times[-1] + 1) * step
-        yield AlignedWord(text, int(times[0]) * step, end, float(np.exp(least)), spoken=True)
+        word = Span(text, int(times[0]), int(times[-1]) + 1, float(np.exp(least)))
+        edges = ("?" if x == FOREIGN else texts[x].strip() for x in (symbols[0], symbols[-1]))
+        yield number, word._replace(parts=tuple(word._replace(text=x) for x in edges))
 
 
 def _attach_punctuation(
@@ -259,12 +282,6 @@ def _extra_speech(path: FramePath, heard: _HeardSymbols) -> Iterator[tuple[int, 
             last = slice(heard.starts[taken[-1]], heard.stops[taken[-1]])
             length = np.logical_and.accumulate(path.filled[last]).sum()
             yield int(heard.starts[taken[0]]), int(last.start + length)
-
-
-class _UnspelledWord(NamedTuple):
-    written: str  # cleaned
-    stop_before: bool  # whether punctuation parts it from the word before
-    stop_after: bool
 
 
 def _place_unspelled(
@@ -299,8 +316,8 @@ def _place_unspelled(
         silences = np.maximum(gaps - _FLUENT, 0) / (pause - _FLUENT)
         firsts = np.union1d(0, np.flatnonzero(heard.begins_word[gap] | (silences[:-1] >= 1)))
         edges = np.append(firsts, len(gap))
-        shares = _assign_speech(
-            [_UnspelledWord(words[n].written, has_stop(n), has_stop(n + 1)) for n in numbers],
+        shares = assign_speech(
+            [UnspelledWord(words[n].written, has_stop(n), has_stop(n + 1)) for n in numbers],
             np.add.reduceat(heard.letters[gap], firsts),
             silences[edges],
         )
@@ -309,74 +326,3 @@ def _place_unspelled(
                 first, last = gap[edges[share.start]], gap[edges[share.stop] - 1]
                 taken = slice(heard.starts[first], min(heard.stops[last], end))
                 path.words[taken], path.filled[taken] = number, False
-
-
-def _assign_speech(
-    words: Sequence[_UnspelledWord], sizes: np.ndarray, silences: np.ndarray
-) -> list[slice | None]:
-    """Returns, for each unspelled word, the heard words that it takes, in order.
-
-    `sizes` has the letters of each heard word. An edge lies before each and after the last, and
-    `silences` has the silence at each edge; 1 is a pause.
-    """
-    if len(words) > 1 and len(words) * len(silences) > _LARGEST_TABLE:
-        half, middle = len(words) // 2, len(sizes) * (len(words) // 2) // len(words)
-        later = _assign_speech(words[half:], sizes[middle:], silences[middle:])
-        return _assign_speech(words[:half], sizes[:middle], silences[: middle + 1]) + [
-            share and slice(share.start + middle, share.stop + middle) for share in later
-        ]
-    edges, fluency = np.arange(len(silences)), 1 - np.minimum(silences, 1)
-    cuts = _MID_PHRASE * fluency
-
-    def passing(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each edge's best score if speech may be passed over first, and from where."""
-        leaving = np.maximum.accumulate(scores - cuts)
-        origins = np.maximum.accumulate(np.where(scores - cuts == leaving, edges, 0))
-        return np.maximum(scores, leaving - cuts), np.where(scores < leaving - cuts, origins, edges)
-
-    scores, steps = np.where(edges == 0, 0.0, -np.inf), []
-    for number, word in enumerate(words):
-        entries, origins = passing(scores)
-        entries -= _RUN_ON * fluency if word.stop_before else _APART * (origins < edges)
-        is_last = number == len(words) - 1
-        exits = _RUN_ON * fluency if word.stop_after else _APART * is_last * (edges < len(sizes))
-        taken = np.zeros(len(edges), int)
-        for count, gains in _gains(word.written, sizes, silences):
-            ending = entries[:-count] + gains - exits[count:]
-            taken[count:][ending > scores[count:]] = count
-            scores[count:] = np.maximum(scores[count:], ending)
-        steps.append((taken, origins))
-
-    edge = int(passing(scores)[1][-1])
-    shares: list[slice | None] = []
-    for taken, origins in reversed(steps):
-        first = edge - int(taken[edge])
-        shares.append(slice(first, edge) if first < edge else None)
-        edge = int(origins[first]) if first < edge else edge
-    return shares[::-1]
-
-
-def _gains(
-    written: str, sizes: np.ndarray, silences: np.ndarray
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields each count of heard words, and how well so many from each edge on suit the word."""
-    letters = _letters_in("".join(filter(_is_letter, written)))
-    signs = sum(not _is_letter(x) for x in written if x != " ")
-    usual, most = letters + _USUAL * signs, 1.5 * letters + _MOST * signs + _SPARE
-    ends, pauses = np.cumsum([0, *sizes]), np.cumsum(silences >= 1)
-    for count in range(1, len(sizes) + 1):
-        size = ends[count:] - ends[:-count]
-        fits = (size <= most) & (pauses[count - 1 : -1] == pauses[:-count])
-        if not fits.any():
-            return
-        is_alone = (silences[:-count] >= 1) & (silences[count:] >= 1)
-        fits &= (size >= min(usual, 2)) & (~is_alone | (size <= _MOST_ALONE * usual))
-        yield count, np.where(fits, _FOUND - np.log(size / usual) ** 2, -np.inf)
-
-
-def _is_letter(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LM"
-
-
-def _letters_in(text: str) -> int:
-    return sum(_WIDE if unicodedata.east_asian_width(x) == "W" else 1 for x in text if x != " ")

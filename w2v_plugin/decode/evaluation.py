@@ -25,12 +25,15 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i
 from w2v_plugin.search.greedy import Search, collapse
 from w2v_plugin.search.spelling import Alphabet
+from w2v_plugin.search.top_symbols import best_symbols, for_search
 from w2v_plugin.text.vocabulary import (
+    BYTE_PIECE,
     SPACED,
     TAG,
     Vocabulary,
     are_phones,
     join_symbols,
+    like_references,
     post_process_of_labels,
     written,
 )
@@ -198,6 +201,8 @@ def evaluate(
     if phones:
         return Evaluation(clips, phones, frozenset(map(str.strip, units)))
     letters = "".join(unit for unit in units if not TAG.fullmatch(unit.strip()))
+    if any(map(BYTE_PIECE.fullmatch, vocabulary.symbols)):  # which spell any letter
+        letters += "".join(texts)
     return Evaluation(clips, phones, frozenset(letters))
 
 
@@ -233,7 +238,7 @@ def tune(
             f"{split.name} has no words to tune on. Tune on another split, or leave --tune out."
         )
     clips = [e.log_probs for e in _emissions(recognizer, split, True, progress, rows)]
-    heard = (np.unique(clip.argmax(1)).tolist() for clip in clips if clip is not None)
+    heard = (np.unique(best_symbols(clip)).tolist() for clip in clips if clip is not None)
     if not any(map(recognizer.vocabulary.text, heard)):
         raise InputError(
             f"The model gives only blanks on {split.name}, so there is nothing to tune. Train it "
@@ -260,7 +265,7 @@ def tune(
     for steps in decoder.tuning_steps:
         while (better := min(_neighbours(best, *steps), key=cost)) != best:
             best = better
-    greedy = errors_of(lambda clip: vocabulary.text(collapse(clip.argmax(1), vocabulary.blank)))
+    greedy = errors_of(lambda clip: vocabulary.text(collapse(best_symbols(clip), vocabulary.blank)))
     return Tuning(decoder.reweighted(*best), tried[best], greedy, len(rows))
 
 
@@ -324,7 +329,7 @@ def _emissions(
             f"{split.where(int(short[0]))}"
         )
     sources = (partial(read, index) for index in rows)
-    results = recognizer.acoustic.emissions(sources, log_probs, progress)
+    results = recognizer.acoustic.emissions(sources, log_probs, progress, for_search)
     for index, result in zip(rows, results, strict=True):
         if isinstance(result, InputError):
             where = split.where(index)
@@ -343,6 +348,9 @@ def references_of(split: Split, recognizer: Recognizer) -> References:
     words = frozenset() if recognizer.decoder is None else recognizer.decoder.known_words
     if vocabulary.post_process in SPACED and words.issubset(vocabulary.symbols):  # no lexicon
         _require_same_units(split, texts, vocabulary)
+    if vocabulary.post_process == "sentencepiece":  # which may have capitals and punctuation
+        used = [" ".join(sorted({*_MARKS.sub("", " ".join(texts)), " "}))]
+        return References(texts, lambda text: respell(like_references(text, used)))
     ours, theirs = _letter_case(vocabulary.symbols), _letter_case(texts)
     if ours is None or theirs is None or ours == theirs:
         return References(texts, respell)

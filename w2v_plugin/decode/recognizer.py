@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar, cast, overload
 
@@ -22,15 +22,17 @@ from w2v_plugin.checkpoints import Checkpoint, normalizes, require_vocabulary
 from w2v_plugin.checkpoints.kept_lm import KeptLm, find_kept_lm
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
-from w2v_plugin.decode.alignment import align, typed_words
+from w2v_plugin.decode.alignment import align, for_alignment, typed_words
 from w2v_plugin.decode.transcript import Alignment, Transcript, Word
-from w2v_plugin.decode.viterbi import top_symbols
 from w2v_plugin.decode.windows import Emissions
+from w2v_plugin.decode.word_times import spoken_times
 from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, how_to_install
 from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import Search, Span, collapse, path_words, rated
+from w2v_plugin.search.restriction import allowed_symbols, read_alphabet
 from w2v_plugin.search.spelling import Alphabet
+from w2v_plugin.search.top_symbols import for_search
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
 
 logger = logging.getLogger(__name__)
@@ -72,15 +74,19 @@ class Recognizer:
         backends: Sequence[Backend],
         bf16: bool | None,
         decoder: Search | None,
+        allowed: np.ndarray | None = None,
     ) -> None:
         """Takes a model that is loaded already. Programs call `load`."""
         assert checkpoint.vocabulary is not None
         self.vocabulary = checkpoint.vocabulary
         self.sample_rate = checkpoint.sample_rate
         self.frame_seconds = checkpoint.architecture.hop / checkpoint.sample_rate
-        self.decoder = decoder
+        self.decoder, self._steps = decoder, checkpoint.architecture.steps
+        if decoder is not None:
+            decoder.steps = self._steps
+        self._alphabet = cache(partial(Alphabet, self.vocabulary))
         self.has_language_model = checkpoint.has_language_model  # whether or not it is used
-        self.acoustic = AcousticModel(checkpoint, backends, bf16)
+        self.acoustic = AcousticModel(checkpoint, backends, bf16, allowed)
 
     @classmethod
     def load(
@@ -91,6 +97,7 @@ class Recognizer:
         bf16: bool | None = None,
         blank: str | int | None = None,
         language: str | None = None,
+        alphabet: str | os.PathLike | None = None,
         lm: str | os.PathLike | Literal[False] | None = None,
         lexicon: str | os.PathLike | None = None,
         beam: int | None = None,
@@ -109,19 +116,27 @@ class Recognizer:
         is used once there is enough audio to repay a check against fp32, if it passes.
 
         Words that `lm` lacks are spelled out, unless `open_vocabulary=False` or a `lexicon` asks
-        for the closed search. `encoding` is the lexicon's, if that is not UTF-8.
+        for the closed search.
+
+        `alphabet` keeps the model to some letters, as in "a-zäöüß", or to those of a text file.
+        `encoding` is that file's and the lexicon's, if it is not UTF-8.
         """
         phrases = [hot_words] if isinstance(hot_words, str) else list(hot_words or ())
         closed = open_vocabulary is False or lexicon is not None
         if lm is None and (kept := usable_kept_lm(model, closed, lm_weight, word_score)):
             lm, _, lm_weight, word_score = kept
         search = None if lm is False else lm, lexicon, beam, lm_weight, word_score, open_vocabulary
+        letters = None if alphabet is None else read_alphabet(alphabet, encoding)
+        if lexicon is None and alphabet is not None and os.path.exists(alphabet):
+            encoding = None  # it was for that file
         options = SearchOptions(*search, phrases, hot_word_score, encoding)
         backends = open_backends(device)
         checkpoint = load_checkpoint(os.fspath(model), blank, language)
         vocabulary = require_vocabulary(checkpoint, model)
         checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, model))
-        return cls(checkpoint, backends, bf16, options.search(vocabulary))
+        decoder = options.search(vocabulary)
+        allowed = None if letters is None else allowed_symbols(vocabulary, letters, phrases)
+        return cls(checkpoint, backends, bf16, decoder, allowed)
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = None) -> Transcript: ...
@@ -177,7 +192,9 @@ class Recognizer:
         if _is_one_recording(audio):
             raise TypeError("stream takes several recordings; give one to transcribe")
         sources = self._sources(audio, sample_rate)
-        for result in self.acoustic.emissions(sources, self.decoder is not None, progress):
+        for result in self.acoustic.emissions(
+            sources, self.decoder is not None, progress, for_search
+        ):
             yield result if isinstance(result, InputError) else self._transcript(result)
 
     def align(
@@ -198,12 +215,13 @@ class Recognizer:
         if self.vocabulary.post_process not in SPACED:  # a phone's name may look like a tag
             text = without_html(text)
         text = " ".join(text.replace("\ufeff", "").split())
-        alphabet = Alphabet(self.vocabulary, has_turkish_i([text]))
+        alphabet = self._alphabet(has_turkish_i([text]))
         words = typed_words(text, alphabet)
         sources = self._sources([audio], sample_rate)
-        (result,) = self.acoustic.emissions(sources, True, progress, thin=top_symbols)
+        thin = partial(for_alignment, alphabet=alphabet)
+        (result,) = self.acoustic.emissions(sources, True, progress, thin)
         hop = self.acoustic.architecture.hop
-        return align(_or_raise(result), text, words, alphabet, hop, self.sample_rate)
+        return align(_or_raise(result), text, words, alphabet, hop, self.sample_rate, self._steps)
 
     def _sources(self, audio: Iterable[Audio], sample_rate: int | None) -> Iterator[Source]:
         if sample_rate is not None and sample_rate <= 0:
@@ -212,15 +230,22 @@ class Recognizer:
 
     def words_of(self, emissions: Emissions) -> list[Span]:
         """Returns the words that the search finds in the network's output."""
-        if self.decoder is None or emissions.log_probs is None:
-            return path_words(emissions.best, emissions.scores[:, 0], self.vocabulary)
-        return self.decoder.words(emissions.log_probs)
+        best, scores, log_probs, _ = emissions
+        if self.decoder is None or log_probs is None:
+            words = path_words(best, scores[:, 0], self.vocabulary)
+        else:
+            words = self.decoder.words(log_probs)
+        return spoken_times(words, self.vocabulary, self._steps, len(best))
 
     def _rated_words(self, emissions: Emissions) -> list[Span]:
         """Returns `words_of`, with the probability that each is right as its confidence."""
-        if self.decoder is not None and emissions.log_probs is not None:
-            return self.decoder.rated_words(emissions.log_probs)
-        return rated(self.words_of(emissions), emissions.scores[:, 1])
+        best, scores, log_probs, _ = emissions
+        if self.decoder is None or log_probs is None:
+            words = path_words(best, scores[:, 0], self.vocabulary)
+            words = rated(words, scores[:, 1], steps=self._steps)
+        else:
+            words = self.decoder.rated_words(log_probs)
+        return spoken_times(words, self.vocabulary, self._steps, len(best))
 
     def _transcript(self, emissions: Emissions) -> Transcript:
         spans, samples = self._rated_words(emissions), emissions.samples
@@ -231,7 +256,8 @@ class Recognizer:
         hop, rate = self.acoustic.architecture.hop, self.sample_rate
 
         def timed(span: Span) -> Word:
-            fields = span.text, span.start * hop / rate, span.stop * hop / rate, span.confidence
+            start, end = (min(frame * hop, samples) / rate for frame in (span.start, span.stop))
+            fields = span.text, start, end, span.confidence
             if span.parts and UNSPACED_SCRIPT.search(span.text):
                 return Word(*fields, symbols=tuple(map(timed, span.parts)))
             return Word(*fields)

@@ -23,12 +23,14 @@ from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.search.confidence import frame_doubts
+from w2v_plugin.search.pieces import Variants
 
 logger = logging.getLogger(__name__)
 
 BATCHES_PER_DEVICE = 4  # waiting, for one more device to be used
 # The check runs one batch twice. It waits for this many times that batch's frames, and for at
-# least the frames that repay a second set of kernels or, on XLA, a compilation.
+# least the frames that repay a second set of kernels or, on XLA, a compilation. Frames measure
+# work here, whatever their length.
 _CHECK_RATIO = 4
 _HOST_CHECK_FRAMES, _DEVICE_CHECK_FRAMES, _COMPILED_CHECK_FRAMES = 4000, 16_000, 1_800_000
 
@@ -37,6 +39,15 @@ _HOST_CHECK_FRAMES, _DEVICE_CHECK_FRAMES, _COMPILED_CHECK_FRAMES = 4000, 16_000,
 _TOLERANCE = 0.015
 _LEAST_SYMBOLS = 100  # that a batch must hold for the check to mean anything
 _OVERFLOWS = 3  # batches, and a quarter of all, after which half precision no longer pays
+_FORBIDDEN = -1e4  # a logit; finite, so that sums of log-probabilities stay numbers
+
+
+class Outputs(NamedTuple):
+    """What is known of the network's outputs."""
+
+    blank: int
+    allowed: np.ndarray | None = None  # whether each may be given, if not all may
+    variants: Variants | None = None
 
 
 class Replicas:
@@ -46,11 +57,11 @@ class Replicas:
     """
 
     def __init__(
-        self, network: CtcNetwork, backends: Sequence[Backend], bf16: bool | None, blank: int
+        self, network: CtcNetwork, backends: Sequence[Backend], bf16: bool | None, outputs: Outputs
     ) -> None:
         self.backend, *self._unused = backends
-        self.precision = Precision(self.backend, bf16, blank)
-        self._replicas = [_Replica(self.backend, network.to(self.backend.device), blank)]
+        self.precision = Precision(self.backend, bf16, outputs.blank)
+        self._replicas = [_Replica(self.backend, network.to(self.backend.device), outputs)]
         self._frames = 0  # that it has been given
         self.backend.finish_step()
 
@@ -131,16 +142,22 @@ class Replicas:
             backend = self._unused.pop(0)
             try:
                 network = _copy_to(self.network, backend.device)
-                self._replicas.append(_Replica(backend, network, self._replicas[0].blank))
+                self._replicas.append(_Replica(backend, network, self._replicas[0].outputs))
             except RuntimeError as error:  # another program has filled or locked it
                 logger.warning(f"{backend.device} stays idle ({first_line(error)}).")
         return self._replicas[:wanted]
 
 
-class _Replica(NamedTuple):
-    backend: Backend
-    network: CtcNetwork
-    blank: int
+class _Replica:
+    def __init__(self, backend: Backend, network: CtcNetwork, outputs: Outputs) -> None:
+        def upload(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(backend.device)
+
+        self.backend, self.network, self.outputs = backend, network, outputs
+        self._forbidden = None if outputs.allowed is None else upload(~outputs.allowed)
+        if variants := outputs.variants:
+            self._twins = upload(variants.twins)
+            self._silent = upload(np.flatnonzero(variants.is_silent))
 
     @torch.no_grad()
     def launch(
@@ -149,26 +166,41 @@ class _Replica(NamedTuple):
         """Starts one batch. The result waits for it, and gives only what the search reads."""
         with self.backend.exact_fp32(), self.backend.autocast(dtype):
             logits = self.network(self.backend.upload_rows(audio)).float()
+        if self._forbidden is not None:
+            logits = logits.masked_fill(self._forbidden, _FORBIDDEN)
         everything = logits.log_softmax(-1)
         best = logits.argmax(-1)
-        near = best, best.roll(1, -1), best.roll(-1, -1), torch.full_like(best, self.blank)
-        outputs = [best.int(), everything.gather(-1, torch.stack(near, -1)), everything]
-        del logits, best, near  # XLA would make an output of every tensor that is still alive
+        outputs = [best.int(), self._chances(everything, best), everything]
+        del logits, best  # XLA would make an output of every tensor that is still alive
         self.backend.finish_step()  # with all three outputs, so that the check needs no other graph
         download = self.backend.start_download(outputs if log_probs else outputs[:2])
-        return lambda: list(_clips(audio, download(), self.blank))
+        return lambda: list(_clips(audio, download(), self.outputs))
+
+    def _chances(self, log_probs: Tensor, best: Tensor) -> Tensor:
+        """Returns the four log-probabilities of each frame that `frame_doubts` takes."""
+        blanks = torch.full_like(best, self.outputs.blank)
+        near = torch.stack([best, best.roll(1, -1), best.roll(-1, -1), blanks], -1)
+        chances = log_probs.gather(-1, near)
+        if not self.outputs.variants:
+            return chances
+        twins = self._twins.index_select(0, near.flatten()).view_as(near)
+        others = log_probs.gather(-1, twins).masked_fill(twins == near, _FORBIDDEN)
+        either = torch.stack([chances, others]).logsumexp(0)
+        silent = log_probs.index_select(-1, self._silent).logsumexp(-1, keepdim=True)
+        return torch.cat([either[..., :-1], silent], -1)
 
 
-def _clips(audio: PackedAudio, outputs: list[Tensor], blank: int) -> Iterator[Emissions]:
+def _clips(audio: PackedAudio, results: list[Tensor], outputs: Outputs) -> Iterator[Emissions]:
     """Yields each clip's part of a batch's outputs, row by row.
 
     The scores are kept in half precision, which is right to three digits.
     """
-    best, chances, *rest = (output.numpy() for output in outputs)
+    best, chances, *rest = (result.numpy() for result in results)
     starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
     for row, slot in audio.lengths.nonzero().tolist():
         at = row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot])
-        scores = np.stack([chances[at][:, 0], frame_doubts(best[at], chances[at], blank)], 1)
+        doubts = frame_doubts(best[at], chances[at], outputs.blank, outputs.variants)
+        scores = np.stack([chances[at][:, 0], doubts], 1)
         yield Emissions(best[at], scores.astype(np.float16), rest[0][at] if rest else None)
 
 
@@ -240,5 +272,6 @@ def disagreement(found: np.ndarray, exact: np.ndarray, blank: int) -> float:
     It is the total variation summed over the frames. Dividing by the frames instead would let
     pauses hide a fault.
     """
-    moved = float(np.abs(np.exp(found) - np.exp(exact)).sum()) / 2
+    frames = zip(found, exact, strict=True)  # one at a time, as the alphabet may be large
+    moved = sum(float(np.abs(np.exp(x) - np.exp(y)).sum()) for x, y in frames) / 2
     return moved / _expected_symbols(exact, blank) if np.isfinite(moved) else np.inf

@@ -12,6 +12,7 @@ from rapidfuzz.distance import Levenshtein
 
 from w2v_plugin.search.greedy import collapse, run_starts
 from w2v_plugin.search.spelling import FOREIGN, Alphabet
+from w2v_plugin.search.top_symbols import expanded, merged
 from w2v_plugin.text.vocabulary import SPACED
 
 _FLOOR = -12.0  # a network is far surer of absent symbols than its errors warrant
@@ -29,16 +30,28 @@ def label_mismatch(
     that is merely hard to hear scores low, as the model is unsure of its own reading too. The
     result is infinite if the text cannot fit into the frames.
 
-    `symbols` is the label line, which spells the text if the model has them all.
+    `symbols` is the label line, which spells the text if the model has them all and no tokenizer.
+    The case and punctuation of a model of pieces do not count.
     """
     vocabulary, ids = alphabet.vocabulary, alphabet.vocabulary.ids
-    between = [] if alphabet.separator is None else [alphabet.separator]
-    known = all(symbol in ids for symbol in symbols)
+    log_probs, variants = expanded(log_probs, len(vocabulary)), alphabet.variants
+    between = [] if alphabet.separator is None or alphabet.has_pieces else [alphabet.separator]
+    known = not (vocabulary.tokenizer or variants) and all(symbol in ids for symbol in symbols)
     if known and vocabulary.scored(vocabulary.text(ids[x] for x in symbols)) == text:
         labels = [ids[symbol] for symbol in symbols]
     else:
-        words = alphabet.write(text).split()
-        labels = [x for word in words for x in (*alphabet.spell(word), *between) if x != FOREIGN]
+        own = {}
+        if alphabet.has_pieces:  # a word's spelling leaves out a lone space
+            targets = variants.usual.copy() if variants else np.arange(len(vocabulary))
+            own = alphabet.spellings_in(targets[collapse(log_probs.argmax(1), vocabulary.blank)])
+            if variants:
+                targets[variants.is_silent] = vocabulary.blank
+            if alphabet.separator is not None:
+                targets[alphabet.separator] = vocabulary.blank
+            log_probs = merged(log_probs, targets)
+        words = alphabet.plain(alphabet.write(text)).split()
+        spelt = (own.get(word) or alphabet.spell_usually(word) for word in words)
+        labels = [x for word in spelt for x in (*word, *between) if x != FOREIGN]
     if not len(log_probs):
         return np.inf if labels else 0.0
     if vocabulary.post_process in SPACED and (bar := vocabulary.bar) is not None:
@@ -48,7 +61,7 @@ def label_mismatch(
         log_probs[:, bar] = _FLOOR
     heard = collapse(log_probs.argmax(1), vocabulary.blank)
     # Models differ in whether a separator follows the last word.
-    bare = labels[:-1] if labels[-1:] == between else labels
+    bare = labels[:-1] if between and labels[-1:] == between else labels
     loss = partial(_ctc_loss, log_probs, blank=vocabulary.blank)
     excess = min(loss(bare), loss(bare + between)) - loss(heard)
     return max(excess, 0.0) / max(len(labels), len(heard), 1)

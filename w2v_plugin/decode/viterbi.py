@@ -7,7 +7,8 @@ mismatch beats many short ones.
 The search covers a band, which is a row of blocks. It keeps only the scores at each block's start,
 and computes a block again when it traces the path back, so it holds one block at a time.
 
-Scores are in nats, below each frame's best symbol. T frames, W words, S states.
+Scores are in nats, below each frame's best symbol. T frames, W words, S states. The frames are
+those that `top_symbols` keeps, and a step is 20 ms.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from w2v_plugin.search.spelling import FOREIGN
+from w2v_plugin.search.top_symbols import best_symbols
 
 _WRONG = 10.0  # the most for a symbol in a frame; networks are surer than their errors warrant
 _SKIP, _SKIP_START = 2.5, 12.0  # for each symbol, and once
@@ -27,13 +29,11 @@ _OTHER_START = 2.0  # for a filler where the text has a word that the search lea
 _MID_WORD = 6.0  # for a filler that starts or ends inside a word that the model wrote
 _WILD = 0.5  # for each frame of speech that a foreign symbol takes
 _SPLIT = 2.0  # for a separator inside a word
-_STRETCH = 0.02  # for each blank inside a word, which keeps a symbol that was not heard close by
+_STRETCH = 0.02  # for each blank step in a word, which keeps a symbol that was not heard close by
 # For a pause between two words with no punctuation, and inside a word. It is spread over these
-# frames of a silence, and keeps a short word that was misheard with its own sentence.
-_PAUSE_IN_PHRASE, _PAUSE_IN_WORD, _PAUSE_FRAMES = 4.0, 8.0, range(20, 50)
-_KEPT = 32  # symbols of a frame; the rest are too unlikely to matter
+# steps of a silence, and keeps a short word that was misheard with its own sentence.
+_PAUSE_IN_PHRASE, _PAUSE_IN_WORD, _PAUSE_STEPS = 4.0, 8.0, (20, 50)
 
-FRAME = np.dtype([("symbols", np.int32, _KEPT), ("scores", np.float32, _KEPT)])
 NO_WORD = -1
 # The columns of a block's scores, before those of its symbols.
 _GAP, _PHRASE_GAP, _BLANK, _WILD_SYMBOL, _SPECIAL = range(5)
@@ -42,10 +42,15 @@ PUNCTUATION, SPACE, OTHER_WORD = range(3)
 
 
 class SilentSymbols(NamedTuple):
-    """The symbols that write no letter."""
+    """The symbols that write no letter, and the pieces that hold a separator."""
 
     blanks: np.ndarray  # padding and sentence marks too
     separators: np.ndarray
+    first_pieces: np.ndarray = np.empty(0, int)  # of a word
+
+    def has(self, symbols: np.ndarray) -> np.ndarray:
+        """Returns whether each symbol writes no letter."""
+        return np.isin(symbols, np.append(self.blanks, self.separators))
 
 
 class FramePath(NamedTuple):
@@ -71,6 +76,7 @@ class _Costs(NamedTuple):
     edges: np.ndarray  # to start or end the filler before each frame
     pauses: np.ndarray  # each frame's share of the cost of a pause
     trust: float
+    steps: int  # in a frame
 
 
 class _Row(NamedTuple):
@@ -90,6 +96,7 @@ def best_path(
     band: Sequence[Block] = (),
     boundaries: np.ndarray | None = None,
     trust: float = 1.0,
+    steps: int = 1,
 ) -> FramePath:
     """Finds the best path within a band, by default among all.
 
@@ -98,13 +105,13 @@ def best_path(
     """
     band = band or [Block(slice(0, len(frames)), slice(0, len(words)))]
     kinds = np.full(len(words) + 1, PUNCTUATION) if boundaries is None else boundaries
-    best = frames["symbols"][np.arange(len(frames)), frames["scores"].argmax(1)]
-    edges, pauses = _filler_edge_costs(best, silent), _pause_shares(best, silent)
+    best = best_symbols(frames)
+    edges, pauses = _filler_edge_costs(best, silent), _pause_shares(best, silent, steps)
 
     def search(block: Block, start: _Row) -> _Lattice:
         times, span = block
-        costs, span_kinds = _Costs(edges[times.start :], pauses[times], trust), kinds[span.start :]
-        return _Lattice(frames[times], words[span], span_kinds, silent, costs, start)
+        costs = _Costs(edges[times.start :], pauses[times], trust, steps)
+        return _Lattice(frames[times], words[span], kinds[span.start :], silent, costs, start)
 
     shifts = [after.words.start - before.words.start for before, after in pairwise(band)]
     starts = [_Row(np.zeros(1), np.full(1, -np.inf))]
@@ -219,22 +226,24 @@ class _Lattice:
         return state, filling
 
 
-def _pause_shares(best: np.ndarray, silent: SilentSymbols) -> np.ndarray:
+def _pause_shares(best: np.ndarray, silent: SilentSymbols, steps: int) -> np.ndarray:
     """Returns each frame's share of the cost of a pause."""
     times = np.arange(len(best))
-    since = times - np.maximum.accumulate(np.where(np.isin(best, np.concatenate(silent)), 0, times))
-    return np.isin(since, _PAUSE_FRAMES) / len(_PAUSE_FRAMES)
+    since = times - np.maximum.accumulate(np.where(silent.has(best), 0, times))
+    frames = range(*(step // steps for step in _PAUSE_STEPS))
+    return np.isin(since, frames) / len(frames)
 
 
 def _filler_edge_costs(best: np.ndarray, silent: SilentSymbols) -> np.ndarray:
     """Returns what it costs to start or end the filler before each frame, as (T + 1,)."""
     times = np.flatnonzero(~np.isin(best, silent.blanks))
     parts = np.isin(best[times], silent.separators)
-    if not parts.any():  # a script without spaces, or pieces
+    firsts = np.isin(best[times], silent.first_pieces)
+    if not (parts | firsts).any():  # a script without spaces
         return np.zeros(len(best) + 1, np.float32)
-    parts = np.array([True, *parts, True])
+    is_edge = np.append(True, parts) | np.append(parts | firsts, True)  # before each symbol
     following = np.searchsorted(times, np.arange(len(best) + 1))
-    return np.where(parts[following] | parts[following + 1], 0, _MID_WORD).astype(np.float32)
+    return np.where(is_edge[following], 0, _MID_WORD).astype(np.float32)
 
 
 def _score_table(
@@ -246,25 +255,15 @@ def _score_table(
     times, kept = np.nonzero(np.isin(frames["symbols"], symbols))
     columns = _SPECIAL + np.searchsorted(symbols, frames["symbols"][times, kept])
     table[times, columns] = frames["scores"][times, kept] - best[times]
-    blank, separator = (scores_of(frames, group) - best for group in silent)
+    blank, separator = (scores_of(frames, group) - best for group in silent[:2])
     table[:, _GAP] = np.maximum(blank, separator)
-    table[:, _BLANK] = np.maximum(blank, separator - _SPLIT) - _STRETCH
+    table[:, _BLANK] = np.maximum(blank, separator - _SPLIT) - _STRETCH * costs.steps
     table[:, _WILD_SYMBOL] = np.where(table[:, _GAP] < 0, -_WILD, -_WRONG)
     np.maximum(table, -_WRONG, out=table)
     table *= costs.trust
     table[:, _PHRASE_GAP] = table[:, _GAP] - _PAUSE_IN_PHRASE * costs.pauses
     table[:, _BLANK] -= _PAUSE_IN_WORD * costs.pauses
     return table
-
-
-def top_symbols(log_probs: np.ndarray) -> np.ndarray:
-    """Keeps each frame's likeliest symbols, so that memory does not grow with the alphabet."""
-    lacking = max(_KEPT - log_probs.shape[1], 0)
-    log_probs = np.pad(log_probs, [(0, 0), (0, lacking)], constant_values=-np.inf)
-    frames = np.empty(len(log_probs), FRAME)
-    frames["symbols"] = np.argpartition(-log_probs, _KEPT - 1, axis=1)[:, :_KEPT]
-    frames["scores"] = np.take_along_axis(log_probs, frames["symbols"], 1)
-    return frames
 
 
 def scores_of(frames: np.ndarray, symbols: np.ndarray) -> np.ndarray:

@@ -15,18 +15,18 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from w2v_plugin.encoders.architecture import BaseArchitecture
+from w2v_plugin.search.top_symbols import NEVER
 from w2v_plugin.text.vocabulary import Vocabulary
 
-# In the layers' frames, of which published models have 50 a second.
+# In steps, of which published models have 50 a second. A frame has `architecture.steps`.
 LONGEST_WHOLE = 3000
 WINDOW = 1000
 OVERLAP = 200
-_AGREEMENT = 9  # over which two windows are compared, to place their seam
+_AGREEMENT = 9  # frames, over which two windows are compared, to place their seam
 LONG_SILENCE = 250
 _SILENCE_MARGIN = 25  # of a silence, which stays with the speech
 _SPAN = 11  # whose median is a frame's loudness, so that a click does not count as speech
 _QUIET = 10 ** (-25 / 10)  # of the loudest frame's power
-_NEVER = -100.0  # a log-probability
 
 
 class Emissions(NamedTuple):
@@ -51,10 +51,11 @@ def cut(blocks: Iterable[np.ndarray], architecture: BaseArchitecture) -> Iterato
 
     Windows meet at the edges of a long silence, and elsewhere they overlap.
     """
-    hop, stride = architecture.hop, architecture.stride
-    window, limit, overlap = WINDOW // stride, LONGEST_WHOLE // stride, OVERLAP // stride
+    hop, steps = architecture.hop, architecture.steps
+    window, limit, overlap = WINDOW // steps, LONGEST_WHOLE // steps, OVERLAP // steps
     held, start, shared = np.empty(0, dtype=np.float32), 0, 0
-    beyond = architecture.receptive_field - hop  # a frame's samples that the next one has too
+    # A frame's samples that the next one has too. One that needs less than a hop still hears all.
+    beyond = max(architecture.receptive_field - hop, 0)
 
     def first(frames: int) -> np.ndarray:
         return held[: frames * hop + beyond]
@@ -64,12 +65,12 @@ def cut(blocks: Iterable[np.ndarray], architecture: BaseArchitecture) -> Iterato
             held = np.concatenate([held, block]) if len(held) else block
         while (too_long := architecture.frames(len(held)) > limit) or block is None:
             audio, limit = (first(window), window) if too_long else (held, limit)
-            if edge := _silence_edge(audio, hop // stride, shared * stride):
-                audio = first(edge // stride)
+            if edge := _silence_edge(audio, hop // steps, shared * steps):
+                audio = first(edge // steps)
             yield Window(audio, start, len(audio) - (shared * hop + beyond) * bool(start))
             if not (edge or too_long):
                 return
-            step, shared = (edge // stride, 0) if edge else (window - overlap, overlap)
+            step, shared = (edge // steps, 0) if edge else (window - overlap, overlap)
             held, start = held[step * hop :], start + step
 
 
@@ -105,7 +106,7 @@ def correct(window: Emissions, vocabulary: Vocabulary, muted: bool, after_silenc
     if muted:
         window.best[:], window.scores[:] = blank, 0
         if window.log_probs is not None:
-            window.log_probs[:] = np.where(np.arange(window.log_probs.shape[1]) == blank, 0, _NEVER)
+            window.log_probs[:] = np.where(np.arange(window.log_probs.shape[1]) == blank, 0, NEVER)
     has_bars = vocabulary.post_process == "letter" and bar is not None
     if after_silence and has_bars and window.best[0] == blank:
         window.best[0], pair = bar, np.array([blank, bar])

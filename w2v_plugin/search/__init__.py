@@ -50,7 +50,9 @@ class SearchOptions:
                 "Leave one of the two out."
             )
         if self.encoding is not None and self.lexicon is None:
-            raise InputError("The encoding is that of a lexicon file. Give one, or leave it out.")
+            raise InputError(
+                "The encoding is that of a lexicon or alphabet file. Give one, or leave it out."
+            )
         if self.hot_word_score is not None and not self.hot_words:
             raise InputError("The hot word score needs hot words. Give some, or leave it out.")
 

@@ -1,6 +1,7 @@
 """Closed-vocabulary beam search, on flashlight's decoder: it writes only a lexicon's words.
 
 The lexicon is a file, or else the language model's own words in the acoustic model's symbols.
+It has no punctuation, so a model's marks count as blanks.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from w2v_plugin.search.spelling import (
     symbol_ids,
     units_of,
 )
+from w2v_plugin.search.top_symbols import merged
 from w2v_plugin.text.files import ENCODING_FLAG, read_text
 from w2v_plugin.text.vocabulary import (
     SPACED,
@@ -95,7 +97,14 @@ class LexiconSearch(Search):
         self._texts, self._unknown = list(texts.values()), ids[UNKNOWN]
         self.known_words = frozenset(text.strip() for text in self._texts)
         self.joins_words = not all(text.endswith(" ") for text in self._texts)
-        self._separator = vocabulary.bar
+        has_pieces = vocabulary.post_process == "sentencepiece"
+        self._separator = None if has_pieces else vocabulary.bar
+        self._ends_on_letters = self.joins_words or has_pieces
+        self._targets = None  # of each symbol's probability
+        if self.variants:
+            is_silent = self.variants.is_silent.copy()
+            is_silent[[x for entry in entries for x in entry.spelling]] = False
+            self._targets = np.where(is_silent, vocabulary.blank, np.arange(len(vocabulary)))
         # The decoder lets its silence pass between words for nothing, so no word may be spelt so.
         spelt_so = " " in self._texts
         self._silence = vocabulary.blank if self._separator is None or spelt_so else self._separator
@@ -115,7 +124,9 @@ class LexiconSearch(Search):
         """Finds the words, with no `prior`: this language model has no score for a new word."""
         frames = len(log_probs)
         starts = np.arange(frames)
-        if self.joins_words:
+        if self._targets is not None:
+            log_probs = merged(log_probs, self._targets)
+        if self._ends_on_letters:
             # The decoder cannot repeat a word's last symbol, so a symbol's run becomes one frame.
             best = log_probs.argmax(1)
             starts = np.union1d(run_starts(best), np.flatnonzero(best == self.vocabulary.blank))
@@ -203,15 +214,17 @@ def _generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Lexi
     In a script without spaces, a word needs no separator after it.
     """
     ids, alphabet = symbol_ids(vocabulary), Alphabet(vocabulary)
+    if vocabulary.tokenizer:
+        return _in_pieces(words, alphabet)
     separator = vocabulary.bar
     whole_words = vocabulary.post_process in SPACED
     unspaced = any(map(UNSPACED_SCRIPT.match, ids))
     letters = vocabulary.post_process == "letter" and (separator is not None or unspaced)
     if not (whole_words or letters):
         raise InputError(
-            "Spellings can be generated only for letters with | between words, or for symbols "
-            "that are whole words. Give a lexicon that spells each word in this model's symbols, "
-            "or leave out --no-open-vocabulary: the open search needs none."
+            "Spellings can be generated only for letters with | between words, for pieces with "
+            "their tokenizer, or for whole words. Give a lexicon that spells each word in this "
+            "model's symbols, or leave out --no-open-vocabulary: the open search needs none."
         )
     entries = []
     for word in words:
@@ -227,6 +240,22 @@ def _generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Lexi
                 entries.append(LexiconEntry(word, f"{text} ", (*spelling, separator)))
             break
     return entries
+
+
+def _in_pieces(words: Iterable[str], alphabet: Alphabet) -> list[LexiconEntry]:
+    """Spells each word as the tokenizer does, and with capitals too if the model writes them."""
+    vocabulary, forms = alphabet.vocabulary, []
+    for word in words:
+        if text := next(filter(alphabet.can_write, case_forms(word, vocabulary)), None):
+            cases = (text.lower(), text.capitalize(), text.upper()) if alphabet.variants else ()
+            writable = filter(alphabet.can_write, dict.fromkeys([text, *cases]))
+            forms += [(word, text, form) for form in writable]
+    spellings = vocabulary.encode_all([form for _, _, form in forms])
+    return [
+        LexiconEntry(word, f"{text} ", tuple(spelling))
+        for (word, text, _), spelling in zip(forms, spellings, strict=True)
+        if spelling
+    ]
 
 
 def _read_lexicon(

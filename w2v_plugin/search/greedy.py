@@ -12,19 +12,21 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.confidence import path_doubts, word_confidences
-from w2v_plugin.text.vocabulary import Vocabulary, written
+from w2v_plugin.search.pieces import as_bytes, symbol_texts, variants_of
+from w2v_plugin.search.top_symbols import best_symbols, expanded, is_thinned
+from w2v_plugin.text.vocabulary import BYTE_PIECE, Vocabulary
 
 SYMBOLS_TRIED = 8  # in each frame, the likeliest first
 _MARGIN = 8.0  # at the usual beam
 _WIDENING = 2.0  # of the margin, for each doubling of the usual beam
-_LONGEST_SEARCH = 3000  # frames; a search keeps what every frame's beam held
+_LONGEST_SEARCH = 3000  # steps of 20 ms; a search keeps what every frame's beam held
 
 
 class Defaults(NamedTuple):
@@ -74,8 +76,8 @@ def run_starts(path: np.ndarray) -> np.ndarray:
 def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> list[Span]:
     """Returns the words that a path spells. `scores` has the log-probability of each frame."""
     words: list[list[Span]] = [[]]
-    for index, start, stop, confidence in spoken_runs(path, scores, vocabulary):
-        for part in _parts(vocabulary.symbols[index], vocabulary.post_process):
+    for text, start, stop, confidence, _ in _spoken_texts(path, scores, vocabulary):
+        for part in _parts(text):
             if part.isspace():
                 words.append([])
             else:
@@ -83,10 +85,30 @@ def path_words(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> 
     return [join_spans(parts) for parts in words if parts]
 
 
+def _spoken_texts(path: np.ndarray, scores: np.ndarray, vocabulary: Vocabulary) -> Iterator[Span]:
+    """Yields each symbol's share of the text. A run of byte pieces counts as one symbol."""
+    texts, symbols = symbol_texts(vocabulary), vocabulary.symbols
+    runs = spoken_runs(path, scores, vocabulary)
+    for are_bytes, group in groupby(runs, lambda run: _is_byte(symbols[run[0]])):
+        spans = [Span(texts[run[0]], *run[1:]) for run in group]
+        if are_bytes:
+            whole = join_spans(spans)
+            try:
+                spans = [whole._replace(text=as_bytes(whole.text).decode())]
+            except UnicodeDecodeError:
+                spans = [whole._replace(text="\ufffd" * len(spans))]
+        yield from spans
+
+
 @cache
-def _parts(symbol: str, post_process: str) -> list[str]:
+def _is_byte(symbol: str) -> bool:
+    return bool(BYTE_PIECE.fullmatch(symbol))
+
+
+@cache
+def _parts(text: str) -> list[str]:
     """Returns a symbol's share of the text, with the spaces apart."""
-    return re.findall(r"\s+|\S+", written(symbol, post_process))
+    return re.findall(r"\s+|\S+", text)
 
 
 def join_spans(parts: list[Span]) -> Span:
@@ -114,9 +136,10 @@ def rated(
     doubts: np.ndarray,
     known: Sequence[bool] | bool = False,
     margins: Sequence[float] | float = math.inf,
+    steps: int = 1,
 ) -> list[Span]:
     """Returns the words with their `word_confidences`. Their symbols keep their own."""
-    found = word_confidences([(x.start, x.stop) for x in words], doubts, known, margins)
+    found = word_confidences([(x.start, x.stop) for x in words], doubts, known, margins, steps)
     return [word._replace(confidence=x) for word, x in zip(words, found, strict=True)]
 
 
@@ -134,16 +157,11 @@ def beam_threshold(beam: int) -> float:
     return _MARGIN + _WIDENING * max(math.log2(beam / OPEN.beam), 0)
 
 
-def symbol_texts(vocabulary: Vocabulary) -> list[str]:
-    """Returns what each symbol adds to a text."""
-    return [
-        written(symbol, vocabulary.post_process) if vocabulary.is_spoken(index) else ""
-        for index, symbol in enumerate(vocabulary.symbols)
-    ]
-
-
 class Search(ABC):
-    """Finds the words in one recording's log-probabilities, of shape (frames, symbols)."""
+    """Finds the words in one recording's log-probabilities, of shape (frames, symbols).
+
+    They may be thinned, by `top_symbols.for_search`.
+    """
 
     tuning_steps: Sequence[tuple[float, float]]  # of the weight and the word score, ever smaller
 
@@ -155,7 +173,8 @@ class Search(ABC):
                 f"The LM weight is {weight} and the word score {word_score}. "
                 "Both must be finite, and the weight 0 or more."
             )
-        self.vocabulary = vocabulary
+        self.vocabulary, self.variants = vocabulary, variants_of(vocabulary)
+        self.steps = 1  # of 20 ms in a frame; a recognizer sets its model's
         self.beam, self.weight, self.word_score = beam, weight, word_score
         self.known_words: frozenset[str] = frozenset()  # the language model's, as they are written
         self.joins_words = False  # whether those may follow each other without a space
@@ -171,46 +190,53 @@ class Search(ABC):
 
     def text(self, log_probs: np.ndarray) -> str:
         sentences = self._sentences(log_probs, margins=False)
-        return " ".join(word.text for _, sentence in sentences for word in sentence.words)
+        return " ".join(word.text for _, sentence, _ in sentences for word in sentence.words)
 
     def words(self, log_probs: np.ndarray) -> list[Span]:
         """Returns the timed words."""
         sentences = self._sentences(log_probs, margins=False)
-        return [word.shifted(start) for start, sentence in sentences for word in sentence.words]
+        return [word.shifted(start) for start, sentence, _ in sentences for word in sentence.words]
 
     def rated_words(self, log_probs: np.ndarray) -> list[Span]:
         """Returns `words`, with the probability that each is right as its confidence."""
         found: list[Span] = []
-        for start, (words, path, _, margins) in self._sentences(log_probs, margins=True):
-            doubts = path_doubts(path, log_probs[start : start + len(path)], self.vocabulary.blank)
-            known = [x.text in self.known_words or x.text in self.hot_words for x in words]
+        for start, (words, path, _, margins), frames in self._sentences(log_probs, margins=True):
+            doubts = path_doubts(path, frames, self.vocabulary.blank, self.variants)
+            known = [self.knows(word.text) for word in words]
             leads = [margins.get(word, math.inf) for word in words]
-            found += (word.shifted(start) for word in rated(words, doubts, known, leads))
+            found += (x.shifted(start) for x in rated(words, doubts, known, leads, self.steps))
         return found
 
-    def _sentences(self, log_probs: np.ndarray, margins: bool) -> Iterator[tuple[int, Sentence]]:
-        """Searches a recording a sentence at a time, and yields each with its first frame."""
-        if log_probs.ndim != 2 or log_probs.shape[1] != len(self.vocabulary):
-            raise ValueError(f"expected (frames, {len(self.vocabulary)}), not {log_probs.shape}")
+    def knows(self, word: str) -> bool:
+        """Returns whether the language model or the hot words have a word of the output."""
+        plain = self.variants.plain(word).strip() if self.variants else word
+        return any(x in self.known_words or x in self.hot_words for x in (word, plain))
+
+    def _sentences(
+        self, log_probs: np.ndarray, margins: bool
+    ) -> Iterator[tuple[int, Sentence, np.ndarray]]:
+        """Searches a sentence at a time. Yields its first frame, itself and its probabilities."""
+        symbols = len(self.vocabulary)
+        if not is_thinned(log_probs) and log_probs.shape[1:] != (symbols,):
+            raise ValueError(f"expected (frames, {symbols}), not {log_probs.shape}")
         start = 0
         while start < len(log_probs):
             stop = start + self._next_pause(log_probs[start:])
-            sentence = self._search(log_probs[start:stop], margins)
+            sentence = self._search(frames := expanded(log_probs[start:stop], symbols), margins)
             if self.second_pass is not None:
-                sentence = self.second_pass(sentence, log_probs[start:stop])
-            yield start, sentence
+                sentence = self.second_pass(sentence, frames)
+            yield start, sentence, frames
             start = stop
 
     def _next_pause(self, log_probs: np.ndarray) -> int:
         """Returns where to end a search: in the longest pause of the last half that it holds."""
-        if len(log_probs) <= _LONGEST_SEARCH:
+        if len(log_probs) <= (most := _LONGEST_SEARCH // self.steps):
             return len(log_probs)
         # Looking further shows whether a silence at the limit lies inside a word.
-        ahead = log_probs[: 2 * _LONGEST_SEARCH]
-        words = path_words(ahead.argmax(1), ahead.max(1), self.vocabulary)
-        limits = (_LONGEST_SEARCH // 2, _LONGEST_SEARCH)
-        starts = np.clip([0, *(word.stop for word in words)], *limits)
-        stops = np.clip([*(word.start for word in words), len(ahead)], *limits)
+        ahead = best_symbols(log_probs[: 2 * most])
+        words = path_words(ahead, np.zeros(len(ahead)), self.vocabulary)
+        starts = np.clip([0, *(word.stop for word in words)], most // 2, most)
+        stops = np.clip([*(word.start for word in words), len(ahead)], most // 2, most)
         longest = np.argmax(stops - starts)
         return int(starts[longest] + stops[longest]) // 2
 
@@ -231,7 +257,8 @@ class GreedySearch(Search):
         super().__init__(vocabulary, beam, 0.0, 0.0)
 
     def _next_pause(self, log_probs: np.ndarray) -> int:
-        return len(log_probs)
+        """Cuts only what would be too large to expand whole."""
+        return super()._next_pause(log_probs) if is_thinned(log_probs) else len(log_probs)
 
     def _search(self, log_probs: np.ndarray, margins: bool) -> Sentence:
         return self._read(log_probs.argmax(1), log_probs)

@@ -1,7 +1,8 @@
 """Writes names and terms that the user expects over the words that nearly say them.
 
 This is a second pass over a finished search, as in CTC word spotting. All that it can do is put a
-whole phrase in the place of whole words, so every other word keeps its text and its times.
+whole phrase in the place of whole words, so every other word keeps its text and its times. Among
+word pieces a phrase matches in any case, and the model chooses its capitals and punctuation.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ from w2v_plugin.search.greedy import (
     beam_threshold,
     join_spans,
     path_words,
-    symbol_texts,
 )
+from w2v_plugin.search.pieces import LOOSE_BYTES, as_bytes, symbol_texts, with_bytes_joined
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.files import read_text
 from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
@@ -35,6 +36,7 @@ from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
 _CLEAR = 0.9  # the probability of a letter that was clearly spoken
 _CONTEXT = 6  # units on each side, which is as far as a language model looks
 _CACHED_FRAMES = 1024
+_PIECES_TRIED = 64  # in each frame
 
 _Backtrace = tuple[int, int, Any] | None  # a frame, its symbol, and those before it
 _Beam = dict[tuple[str, int], tuple[float, _Backtrace]]  # by the text so far and the last symbol
@@ -71,16 +73,25 @@ class HotWords:
         self._score, self._beam, self._margin = score, beam, beam_threshold(beam)
         # A word is too short to show which i its language has.
         alphabets = [Alphabet(vocabulary, turkish_i) for turkish_i in (False, True)]
+        self._plain = alphabets[0].plain
+        if variants := alphabets[0].variants:
+            self._texts = tuple(map(variants.plain, self._texts))
+        # A rare word's piece has many more rivals than its letter would have.
+        self._tried = _PIECES_TRIED if vocabulary.tokenizer else SYMBOLS_TRIED
         self._phrases = {form for phrase in phrases for form in _written_forms(phrase, alphabets)}
         self.words = frozenset(word for phrase in self._phrases for word in phrase.split())
-        beginnings = (f"{x} "[:size] for x in self._phrases for size in range(len(x) + 2))
-        self._bonus = {text: score * len(_unspaced(text)) for text in beginnings}
+        spelt = (as_bytes(f"{phrase} ") for phrase in self._phrases)  # a piece may be one byte
+        beginnings = (
+            x[:size].decode(errors="surrogateescape") for x in spelt for size in range(len(x) + 1)
+        )
+        self._bonus = {x: score * len(_unspaced(LOOSE_BYTES.sub("", x))) for x in beginnings}
 
     def write_into(self, sentence: Sentence, log_probs: np.ndarray) -> Sentence:
         """Returns the sentence with the phrases that gain by it. Of rivals, the best is taken."""
         units = list(_units(sentence.words))
         chosen: list[_Match] = []
-        for match in sorted(self._matches(sentence, units, log_probs), key=lambda x: -x.gain):
+        plain = [unit._replace(span=self._as_plain(unit.span)) for unit in units]
+        for match in sorted(self._matches(sentence, plain, log_probs), key=lambda x: -x.gain):
             if all(_precedes(match, other) or _precedes(other, match) for other in chosen):
                 chosen.append(match)
         path = sentence.path.copy()
@@ -88,6 +99,13 @@ class HotWords:
             units[match.first : match.stop] = _in_place_of(units[match.first], match.words)
             path[match.frames] = match.path
         return sentence._replace(words=_words(units), path=path)
+
+    def _as_plain(self, word: Span) -> Span:
+        """Returns a word without its capitals and marks. It keeps the frames of those."""
+        if (text := self._plain(word.text)) in ("", word.text):
+            return word
+        parts = (part._replace(text=self._plain(part.text)) for part in word.parts)
+        return word._replace(text=text, parts=tuple(part for part in parts if part.text))
 
     def _matches(
         self, sentence: Sentence, units: list[_Unit], log_probs: np.ndarray
@@ -107,10 +125,14 @@ class HotWords:
             scores = log_probs[frames[start : start + len(path)], path]
             return [word.shifted(start) for word in path_words(path, scores, self._vocabulary)]
 
+        def spoken(words: list[Span]) -> list[Span]:
+            return [self._as_plain(word) for word in words if self._plain(word.text)]
+
         for first, start in enumerate(starts[:-1]):
             for stop, path, score in self._spot(symbols, first, starts, stops):
                 old, words = units[first:stop], read(path, start)
-                if not _may_replace(words, old, read(best[start : stops[stop]], start)):
+                heard = read(best[start : stops[stop]], start)
+                if not _may_replace(spoken(words), old, spoken(heard)):
                     continue
                 gain = score + float(lost[start : stops[stop]].sum()) - sum(earned[first:stop])
                 if sentence.prior is not None:
@@ -139,7 +161,7 @@ class HotWords:
         scores = log_probs[frame] - log_probs[frame].max()
         near = np.flatnonzero(scores >= -self._margin)
         symbols = zip(near.tolist(), scores[near].tolist(), strict=True)
-        return heapq.nlargest(SYMBOLS_TRIED, symbols, key=lambda symbol: symbol[1])
+        return heapq.nlargest(self._tried, symbols, key=lambda symbol: symbol[1])
 
     def _spot(
         self, symbols: Callable[[int], _Symbols], first: int, starts: list[int], stops: list[int]
@@ -174,7 +196,8 @@ class HotWords:
             for symbol, heard in symbols:
                 longer = text
                 if symbol not in (blank, last):
-                    longer = (text + self._texts[symbol]).lstrip().replace("  ", " ")
+                    longer = with_bytes_joined(text + self._texts[symbol])
+                    longer = longer.lstrip().replace("  ", " ")
                 if longer not in self._bonus:
                     continue
                 score = before + heard + (self._bonus[longer] - self._bonus[text])
@@ -275,7 +298,7 @@ def _unspaced(text: str) -> str:
 
 
 def _written_forms(phrase: str, alphabets: Sequence[Alphabet]) -> list[str]:
-    alphabet, texts = alphabets[0], [alphabet.write(phrase) for alphabet in alphabets]
+    alphabet, texts = alphabets[0], [x.plain(x.write(phrase)) for x in alphabets]
     if not (writable := [text for text in texts if text and alphabet.can_write(text)]):
         foreign = [letter for letter in texts[0] if not alphabet.can_write(letter)]
         cause = f"the model has no {foreign[0]!r}" if foreign else "it has no letters"

@@ -6,6 +6,8 @@ that it lacks gets the probability of a new word there, times that which `Spelli
 Scores are log10 of a text's probability over that of its letters drawn one by one by their
 frequencies. A probability alone falls with every letter, fastest for a model of another domain,
 and so would pay the search to drop letters. The ratio is near 0 where the model knows nothing.
+
+A text is scored without the capitals and the punctuation that the language model has not learned.
 """
 
 from __future__ import annotations
@@ -13,17 +15,19 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from w2v_plugin.prepare.cleaning import has_turkish_i
 from w2v_plugin.search.greedy import Span
 from w2v_plugin.search.ngram_files import load_ngrams
+from w2v_plugin.search.pieces import LOOSE_BYTES, UNSPOKEN_MARK, with_bytes_joined
 from w2v_plugin.search.spelling import spellable, units_of
-from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, Vocabulary
+from w2v_plugin.text.vocabulary import SPACED, UNKNOWN, UNSPACED_SCRIPT, Vocabulary
 
 _CACHED_PREFIXES = 1 << 16  # beginnings of words
 
@@ -31,7 +35,10 @@ _NEW_WORDS = (1e-4, 0.5)  # bounds on their share of a text
 _LEAST_END = -6.0  # some files rule the end of a sentence out
 _MOSTLY = 0.9  # a model suits a sentence if it knows this share of the words,
 _LEAST_FIT = 0.2  # or gives each letter this score
+_STRAY = 0.02  # of a model's words, which do not show that it has learned a mark or capitals
 _TINY = 1e-99
+_BYTES = "".join(map(chr, range(0xDC80, 0xDD00)))
+_LONGEST_LETTER = 4  # bytes
 _LAST_LETTER = chr(0x10FFFF)
 
 _CONTEXT = 3  # letters
@@ -47,6 +54,7 @@ class Prefix(NamedTuple):
     history: Any  # KenLM's state after the finished words
     letters: str  # of the word under way
     is_new: bool = False  # if no known word starts so; then only the last letters are kept
+    loose_bytes: str = ""  # of a letter under way
 
 
 # Where some text leads, its score, and the words that it finishes.
@@ -63,6 +71,9 @@ class OpenVocabularyLm:
 
         self._units = units_of(words, vocabulary)
         texts = self._units or spellable(words, vocabulary, path)
+        self._recased, self._marks = _style(texts.values(), vocabulary)
+        if not self._units:
+            texts = {word: text.translate(self._recased) for word, text in texts.items()}
         alone = {word: self._score(nothing, word)[0] for word in texts}
         # Of words that differ only in case, the commonest stands for all.
         self._words = {texts[word]: word for word in sorted(texts, key=alone.__getitem__)}
@@ -108,7 +119,7 @@ class OpenVocabularyLm:
         return max(known, new + spelt) - by_chance, following
 
     def _end_word(self, reading: _Reading) -> _Reading:
-        (history, letters, is_new), score, words = reading
+        (history, letters, is_new, _), score, words = reading
         if is_new:
             spelt, by_chance = self._spelling.next(letters, _EDGE)
             return Prefix(history, ""), score + spelt - by_chance, words + 1
@@ -118,7 +129,7 @@ class OpenVocabularyLm:
         return Prefix(history, ""), score + ratio - (self._lookahead(letters) or 0), words + 1
 
     def _add_letter(self, reading: _Reading, letter: str) -> _Reading:
-        (history, letters, is_new), score, words = reading
+        (history, letters, is_new, _), score, words = reading
         longer = letters + letter
         if is_new:
             spelt, by_chance = self._spelling.next(letters, letter)
@@ -132,9 +143,14 @@ class OpenVocabularyLm:
 
     def after(self, prefix: Prefix, text: str) -> list[_Reading]:
         """Returns the ways to read one symbol's text."""
+        if prefix.loose_bytes or LOOSE_BYTES.search(text):
+            text = with_bytes_joined(prefix.loose_bytes + text)
+            whole = text.rstrip(_BYTES) if len(text) < _LONGEST_LETTER else text
+            found = self.after(prefix._replace(loose_bytes=""), LOOSE_BYTES.sub("\ufffd", whole))
+            return [(x[0]._replace(loose_bytes=text[len(whole) :]), *x[1:]) for x in found]
         readings = [(prefix, 0.0, 0)]
         if not self._units:
-            for letter in text:
+            for letter in text.translate(self._recased):
                 readings = [new for old in readings for new in self._read(old, letter)]
         elif text and (text != " " or text in self._words):
             score, history = self._word(prefix.history, text)
@@ -143,13 +159,24 @@ class OpenVocabularyLm:
 
     def _read(self, reading: _Reading, letter: str) -> list[_Reading]:
         """Adds a letter. Without spaces a word may end at any letter, and a new one does."""
-        if letter == " ":
+        if letter == " " or (letter in self._marks and not self._goes_on(reading[0], letter)):
             return [self._end_word(reading)]
         readings, last = [self._add_letter(reading, letter)], reading[0].letters[-1:]
         if self.joins_words and last and UNSPACED_SCRIPT.search(last + letter):
             known = [longer for longer in readings if not longer[0].is_new]
             return [*known, self._add_letter(self._end_word(reading), letter)]
         return readings
+
+    def _goes_on(self, prefix: Prefix, mark: str) -> bool:
+        """Returns whether a known word has this mark here, as e-mail does."""
+        begun = not prefix.is_new and prefix.letters
+        return bool(begun) and self._lookahead(prefix.letters + mark) is not None
+
+    def knows(self, word: str) -> bool:
+        """Returns whether the model has a word, or else each part that its marks leave."""
+        word = word.translate(self._recased)
+        parts = "".join(" " if x in self._marks else x for x in word).split()
+        return word in self.known_words or self.known_words.issuperset(parts)
 
     def at_end(self, prefix: Prefix) -> tuple[float, int]:
         """Returns the score of ending the sentence here, and the words that this finishes."""
@@ -165,10 +192,28 @@ class OpenVocabularyLm:
         text = " ".join(word.text for word in found)
         if self._units or UNSPACED_SCRIPT.search(text):  # it has no whole words to know
             return True
-        if sum(word.text in self.known_words for word in found) >= _MOSTLY * len(found):
+        if sum(self.knows(word.text) for word in found) >= _MOSTLY * len(found):
             return True
         ((last, score, _),) = self.after(self.start, text)
         return score + self.at_end(last)[0] > _LEAST_FIT * len(text)
+
+
+def _style(words: Collection[str], vocabulary: Vocabulary) -> tuple[dict[int, str], frozenset[str]]:
+    """Returns what puts a text in the case of these words, and the marks that they hardly have."""
+    if vocabulary.post_process in SPACED:  # a phone's case and marks are part of its name
+        return {}, frozenset()
+    stray, letters = _STRAY * len(words), {*"".join(vocabulary.symbols)}
+    counts = Counter(mark for word in words for mark in {*UNSPOKEN_MARK.findall(word)})
+    marks = frozenset(x for x in letters if UNSPOKEN_MARK.match(x) and counts[x] <= stray)
+    letters.update(*words, *map(str.swapcase, letters.union(*words)))
+    recased = {} if any("’" in word for word in words) else {"’": "'"}
+    for recase in (str.lower, str.upper):
+        if sum(word != recase(word) for word in words) <= stray:
+            recased |= {x: recase(x) for x in letters if len(recase(x)) == 1}
+            if has_turkish_i(words):
+                recased |= {"I": "ı", "İ": "i"} if recase is str.lower else {"i": "İ"}
+            break
+    return str.maketrans(recased), marks
 
 
 class SpellingModel:

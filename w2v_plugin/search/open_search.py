@@ -23,9 +23,9 @@ from w2v_plugin.search.greedy import (
     Search,
     Sentence,
     beam_threshold,
-    symbol_texts,
 )
 from w2v_plugin.search.open_lm import OpenVocabularyLm, Prefix
+from w2v_plugin.search.pieces import symbol_texts
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.vocabulary import Vocabulary
 
@@ -78,6 +78,9 @@ class OpenSearch(Search):
         other._states = {}  # their moves have the old weights
         return other
 
+    def knows(self, word: str) -> bool:
+        return self._lm.knows(word) or super().knows(word)
+
     def _search(self, log_probs: np.ndarray, margins: bool) -> Sentence:
         frames = self._frames_to_search(log_probs)
         beams = deque(self._beams(log_probs[frames]), maxlen=None if margins else 1)
@@ -90,8 +93,10 @@ class OpenSearch(Search):
             return self._read(log_probs.argmax(1), log_probs)
         if not margins:
             return Sentence(words, path, self._prior)
-        leads = word_margins(steps, self._rivals(beams, ends), self._texts, self.vocabulary.blank)
-        return Sentence(words, path, self._prior, dict(zip(words, leads, strict=True)))
+        rivals, blank = self._rivals(beams, ends), self.vocabulary.blank
+        leads = word_margins(steps, rivals, self._texts, blank, self.variants)
+        # Only bytes that spell a space can make more words than leads.
+        return Sentence(words, path, self._prior, dict(zip(words, leads, strict=False)))
 
     def _prior(self, text: str) -> float:
         """Returns all of a text's score but that of its path."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import logging
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import regex
@@ -13,7 +13,8 @@ import regex
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare import TextOptions
 from w2v_plugin.prepare.cleaning import Cleaner
-from w2v_plugin.text.vocabulary import SPACED, TAG, Vocabulary, written
+from w2v_plugin.search.pieces import symbol_texts, variants_of
+from w2v_plugin.text.vocabulary import BYTE_PIECE, SPACED, TAG, Vocabulary, written
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class Alphabet:
         self.separator = self._ids.get(" ")
         tags = {x for x in self._ids if TAG.fullmatch(x.strip())}
         self._letters = {*"".join(self._ids.keys() - tags), " "}
+        self.variants = variants_of(vocabulary)
+        self._has_bytes = bool(vocabulary.tokenizer) and any(map(BYTE_PIECE.fullmatch, tags))
         self._longest = max(map(len, self._ids), default=0)
         self._marks_starts = any(text[:1] == " " != text for text in self._ids)
         self._marks_ends = any(text[-1:] == " " != text for text in self._ids)
@@ -56,20 +59,31 @@ class Alphabet:
             return " ".join(self._respell(text).split())
         return " ".join("".join(map(self._nearest, self._respell(self._clean(text)))).split())
 
+    def plain(self, text: str) -> str:
+        """Returns a text without the capitals and punctuation that a model of pieces may add."""
+        return " ".join(self.variants.plain(text).split()) if self.variants else text
+
     def _nearest(self, letter: str) -> str:
         if letter in self._letters:
             return letter
         if unicodedata.category(letter) == "Cf":  # such as a zero-width non-joiner: it has no sound
             return ""
+        if self._has_bytes:
+            return letter
         parts = unicodedata.normalize("NFKD", letter)
         bare = "".join(x for x in parts if not unicodedata.combining(x) and x != "'")
         return next((x for x in (bare, bare.swapcase()) if self.can_write(x)), letter)
 
     def can_write(self, text: str) -> bool:
-        return self._letters.issuperset(text)
+        return self._has_bytes or self._letters.issuperset(text)
 
     def spell(self, word: str) -> list[int]:
-        """Returns a word's symbols with no separator. The longest digraph or piece goes first."""
+        """Returns a word's symbols with no separator.
+
+        They are the tokenizer's, as in training. Without one, the longest that fits goes first.
+        """
+        if self.vocabulary.tokenizer and self.can_write(word):
+            return [x for x in self.vocabulary.encode(word) if x != self.separator]
         text, symbols = " " * self._marks_starts + word + " " * self._marks_ends, []
         while text:
             sizes = range(min(self._longest, len(text)), 0, -1)
@@ -79,10 +93,31 @@ class Alphabet:
             text = text[size:]
         return symbols
 
+    def spell_usually(self, word: str) -> list[int]:
+        """As `spell`, with the piece that stands for each piece's variants."""
+        symbols, variants = self.spell(word), self.variants
+        return [int(variants.usual[x]) if variants and x != FOREIGN else x for x in symbols]
+
     def spell_words(self, words: Sequence[str]) -> list[int]:
-        """Returns the symbols that the model has of these words, with a separator after each."""
+        """Returns the symbols that the model has of these words, with their separators."""
+        if self.vocabulary.tokenizer:
+            return self.vocabulary.encode(" ".join(words))
         after = [] if self.separator is None or self.has_pieces else [self.separator]
         return [x for word in words for x in (*self.spell(word), *after) if x != FOREIGN]
+
+    def spellings_in(self, heard: Iterable[int]) -> dict[str, tuple[int, ...]]:
+        """Returns the pieces of each `plain` word that the model wrote, as there are other ways."""
+        texts = symbol_texts(self.vocabulary)
+        groups: list[list[int]] = [[]]
+        for symbol in filter(self.vocabulary.is_spoken, heard):
+            text = self.variants.plain(texts[symbol]) if self.variants else texts[symbol]
+            if text.startswith(" "):
+                groups.append([])
+            if text != " ":
+                groups[-1].append(symbol)
+            if text.endswith(" "):
+                groups.append([])
+        return {self.plain(self.vocabulary.text(x)): tuple(x) for x in groups if x}
 
 
 def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
@@ -101,6 +136,9 @@ def units_of(words: Sequence[str], vocabulary: Vocabulary) -> dict[str, str]:
             texts[word] = " "
         else:
             others += not (_ONE_CHARACTER.fullmatch(word) or TAG.fullmatch(word))
+    # The words of a small language model may all be pieces too, but none of them has a space.
+    if vocabulary.tokenizer and not any(" " in x for x in texts.values()):
+        others += sum(len(x) > 1 for x in texts.values())
     return texts if others <= _STRAY_WORDS * len(words) and set(texts.values()) - {" "} else {}
 
 

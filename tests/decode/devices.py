@@ -17,7 +17,8 @@ def pretend_gpus(monkeypatch, count, half=torch.bfloat16):
 
     def upload_rows(backend, audio):
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        launches.append((backend.device.index, dtype or torch.float32, audio.samples.shape))
+        rows = audio.features if audio.samples is None else audio.samples
+        launches.append((backend.device.index, dtype or torch.float32, rows.shape))
         return audio
 
     monkeypatch.delenv("LOCAL_RANK", raising=False)

@@ -25,7 +25,7 @@ import numpy as np
 from w2v_plugin.prepare.cleaning import has_turkish_i
 from w2v_plugin.search.greedy import Span
 from w2v_plugin.search.ngram_files import load_ngrams
-from w2v_plugin.search.pieces import LOOSE_BYTES, UNSPOKEN_MARK, with_bytes_joined
+from w2v_plugin.search.pieces import LOOSE_BYTES, UNSPOKEN_MARK, variants_of, with_bytes_joined
 from w2v_plugin.search.spelling import spellable, units_of
 from w2v_plugin.text.vocabulary import SPACED, UNKNOWN, UNSPACED_SCRIPT, Vocabulary
 
@@ -199,12 +199,16 @@ class OpenVocabularyLm:
 
 
 def _style(words: Collection[str], vocabulary: Vocabulary) -> tuple[dict[int, str], frozenset[str]]:
-    """Returns what puts a text in the case of these words, and the marks that they hardly have."""
+    """Returns what puts a text in the case of these words, and the marks that count as spaces."""
     if vocabulary.post_process in SPACED:  # a phone's case and marks are part of its name
         return {}, frozenset()
     stray, letters = _STRAY * len(words), {*"".join(vocabulary.symbols)}
-    counts = Counter(mark for word in words for mark in {*UNSPOKEN_MARK.findall(word)})
-    marks = frozenset(x for x in letters if UNSPOKEN_MARK.match(x) and counts[x] <= stray)
+    marks = frozenset(filter(UNSPOKEN_MARK.match, letters))
+    if variants_of(vocabulary):
+        edges = Counter(x for word in words for x in {word[:1], word[-1:]})
+        marks = frozenset(mark for mark in marks if edges[mark] <= stray)
+    else:  # among letters, any mark may be one
+        marks = marks.difference(*words)
     letters.update(*words, *map(str.swapcase, letters.union(*words)))
     recased = {} if any("’" in word for word in words) else {"’": "'"}
     for recase in (str.lower, str.upper):

@@ -172,7 +172,14 @@ def test_a_new_piece_starts_from_the_old_ones_that_spell_it():
         rows = [old.ids[x] for x in spelling.split()]
         torch.testing.assert_close(layer.weight[new.ids[piece]], saved["proj.weight"][rows].mean(0))
     assert layer.bias[new.ids["ř"]] < layer.bias[new.ids["r"]]
-    assert layer.weight.isfinite().all()
+    torch.testing.assert_close(layer.weight[new.ids["?"]], saved["proj.weight"][:-1].mean(0))
+
+
+def test_the_blank_gives_way_as_pieces_are_dropped():
+    model = model_of(old := published()[1])
+    few, many = (choose_pieces(old, *corpus_of(TEXTS), size)[0] for size in (20, 200))
+    biases = [build_network(model, x).proj.bias[0] for x in (few, many)]
+    assert biases[0] < biases[1] < model.weights["proj.bias"][old.blank]
 
 
 def test_unknown_symbols_and_tags_keep_their_place_in_the_text():

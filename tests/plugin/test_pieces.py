@@ -6,13 +6,17 @@ import shutil
 
 import jiwer
 import pytest
+import soundfile
+import torch
 
 from tests.data.test_pieces import model_of, published
+from tests.encoders import models
 from tests.plugin import test_rounds, test_self_training
 from tests.plugin.helpers import NO_RANDOMNESS, column, distance
 from tests.plugin.test_self_training import given  # noqa: F401
 from tests.support import BIN, execute, train, write_corpus
 from w2v_plugin import Recognizer, load_model
+from w2v_plugin.checkpoints import build_network
 from w2v_plugin.checkpoints.average import average
 from w2v_plugin.checkpoints.load import CtcModel, load_checkpoint
 from w2v_plugin.corpus.split import load_split
@@ -78,6 +82,8 @@ def test_a_resumed_run_keeps_its_pieces(learnt, corpus, model, tmp_path):
     resumed = train(corpus, model, tmp_path, "optimization.max_update=6")
     assert "resuming" in resumed.output and column(resumed, "num_updates")[-1] == 6
     assert alphabet(resumed) == alphabet(learnt) and distance(resumed.state(), learnt.state()) == 0
+    again = train(corpus, model, tmp_path, "task.pieces=14", "optimization.max_update=6")
+    assert "leaves nothing to train" in again.output
 
 
 def test_every_writer_carries_the_tokenizer(learnt, corpus, model, tmp_path):
@@ -124,6 +130,36 @@ def test_a_later_round_adds_its_new_letters(model, tmp_path):
     assert second.state()["extra_state"]["round"] == 2
     assert alphabet(second)["symbols"] == [*before["symbols"], "ď"]
     assert second.logged("valid", at_start=True)[0]["cer"] == pytest.approx(best, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["parakeet", "granite"])
+def test_a_published_model_starts_with_the_probabilities_of_transformers(corpus, tmp_path, kind):
+    folder = models.write(tmp_path / kind, kind)
+    run = train(corpus, folder, tmp_path / "out", "optimization.lr=[0]", "task.pieces=own")
+    ours, theirs = load_model(run.save_dir / LAST), models.Theirs(folder)
+    tokens, blank = models.WORD_PIECES[kind], theirs.model.config.pad_token_id
+    places = [0 if n == blank else ours.vocabulary.ids[x] for n, x in enumerate(tokens)]
+    clip = torch.from_numpy(soundfile.read(corpus / "valid0.wav", dtype="float32")[0])
+    found = ours(clip[None])[0][0].log_softmax(-1)[:, places]
+    expected = theirs.logits(clip.numpy()).log_softmax(-1)[: len(found)]
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+
+
+def test_labels_that_crowd_the_frames_become_pieces_or_are_explained(tmp_path):
+    data, folder = write_corpus(tmp_path / "data"), models.write(tmp_path / "model", "granite")
+    for name in ("train.ltr", "valid.ltr"):
+        (data / name).write_text(re.sub("[a-e]", r"\g<0> ř ž", (data / name).read_text()))
+    (data / "train.ltr").write_text("a | b | " * 20 + (data / "train.ltr").read_text())
+    (data / "dict.ltr.txt").write_text("".join(f"{x} 1\n" for x in "abcdeřž|"))
+    run = train(data, folder, tmp_path / "pieces")
+    assert LEARNT in run.output and "1 of 24 clips left out of training" in run.output
+    start, learnt = load_checkpoint(folder), load_checkpoint(run.save_dir / BEST).vocabulary
+    columns = build_network(start, learnt).w2v_model.out_mid.weight
+    expected = start.weights["w2v_model.out_mid.weight"][:, start.vocabulary.ids["b"]]
+    torch.testing.assert_close(columns[:, learnt.ids["břž"]], expected)  # it has no r or z
+
+    run = train(data, folder, tmp_path / "letters", "task.pieces=0", check=False)
+    assert run.status == 1 and "do not fit this model's 12.5 frames a second" in run.output
 
 
 def test_other_units_stay_as_they_are(model, tmp_path):

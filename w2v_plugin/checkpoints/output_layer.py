@@ -7,6 +7,7 @@ new word piece from the mean of the old pieces that spell it.
 from __future__ import annotations
 
 import logging
+import math
 import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from anyascii import anyascii
 from torch import Tensor
 
 from w2v_plugin.text.pieces import spell_pieces
-from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, TAG, Vocabulary
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,9 @@ def output_weights(
         ours[list(rows)] = theirs[list(rows.values())]
         for index, source in made.items():
             ours[index] = theirs[source.rows].mean(0) - source.handicap * (name == OUTPUT_LAYER[1])
+    if old.tokenizer and len(new) < len(old):
+        # Or the blank would win the frames of the dropped pieces. The half gave the least loss.
+        weights[OUTPUT_LAYER[1]][new.blank] -= math.log(len(old) / len(new)) / 2
     logger.info(_describe(old, new, rows, made))
     return weights
 
@@ -109,16 +113,15 @@ def _piece_sources(
     }
     keeps_all = len(set(rows.values())) == len(set(old.symbols))
     others = {index: symbol for index, symbol in enumerate(new.symbols) if index not in rows}
-    made = {x: _Source([old.blank], _IMPOSSIBLE) for x in others if others[x] in FAIRSEQ_SPECIALS}
-    pieces = {
-        x: piece.replace("|", "\u2581") for x, piece in others.items() if not TAG.match(piece)
-    }
-    for index, spelling in zip(pieces, spell_pieces(old, pieces.values()), strict=True):
-        if keeps_all:
-            made[index] = _Source(spelling or [old.blank], _ADDED)
-        elif spelling:
+    spellings = spell_pieces(old, [symbol.replace("|", "\u2581") for symbol in others.values()])
+    # No row may come from the seed, as all of Parakeet's logits lie far above 0.
+    spoken, made = list(filter(old.is_spoken, range(len(old)))), {}
+    for (index, symbol), spelling in zip(others.items(), spellings, strict=True):
+        if symbol in FAIRSEQ_SPECIALS:
+            made[index] = _Source([old.blank], _IMPOSSIBLE)
+        else:
             is_twin = len(spelling) == 1 and spelling[0] in rows.values()
-            made[index] = _Source(spelling, _NEW * is_twin)
+            made[index] = _Source(spelling or spoken, _ADDED if keeps_all else _NEW * is_twin)
     return rows, made
 
 

@@ -197,7 +197,7 @@ class StaticAudioFinetuningTask(FairseqTask):
             self.pieces,
             self.keeps_alphabet,
         )
-        vars(self).pop("target_dictionary", None)
+        self.__dict__.pop("target_dictionary", None)
 
     def take_model(self, model: nn.Module) -> None:
         """Notes what a subclass has added to the model, and loads what the start has of it."""

@@ -33,7 +33,7 @@ from w2v_plugin.plugin.settings import (
     typed,
 )
 from w2v_plugin.plugin.subclasses import load_user_dir
-from w2v_plugin.run.alphabet import keeps_alphabet
+from w2v_plugin.run.alphabet import standing_choice
 from w2v_plugin.run.command import Result
 from w2v_plugin.run.loop import Run, train
 from w2v_plugin.run.options import CheckpointOptions, Scheduler
@@ -88,7 +88,7 @@ def _build(cfg: Any, start: StartingPoint) -> tuple[Any, Any, Any]:
         cfg.model.update(asdict(Changes()))  # a saved model has its shape already
     task = tasks.setup_task(cfg.task)
     task.training_splits = train_splits(cfg)
-    task.keeps_alphabet = keeps_alphabet(start, task.pieces)
+    task.keeps_alphabet, cfg.task.pieces = standing_choice(start, task.pieces)
     model, criterion = task.build_model(cfg.model), task.build_criterion(cfg.criterion)
     task.take_model(model)
     start.state.origin = start.previous.state.origin if start.previous else task.origin

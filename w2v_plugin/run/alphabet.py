@@ -18,7 +18,7 @@ from w2v_plugin.text.vocabulary import Vocabulary, choose_post_process
 
 logger = logging.getLogger(__name__)
 
-_MOST_CLIPS = 20_000  # that pieces are chosen on
+_MOST_CLIPS = 5000  # that pieces are chosen on
 _MANY_CLIPS = 0.05  # that do not fit, which bad transcripts alone seldom cause
 
 
@@ -32,18 +32,19 @@ def checked_pieces(wanted: Any) -> str | int | None:
     )
 
 
-def keeps_alphabet(start: StartingPoint, wanted: str | int | None) -> bool:
-    """Returns whether the run goes on from one whose choice of pieces stands."""
+def standing_choice(start: StartingPoint, wanted: str | int | None) -> tuple[bool, Any]:
+    """Returns whether the run keeps the alphabet of one before it, and the `task.pieces` of it."""
     if (last := start.saved or start.previous) is None:
-        return False
-    then = last.config["task"].get("pieces")
-    if start.saved and wanted not in (None, OWN, then):
+        return False, wanted
+    if wanted in (None, OWN, then := last.config["task"].get("pieces")):
+        return True, then
+    if start.saved:
         was = "unset" if then is None else then
         raise InputError(
             f"{last.path} is from a run in which task.pieces was {was}, and now it is {wanted}. To "
             "resume that run, leave it out. For a new one, choose another checkpoint.save_dir."
         )
-    return wanted in (None, then)
+    return False, wanted
 
 
 def choose_alphabet(
@@ -56,7 +57,7 @@ def choose_alphabet(
 ) -> Vocabulary:
     """Returns the outputs for this model and these labels. `train` reads the training splits.
 
-    `wanted` is `task.pieces`, and `keeps` is `keeps_alphabet`.
+    `wanted` is `task.pieces`, and `keeps` comes from `standing_choice`.
     """
     has_pieces = bool(model.vocabulary and model.vocabulary.tokenizer)
     are_letters = choose_post_process(dictionary.symbols, kind=kind) == "letter"
@@ -72,7 +73,7 @@ def choose_alphabet(
         )
     if keeps:
         wanted = OWN if has_pieces else 0
-    is_slow = getattr(model.architecture, "needs_pieces", False)
+    is_slow = model.architecture.needs_pieces
     if are_letters and (has_pieces or is_slow if wanted is None else wanted):
         clips = _sample(model, join(train()))
         pieces, reason = choose_pieces(model.vocabulary, dictionary, clips, wanted)

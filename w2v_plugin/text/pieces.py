@@ -129,9 +129,13 @@ def choose_pieces(
             own, reason = None, f"the model's own lack {share:.1%} of its letters"
         elif crowded(own) <= _FEW_CLIPS:
             return own, kept
+    sets, shares = [], []
+    for size in _SIZES:
+        sets.append(learn_pieces(clips.lines, dictionary, size))
+        shares.append(crowded(sets[-1]))
+        if shares[-1] <= _FEW_CLIPS:
+            break
     # Some clips fit no set, such as those with the wrong text. So the largest is the measure.
-    sets = [learn_pieces(clips.lines, dictionary, size) for size in _SIZES]
-    shares = list(map(crowded, sets))
     best = next(n for n, share in enumerate(shares) if share <= shares[-1] + _FEW_CLIPS)
     if own:
         if (share := crowded(own)) <= shares[best] + _FEW_CLIPS:

@@ -7,9 +7,17 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, file_download, hf_api
 
+from tests.checkpoints.published import (
+    nemo_weights,
+    omnilingual_weights,
+    write_nemo,
+    write_omnilingual,
+)
 from w2v_plugin.checkpoints.hub import hub_folder
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.errors import InputError
 
 NAME, COMMIT = "someone/model", "0123abcd" * 5
@@ -106,3 +114,24 @@ def test_the_cache_serves_soon_but_only_once_it_has_the_weights(hub):
     assert download() == FILES and hub.waits == [60]
     hub.faults["listing"] += [(500, {})] * 99
     assert download() == FILES and hub.waits == [60, 1, 2]
+
+
+@pytest.mark.parametrize("maker", ["NVIDIA", "Meta"])
+def test_a_repository_of_one_published_file_loads_and_then_the_cache_serves(
+    hub, tmp_path, monkeypatch, maker
+):
+    if maker == "Meta":
+        path = write_omnilingual(tmp_path / "served", omnilingual_weights(tmp_path))
+    else:
+        path = write_nemo(tmp_path / "served/a.nemo", nemo_weights(tmp_path))
+    files = {file.name: file.read_bytes() for file in path.parent.iterdir()}
+    monkeypatch.setitem(globals(), "FILES", {**files, "README.md": b""})
+    expected = load_checkpoint(path)
+    hub_folder(NAME)[0]("README.md")
+    hub.faults["listing"].append((429, {"Retry-After": 60}))  # worth the wait, without weights
+    for _ in "online", "offline":
+        model = load_checkpoint(NAME)
+        assert (model.revision, model.vocabulary) == (COMMIT, expected.vocabulary)
+        torch.testing.assert_close(model.weights, expected.weights)
+        hub.faults["listing"] += [(500, {})] * 99
+    assert hub.waits == [60, 1, 2]

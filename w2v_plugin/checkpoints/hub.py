@@ -1,7 +1,7 @@
-"""A transformers model's files by name, from the Hugging Face hub or from a folder.
+"""A model's files by name, from the Hugging Face hub or from a folder.
 
-Files are fetched one by one as the reader asks for them, so an unsupported model is refused after
-its config.json, and only one kind of weights is ever downloaded.
+Files are fetched one by one as the reader asks for them, so an unsupported transformers model is
+refused after its config.json, and only one kind of weights is ever downloaded.
 """
 
 from __future__ import annotations
@@ -25,9 +25,11 @@ T = TypeVar("T")
 LANGUAGE_MODEL = "language_model"  # the folder in which transformers saves one beside a model
 VOCABULARIES = "vocab.json"  # an alphabet for each language, by its code
 TRANSFORMERS_SUFFIXES = (".safetensors", ".bin", ".json")
+NEMO_SUFFIX = ".nemo"
 
+_PUBLISHED_FILE = re.compile(r"[^/]+\.nemo|omniASR.(CTC|W2V)[^/]*\.pt")  # each a whole model
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@\S+)?", re.ASCII)
-_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", *TRANSFORMERS_SUFFIXES)
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", NEMO_SUFFIX, *TRANSFORMERS_SUFFIXES)
 _TIMEOUT_SECONDS = 10
 _BUSY = (429, *range(500, 600))
 _WAITS = (1, 2, 4, 8, 8)  # seconds before each retry, as in huggingface_hub's `http_backoff`
@@ -41,7 +43,17 @@ class ModelFolder:
 
     where: str | Path  # its path or hub name, for messages
     fetch: Callable[[str], Path | None]
-    language_model: list[str]  # the names of the files in that folder
+    names: list[str]  # of its files, each as a path from the folder
+
+    @property
+    def language_model(self) -> list[str]:
+        """The names of the files in the language model's folder."""
+        return [Path(name).name for name in self.names if name.startswith(f"{LANGUAGE_MODEL}/")]
+
+    @property
+    def published_files(self) -> list[str]:
+        """The names of the files in which NVIDIA or Meta have published a whole model."""
+        return list(filter(_PUBLISHED_FILE.fullmatch, self.names))
 
     def __call__(self, name: str) -> Path | None:
         """Returns the file's local path, or None if it is absent."""
@@ -65,8 +77,9 @@ def adapter_file(language: str, suffix: str = "safetensors") -> str:
 
 
 def local_folder(path: Path) -> ModelFolder:
-    inside = sorted(file.name for file in path.glob(f"{LANGUAGE_MODEL}/*"))
-    return ModelFolder(path, lambda name: path / name if (path / name).is_file() else None, inside)
+    files = *path.glob("*"), *path.glob(f"{LANGUAGE_MODEL}/*")
+    names = sorted(file.relative_to(path).as_posix() for file in files)
+    return ModelFolder(path, lambda name: path / name if (path / name).is_file() else None, names)
 
 
 def is_hub_name(source: str | Path) -> bool:
@@ -102,15 +115,15 @@ def hub_folder(name: str) -> tuple[ModelFolder, str | None]:
         if file not in present:
             return None
         # The cache learns which commit a branch means only from a file that is fetched by branch.
-        pinned = revision if file == "config.json" else info.sha or revision
+        is_first = file == "config.json" or _PUBLISHED_FILE.fullmatch(file)
+        pinned = revision if is_first else info.sha or revision
         download = partial(hub.hf_hub_download, repository, file, revision=pinned)
         try:
             return Path(_retry(download, name, _PATIENCE))
         except Exception as error:
             raise _hub_error(error, name) from None
 
-    inside = sorted(Path(file).name for file in present if file.startswith(f"{LANGUAGE_MODEL}/"))
-    return ModelFolder(name, fetch, inside), info.sha
+    return ModelFolder(name, fetch, sorted(present)), info.sha
 
 
 def _hub_error(error: Exception, name: str) -> InputError:
@@ -142,11 +155,15 @@ def _cached(repository: str, revision: str | None) -> Path | None:
     import huggingface_hub as hub
 
     config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-    if not isinstance(config, str):
+    if isinstance(config, str):
+        snapshot, large = Path(config).parent, ("*.safetensors", "*.bin", f"{LANGUAGE_MODEL}/*")
+        return snapshot if any(any(snapshot.glob(pattern)) for pattern in large) else None
+    find = partial(hub.snapshot_download, repository, revision=revision, local_files_only=True)
+    try:
+        snapshot = Path(find(ignore_patterns="*"))  # or it would want every file to be there
+    except FileNotFoundError:
         return None
-    snapshot = Path(config).parent
-    large = "*.safetensors", "*.bin", f"{LANGUAGE_MODEL}/*"
-    return snapshot if any(any(snapshot.glob(pattern)) for pattern in large) else None
+    return snapshot if local_folder(snapshot).published_files else None
 
 
 def _retry(request: Callable[[], T], name: str, patience: float) -> T:

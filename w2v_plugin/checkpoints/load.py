@@ -1,4 +1,4 @@
-"""Loads a model from one of our files, a fairseq file, a transformers folder or the hub.
+"""Loads a model from a file of ours, fairseq, fairseq2 or NeMo, a transformers folder or the hub.
 
 `load_checkpoint` gives plain data, and `read_architecture` only the sizes. `load_model` gives an
 `nn.Module` for a training loop of one's own, and `Changes` reshapes a model before fine-tuning.
@@ -30,8 +30,11 @@ from w2v_plugin.checkpoints import (
     with_base,
 )
 from w2v_plugin.checkpoints.from_fairseq import fairseq_architecture, from_fairseq
+from w2v_plugin.checkpoints.from_fairseq2 import fairseq2_architecture, from_fairseq2, is_fairseq2
+from w2v_plugin.checkpoints.from_nemo import from_nemo, nemo_architecture
 from w2v_plugin.checkpoints.from_transformers import from_transformers, read_config
 from w2v_plugin.checkpoints.hub import (
+    NEMO_SUFFIX,
     TRANSFORMERS_SUFFIXES,
     ModelFolder,
     hub_folder,
@@ -73,77 +76,106 @@ def load_checkpoint(
     `language` chooses among its adapters. With `shared`, only the encoder that they share matters,
     so no language or alphabet of theirs is read.
     """
-    found, revision = _locate(source)
-    if isinstance(found, ModelFolder):
-        model = from_transformers(found, blank, language, shared)
-        model = replace(model, revision=revision, has_language_model=bool(found.language_model))
+    folder, file, revision = _locate(source)
+    if file is None:
+        model = from_transformers(folder, blank, language, shared)
+        model = replace(model, has_language_model=bool(folder.language_model))
     else:
         if blank is not None:
-            raise InputError(f"{found} records its blank. Leave model.blank or --blank out.")
-        state = _read_model_file(found)
-        model = from_native(state, found) if HEADER in state else from_fairseq(state, found)
+            raise InputError(f"{file} records its blank. Leave model.blank or --blank out.")
+        model = _from_file(file, folder)
         if language not in (None, model.language):
-            raise no_such_language(str(language), filter(None, [model.language]), found)
+            raise no_such_language(str(language), filter(None, [model.language]), file)
     if blank is not None and model.vocabulary is None:
         raise InputError(f"{source} has no alphabet, and so no blank. Leave that setting out.")
-    return model
+    return replace(model, revision=revision)
+
+
+def _from_file(path: Path, folder: ModelFolder) -> Checkpoint:
+    if path.suffix == NEMO_SUFFIX:
+        return from_nemo(path)
+    state = _read_model_file(path)
+    if HEADER in state:
+        return from_native(state, path)
+    return from_fairseq2(state, path, folder) if is_fairseq2(state) else from_fairseq(state, path)
 
 
 def read_architecture(source: str | Path) -> BaseArchitecture:
     """Returns the family and sizes of any model that `load_checkpoint` takes.
 
-    No weight is fetched, read or checked, and the warnings are left to the full load.
+    No weight is read or checked, and the warnings are left to the full load. Weights are fetched
+    only where the whole model is one file.
     """
-    found, _ = _locate(source)
-    if isinstance(found, ModelFolder):
-        return read_config(found)[1].architecture
-    state = _read_model_file(found, weights=False)
+    folder, file, _ = _locate(source)
+    if file is None:
+        return read_config(folder)[1].architecture
+    if file.suffix == NEMO_SUFFIX:
+        return nemo_architecture(file)
+    state = _read_model_file(file, weights=False)
     if HEADER in state:
-        return parse_header(state[HEADER], found).architecture
-    return fairseq_architecture(state, found)[0]
+        return parse_header(state[HEADER], file).architecture
+    if is_fairseq2(state):
+        return fairseq2_architecture(state, file)
+    return fairseq_architecture(state, file)[0]
 
 
 def read_own_file(source: str | Path) -> dict[str, Any]:
     """Returns all that a model's file holds if we wrote it, and for any other model nothing."""
     path = Path(os.path.expanduser(source))
-    state = fields(read_pickle(path, weights=False)) if path.is_file() else {}
+    is_pickle = path.is_file() and path.suffix != NEMO_SUFFIX
+    state = fields(read_pickle(path, weights=False)) if is_pickle else {}
     return upgraded(state, source) if HEADER in state else {}
 
 
 def model_files(source: str | Path) -> list[Path]:
     """Returns the local files that make up a model, which no command that reads it may replace."""
     path = Path(os.path.expanduser(source))
-    if path.is_dir():
-        return [file for file in path.iterdir() if file.suffix in TRANSFORMERS_SUFFIXES]
-    return [path]
+    if not path.is_dir():
+        return [path, *path.parent.glob("*.model")]  # an Omnilingual file's tokenizer
+    parts = [file for file in path.iterdir() if file.suffix in (*TRANSFORMERS_SUFFIXES, ".model")]
+    return [*parts, *(path / name for name in local_folder(path).published_files)]
 
 
-def _locate(source: str | Path) -> tuple[Path | ModelFolder, str | None]:
-    """Returns the model's one file or its folder, and any hub commit."""
+def _locate(source: str | Path) -> tuple[ModelFolder, Path | None, str | None]:
+    """Returns the model's folder, its one file unless it is transformers', and any hub commit."""
     if not str(source):
-        raise InputError("no model was given. Give a .pt file, a folder or a hub name.")
+        raise InputError("no model was given. Give a .pt or .nemo file, a folder or a hub name.")
     if is_hub_name(source):
-        return hub_folder(str(source))
+        folder, revision = hub_folder(str(source))
+        return folder, _published_file(folder), revision
     path = Path(os.path.expanduser(source))
     if not path.exists():
         raise InputError(
-            f"{path.absolute()}: no such file or folder. Give a .pt file, a transformers folder, "
-            "or a hub name such as facebook/wav2vec2-base-960h."
+            f"{path.absolute()}: no such file or folder. Give a .pt or .nemo file, a transformers "
+            "folder, or a hub name such as facebook/wav2vec2-base-960h."
         )
     if not path.is_dir():
-        return path, None
-    if (path / "config.json").is_file():
-        return local_folder(path), None
+        return local_folder(path.parent), path, None
+    folder = local_folder(path)
+    if (file := _published_file(folder)) or folder("config.json"):
+        return folder, file, None
     files = sorted(path.glob("*.pt"), key=lambda file: ("best" not in file.name, file.name))
     way_out = f"Name one of its files, such as {files[0]}." if files else "Check the path."
     raise InputError(f"{path}: it has no config.json, so it is no transformers folder. {way_out}")
+
+
+def _published_file(folder: ModelFolder) -> Path | None:
+    """Returns the folder's one .nemo or Omnilingual file, unless it holds a transformers model."""
+    if "config.json" in folder.names or not (names := folder.published_files):
+        return None
+    if len(names) > 1:
+        raise InputError(
+            f"{folder.where}: it holds several models ({', '.join(names)}). "
+            "Give the path of one of them, on this machine."
+        )
+    return folder(names[0])
 
 
 def _read_model_file(path: Path, weights: bool = True) -> dict[str, Any]:
     if path.suffix in TRANSFORMERS_SUFFIXES and path.with_name("config.json").is_file():
         raise InputError(f"{path}: this is part of a transformers model. Give {path.parent}.")
     state = read_pickle(path, weights=weights)
-    if not isinstance(state, dict) or "model" not in state:
+    if not isinstance(state, dict) or not ("model" in state or is_fairseq2(state)):
         raise InputError(
             f"{path}: it has no 'model' entry, so neither fairseq nor w2v_plugin wrote it. "
             "Bare weights need a transformers folder with their config.json."
@@ -301,6 +333,11 @@ def _with_lowest_layers(model: Checkpoint, count: int, where: object) -> Checkpo
     if not 1 <= count <= layers:
         raise InputError(
             f"model.keep_layers={count}, but {where} has {layers} layers. Give 1 to {layers}."
+        )
+    if count < layers and not model.architecture.can_drop_layers:
+        raise InputError(
+            f"model.keep_layers does not suit {where}, whose middle layer has a task of its own. "
+            "To train fewer layers, set model.freeze_layers."
         )
     above = tuple(f"w2v_model.encoder.layers.{n}." for n in range(count, layers))
     logger.info(f"{where}: model.keep_layers={count} keeps {count} of its {layers} layers")

@@ -45,17 +45,18 @@ _ELEMENT_BYTES = {f"torch {x}Storage": n for n, names in _STORAGES.items() for x
 _BLOCK = 1 << 24  # bytes copied at once
 
 
-def read_pickle(path: Path, *, weights: bool = True) -> Any:
+def read_pickle(path: Path, *, weights: bool = True, member: IO[bytes] | None = None) -> Any:
     """Returns the file's content on the CPU, memory-mapped where its layout allows.
 
     Without `weights`, only the tensors' shapes and types count, and an old layout is not copied.
+    If `path` is an archive, `member` is the open file in it to read.
     """
     try:
-        with path.open("rb") as file:
+        with member or path.open("rb") as file:
             start = file.read(64)
             file.seek(0)
             if start.startswith(_ZIP_MAGIC):
-                return _load(file, path)
+                return _load(file, None if member else path)
             if not start.startswith(b"\x80"):
                 raise InputError(f"{path}: {_not_a_pickle(start)}")
             with tempfile.TemporaryFile() as repacked, nullcontext() if weights else skip_data():
@@ -105,8 +106,8 @@ def _not_a_pickle(start: bytes) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the weights. Run `git lfs pull`."
     return (
-        "this is not a PyTorch checkpoint. Give a .pt file of fairseq or w2v_plugin, "
-        "a transformers folder or a hub name."
+        "this is not a PyTorch checkpoint. Give a .pt file of fairseq, Omnilingual or w2v_plugin, "
+        "a .nemo file, a transformers folder or a hub name."
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -38,16 +39,20 @@ def to_tokenizer(model: Any, where: object) -> Tokenizer:
                 f"{where}: a tokenizer with {name} is not supported. Use a model whose word pieces "
                 "mark the start of a word."
             )
-    whole = [x.piece for x in model.pieces if x.type == x.USER_DEFINED]  # these are never cut
-    unknown = next(n for n, x in enumerate(model.pieces) if x.type == x.UNKNOWN)
+    ids = {x.piece: index for index, x in enumerate(model.pieces)}
+    scores: dict[int, dict[str, float]] = defaultdict(dict)  # by kind of piece
+    for piece in model.pieces:
+        scores[piece.type][piece.piece] = piece.score
+    kinds = model.SentencePiece
+    (unknown,), whole = scores[kinds.UNKNOWN], scores[kinds.USER_DEFINED]  # these are never cut
     if trained.model_type == trained.UNIGRAM:
         scored = [(x.piece, x.score) for x in model.pieces]
-        tokenizer = Tokenizer(models.Unigram(scored, unknown, trained.byte_fallback))
+        tokenizer = Tokenizer(models.Unigram(scored, ids[unknown], trained.byte_fallback))
     else:
         bpe = models.BPE(
-            {x.piece: index for index, x in enumerate(model.pieces)},
-            _merges({x.piece: x.score for x in model.pieces if x.type == x.NORMAL}),
-            unk_token=model.pieces[unknown].piece,
+            ids,
+            _merges(scores[kinds.NORMAL]),
+            unk_token=unknown,
             fuse_unk=True,
             byte_fallback=trained.byte_fallback,
             ignore_merges=bool(whole),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import sys
 import wave
 from itertools import groupby
@@ -16,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-UNSPOKEN = ("<pad>", "<s>", "</s>")  # the first is the blank
+UNSPOKEN = re.compile(r"<pad>|</?s>|<\|.+\|>")  # the blank, and control tokens
+BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # part of a letter that has no word piece
 
 
 def read_wav(path: Path, rate: int) -> np.ndarray:
@@ -33,6 +35,19 @@ def read_wav(path: Path, rate: int) -> np.ndarray:
     return np.frombuffer(data, "<i2").astype(np.float32)[None] / 32768
 
 
+def read_spellings(path: Path) -> dict[int, bytes]:
+    """Each output's share of the text, in UTF-8. A word piece carries its own space."""
+    tokens = json.loads(path.read_text(encoding="utf-8"))
+    space = " " if " " in tokens else "|"
+
+    def spell(token: str) -> bytes:
+        if byte := BYTE.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return b" " if token == space else b"" if UNSPOKEN.fullmatch(token) else token.encode()
+
+    return {number: spell(token) for token, number in tokens.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Transcribe WAV files with onnxruntime.")
     parser.add_argument("folder", type=Path, help="from `w2v export --to onnx`")
@@ -47,14 +62,11 @@ def main() -> None:
     if session.get_inputs()[0].name != "audio":
         sys.exit("This model takes filterbanks, which transformers' feature extractor makes.")
     rate = int(session.get_modelmeta().custom_metadata_map["sample_rate"])
-    tokens = json.loads((args.folder / "vocab.json").read_text(encoding="utf-8"))
-    texts = {
-        n: " " if token == "|" else token for token, n in tokens.items() if token not in UNSPOKEN
-    }
+    spellings = read_spellings(args.folder / "vocab.json")
     for path in args.audio:
         logits = session.run(None, {"audio": read_wav(path, rate)})[0][0]
         symbols = (symbol for symbol, _ in groupby(logits.argmax(-1).tolist()))
-        print(*"".join(texts.get(symbol, "") for symbol in symbols).split())
+        print(*b"".join(spellings[symbol] for symbol in symbols).decode(errors="replace").split())
 
 
 if __name__ == "__main__":

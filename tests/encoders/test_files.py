@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.builders import CLIP, edit_json
-from tests.encoders.models import KINDS, PIECES, TURKISH, Theirs
+from tests.encoders.models import KINDS, PIECES, TURKISH, WORD_PIECES, Theirs
 from tests.encoders.test_numbers import TOLERANCE, clips
 from tests.export.test_write import export
 from tests.support import speak
@@ -35,11 +35,11 @@ def assert_close(ours, theirs):
 def words_of(theirs, clip, seconds_a_frame):
     """Each word's letters, start and end, from the frames of transformers' likeliest path."""
     path = theirs.logits(clip).argmax(-1).tolist()
-    tokens, words = theirs.processor.tokenizer.convert_ids_to_tokens(path), [[]]
-    for frame, token in enumerate(tokens):
-        if token in "| ":
+    tokenizer, words = theirs.processor.tokenizer, [[]]
+    for frame, token in enumerate(tokenizer.convert_ids_to_tokens(path)):
+        if token[0] in "| ▁" and (not frame or path[frame] != path[frame - 1]):
             words.append([])
-        elif token not in ("<pad>", "<s>", "</s>"):
+        if token not in ("|", " ", "▁", "<pad>", "<s>", "</s>", tokenizer.pad_token):
             words[-1].append(frame)
     return [(x[0] * seconds_a_frame, (x[-1] + 1) * seconds_a_frame) for x in words if x]
 
@@ -48,7 +48,7 @@ def talkative(folder, target):
     """A copy whose outputs are all about as likely, so that a clip has many words."""
     shutil.copytree(folder, target)
     theirs, weights = Theirs(folder), load_file(folder / "model.safetensors")
-    (bias,) = (name for name in weights if name.endswith("head.bias"))
+    (bias,) = (name for name in weights if name.endswith(("head.bias", "encoder.out.bias")))
     weights[bias] -= theirs.logits(babble(30)).mean(0).detach()
     weights[bias][1:4] -= 100  # the marks
     save_file(weights, target / "model.safetensors", metadata={"format": "pt"})
@@ -60,12 +60,14 @@ def talkative(folder, target):
 @pytest.mark.parametrize("kind", KINDS)
 def test_words_and_their_times(folder_of, kind, tmp_path):
     folder = talkative(folder_of(kind), tmp_path / "model")
-    theirs, recordings = Theirs(folder), [babble(30), babble(7), *clips()]
+    sizes = load_checkpoint(folder).architecture
+    theirs, recordings = Theirs(folder), [babble(30), babble(7), *clips(sizes)]
     found = Recognizer.load(folder, device="cpu").transcribe(recordings, 16000)
     assert len(found[0].words) > 3
+    seconds = 0.08 if kind in WORD_PIECES else 0.04 if kind == "w2v_bert_adapter" else 0.02
     for clip, transcript in zip(recordings, found, strict=True):
         assert transcript.text == theirs.text(clip)
-        expected = words_of(theirs, clip, 0.04 if kind == "w2v_bert_adapter" else 0.02)
+        expected = np.minimum(words_of(theirs, clip, seconds), len(clip) / 16000)
         np.testing.assert_allclose([(x.start, x.end) for x in transcript.words], expected)
 
 
@@ -104,7 +106,7 @@ def test_stock_fairseq_has_no_such_model(folder_of, kind, tmp_path, capsys):
     assert "--to transformers" in capsys.readouterr().err and not [*tmp_path.rglob("*.pt")]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in WORD_PIECES])
 def test_a_bare_encoder_loads(folder_of, kind, tmp_path):
     theirs = Theirs(folder_of(kind))
     theirs.model.base_model.save_pretrained(tmp_path)

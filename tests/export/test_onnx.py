@@ -54,7 +54,7 @@ def test_raw_audio_of_any_length_and_the_example(exported, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("kind", models.KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in models.KINDS if kind not in models.WORD_PIECES])
 def test_each_family(w2v, tmp_path, kind):
     folder = models.write(tmp_path / "model", kind)
     assert w2v("export", folder, tmp_path / "out", "--to", "onnx")[0] == 0
@@ -90,9 +90,7 @@ def test_int8_is_smaller_and_close(w2v, tmp_path, monkeypatch, too_large):
 
 @slow
 def test_a_graph_that_differs_is_not_written(w2v, exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        to_onnx._FromAudio, "forward", lambda self, audio: self.network(audio).logits
-    )
+    monkeypatch.setattr(to_onnx._FromAudio, "forward", lambda self, audio: self.network(audio))
     status, _, error = w2v("export", exported[0].folder, tmp_path, "--to", "onnx")
     assert status == 1 and "differ from ours" in error and not list(tmp_path.iterdir())
 

@@ -15,7 +15,7 @@ from tests.checkpoints.builders import (
 )
 from w2v_plugin.checkpoints.load import load_checkpoint, load_model
 from w2v_plugin.cli.main import main
-from w2v_plugin.export import to_fairseq, to_transformers
+from w2v_plugin.export import alphabets, to_fairseq, to_transformers
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
 
 
@@ -119,8 +119,8 @@ def test_a_wrong_export_is_caught_and_leaves_nothing(tmp_path, module, monkeypat
     assert not list(tmp_path.glob("out/*"))
 
 
-def test_a_wrong_blank_is_caught(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(to_transformers, "_tokens", lambda vocabulary: list(vocabulary.symbols))
+def test_a_wrong_spelling_is_caught(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(alphabets, "_tokens", lambda vocabulary: [*vocabulary.symbols[::-1]])
     write_finetuned(tmp_path / "model.pt")
     assert export(tmp_path / "model.pt", tmp_path / "out", "transformers") == 1
     assert "spells the alphabet differently" in capsys.readouterr().err

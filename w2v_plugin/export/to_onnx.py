@@ -1,7 +1,7 @@
 """Writes a folder for onnxruntime: `model.onnx`, and `vocab.json` as transformers has it.
 
-The graph is traced from transformers' network, which takes one clip of any length. Ours takes
-packed rows and their statistics from the host, and is what the result is checked against.
+The graph is traced from a network that takes one clip of any length: transformers', or `OneClip`.
+Ours takes packed rows and their statistics from the host, and the result is checked against it.
 """
 
 from __future__ import annotations
@@ -20,9 +20,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from w2v_plugin.checkpoints import Checkpoint
+from w2v_plugin.checkpoints import Checkpoint, build_network
+from w2v_plugin.encoders.conformer import ConformerArchitecture
 from w2v_plugin.errors import InputError, how_to_install
 from w2v_plugin.export import to_transformers
+from w2v_plugin.export.alphabets import numbered_tokens
+from w2v_plugin.export.one_clip import OneClip
 from w2v_plugin.text.vocabulary import Vocabulary
 
 # ONNX Runtime reports to Microsoft unless it finds this as it starts. Its own function to switch
@@ -48,38 +51,42 @@ class _FromAudio(nn.Module):
         super().__init__()
         self.network, self.normalize = network, checkpoint.normalize
         self.shortest = checkpoint.architecture.receptive_field
-        self.takes_channels = checkpoint.architecture.family == "omnilingual"
 
     def forward(self, audio: Tensor) -> Tensor:
         if self.normalize:
             audio = audio - audio.mean()
             audio = audio * torch.rsqrt(audio.square().mean() + 1e-5)
         lacking = torch.sym_max(self.shortest - audio.shape[1], 0)
-        audio = F.pad(audio, (0, lacking))
-        logits = self.network(audio[:, None] if self.takes_channels else audio).logits
+        logits = self.network(F.pad(audio, (0, lacking)))
         return logits[:, : logits.shape[1] - torch.sym_min(lacking, 1)]
 
 
-class _FromFeatures(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
+class _Theirs(nn.Module):
+    """transformers' network, written to `folder` and loaded from there. It returns the logits."""
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.network(features).logits
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
+        from transformers import AutoModelForCTC
+
+        super().__init__()
+        to_transformers.write(checkpoint, vocabulary, folder)
+        self.network = AutoModelForCTC.from_pretrained(folder, attn_implementation="eager")
+        self.takes_channels = checkpoint.architecture.family == "omnilingual"
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.network(values[:, None] if self.takes_channels else values).logits
 
 
 def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, probe: Tensor) -> None:
     """Traces the network on `probe`, and writes the graph and its alphabet."""
-    from transformers import AutoModelForCTC
-
-    takes_audio = checkpoint.architecture.has_extractor
+    takes_audio = _takes_audio(checkpoint)
     with tempfile.TemporaryDirectory(dir=folder) as name, _quiet():
-        to_transformers.write(checkpoint, vocabulary, Path(name))
-        to_transformers.require_type(checkpoint)
-        network = AutoModelForCTC.from_pretrained(name, attn_implementation="eager")
+        network: nn.Module
+        if isinstance(checkpoint.architecture, ConformerArchitecture):
+            network = OneClip(build_network(checkpoint))
+        else:
+            network = _Theirs(checkpoint, vocabulary, Path(name))
         program = torch.onnx.export(
-            (_FromAudio(network, checkpoint) if takes_audio else _FromFeatures(network)).eval(),
+            (_FromAudio(network, checkpoint) if takes_audio else network).eval(),
             (_input(checkpoint, probe),),
             input_names=["audio" if takes_audio else "features"],
             output_names=["logits"],
@@ -97,7 +104,7 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, probe: T
         program.save(folder / MODEL, external_data=size > _LARGEST_FILE)
         if not takes_audio:  # the settings of the filterbanks
             shutil.move(Path(name, "preprocessor_config.json"), folder)
-    to_transformers.write_json(folder / "vocab.json", to_transformers.numbered_tokens(vocabulary))
+    to_transformers.write_json(folder / "vocab.json", numbered_tokens(vocabulary))
 
 
 def quantise(folder: Path) -> None:
@@ -129,8 +136,12 @@ def run(folder: Path, checkpoint: Checkpoint, probes: list[Tensor]) -> Tensor:
     return torch.cat([torch.from_numpy(output[0][0]) for output in outputs])
 
 
+def _takes_audio(checkpoint: Checkpoint) -> bool:
+    return checkpoint.architecture.family != "w2v_bert"
+
+
 def _input(checkpoint: Checkpoint, audio: Tensor) -> Tensor:
-    if checkpoint.architecture.has_extractor:
+    if _takes_audio(checkpoint):
         return audio[None]
     return torch.from_numpy(checkpoint.architecture.features(audio.numpy()))[None]
 

@@ -7,7 +7,6 @@ For a model with bottleneck adapters, one language can also be written alone, in
 from __future__ import annotations
 
 import importlib.util
-import json
 import logging
 import re
 import shutil
@@ -44,7 +43,8 @@ from w2v_plugin.corpus.split import MODEL_LABELLED
 from w2v_plugin.encoders.families import converter_for
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.errors import InputError, how_to_install
-from w2v_plugin.text.vocabulary import UNKNOWN, Vocabulary, written
+from w2v_plugin.export.alphabets import alphabet_file, json_text, numbered_tokens
+from w2v_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +68,10 @@ print(pipeline("automatic-speech-recognition", model="THIS_FOLDER")("speech.wav"
 
 def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
     """Writes the model, its feature extractor and its tokenizer into an empty folder."""
-    converter, tokens = converter_for(checkpoint.architecture), _tokens(vocabulary)
-    weights = checkpoint.weights
+    require_type(checkpoint)
+    converter, weights = converter_for(checkpoint.architecture), checkpoint.weights
+    alphabet = alphabet_file(vocabulary, converter.alphabet_file)
+    tokens = alphabet.tokens
     if not converter.has_mask_embedding:
         reason = "transformers masks nothing in this family"
         weights = drop_weights(weights, MASK_EMBEDDING.__eq__, reason, "the export")
@@ -80,6 +82,8 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
         "bos_token_id": tokens.index("<s>") if "<s>" in tokens else None,
         "eos_token_id": tokens.index("</s>") if "</s>" in tokens else None,
     }
+    if "encoder_config" in config:  # Granite's encoder has the output layer
+        config["encoder_config"]["vocab_size"] = len(tokens)
     if converter.names_its_blank:
         config["blank_token_id"] = vocabulary.blank
     if converter.has_mask_embedding:  # transformers has one exactly when this is above zero
@@ -90,33 +94,21 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
     audio = converter.feature_extractor(bool(checkpoint.normalize))
     audio.update(sampling_rate=checkpoint.sample_rate, processor_class=converter.processor)
     write_json(folder / "preprocessor_config.json", audio)
-    tokenizer = {
-        "tokenizer_class": "Wav2Vec2CTCTokenizer",
-        "pad_token": "<pad>",
-        "unk_token": UNKNOWN,
-        "bos_token": "<s>" if "<s>" in tokens else None,
-        "eos_token": "</s>" if "</s>" in tokens else None,
-        "word_delimiter_token": "|",
-        "clean_up_tokenization_spaces": False,
-        "processor_class": converter.processor,
-    }
+    tokenizer = {**alphabet.settings, "processor_class": converter.processor}
     if checkpoint.language:
         tokenizer["target_lang"] = checkpoint.language
         write_language(checkpoint, vocabulary, folder, folder)
-    elif converter.alphabet_file == "tokenizer.json":
-        tokenizer["tokenizer_class"] = "ParakeetTokenizer"
-        del tokenizer["word_delimiter_token"]
-        write_json(folder / converter.alphabet_file, _tokenizer_json(tokens))
     else:
-        write_json(folder / converter.alphabet_file, numbered_tokens(vocabulary))
+        (folder / converter.alphabet_file).write_text(alphabet.content, encoding="utf-8")
     write_json(folder / "tokenizer_config.json", tokenizer)
+    if "<blank>" in tokens:  # or Parakeet's processor takes it for a transducer, and keeps repeats
+        write_json(folder / "processor_config.json", {"decoder_type": "ctc"})
 
 
 def run(folder: Path, checkpoint: Checkpoint, probe: Tensor, vocabulary: Vocabulary) -> Tensor:
     """Returns transformers' logits (frames, symbols), if its loading and spelling prove right."""
     from transformers import AutoModelForCTC, AutoProcessor
 
-    require_type(checkpoint)
     model, report = AutoModelForCTC.from_pretrained(folder, output_loading_info=True)
     if checkpoint.language:
         model.load_adapter(checkpoint.language)
@@ -146,15 +138,19 @@ def require_library() -> None:
 
 
 def require_type(checkpoint: Checkpoint) -> None:
-    """Raises unless the installed transformers knows the family."""
-    from transformers import CONFIG_MAPPING
+    """Raises unless the installed transformers knows the family, and can compute its features."""
+    import transformers
 
-    kind = converter_for(checkpoint.architecture).config()["model_type"]
-    if kind not in CONFIG_MAPPING:
+    converter = converter_for(checkpoint.architecture)
+    kind = converter.config()["model_type"]
+    try:
+        transformers.CONFIG_MAPPING[kind]
+        getattr(transformers, converter.feature_extractor(False)["feature_extractor_type"])()
+    except (KeyError, ImportError):  # Parakeet's features once needed librosa
         raise InputError(
             "nothing was written, because this transformers is too old to check a model of the "
             f"type {kind}. Upgrade it: uv pip install --upgrade transformers"
-        )
+        ) from None
 
 
 def refuse_leftovers(staging: Path, folder: Path) -> None:
@@ -168,7 +164,7 @@ def refuse_leftovers(staging: Path, folder: Path) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_text(json_text(content), encoding="utf-8")
 
 
 def _write_weights(path: Path, weights: dict[str, Tensor]) -> None:
@@ -179,43 +175,6 @@ def _write_weights(path: Path, weights: dict[str, Tensor]) -> None:
     except SafetensorError as error:
         raise InputError(f"{path.name}: could not be written ({error}).") from None
     path.chmod(mode)
-
-
-# The alphabet
-
-
-def numbered_tokens(vocabulary: Vocabulary) -> dict[str, int]:
-    """Returns the content of vocab.json."""
-    return {token: index for index, token in enumerate(_tokens(vocabulary))}
-
-
-def _tokens(vocabulary: Vocabulary) -> list[str]:
-    """Returns each output's token.
-
-    transformers' blank is <pad>, so the blank and fairseq's <pad> trade names. It joins tokens with
-    nothing between them, so a piece carries its own space.
-    """
-    blank = vocabulary.symbols[vocabulary.blank]
-    swap = {"<pad>": blank, blank: "<pad>"}
-
-    def token(index: int, symbol: str) -> str:
-        if not vocabulary.is_spoken(index):
-            return swap.get(symbol, symbol)
-        text = written(symbol, vocabulary.post_process)
-        return "|" if text == " " else text
-
-    return [token(index, symbol) for index, symbol in enumerate(vocabulary.symbols)]
-
-
-def _tokenizer_json(tokens: list[str]) -> dict[str, Any]:
-    """Returns the tokenizers library's file: a token a character, joined with nothing between."""
-    spelt = {" " if token == "|" else token: index for index, token in enumerate(tokens)}
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        "decoder": {"type": "Fuse"},
-        "model": {"type": "BPE", "vocab": spelt, "merges": [], "unk_token": UNKNOWN},
-    }
 
 
 # One language of a model with bottleneck adapters

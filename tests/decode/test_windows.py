@@ -61,3 +61,16 @@ def test_a_letter_that_two_windows_place_differently_is_written_once(place, shif
     left[WINDOW - OVERLAP + place] = right[place + shift] = 5
     joined = join([Emissions(path, path, None) for path in (left, right)], [0, 800])
     assert collapse(joined.best, 0) == [5]
+
+
+@pytest.mark.parametrize("lag", [-2, -1, 1, 2, 3])
+@pytest.mark.parametrize("seed", range(8))
+def test_pieces_that_one_window_writes_later_throughout_are_written_once(lag, seed):
+    draw = np.random.default_rng(seed)
+    times = np.cumsum(draw.integers(2, 6, 200))
+    times = times[times < 440]
+    whole = np.zeros(450, int)
+    whole[times] = pieces = draw.permutation(999)[: len(times)] + 1
+    paths = whole[:250], np.roll(whole, lag)[200:]
+    joined = join([Emissions(path, path, None) for path in paths], [0, 200])
+    assert collapse(joined.best, 0) == pieces.tolist()

@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from rapidfuzz.distance import Levenshtein
 
 from w2v_plugin.encoders.architecture import BaseArchitecture
+from w2v_plugin.search.greedy import run_starts
 from w2v_plugin.search.top_symbols import NEVER
 from w2v_plugin.text.vocabulary import Vocabulary
 
@@ -136,12 +138,32 @@ def join(windows: Sequence[Emissions], starts: Sequence[int]) -> Emissions:
 def _seam(left: np.ndarray, right: np.ndarray) -> int:
     """Returns the frame of the overlap at which the later window takes over.
 
-    Two windows may put the same letter a frame or two apart, and a seam between the two would
-    lose it or double it. So it goes where they agree best, and as near the middle as that allows.
+    Two windows may put the same symbol a few frames apart, and a seam between the two would lose
+    it or double it. So it goes where both have come equally far. Among such frames it takes those
+    where they agree best, and then the nearest to the middle.
     """
     if not len(left):
         return 0
     agreement = np.convolve(left == right, np.ones(_AGREEMENT), mode="same")
     candidates = np.arange(len(left) // 4, len(left) - len(left) // 4)
-    candidates = candidates[agreement[candidates] == agreement[candidates].max()]
+    for merit in (_in_step(left, right), agreement):
+        candidates = candidates[merit[candidates] == merit[candidates].max()]
     return int(candidates[np.argmin(np.abs(candidates - len(left) // 2))])
+
+
+def _in_step(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Returns, for each frame, whether the right path goes on there from where the left one got to.
+
+    Their runs of equal symbols are matched by the fewest edits.
+    """
+    ours, theirs = run_starts(left), run_starts(right)
+    partners = np.full(len(ours) + 1, -2)
+    edits = Levenshtein.editops(left[ours].tolist(), right[theirs].tolist())
+    for a, b, size in edits.as_matching_blocks():
+        partners[a : a + size] = np.arange(b, b + size)
+    frames = np.arange(len(left))
+    last, following = (
+        np.searchsorted(ours, frames) - 1,
+        np.searchsorted(theirs, frames, "right") - 1,
+    )
+    return np.isin(following - partners[last], (0, 1)) | (following == partners[last + 1])

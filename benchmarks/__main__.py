@@ -18,6 +18,7 @@ from pathlib import Path
 from benchmarks import (
     auto,
     captured,
+    conformers,
     ctc,
     encoders,
     kernels,
@@ -43,6 +44,9 @@ BENCHMARKS: dict[str, tuple[str, Callable[[Bench], Report]]] = {
     "auto": ("`model.compile=auto` beside `true` and `false`", auto.run),
     "w2v-bert": ("Training w2v-BERT", encoders.bert_training),
     "w2v-bert-gap": ("w2v-BERT's hidden states", encoders.bert_gap),
+    "conformer-gap": ("Parakeet's and Granite's log-probabilities", conformers.gap),
+    "conformer-training": ("Training Parakeet and Granite", conformers.training),
+    "conformer-transcription": ("Transcribing with Parakeet and Granite", conformers.transcription),
     "adapters": ("Peak memory with adapters alone", encoders.adapter_memory),
     "xla": ("A short run on XLA", xla.run),
     "xla-host": ("The host's time for an update on XLA", captured.host_time),

@@ -45,7 +45,7 @@ def _peaks(result: dict[str, Any]) -> dict[str, Any]:
     return spreads(result["runs"], lambda run: run["memory"] / 1e9)
 
 
-def _table(result: dict[str, Any], against: str) -> str:
+def speed_and_memory(result: dict[str, Any], against: str) -> str:
     speed, peaks = rates(result), _peaks(result)
 
     def cells(name: str) -> list[str]:
@@ -89,7 +89,7 @@ def bert_training(bench: Bench) -> Report:
         "is real audio over the epochs after the first. Only we compute filterbanks in those."
     ]
     for corpus, result in results.items():
-        parts += [f"{corpus.capitalize()} clips:", _table(result, TRANSFORMERS)]
+        parts += [f"{corpus.capitalize()} clips:", speed_and_memory(result, TRANSFORMERS)]
     return Report("\n\n".join(parts), results)
 
 
@@ -127,4 +127,4 @@ def adapter_memory(bench: Bench) -> Report:
         "runs": interleave("adapters", contenders, bench.rounds, bench.logs),
     }
     note = f"A random model of XLS-R 300M's sizes, max_tokens={_ADAPTER_TOKENS}, loading included."
-    return Report(f"{note}\n\n{_table(result, _FULL)}", result)
+    return Report(f"{note}\n\n{speed_and_memory(result, _FULL)}", result)

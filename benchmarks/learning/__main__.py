@@ -2,7 +2,7 @@
 
 Every point is a whole run that was planned for its time, with its start and its saving. All models
 are scored by the same greedy search, on a split that no run has seen. `contenders.py` says what
-each one does, and `corpora.py` on what. With the defaults it takes about 15 hours. Results are kept
+each one does, and `corpora.py` on what. With the defaults it takes about a day. Results are kept
 in --out, and a second call makes only the runs that this code and this kind of processor lack.
 """
 
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.conformers import MODELS
 from benchmarks.learning import corpora, curves
 from benchmarks.learning.contenders import CONTENDERS, DEMO, OURS, PEERS, SELF_TRAINED, Task
 from benchmarks.processes import ROOT
@@ -38,10 +39,12 @@ def parse_arguments() -> argparse.Namespace:
     names = *corpora.NAMES, *corpora.FEW_LABELS
     add("--corpora", nargs="+", choices=names, default=names)
     add("--mboshi", type=Path, metavar="FOLDER", help="a clone of that corpus")
+    add("--speechocean", type=Path, metavar="FOLDER", help="a clone of speechocean762")
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     minutes = [0.5, 0.75, 1.5, 3, 15]
     add("--minutes", nargs="+", type=float, default=minutes, help="of our runs; 0 sets no limit")
     add("--peer-minutes", nargs="+", type=float, default=[3, 15])
+    add("--large-minutes", nargs="+", type=float, default=[3, 15], help="of Parakeet and Granite")
     add("--few-minutes", nargs="+", type=float, default=[5, 20], help="with 10 labelled minutes")
     add("--seeds", type=int, default=3, help="with 0, it only reports")
     add("--split", choices=("test", "valid"), default="test", help="tune on valid only")
@@ -51,6 +54,7 @@ def parse_arguments() -> argparse.Namespace:
 def wanted_runs(args: argparse.Namespace) -> Iterator[Run]:
     """Yields a seed's runs together, so that a change in the machine's speed touches them all."""
     lengths = {OURS: args.minutes, DEMO: [None], **dict.fromkeys(PEERS, args.peer_minutes)}
+    lengths |= dict.fromkeys(MODELS, args.large_minutes)
     few = {OURS: args.few_minutes, SELF_TRAINED: [max(args.few_minutes)]}
     for seed in range(1, args.seeds + 1):
         for corpus in args.corpora:
@@ -65,16 +69,34 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
 
-def measure(wanted: Run, args: argparse.Namespace) -> Run:
-    data = corpora.prepared(wanted["corpus"], args.out, args.mboshi)
+def scores(model: str | Path, corpus: str, data: Path, args: argparse.Namespace) -> Run:
+    """Returns the error rates. A run on accented English is also scored on general English."""
+    recognizer = Recognizer.load(model, device="cpu", lm=False)
+    found = evaluate(recognizer, load_held_out(data, args.split, "ltr", None))
+    rates = {"cer": found.characters.percent, "wer": found.words.percent}
+    if corpus == corpora.ACCENTED:
+        general = load_held_out(corpora.general_english(args.out), args.split, "ltr", None)
+        rates["general_wer"] = evaluate(recognizer, general).words.percent
+    return rates
+
+
+def measure(wanted: Run, args: argparse.Namespace, earlier: list[Run]) -> Run:
+    corpus, name = wanted["corpus"], wanted["contender"]
+    source = args.speechocean if corpus == corpora.ACCENTED else args.mboshi
+    data = corpora.prepared(corpus, args.out, source)
     log = args.out / "logs" / ("-".join(map(str, wanted.values())).replace(" ", "-") + ".log")
     with tempfile.TemporaryDirectory(dir=args.out) as scratch:
         task = Task(args.model, data, wanted["seed"], wanted["minutes"], Path(scratch), log)
-        run, model = CONTENDERS[wanted["contender"]](task)
+        run, model = CONTENDERS[name](task)
         if "error" not in run:
-            recognizer = Recognizer.load(model, device="cpu", lm=False)
-            scores = evaluate(recognizer, load_held_out(data, args.split, "ltr", None))
-            run |= {"cer": scores.characters.percent, "wer": scores.words.percent}
+            run |= scores(model, corpus, data, args)
+    if name in (OURS, *MODELS):
+        known = (
+            x.get("before") for x in earlier if (x["corpus"], x["contender"]) == (corpus, name)
+        )
+        run["before"] = next(known, None) or scores(
+            MODELS.get(name, args.model), corpus, data, args
+        )
     return run
 
 
@@ -94,7 +116,7 @@ def main() -> None:
     runs = [run for run in runs if run["contender"] in PEERS or source.items() <= run.items()]
     for wanted in wanted_runs(args):
         if not any(wanted.items() <= run.items() for run in runs):
-            runs.append(run := setting | source | wanted | measure(wanted, args))
+            runs.append(run := setting | source | wanted | measure(wanted, args, runs))
             with record.open("a", encoding="utf-8") as file:
                 print(json.dumps(run), file=file)
             print(json.dumps(run), file=sys.stderr)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import processes
+from benchmarks.conformers import MODELS
 from benchmarks.learning.corpora import UNLABELLED
 from benchmarks.models import write_pretrained
 from benchmarks.summary import Run
@@ -55,6 +57,11 @@ def _ours(task: Task, *words: str) -> Trained:
 def planned(task: Task) -> Trained:
     """`w2v train` with no option but the time, which includes validation and the language model."""
     return _ours(task, *(["--time", f"{task.minutes:g}m"] if task.minutes else []))
+
+
+def planned_from(model: str, task: Task) -> Trained:
+    """The same from another model."""
+    return planned(task._replace(model=model))
 
 
 def self_trained(task: Task) -> Trained:
@@ -125,6 +132,7 @@ def stock(task: Task) -> Trained:
 
 CONTENDERS: dict[str, Callable[[Task], Trained]] = {
     OURS: planned,
+    **{name: partial(planned_from, model) for name, model in MODELS.items()},
     SELF_TRAINED: self_trained,
     DEMO: demo,
     TRANSFORMERS: transformers,

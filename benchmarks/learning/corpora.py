@@ -1,8 +1,10 @@
-"""Three corpora in languages that the model does not know, each as `train`, `valid` and `test`.
+"""Three corpora in languages that the model does not know, and one in English, each as `train`,
+`valid` and `test`.
 
 - Italian: the demo's telephone prompts, by Carlo Flora (CC BY 3.0).
 - Czech: the dialogue of the game Fish Fillets NG (GPL 2). No level of the game is in two splits.
 - Mboshi: fieldwork by Godard et al. (2018). `test` is drawn from their development set.
+- Accented: speechocean762 (Zhang et al., 2021; CC BY 4.0). No speaker is in two splits.
 
 `czech-10` and `mboshi-10` keep the text of only 10 training minutes, drawn by clip. The other 50
 are in their folder `unlabelled`.
@@ -20,22 +22,24 @@ import soundfile
 from benchmarks.accuracy import corpora
 from benchmarks.accuracy.corpora import Row
 from benchmarks.accuracy.foreign import dialogue
-from examples.prompts import MAX_SECONDS
+from examples.prompts import MAX_SECONDS, fetch_prompts
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.errors import InputError
 
-NAMES = ("italian", "czech", "mboshi")
+ACCENTED = "accented"
+NAMES = ("italian", "czech", "mboshi", ACCENTED)
 FEW_LABELS = ("czech-10", "mboshi-10")
 UNLABELLED = "unlabelled"
 _MINUTES = {"valid": 5, "test": 10, "train": 60}
+_ROLES = "test", "valid", "train"
 # Stock fairseq needs 16 kHz, and 2% of Mboshi's files are shorter than their headers say.
 _FLAGS = ("--convert", "--skip-bad")
 
 Clip = tuple[Path, str]  # audio and text
 
 
-def prepared(name: str, out: Path, mboshi: Path | None) -> Path:
-    """Returns the corpus's data folder, which is made on first use."""
+def prepared(name: str, out: Path, source: Path | None) -> Path:
+    """Returns the corpus's data folder, which is made on first use from the user's `source`."""
     data = out / name / "data"
     if name == "italian":
         return corpora.demo(data, out / "prompts", *_FLAGS)
@@ -43,10 +47,35 @@ def prepared(name: str, out: Path, mboshi: Path | None) -> Path:
         return data
     if name in FEW_LABELS:
         whole, _, minutes = name.partition("-")
-        corpora.prepare(_few_labels(prepared(whole, out, mboshi), int(minutes), data), data)
+        corpora.prepare(_few_labels(prepared(whole, out, source), int(minutes), data), data)
+    elif name == ACCENTED:
+        corpora.prepare(_accented(source, data.with_name("whole")), data, *_FLAGS)
     else:
-        corpora.prepare(_czech(out) if name == "czech" else _mboshi(mboshi), data, *_FLAGS)
+        corpora.prepare(_czech(out) if name == "czech" else _mboshi(source), data, *_FLAGS)
     return data
+
+
+def general_english(out: Path) -> Path:
+    """Returns a folder whose `test` has every third English prompt, which no run trains on."""
+    if not ((data := out / "general" / "data") / "dict.ltr.txt").exists():
+        prompts = enumerate(fetch_prompts("en", out / "prompts"))
+        corpora.prepare([(str(x), text, _ROLES[n % 3]) for n, (x, text) in prompts], data, *_FLAGS)
+    return data
+
+
+def _accented(folder: Path | None, whole: Path) -> list[Row]:
+    if folder is None:
+        raise InputError(
+            "Clone jimbozhang/speechocean762 from GitHub, and give its folder as --speechocean. "
+            "Or leave that corpus out with --corpora."
+        )
+    corpora.w2v("prepare", folder, whole, "--overwrite")
+    rows: list[Row] = []
+    for name in _MINUTES:
+        split = load_split(whole, name, "wrd", None)
+        clips = [[(Path(split.location(n)), " ".join(split.symbols(n)))] for n in range(len(split))]
+        rows += _take(_shuffled(clips), name)
+    return rows
 
 
 def _few_labels(whole: Path, minutes: int, data: Path) -> list[Row]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.learning.contenders import DEMO, OURS, PEERS, SELF_TRAINED
+from benchmarks.learning.contenders import CONTENDERS, DEMO, OURS, PEERS, SELF_TRAINED
 from benchmarks.summary import Run, Spread, spread, table
 
 
@@ -105,7 +105,24 @@ def report(runs: Sequence[Run]) -> str:
     ]
     targets = table(header, ([name, *_targets(curves)] for name, curves in corpora.items()))
     figures = table(["Corpus", "Contender", "Minutes", "CER, %", "Seeds"], points + failed)
-    return f"{figures}\n\n{targets}\n\nEach figure is a median, with the seeds' extremes."
+    note = "Each figure is a median, with the seeds' extremes."
+    return "\n\n".join([figures, targets, note, _gains(runs)])
+
+
+def _gains(runs: Sequence[Run]) -> str:
+    """Returns a table of each run's error rates beside its starting model's."""
+    rows = (
+        [
+            *(x["corpus"], x["contender"], f"{x['wall'] / 60:.1f}"),
+            *(
+                f"{x['before'][rate]:.1f} to {x[rate]:.1f}" if rate in x else ""
+                for rate in ("cer", "wer", "general_wer")
+            ),
+        ]
+        for x in runs
+        if "before" in x and "error" not in x
+    )
+    return table(["Corpus", "Contender", "Minutes", "CER", "WER", "WER on general English"], rows)
 
 
 def draw(runs: Sequence[Run], title: str, path: Path) -> None:
@@ -113,9 +130,11 @@ def draw(runs: Sequence[Run], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     corpora = curves_of(runs)
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
     panels = figure.subplots(1, len(corpora), sharex=True, squeeze=False)[0]
-    styles = dict(zip((OURS, DEMO, *PEERS), ("C0o-", "C2s", "C1D-", "C7^-"), strict=True))
+    styles = dict(
+        zip(CONTENDERS, ("C0o-", "C4v-", "C9P-", "C0x", "C2s", "C1D-", "C7^-"), strict=True)
+    )
     legend = {}
     for panel, (corpus, curves) in zip(panels, corpora.items(), strict=True):
         for name, curve in curves.items():
@@ -136,7 +155,7 @@ def draw(runs: Sequence[Run], title: str, path: Path) -> None:
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("character error rate, %")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(title)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "w2v_plugin"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

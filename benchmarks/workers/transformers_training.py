@@ -15,7 +15,7 @@ import numpy as np
 import soundfile
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoFeatureExtractor, AutoModelForCTC
+from transformers import AutoConfig, AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
 
 from benchmarks.speech import RATE, sorted_batches
 from w2v_plugin.backends import Backend, open_backend
@@ -50,6 +50,14 @@ def _load(model: str, symbols: int, regularisation: dict[str, float]) -> Any:
     return network.train()
 
 
+def _load_with_pieces(model: str) -> Any:
+    """Keeps the model's own output layer, and switches its dropout off."""
+    config = AutoConfig.from_pretrained(model, ctc_loss_reduction="sum")
+    sizes = config.encoder_config
+    sizes.update({name: 0.0 for name in sizes.to_dict() if "drop" in name})
+    return AutoModelForCTC.from_pretrained(model, config=config, dtype=torch.float32).train()
+
+
 class Loop:
     def __init__(
         self,
@@ -65,7 +73,12 @@ class Loop:
         vocabulary = read_dictionary(data / "dict.ltr.txt")
         self.split = load_split(data, "train", "ltr", vocabulary)
         self.extractor = AutoFeatureExtractor.from_pretrained(model)
-        self.network = _load(model, len(vocabulary), regularisation).to(backend.device)
+        if hasattr(AutoConfig.from_pretrained(model), "encoder_config"):
+            network, tokenizer = _load_with_pieces(model), AutoTokenizer.from_pretrained(model)
+            self.labels = lambda clip: tokenizer.encode(vocabulary.text(self.split.labels(clip)))
+        else:
+            network, self.labels = _load(model, len(vocabulary), regularisation), self.split.labels
+        self.network = network.to(backend.device)
         self.filterbanks: dict[tuple[int, ...], Any] = {}
         weights = [weight for weight in self.network.parameters() if weight.requires_grad]
         fused = not backend.compiles_shapes
@@ -78,7 +91,7 @@ class Loop:
             inputs = self.extractor(waves, sampling_rate=RATE, padding=True, return_tensors="pt")
             if "input_features" in inputs:
                 self.filterbanks[tuple(clips)] = inputs
-        labels = [torch.tensor(split.labels(clip), dtype=torch.long) for clip in clips]
+        labels = [torch.tensor(self.labels(clip), dtype=torch.long) for clip in clips]
         batch = {**inputs, "labels": pad_sequence(labels, batch_first=True, padding_value=-100)}
         return {name: self.backend.upload(tensor) for name, tensor in batch.items()}
 

@@ -17,8 +17,9 @@ from tests.plugin.test_captured import DROPOUTS, announce_tracing, collectives
 from tests.plugin.test_resume import KEEP_EACH, SHARDED, stopped_copy
 from tests.support import train
 from w2v_plugin import Regularisation, load_model
-from w2v_plugin.checkpoints.load import load_checkpoint
+from w2v_plugin.checkpoints.load import Changes, load_checkpoint, read_architecture
 from w2v_plugin.cli.main import main
+from w2v_plugin.errors import InputError
 
 slow = pytest.mark.slow
 RECIPES = {kind: kind.removesuffix("_adapter") for kind in KINDS}
@@ -54,7 +55,8 @@ VARIANTS = {
 def moved(run, folder):
     """The largest change of each weight that the first model has too, outside the output layer."""
     start, end = (load_checkpoint(x).weights for x in (folder, run.save_dir / "checkpoint_last.pt"))
-    shared = (name for name in end if name in start and not name.startswith("proj."))
+    shared = (name for name in end if name in start and end[name].shape == start[name].shape)
+    shared = (name for name in shared if not name.startswith("proj."))
     return {name: (end[name] - start[name]).abs().max().item() for name in shared}
 
 
@@ -178,11 +180,18 @@ def test_kept_and_frozen_layers_and_the_new_weights_rate(corpus, folder_of, kind
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_backward_pass_ends_above_the_frozen_layers(folder_of, kind):
-    model, outputs = load_model(folder_of(kind), None, Regularisation(freeze_layers=2)).train(), []
+    """Granite's output layer, which is trained, also acts beneath these."""
+    frozen, outputs = read_architecture(folder_of(kind)).layers - 1, []
+    model = load_model(folder_of(kind), None, Regularisation(freeze_layers=frozen)).train()
     for layer in model.w2v_encoder.layers:
         layer.register_forward_hook(lambda _, __, output: outputs.append(output.requires_grad))
     model(torch.from_numpy(babble(3))[None])
-    assert outputs == [False, False, True]
+    assert outputs == [*[False] * frozen, True]
+
+
+def test_granite_keeps_all_its_layers(folder_of):
+    with pytest.raises(InputError, match=r"set model\.freeze_layers"):
+        Changes(keep_layers=4).apply(load_checkpoint(folder_of("granite")), "granite")
 
 
 @pytest.mark.parametrize("kind", ["mms", pytest.param("xls_r", marks=slow)])

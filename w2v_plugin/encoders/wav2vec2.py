@@ -8,7 +8,7 @@ order, and `Wav2Vec` runs them. The weights have fairseq's names, and the sizes 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -222,7 +222,7 @@ class NormalisedConv(PositionalConv):
 class TransformerLayer(Layer):
     """Self-attention and a feed-forward block, with the norms before or after each."""
 
-    attention = SelfAttention
+    attention: Callable[[int, int, float], SelfAttention] = SelfAttention
 
     def __init__(self, sizes: Wav2VecArchitecture, settings: Regularisation) -> None:
         super().__init__()

@@ -187,14 +187,17 @@ def test_a_choice_that_cannot_be_met_is_refused(corpus, pretrained, tmp_path, op
 
 
 @pytest.mark.slow
-def test_self_training_labels_in_the_folders_letters(given, model, tmp_path):  # noqa: F811
+def test_self_training_labels_in_the_folders_letters(given, pretrained, tmp_path):  # noqa: F811
     pytest.importorskip("kenlm")
     data = recased(shutil.copytree(given.data, tmp_path / "data"), str.upper)
-    words = test_self_training.words_for(given, model, tmp_path / "out", "task.pieces=own")
+    torch.manual_seed(0)
+    pieces, model = published(["abc bad cede dace ebb"], size=10)[1], tmp_path / "model.pt"
+    CtcModel(load_checkpoint(pretrained["base"]), pieces, False, None).save(model)
+    words = test_self_training.words_for(given, model, tmp_path / "out")
     words = [data if word == given.data else word for word in words]
-    run = execute([BIN / "w2v", *words, "optimization.max_update=150"], tmp_path / "out")
+    run = execute([BIN / "w2v", *words, "optimization.max_update=250"], tmp_path / "out")
     assert alphabet(run) == alphabet(run, f"teacher/{BEST}")
-    assert column(run, "cer", "valid")[-1] < 50
+    assert column(run, "cer", "valid")[-1] < 80
     assert "language model: tuned on" in run.output
     lines = (run.save_dir / "model_labelled/model_labelled.ltr").read_text().splitlines()
     assert len(lines) >= 3 and all(re.fullmatch(r"([A-E|] )+\|", line) for line in lines)

@@ -211,6 +211,18 @@ def test_batch_norm_ignores_the_batch_in_training(folder_of, kind):
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
+@torch.no_grad()
+def test_parakeets_large_logits_keep_their_differences_in_bf16(folder_of):
+    network, _ = ours_of(folder_of("parakeet"))
+    network.proj.weight += 30 * torch.randn(32, generator=torch.Generator().manual_seed(0))
+    hidden = torch.randn(1, 50, 32, generator=torch.Generator().manual_seed(1))
+    exact = network.classify(hidden)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = network.classify(hidden).float()
+    assert exact.abs().max() > 200
+    torch.testing.assert_close(rounded.log_softmax(-1), exact.log_softmax(-1), rtol=0, atol=0.05)
+
+
 def test_digital_silence_has_features_of_zero():
     assert np.abs(BertArchitecture().features(np.zeros(4000, np.float32))).max() < 1e-6
 

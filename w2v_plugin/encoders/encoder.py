@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from w2v_plugin.backends import Kernels, kernels_for
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.layers import dropout
+from w2v_plugin.nn.layers import Linear, dropout
 from w2v_plugin.nn.layout import Layout, PackedAudio, count_to
 from w2v_plugin.nn.regularisation import Regularisation
 
@@ -32,6 +32,7 @@ class Encoder(nn.Module):
 
     encoder: Any
     feature_extractor: Any  # if the architecture has one
+    output_kind: type[nn.Linear] = Linear  # of the output layer
 
     def __init__(self, architecture: Any, regularisation: Regularisation) -> None:
         super().__init__()

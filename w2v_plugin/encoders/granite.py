@@ -138,7 +138,7 @@ class Granite(Encoder):
         super().__init__(sizes, settings)
         self.bank, self.input_linear = sizes.mel_bank(), Linear(sizes.feature_dim, sizes.dim)
         layers = (
-            ConformerLayer(sizes, settings, _Attention(sizes, settings), False, n < _HALVINGS)
+            ConformerLayer(sizes, settings, _BlockAttention(sizes, settings), False, n < _HALVINGS)
             for n in range(sizes.layers)
         )
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(layers)})
@@ -184,12 +184,12 @@ class Granite(Encoder):
         return list(self.out_mid.parameters()) if self._feedback_learns else []
 
 
-class _Attention(DistanceAttention):
+class _BlockAttention(DistanceAttention):
     """Attention within a block, which adds a query's product with an embedding of the distance."""
 
     def __init__(self, sizes: GraniteArchitecture, settings: Regularisation) -> None:
         super().__init__(sizes.dim, sizes.heads, settings.attention_dropout, biases=False)
-        self.block, self.rel_pos_emb = sizes.block, _Distances(sizes)
+        self.block, self.rel_pos_emb = sizes.block, _DistanceTable(sizes)
 
     def reach(self, frames: int) -> int:
         return min(frames, self.block) - 1
@@ -198,7 +198,7 @@ class _Attention(DistanceAttention):
         return self.rel_pos_emb(query, self.reach(x.shape[1]))
 
 
-class _Distances(nn.Module):
+class _DistanceTable(nn.Module):
     """An embedding of a query's place less its key's, with 0 in the middle."""
 
     def __init__(self, sizes: GraniteArchitecture) -> None:

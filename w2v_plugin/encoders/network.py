@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.families import FAMILIES
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.layers import Layer, Linear, dropout
+from w2v_plugin.nn.layers import Layer, dropout
 from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
 
@@ -36,7 +36,7 @@ class CtcNetwork(nn.Module):
         self.architecture = architecture
         self.regularisation = regularisation or Regularisation()
         self.w2v_model = FAMILIES[architecture.family].encoder(architecture, self.regularisation)
-        self.proj = Linear(architecture.dim, symbols)
+        self.proj = self.w2v_model.output_kind(architecture.dim, symbols)
         nn.init.xavier_uniform_(self.proj.weight)
         nn.init.zeros_(self.proj.bias)
         self.w2v_model.use_output_layer(self.proj)

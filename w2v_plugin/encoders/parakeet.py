@@ -31,7 +31,7 @@ from w2v_plugin.encoders.conversion import ForeignConfig, NameTable
 from w2v_plugin.encoders.encoder import Encoder
 from w2v_plugin.encoders.log_mel import FFT, HOP, RATE, WINDOW, Array, MelBank
 from w2v_plugin.errors import InputError
-from w2v_plugin.nn.layers import Linear, dropout
+from w2v_plugin.nn.layers import CentredLinear, Linear, dropout
 from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
 
@@ -115,11 +115,13 @@ def _mel_bank(bands: int) -> MelBank:
 
 
 class Parakeet(Encoder):
+    output_kind = CentredLinear
+
     def __init__(self, sizes: ParakeetArchitecture, settings: Regularisation) -> None:
         super().__init__(sizes, settings)
         self.bank, self.subsampling = sizes.mel_bank(), _Subsampling(sizes)
         layers = (
-            ConformerLayer(sizes, settings, _Attention(sizes, settings), conv_bias=True)
+            ConformerLayer(sizes, settings, _SinusoidAttention(sizes, settings), conv_bias=True)
             for _ in range(sizes.layers)
         )
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(layers)})
@@ -184,7 +186,7 @@ def _sinusoids(x: Tensor) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(x.dtype)
 
 
-class _Attention(DistanceAttention):
+class _SinusoidAttention(DistanceAttention):
     """Transformer-XL's attention: queries meet the keys, and a projection of their distance."""
 
     def __init__(self, sizes: ParakeetArchitecture, settings: Regularisation) -> None:

@@ -127,7 +127,7 @@ class Bert(Encoder):
         self.bank = architecture.mel_bank()
         self.layer_norm = LayerNorm(architecture.feature_dim, architecture.norm_eps)
         self.post_extract_proj = Linear(architecture.feature_dim, architecture.dim)
-        layers = (ConformerLayer(architecture, regularisation) for _ in range(architecture.layers))
+        layers = (BertLayer(architecture, regularisation) for _ in range(architecture.layers))
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(layers)})
         self.adapter = nn.ModuleList(
             AdapterLayer(architecture, regularisation) for _ in range(architecture.adapter_layers)
@@ -154,7 +154,7 @@ class Bert(Encoder):
         return list(self.adapter.parameters())
 
 
-class ConformerLayer(Layer):
+class BertLayer(Layer):
     def __init__(self, sizes: BertArchitecture, settings: Regularisation) -> None:
         super().__init__()
         self.p = settings.attention_dropout  # transformers applies it to the block's output too
@@ -224,7 +224,7 @@ class Convolution(nn.Module):
         self.activation, self.p = ACTIVATIONS[sizes.activation], p
         self.layer_norm = LayerNorm(sizes.dim, sizes.norm_eps)
         self.pointwise_conv1 = _Pointwise(sizes.dim, 2 * sizes.dim)
-        self.depthwise_conv = _Depthwise(sizes.dim, sizes.taps)
+        self.depthwise_conv = _CausalDepthwise(sizes.dim, sizes.taps)
         self.depthwise_layer_norm = LayerNorm(sizes.dim, sizes.norm_eps)
         self.pointwise_conv2 = _Pointwise(sizes.dim, sizes.dim)
 
@@ -242,7 +242,7 @@ class _Pointwise(nn.Conv1d):
         return kernels_for(x).linear(x, self.weight.squeeze(2), None)
 
 
-class _Depthwise(nn.Conv1d):
+class _CausalDepthwise(nn.Conv1d):
     def __init__(self, dim: int, taps: int) -> None:
         super().__init__(dim, dim, taps, groups=dim, bias=False)
 

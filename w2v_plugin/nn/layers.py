@@ -36,6 +36,19 @@ class Linear(nn.Linear):
         return kernels_for(x).linear(x, self.weight, self.bias)
 
 
+class CentredLinear(nn.Linear):
+    """An output layer whose logits share a large part, which it leaves out in half precision.
+
+    Parakeet's lie near 100, where bf16 has steps of 0.5. Softmax ignores what they share.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if compute_type(x).itemsize < 4:
+            weight, bias = weight - weight.detach().mean(0), bias - bias.detach().mean()
+        return kernels_for(x).linear(x, weight, bias)
+
+
 class ActivatedLinear(nn.Linear):
     """An activation, dropout and a linear layer as one, so that a back end can fuse them."""
 

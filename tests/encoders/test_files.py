@@ -127,7 +127,7 @@ def test_a_weight_that_we_do_not_know_is_refused(folder_of, kind, tmp_path):
 @pytest.mark.parametrize("name", ["whisper", "data2vec-audio", "wav2vec2-conformer"])
 def test_other_families_are_refused_with_the_list_of_ours(tmp_path, name):
     transformers.AutoConfig.for_model(name).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=f"{name} is not.*w2v-BERT.*MMS.*Omnilingual.*WavLM"):
+    with pytest.raises(InputError, match=f"{name} is not.*Parakeet.*w2v-BERT.*Granite.*WavLM"):
         load_checkpoint(tmp_path)
 
 

@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from tokenizers import AddedToken, Tokenizer
 from tests.decode.models import noise, write_audio
 from tests.decode.pieces import CASED, SYMBOLS, TOKENIZER
 from tests.encoders import models
+from tests.encoders.test_files import babble
 from tests.export.test_onnx import onnxruntime
 from tests.export.test_write import export
 from tests.support import ROOT
@@ -136,15 +138,15 @@ def test_int8_has_every_matrix_but_those_of_the_features(tmp_path, kind):
     model = saved(tmp_path / "ours.pt", kind, ALPHABETS["own"]())
     assert export(model, tmp_path / "out", "onnx", "--int8") == 0
     graph = onnx.load(tmp_path / "out/model.onnx").graph
-    types = {weight.name: weight.data_type for weight in graph.initializer}
-    left = [types[x.input[1]] for x in graph.node if x.op_type == "MatMul" and x.input[1] in types]
-    assert left == [onnx.TensorProto.DOUBLE] * 2
-    assert sum(x.op_type == "Conv" for x in graph.node) == {"parakeet": 6, "granite": 4}[kind]
-    checkpoint, audio = load_checkpoint(model), noise(2)[None]
+    checkpoint, audio = load_checkpoint(model), babble(20)[None]
+    matrices = Counter(x.data_type for x in graph.initializer if len(x.dims) == 2)
+    # A Parakeet layer has 11, and a Granite layer 10.
+    assert matrices[onnx.TensorProto.INT8] == {"parakeet": 11 + 2, "granite": 4 * 10 + 3}[kind]
+    assert matrices[onnx.TensorProto.DOUBLE] == 2
     ours = CtcModel(checkpoint, checkpoint.vocabulary, False, None).eval()(torch.tensor(audio))[0]
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     error = np.abs(session.run(None, {"audio": audio})[0] - ours.detach().numpy()).mean()
-    assert error < 0.1 * ours.std(1).mean()
+    assert error < 0.3 * ours.std(1).mean()  # which is the change from frame to frame
 
 
 @pytest.mark.parametrize("bar", [False, True])

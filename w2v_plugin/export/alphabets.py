@@ -80,5 +80,5 @@ def _own_tokenizer(vocabulary: Vocabulary) -> tuple[str, list[str]]:
     assert vocabulary.tokenizer
     tokenizer = Tokenizer.from_str(vocabulary.tokenizer)
     added = tokenizer.add_special_tokens(list(vocabulary.symbols[tokenizer.get_vocab_size() :]))
-    tokens = list(map(tokenizer.id_to_token, range(len(vocabulary))))
+    tokens = [tokenizer.id_to_token(n) or x for n, x in enumerate(vocabulary.symbols)]
     return tokenizer.to_str() if added else vocabulary.tokenizer, tokens

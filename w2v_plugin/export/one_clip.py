@@ -21,11 +21,18 @@ from w2v_plugin.encoders.parakeet import _sinusoids
 
 
 class OneClip(nn.Module):
-    """Maps (1, samples), which are enough for a frame, to (1, T, symbols) logits."""
+    """Maps (1, samples), which are enough for a frame, to (1, T, symbols) logits.
+
+    It transposes the network's matrices in place. The tracer would leave that to the graph for
+    Granite's output layer, which is used twice, and the quantiser would then pass it over.
+    """
 
     def __init__(self, network: CtcNetwork) -> None:
         super().__init__()
         self.network: Any = network
+        for module in network.modules():
+            if isinstance(module, nn.Linear):
+                module.weight = nn.Parameter(module.weight.detach().t().contiguous())
 
     def forward(self, audio: Tensor) -> Tensor:
         sizes, samples = self.network.architecture, audio.shape[1]
@@ -44,7 +51,7 @@ def _parakeet(network: Any, features: Tensor, windows: int) -> Tensor:
         x = F.conv2d(x, strided.weight, strided.bias, 2, 1, groups=strided.groups)
         if number:
             pointwise = subsampling.pointwise[number - 1]
-            x = F.conv2d(x, pointwise.weight[..., None, None], pointwise.bias)
+            x = F.conv2d(x, pointwise.weight.t()[..., None, None], pointwise.bias)
         x = F.relu(x)
     x = _linear(subsampling.linear, x[0].transpose(0, 1).flatten(1))
     x = x * sizes.dim**0.5 if sizes.scales_input else x
@@ -117,7 +124,7 @@ def _feed_forward(own: Any, x: Tensor) -> Tensor:
 
 
 def _linear(own: Any, x: Tensor) -> Tensor:
-    y = x @ own.weight.t()
+    y = x @ own.weight
     return y if own.bias is None else y + own.bias
 
 

@@ -23,7 +23,8 @@ from w2v_plugin.text.vocabulary import Vocabulary
 
 # Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
 _TOLERANCE = 5e-4
-_INT8_TOLERANCE = 0.5  # only a broken graph is further off; real speech shows what rounding costs
+# Of the mean logit, as on noise a single frame may tip over. Only a broken graph is further off.
+_INT8_TOLERANCE = 0.5
 _PROBE_FRAMES = 100
 
 
@@ -155,11 +156,11 @@ def _write_checked(
     else:
         to_fairseq.write(model, vocabulary, staging, out)
         theirs = to_fairseq.run(staging / out.name, probe, vocabulary)
-    difference = _difference(theirs, ours, _TOLERANCE, out, target)
+    difference = _difference(theirs, ours, out, target)
     if not int8:
         return difference
     to_onnx.quantise(staging)
-    return _difference(to_onnx.run(staging, model, probes), ours, _INT8_TOLERANCE, out, "int8")
+    return _difference(to_onnx.run(staging, model, probes), ours, out, "int8")
 
 
 def _probe(checkpoint: Checkpoint) -> Tensor:
@@ -173,10 +174,12 @@ def _probe(checkpoint: Checkpoint) -> Tensor:
     return noise * torch.linspace(0.2, 1.0, samples) + 0.2
 
 
-def _difference(theirs: Tensor, ours: Tensor, tolerance: float, out: Path, target: str) -> float:
+def _difference(theirs: Tensor, ours: Tensor, out: Path, target: str) -> float:
     """Returns the largest difference between the logits, and raises if that is too large."""
-    difference = float((theirs - ours).abs().max()) if theirs.shape == ours.shape else torch.inf
-    if not difference <= tolerance * max(1.0, float(ours.abs().max())):
+    errors = (theirs - ours).abs() if theirs.shape == ours.shape else torch.tensor(torch.inf)
+    difference = float(errors.max())
+    tolerance, size = (_INT8_TOLERANCE, torch.mean) if target == "int8" else (_TOLERANCE, torch.max)
+    if not size(errors) <= tolerance * max(1.0, float(size(ours.abs()))):
         raise InputError(
             f"{out}: not written, because {target} gives logits that differ from ours by "
             f"{difference:.2g}. Please report this, with the output of `w2v doctor`."

@@ -37,8 +37,8 @@ class OneClip(nn.Module):
     def forward(self, audio: Tensor) -> Tensor:
         sizes, samples = self.network.architecture, audio.shape[1]
         padded = F.pad(audio.double(), (0, _round_up(samples, sizes.hop) - samples))
-        bank = self.network.w2v_model.bank
-        features, _ = sizes.front_end(bank, padded, torch.full((1,), samples))
+        size = torch.full((1,), samples, dtype=torch.int64)
+        features, _ = sizes.front_end(self.network.w2v_model.bank, padded, size)
         encode = {"parakeet": _parakeet, "granite": _granite}[sizes.family]
         x = encode(self.network, features[0].float(), samples // HOP)
         return _linear(self.network.proj, x)[None]

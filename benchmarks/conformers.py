@@ -6,14 +6,13 @@ prompts are empty, and Parakeet's features there are, in transformers, mostly fp
 
 `conformer-training` trains every layer on short and long clips together, with the model's own
 pieces. `conformer-transcription` goes from files to text, for a folder of clips and for one long
-recording, which transformers' pipeline cuts into chunks.
+recording. Granite writes digits, which count as errors.
 """
 
 from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jiwer
 import numpy as np
@@ -24,7 +23,7 @@ from benchmarks.accuracy.english import PAUSES, w2v
 from benchmarks.bench import Bench
 from benchmarks.encoders import speed_and_memory
 from benchmarks.processes import interleave
-from benchmarks.summary import Report, Run, Runs, contender_table, highest, ratio, spreads, table
+from benchmarks.summary import Report, Run, Runs, contender_table, ratio, spreads, table
 from benchmarks.trainers import train
 from benchmarks.training import TRANSFORMERS, checked
 from w2v_plugin.doctor.speed import OURS, REGULARISATION
@@ -102,12 +101,11 @@ def _words(text: str) -> str:
 def _transcription_table(runs: Runs, seconds: float, references: list[str]) -> str:
     speed = spreads(runs, lambda run: seconds / run["seconds"])
     wer = spreads(runs, lambda run: 100 * jiwer.wer(references, [*map(_words, run["texts"])]))
-    peer = highest(speed, (name for name in speed if name.startswith(TRANSFORMERS)))
 
     def cells(name: str) -> list[str]:
-        return [f"{speed[name]:.1f}", ratio(speed, name, peer), f"{wer[name]:.2f}"]
+        return [f"{speed[name]:.1f}", ratio(speed, name, TRANSFORMERS), f"{wer[name]:.2f}"]
 
-    return contender_table(["Audio s/s", "Times the best peer", "WER"], runs, cells)
+    return contender_table(["Audio s/s", "Ratio", "WER"], runs, cells)
 
 
 def transcription(bench: Bench) -> Report:
@@ -120,22 +118,20 @@ def transcription(bench: Bench) -> Report:
     )
     (long := bench.scratch / "long").mkdir()
     soundfile.write(long / "joined.wav", joined.clip(-1, 1), speech.RATE)
-    batched = {"attention": "sdpa", "max_tokens": 4 * bench.max_tokens}
-    inputs: dict[str, tuple[Path, int, list[str], dict[str, Any]]] = {
-        "clips": (folder, sum(speech.lengths(clips)), texts, batched),
-        "one recording": (long, len(joined), [" ".join(texts)], batched | {"chunked": True}),
+    inputs = {
+        "clips": (folder, sum(speech.lengths(clips)), texts),
+        "one recording": (long, len(joined), [" ".join(texts)]),
     }
+    batched = {"way": "generate", "max_tokens": 4 * bench.max_tokens}
+    shared = {"repeats": 1, "first": str(min(folder.glob("*.wav"))), "bf16": bench.bf16}
     parts, results = [], {}
     for name, model in MODELS.items():
         export = bench.scratch / name
         w2v(bench.logs / f"{name}-export.log", "export", model, export, "--to", "onnx", "--int8")
-        for title, (files, samples, references, peer) in inputs.items():
-            work = partial(bench.work, "transcription", folder=str(files), repeats=1)
-            contenders = {
-                OURS: partial(work, model=model, peer=None, bf16=bench.bf16),
-                TRANSFORMERS: partial(work, model=model, peer=peer, bf16=bench.bf16),
-                _INT8: partial(work, model=str(export), peer=None, bf16=False),
-            }
+        peers = {OURS: None, TRANSFORMERS: batched, _INT8: {"way": "onnx", "export": str(export)}}
+        for title, (files, samples, references) in inputs.items():
+            work = partial(bench.work, "transcription", folder=str(files), model=model, **shared)
+            contenders = {who: partial(work, peer=peer) for who, peer in peers.items()}
             runs = interleave(f"{name} {title}", contenders, bench.rounds, bench.logs)
             seconds, results[f"{name}, {title}"] = samples / speech.RATE, runs
             parts.append(f"{name}, {title} ({seconds:.0f} s):")

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from w2v_plugin import InputError
 from w2v_plugin.encoders.architecture import Wav2VecArchitecture
+from w2v_plugin.encoders.granite import GraniteArchitecture
 from w2v_plugin.encoders.mms import MmsArchitecture
+from w2v_plugin.encoders.parakeet import ParakeetArchitecture
 from w2v_plugin.encoders.w2v_bert import BertArchitecture
 from w2v_plugin.run.pace import has_stalled
 from w2v_plugin.run.planner import PLANNED_KEYS, Situation, make_plan
@@ -23,6 +25,8 @@ MODELS = [
     Wav2VecArchitecture(**LARGE),
     MmsArchitecture(**LARGE, pre_norm=True),
     BertArchitecture(**LARGE),
+    ParakeetArchitecture(),
+    GraniteArchitecture(),
 ]
 USUAL = Situation(
     hours=1,
@@ -46,6 +50,15 @@ def test_more_time_trains_more_layers_in_larger_batches():
     assert short["model.keep_layers"] == long["model.keep_layers"] == 7
     assert short["model.freeze_layers"] > long["model.freeze_layers"]
     assert short["dataset.max_tokens"] < long["dataset.max_tokens"]
+
+
+@pytest.mark.parametrize("sizes", MODELS[4:], ids=lambda sizes: sizes.family)
+def test_a_conformer_keeps_its_layers_and_adapts_to_its_own_language_gently(sizes):
+    new, known = (planned(5, sizes=sizes, skill=x) for x in (Skill(100, 70), Skill(30, 15)))
+    for plan in (new, known):
+        assert "model.keep_layers" not in plan and plan["dataset.max_tokens"] == 12 * 16000
+    assert new["model.freeze_layers"] == sizes.layers // 2
+    assert known["optimization.lr"][0] <= 5e-5 < new["optimization.lr"][0] / 5
 
 
 def test_only_a_run_that_repeats_its_clips_is_regularised():

@@ -171,11 +171,8 @@ class AcousticModel:
     def _plan(self, frames: np.ndarray) -> Iterable[_Plan]:
         """Arranges clips of these lengths into the batches that suit the device."""
         backend = self.replicas.backend
-        gap, stride, steps = (
-            self.architecture.gap,
-            self.architecture.stride,
-            self.architecture.steps,
-        )
+        sizes = self.architecture
+        gap, stride, steps = sizes.gap, sizes.stride, sizes.steps
         if backend.compiles_shapes:
             devices = backend.device_count()
             return static_batches(frames, gap, backend.frame_multiple, stride, devices, steps)

@@ -138,7 +138,7 @@ class Parakeet(Encoder):
         x, layout = self.subsampling(features, starts * sizes.feature_stride, steps)
         x = self.masked(x * math.sqrt(sizes.dim) if sizes.scales_input else x, layout, sizes.steps)
         x = dropout(x, self.regularisation.dropout, self.training)
-        return x, layout.for_attention(compute_type(x), biased=True), _sinusoids(x)
+        return x, layout.for_attention(compute_type(x), biased=True), distance_sinusoids(x)
 
     def regions(self) -> list[tuple[nn.Module, str]]:
         return [(self, "embed")]
@@ -177,7 +177,7 @@ class _Strided(nn.Conv2d):
             return super().forward(x.to(self.weight.dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def _sinusoids(x: Tensor) -> Tensor:
+def distance_sinusoids(x: Tensor) -> Tensor:
     """Returns (2T - 1, D) sines and cosines of a query's place less its key's, from T - 1 down."""
     _, frames, dim = x.shape
     options: dict[str, Any] = {"dtype": torch.float32, "device": x.device}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from w2v_plugin.encoders.log_mel import HOP
 from w2v_plugin.encoders.network import CtcNetwork
-from w2v_plugin.encoders.parakeet import _sinusoids
+from w2v_plugin.encoders.parakeet import distance_sinusoids
 
 
 class OneClip(nn.Module):
@@ -55,7 +55,7 @@ def _parakeet(network: Any, features: Tensor, windows: int) -> Tensor:
         x = F.relu(x)
     x = _linear(subsampling.linear, x[0].transpose(0, 1).flatten(1))
     x = x * sizes.dim**0.5 if sizes.scales_input else x
-    sinusoids = _sinusoids(x[None])
+    sinusoids = distance_sinusoids(x[None])
     for layer in network.layers:
         own = layer.self_attn
         distances = _linear(own.relative_k_proj, sinusoids).unflatten(1, (sizes.heads, -1))

@@ -160,7 +160,10 @@ def _write_checked(
     if not int8:
         return difference
     to_onnx.quantise(staging)
-    return _difference(to_onnx.run(staging, model, probes), ours, out, "int8")
+    rounded = to_onnx.run(staging, model, probes)
+    # What a frame's logits share means nothing, and is most of Parakeet's.
+    rounded, ours = (x - x.mean(-1, keepdim=True) for x in (rounded, ours))
+    return _difference(rounded, ours, out, "int8")
 
 
 def _probe(checkpoint: Checkpoint) -> Tensor:

@@ -64,7 +64,8 @@ class StaticCtcCriterion(FairseqCriterion):
                 f"together, as it has no | between words: using {post_process}"
             )
         self.vocabulary = task.vocabulary = replace(task.vocabulary, post_process=post_process)
-        decoder = search_of(cfg).search(self.vocabulary)
+        if (decoder := search_of(cfg).search(self.vocabulary)) and task.model_spec:
+            decoder.steps = task.architecture.steps
         self.scorer = Scorer(self.vocabulary, decoder, are_phones(self.vocabulary, task.labels))
 
     def forward(self, model: Any, sample: Sample, reduce: bool = True) -> StepOutput:

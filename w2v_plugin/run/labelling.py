@@ -35,6 +35,7 @@ from w2v_plugin.progress import ProgressBar, counting, log_to_terminal, logging_
 from w2v_plugin.run.command import Result
 from w2v_plugin.search.greedy import Span
 from w2v_plugin.search.spelling import Alphabet
+from w2v_plugin.search.top_symbols import for_search
 from w2v_plugin.text.labels import read_dictionary
 from w2v_plugin.text.vocabulary import like_references
 
@@ -253,7 +254,9 @@ def _hear(
 ) -> Iterator[_Heard]:
     """Yields the clips of each stretch in which the model hears a word."""
     sources = [[stretch.audio].copy for stretch in stretches]
-    results = recognizer.acoustic.emissions(sources, recognizer.decoder is not None)
+    results = recognizer.acoustic.emissions(
+        sources, recognizer.decoder is not None, thin=for_search
+    )
     frame = recognizer.acoustic.architecture.hop / RATE
     for stretch, result in zip(stretches, results, strict=True):
         if isinstance(result, InputError):

@@ -31,10 +31,12 @@ PLANNED_KEYS = (
 # Efforts, in hours.
 _SMALLEST = 0.15  # up to here half of the kept layers are frozen
 _ALL_LAYERS_LEARN = 0.6  # from here only the lowest one is
+_HALF_LEARNS = 2.0  # up to here half of Parakeet's or Granite's layers are
 _MEASURED = 20.0  # from here no layer is dropped or frozen
 
 _KEPT_SHARE, _FEWEST_KEPT = 0.6, 7  # of the layers
 _SMALLEST_BATCH = 5.0  # seconds
+_FEWEST_FRAMES = 150  # in a batch, or moving the weights costs more than using them
 _VALID_BATCH = 20.0  # seconds, as in config/auto.yaml
 _WIDTH = 768  # of the model for which the rates below were measured
 _DROPOUT, _DROPOUT_FROM = 0.1, 2  # epochs
@@ -61,6 +63,8 @@ class _Rates(NamedTuple):
 
 
 _NEW_LANGUAGE = _Rates(3e-4, 5e-3, 10, 0.2)
+_NEW_PIECES = _Rates(7e-4, 4e-3, 10, 0.2)
+# Four times as much made Parakeet and Granite no better on accents, and worse on other English.
 _KNOWN_LANGUAGE = _Rates(5e-5, 5e-4, 10, 1)
 
 
@@ -118,7 +122,7 @@ def make_plan(case: Situation) -> Plan:
     growth = _progress(effort, _SMALLEST, whole * published["optimization.max_update"] / 3600)
     adapts = name == ADAPTERS or bool(case.given.get("model.adapters_only"))
 
-    batch = max(min(_batch_seconds(effort), whole) / case.world_size, case.long_clip)
+    batch = max(min(_batch_seconds(case, effort), whole) / case.world_size, case.long_clip)
     if case.given.get("dataset.batch_size"):  # which is then the limit that counts
         batch = largest
     parts = math.ceil(batch / max(largest, case.long_clip))
@@ -157,8 +161,9 @@ def _last(option: Any) -> float:
     return float(option[-1] if isinstance(option, list) else option)
 
 
-def _batch_seconds(effort: float) -> float:
-    return _SMALLEST_BATCH * math.sqrt(max(1, effort / 0.2))
+def _batch_seconds(case: Situation, effort: float) -> float:
+    least = _FEWEST_FRAMES * case.sizes.hop / case.sizes.stride / SAMPLE_RATE
+    return max(least, _SMALLEST_BATCH * math.sqrt(max(1, effort / 0.2)))
 
 
 def _effort(case: Situation) -> float:
@@ -170,7 +175,7 @@ def _effort(case: Situation) -> float:
     if updates := case.given.get("optimization.max_update"):
         effort = _SMALLEST
         for _ in range(20):  # the batch grows with the effort, and the effort with the batch
-            effort = updates * _batch_seconds(effort) / 3600
+            effort = updates * _batch_seconds(case, effort) / 3600
         limits.append(effort)
     if min(limits) < math.inf:
         return min(limits)
@@ -178,19 +183,24 @@ def _effort(case: Situation) -> float:
 
 
 def _layers(case: Situation, effort: float) -> dict[str, Any]:
-    """Drops the top layers, which serve the model's earlier task, and freezes the lowest."""
+    """Drops the top layers, which serve the model's earlier task, and freezes the lowest.
+
+    Parakeet's and Granite's output layers fit only their last layer, and those models learn as much
+    in a short run with half of their layers frozen as with a quarter.
+    """
     chosen: dict[str, Any] = {}
     if effort >= _MEASURED:
         return chosen
     layers = kept = case.sizes.layers
     whole = case.knows_language or case.is_ours or "model.freeze_layers" in case.given
-    if case.sizes.can_drop_layers and not whole:
+    if not (whole or case.sizes.needs_pieces):
         kept = min(layers, max(_FEWEST_KEPT, round(_KEPT_SHARE * layers)))
     if kept < layers:
         chosen["model.keep_layers"] = kept
     kept = case.given.get("model.keep_layers", kept) or layers
     half = math.ceil(kept / 2)
-    frozen = round(half - (half - 1) * _progress(effort, _SMALLEST, _ALL_LAYERS_LEARN))
+    thaw = (_HALF_LEARNS, _MEASURED) if case.sizes.needs_pieces else (_SMALLEST, _ALL_LAYERS_LEARN)
+    frozen = round(half - (half - 1) * _progress(effort, *thaw))
     if kept > 2 and not case.given.get("model.feature_grad_mult"):
         chosen["model.freeze_layers"] = frozen
     return chosen
@@ -206,7 +216,8 @@ def _rates(
     def between(short: float, long: float) -> float:
         return float(f"{short ** (1 - growth) * long**growth:.2g}")
 
-    own = _KNOWN_LANGUAGE if case.knows_language else _NEW_LANGUAGE
+    new = _NEW_PIECES if case.sizes.needs_pieces else _NEW_LANGUAGE
+    own = _KNOWN_LANGUAGE if case.knows_language else new
     chosen = {
         "optimization.lr": [between(own.top * min(1, _WIDTH / case.sizes.dim), theirs)],
         "model.bias_lr_scale": between(own.bias_scale, 1),

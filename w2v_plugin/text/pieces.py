@@ -38,7 +38,7 @@ OWN = "own"  # as `task.pieces`, the starting model's
 _BAR, _SPACE = WORD_BOUNDARIES["letter"], WORD_BOUNDARIES["sentencepiece"]
 _SIZES = (128, 256, 512, 1024, 2048)  # small sets learn fastest from little speech
 _ROOMY = 0.8  # the share of a clip's frames that its labels may need, with room to spare
-_FEW_CLIPS = 0.02
+_FEW_CLIPS = 0.04
 _FEW_LETTERS = 0.005
 _MOST_WORDS = 200_000  # whose pieces are remembered
 

@@ -14,7 +14,6 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-import jiwer
 import numpy as np
 import soundfile
 
@@ -23,7 +22,7 @@ from benchmarks.accuracy.english import PAUSES, w2v
 from benchmarks.bench import Bench
 from benchmarks.encoders import speed_and_memory
 from benchmarks.processes import interleave
-from benchmarks.summary import Report, Run, Runs, contender_table, ratio, spreads, table
+from benchmarks.summary import Report, Run, Runs, contender_table, highest, ratio, spreads, table
 from benchmarks.trainers import train
 from benchmarks.training import TRANSFORMERS, checked
 from w2v_plugin.doctor.speed import OURS, REGULARISATION
@@ -99,13 +98,17 @@ def _words(text: str) -> str:
 
 
 def _transcription_table(runs: Runs, seconds: float, references: list[str]) -> str:
+    import jiwer
+
     speed = spreads(runs, lambda run: seconds / run["seconds"])
     wer = spreads(runs, lambda run: 100 * jiwer.wer(references, [*map(_words, run["texts"])]))
 
-    def cells(name: str) -> list[str]:
-        return [f"{speed[name]:.1f}", ratio(speed, name, TRANSFORMERS), f"{wer[name]:.2f}"]
+    peer = highest(speed, (name for name in speed if name.startswith(TRANSFORMERS)))
 
-    return contender_table(["Audio s/s", "Ratio", "WER"], runs, cells)
+    def cells(name: str) -> list[str]:
+        return [f"{speed[name]:.1f}", ratio(speed, name, peer), f"{wer[name]:.2f}"]
+
+    return contender_table(["Audio s/s", "Times the fastest peer", "WER"], runs, cells)
 
 
 def transcription(bench: Bench) -> Report:
@@ -122,13 +125,16 @@ def transcription(bench: Bench) -> Report:
         "clips": (folder, sum(speech.lengths(clips)), texts),
         "one recording": (long, len(joined), [" ".join(texts)]),
     }
-    batched = {"way": "generate", "max_tokens": 4 * bench.max_tokens}
+    theirs = {
+        f"{TRANSFORMERS}, batches of {n / speech.RATE:g} s": {"way": "generate", "max_tokens": n}
+        for n in (bench.max_tokens, 4 * bench.max_tokens)
+    }
     shared = {"repeats": 1, "first": str(min(folder.glob("*.wav"))), "bf16": bench.bf16}
     parts, results = [], {}
     for name, model in MODELS.items():
         export = bench.scratch / name
         w2v(bench.logs / f"{name}-export.log", "export", model, export, "--to", "onnx", "--int8")
-        peers = {OURS: None, TRANSFORMERS: batched, _INT8: {"way": "onnx", "export": str(export)}}
+        peers = {OURS: None, **theirs, _INT8: {"way": "onnx", "export": str(export)}}
         for title, (files, samples, references) in inputs.items():
             work = partial(bench.work, "transcription", folder=str(files), model=model, **shared)
             contenders = {who: partial(work, peer=peer) for who, peer in peers.items()}

@@ -15,10 +15,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LIMIT = 64 * 2**20
-# torch and transformers bring the first line. fairseq asks for the second, but we need neither.
+# torch and transformers bring the first two lines. fairseq asks for the third, but we do not.
 # PyAV's wheel alone would take half of the limit; a file that needs it is refused with that advice.
 _LEFT_OUT = [
     *("torch", "numpy", "regex", "tqdm", "safetensors", "huggingface-hub", "pyyaml", "setuptools"),
+    "tokenizers",
     *("torchaudio", "cython"),
     "av",
 ]

@@ -147,6 +147,12 @@ def test_a_file_cut_anywhere_is_refused(model, tmp_path, mode):
             load_checkpoint(path)
 
 
+def test_a_member_over_the_limit_is_not_read(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("w2v_plugin.checkpoints.from_nemo._LARGEST_OTHER", 100)
+    with pytest.raises(InputError, match=r"model_config\.yaml is over the limit of 100 bytes"):
+        load_checkpoint(write_nemo(tmp_path / "a.nemo", model.weights))
+
+
 def test_nothing_in_the_file_is_run(tmp_path):
     marker, path = tmp_path / "marker", tmp_path / "a.nemo"
     with pytest.raises(InputError, match=r"a\.nemo: loading it would call .*mkdir"):

@@ -47,8 +47,8 @@ VARIANTS = {
     "mms": (),
     "omnilingual": (),
     "wavlm_base": (),
-    "parakeet": (),
-    "granite": (),
+    "parakeet": ("model.checkpoint_activations=true",),
+    "granite": ("model.freeze_layers=1",),
 }
 
 
@@ -185,8 +185,22 @@ def test_the_backward_pass_ends_above_the_frozen_layers(folder_of, kind):
     model = load_model(folder_of(kind), None, Regularisation(freeze_layers=frozen)).train()
     for layer in model.w2v_encoder.layers:
         layer.register_forward_hook(lambda _, __, output: outputs.append(output.requires_grad))
-    model(torch.from_numpy(babble(3))[None])
+    with torch.autocast("cpu", torch.bfloat16):
+        logits, _ = model(torch.from_numpy(babble(3))[None])
+    logits.sum().backward()
     assert outputs == [*[False] * frozen, True]
+    assert [n for n, x in model.named_parameters() if x.requires_grad and x.grad is None] == []
+
+
+def test_a_layer_at_another_frame_rate_cannot_be_tapped(folder_of):
+    encoder = load_model(folder_of("granite")).w2v_encoder.w2v_model
+    with pytest.raises(InputError, match="Layer 1 has more frames"), encoder.tapping([2, 1]):
+        pass
+
+
+def test_letters_for_a_model_of_pieces_are_warned_of(folder_of, caplog):
+    load_model(folder_of("parakeet"), "abc|")
+    assert "too few frames for the letters" in caplog.text
 
 
 def test_granite_keeps_all_its_layers(folder_of):

@@ -1,4 +1,4 @@
-"""Model files: our own format, and fairseq's and transformers' coming in.
+"""Model files: our own format, and other tools' coming in.
 
 Every source becomes a `Checkpoint`, which this module defines, checks and puts into a network.
 `load` is the way in. Nothing here imports fairseq or runs code from a file.

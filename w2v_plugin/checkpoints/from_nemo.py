@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import gzip
 import io
+import lzma
 import reprlib
+import shutil
 import tarfile
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -29,6 +32,7 @@ from w2v_plugin.errors import InputError
 from w2v_plugin.text.vocabulary import Vocabulary, piece_vocabulary
 
 _CONFIG, _WEIGHTS = "model_config.yaml", "model_weights.ckpt"
+_LARGEST_WEIGHTS, _LARGEST_OTHER = 16 * 10**9, 16 * 10**6  # bytes; Parakeet 1.1B has 4.3 GB
 
 # The settings of NeMo's two modules. Each has its default there, and then the values that we run.
 # The others are sizes, or change nothing in evaluation. A setting in neither list is refused.
@@ -93,14 +97,18 @@ _USUALLY_BIASED = ".feed_forward", ".self_attn.linear_", "wise_conv"
 
 def from_nemo(path: Path) -> Checkpoint:
     """Returns the model in a .nemo file."""
-    with _opened(path) as archive:
+    with _opened(path) as archive, tempfile.TemporaryFile() as inflated:
         config = _read_config(archive, path)
         architecture = _architecture(config)
         name = _section(config, "tokenizer").get("model_path", "tokenizer.model")
         pieces = _member(archive, name.removeprefix("nemo:"), path).read()
         member = _member(archive, _WEIGHTS, path)
-        if isinstance(archive.fileobj, gzip.GzipFile):  # each step back would inflate it anew
-            member = io.BytesIO(member.read())
+        if not isinstance(
+            archive.fileobj, io.BufferedReader
+        ):  # each step back would inflate it anew
+            shutil.copyfileobj(member, inflated)
+            inflated.seek(0)
+            member = inflated
         saved = fields(read_pickle(path, member=member))
     weights = ParakeetConverter(architecture).our_weights(_as_in_transformers(saved, config))
     weights = checked_weights(weights, architecture, None, path)
@@ -124,7 +132,7 @@ def _opened(path: Path) -> Iterator[tarfile.TarFile]:
             yield archive
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError):
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError):
         raise InputError(
             f"{path}: the file is no tar archive, or is damaged or cut short. "
             "Fetch it again; in a git clone, run `git lfs pull`."
@@ -136,6 +144,10 @@ def _member(archive: tarfile.TarFile, name: str, path: Path) -> IO[bytes]:
     name = PurePosixPath(name).name
     for entry in archive:
         if entry.isfile() and PurePosixPath(entry.name).name == name:
+            if entry.size > (limit := _LARGEST_WEIGHTS if name == _WEIGHTS else _LARGEST_OTHER):
+                raise InputError(
+                    f"{path}: its {name} is over the limit of {limit:,} bytes. Fetch it again."
+                )
             return archive.extractfile(entry) or io.BytesIO()
     raise InputError(f"{path}: it holds no {name}. Fetch it again, or save it with NeMo's save_to.")
 
@@ -144,8 +156,9 @@ def _member(archive: tarfile.TarFile, name: str, path: Path) -> IO[bytes]:
 
 
 def _read_config(archive: tarfile.TarFile, path: Path) -> ForeignConfig:
+    member = _member(archive, _CONFIG, path)
     try:
-        values = fields(yaml.safe_load(_member(archive, _CONFIG, path)))
+        values = fields(yaml.safe_load(member))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())[:120]
         raise InputError(

@@ -206,6 +206,11 @@ def load_model(
     checkpoint = load_checkpoint(source, blank, language)
     if vocabulary is None:
         vocabulary = require_vocabulary(checkpoint, source)
+    elif checkpoint.architecture.needs_pieces and vocabulary.post_process == "letter":
+        logger.warning(
+            f"{source} has too few frames for the letters of most speech, whose loss is then "
+            "infinite. Leave symbols out, and make labels with model.vocabulary.encode(text)."
+        )
     return CtcModel(checkpoint, vocabulary, normalizes(checkpoint, source), regularisation).eval()
 
 

@@ -179,7 +179,9 @@ class AcousticModel:
         if backend.is_host:
             return fitted_batches(frames, gap, _CPU_BATCH // stride)
         small = (backend.memory() or _SMALL_MEMORY) < _SMALL_MEMORY
-        return fixed_batches(frames, gap, _DEVICE_BATCH // (2 if small else 1), stride, steps)
+        # Beneath layers with fewer frames a second, the first stages are as large as ever.
+        budget = _DEVICE_BATCH * stride // steps // (2 if small else 1)
+        return fixed_batches(frames, gap, budget, stride, steps)
 
     def _collate(self, pool: list[_Item]) -> _Pool:
         """Puts a pool's windows into batches. One with a huge sample gets a batch of its own."""

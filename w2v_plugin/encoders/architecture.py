@@ -98,6 +98,11 @@ class BaseArchitecture:
         """The weights of a layer's matrices, and so its multiply-adds for an inner frame."""
         return self.dim * (4 * self.dim + 2 * self.ffn_dim)
 
+    @property
+    def subsampling_width(self) -> int:
+        """The values for a frame in the widest array between `features` and the layers."""
+        return 0
+
     def bias_width(self, frames: int) -> int:
         """Returns the scores that a layer keeps for each query and head, beyond `kept`."""
         return 0

@@ -98,6 +98,8 @@ class Encoder(nn.Module):
         count = len(self.encoder.layers)
         if wrong := [number for number in layers if not 1 <= number <= count]:
             raise InputError(f"There is no layer {wrong[0]}. The model has layers 1 to {count}.")
+        if fast := [n for n in layers if any(x.halves for x in self.encoder.layers[n:])]:
+            raise InputError(f"Layer {fast[0]} has more frames than the output. Take a later one.")
         self._tapped, self._taps = layers, {}
         try:
             yield self._taps

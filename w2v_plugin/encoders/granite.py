@@ -88,6 +88,12 @@ class GraniteArchitecture(ConformerArchitecture):
     def attention_strides(self) -> tuple[int, ...]:
         return tuple(2**n for n in range(_HALVINGS + 1))
 
+    @property
+    def layer_weights(self) -> int:
+        """The mean over the layers, in which the first two count at their own frame rates."""
+        extra = sum(self.attention_strides) * 3 // 4 - _HALVINGS  # they halve it part-way
+        return super().layer_weights * (self.layers + extra) // self.layers
+
     def bias_width(self, frames: int) -> int:
         return 2 * min(frames, self.block) - 1
 
@@ -154,9 +160,11 @@ class Granite(Encoder):
         for number, own in enumerate(faster):
             x = self.run_layers(x, own, start=number, stop=number + 1)
         x = self.run_layers(x, layout, start=_HALVINGS, stop=sizes.middle)
-        with torch.set_grad_enabled(self._feedback_learns and torch.is_grad_enabled()):
-            x = self.feed_back(x)
-        return self.run_layers(x, layout, start=sizes.middle)
+        # Not under `no_grad`: autocast would keep the output layer's cast, without its gradient.
+        x = self.feed_back(x)
+        return self.run_layers(
+            x if self._feedback_learns else x.detach(), layout, start=sizes.middle
+        )
 
     def embed(self, features: Tensor, starts: Tensor, steps: Tensor) -> tuple[Tensor, list[Layout]]:
         """Returns the first layer's input, and the layout at each frame rate."""
@@ -174,7 +182,7 @@ class Granite(Encoder):
 
     @property
     def _feedback_learns(self) -> bool:
-        """Whether the backward pass reaches it: not if the layer after it is frozen."""
+        """Whether it lies above the layers that `freeze_layers` freezes."""
         return bool(self.regularisation.freeze_layers <= self.architecture.middle)
 
     def regions(self) -> list[tuple[nn.Module, str]]:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from w2v_plugin.backends.kernels import without_autocast
 from w2v_plugin.encoders.architecture import BaseArchitecture
+from w2v_plugin.errors import InputError
 from w2v_plugin.nn.layout import PackedAudio, count_to
 
 Array = Any  # of numpy or of torch
@@ -68,6 +69,11 @@ class MelArchitecture(BaseArchitecture):
     has_extractor: ClassVar[bool] = False
 
     bands: int = 80
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.bands <= FFT // 2:
+            raise InputError(f"{self.bands} mel bands are not from 1 to {FFT // 2}")
 
     def mel_bank(self) -> MelBank:
         raise NotImplementedError

@@ -76,6 +76,10 @@ class ParakeetArchitecture(ConformerArchitecture):
     def feature_stride(self) -> int:
         return 2**_HALVINGS
 
+    @property
+    def subsampling_width(self) -> int:
+        return self.feature_stride * self.bands * self.channels // 4
+
     def bias_width(self, frames: int) -> int:
         return 2 * frames - 1
 

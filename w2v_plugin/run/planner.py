@@ -64,7 +64,7 @@ class _Rates(NamedTuple):
 
 _NEW_LANGUAGE = _Rates(3e-4, 5e-3, 10, 0.2)
 _NEW_PIECES = _Rates(7e-4, 4e-3, 10, 0.2)
-# Four times as much made Parakeet and Granite no better on accents, and worse on other English.
+# At higher rates a model forgets other speech, and learns the user's no better.
 _KNOWN_LANGUAGE = _Rates(5e-5, 5e-4, 10, 1)
 
 

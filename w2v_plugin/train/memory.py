@@ -102,7 +102,8 @@ class MemoryModel:
         """Returns what the convolutions keep, and what they hold outside the layers' peak."""
         sizes, kernels = self.sizes, self.kernels
         if not isinstance(sizes, Wav2VecArchitecture):
-            return 0, 0
+            widest = _FULL * shape.rows * shape.frames * sizes.subsampling_width
+            return 0 if self.regularisation.freeze_layers else 3 * widest // 2, 3 * widest
         spaced = shape.rows * (shape.frames + shape.slots * sizes.pos_kernel // 2)
         passing = kernels.grouped_copies * self.half * spaced * sizes.dim
         channels, _, stride = sizes.conv_layers[0]
@@ -121,7 +122,8 @@ class MemoryModel:
         norms += _FULL * sizes.heads * sizes.bias_width(frames)
         layer = self.half * operands + norms
         if self.regularisation.checkpoint_activations:
-            return layer + self.learning * (1 if self.rolled else 3) * _FULL * sizes.dim
+            at_work = layer * max(sizes.attention_strides) // sizes.stride
+            return at_work + self.learning * (1 if self.rolled else 3) * _FULL * sizes.dim
         if self.rolled:  # the loop's stacks keep their type, and the layer at work is a copy
             return layer + self.learning * (self.settings.dtype.itemsize * operands + norms)
         return self.learning * layer

@@ -16,13 +16,15 @@ from w2v_plugin.checkpoints import Checkpoint, build_network
 from w2v_plugin.corpus.split import load_split
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.text.labels import read_dictionary
-from w2v_plugin.text.pieces import OWN, Speller, Transcripts, choose_pieces, learn_pieces
-from w2v_plugin.text.vocabulary import (
-    FAIRSEQ_SPECIALS,
-    Vocabulary,
-    like_references,
-    piece_vocabulary,
+from w2v_plugin.text.pieces import (
+    OWN,
+    Speller,
+    Transcripts,
+    choose_pieces,
+    learn_pieces,
+    missing_letters,
 )
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary, piece_vocabulary
 
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
@@ -208,17 +210,38 @@ def test_a_split_of_pieces_is_the_same_data(corpus, monkeypatch):
     assert split.repeats.any() and (split.label_counts != letters.label_counts).any()
 
 
+@pytest.mark.parametrize(("wanted", "case"), [(60, str.upper), (OWN, str.lower)])
+def test_small_tags_leave_a_text_in_capitals_its_letters(wanted, case):
+    tags = ["[noise]", "[laughter]", "[vocalized-noise]"]
+    dictionary, clips = corpus_of([text.upper() for text in TEXTS])
+    dictionary = Vocabulary((*dictionary.symbols, *tags))
+    for n, line in enumerate(clips.lines):
+        line += [tags[n % 3], "|"]
+    pieces, _ = choose_pieces(published()[1], dictionary, clips, wanted)
+    expected = [f"{case(text)} {tags[n % 3]}" for n, text in enumerate(TEXTS)]
+    assert [*map(pieces.text, spelt(pieces, dictionary, clips))] == expected
+    assert not missing_letters(pieces, dictionary)
+    assert wanted == OWN or len(pieces) == wanted + len(FAIRSEQ_SPECIALS)
+    assert choose_pieces(pieces, dictionary, clips, OWN)[0] == pieces
+
+
 @pytest.mark.parametrize(
-    "text,symbols,expected",
-    [
-        ("Well-known, isn’t it?", [*"abc'|"], "well known isn't it"),
-        ("Isn't <unk> it [noise].", [*"AB|", "[noise]"], "ISNT <unk> IT [noise]"),
-        ("Yes, Sir.", ["Hello, you"], "Yes, Sir"),
-        ("天，河。", [*"天河"], "天河"),
-    ],
+    ("text", "longest"), [("我的密码是三七二一请勿外传", 4), ("abcdefghijklmnopqrstuvwxyz", 16)]
 )
-def test_a_hypothesis_loses_what_no_reference_has(text, symbols, expected):
-    assert like_references(text, symbols) == expected
+def test_a_repeated_sentence_does_not_become_one_piece(text, longest):
+    dictionary, clips = corpus_of([text] * 9)
+    pieces = learn_pieces(clips.lines, dictionary, 200).symbols[len(FAIRSEQ_SPECIALS) :]
+    assert longest / 2 < max(map(len, pieces)) <= longest
+
+
+def test_pieces_start_from_the_letters_of_a_letter_model():
+    old = Vocabulary((*FAIRSEQ_SPECIALS, *"|ARZ"))
+    dictionary, clips = corpus_of(["ra ra řaz řaz"])
+    new, model = learn_pieces(clips.lines, dictionary, 30), model_of(old)
+    layer, saved = build_network(model, new).proj, model.weights["proj.weight"]
+    for piece, letters in {"▁": "|", "a": "A", "ř": "R", "▁ra": "|RA", "▁řaz": "|RAZ"}.items():
+        expected = saved[[old.ids[x] for x in letters]].mean(0)
+        torch.testing.assert_close(layer.weight[new.ids[piece]], expected)
 
 
 def test_a_damaged_tokenizer_is_refused():

@@ -26,11 +26,11 @@ TOKENIZER.add_special_tokens(SYMBOLS[:2])
 CASED = piece_vocabulary(TOKENIZER.to_str(), len(SYMBOLS), 0)
 
 
-def hear(sketch):
+def hear(sketch, vocabulary=CASED):
     """Log-probabilities from a sketch: `_` is a blank, and `x/y` a frame of 60% x and 40% y."""
-    chances = np.full((len(sketch.split()), len(SYMBOLS)), 1e-9, np.float32)
+    chances = np.full((len(sketch.split()), len(vocabulary)), 1e-9, np.float32)
     for row, frame in zip(chances, sketch.split(), strict=True):
-        ids = [0 if symbol == "_" else SYMBOLS.index(symbol) for symbol in frame.split("/")]
+        ids = [0 if symbol == "_" else vocabulary.ids[symbol] for symbol in frame.split("/")]
         row[ids] = [0.6, 0.4] if len(ids) == 2 else 1
     return np.log(chances)
 

@@ -1,28 +1,36 @@
 """Recognition, scoring and alignment with word pieces at 12.5 frames a second."""
 
 import json
+import logging
 import subprocess
 import sys
+import tracemalloc
 import unicodedata
 
 import numpy as np
 import pytest
 import soundfile
 import torch
+from tokenizers import Tokenizer
 
+from tests.data.test_pieces import corpus_of, sentences
 from tests.decode.devices import pretend_gpus
 from tests.decode.models import noise, write_audio
+from tests.decode.ngrams import write_arpa
 from tests.decode.pieces import CASED, SYMBOLS, TOKENIZER, decoded, hear
+from tests.decode.test_evaluate import table_of, write_split
 from tests.encoders import models
 from tests.support import ROOT, environment
 from w2v_plugin import Recognizer
 from w2v_plugin.decode.alignment import align, for_alignment, typed_words
 from w2v_plugin.decode.suspect_labels import label_mismatch
+from w2v_plugin.decode.transcript import word_table
 from w2v_plugin.decode.windows import Emissions, cut, join
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.greedy import GreedySearch
 from w2v_plugin.search.restriction import allowed_symbols, read_alphabet
 from w2v_plugin.search.spelling import Alphabet
+from w2v_plugin.text.pieces import learn_pieces
 from w2v_plugin.text.vocabulary import Vocabulary
 
 NOT_LATIN = ["<0xC5>", "<0x99>", "<0xA1>", "д", "é", "٧", "▁д"]
@@ -102,8 +110,58 @@ def test_the_command_takes_the_letters_of_a_file(granite, w2v, tmp_path, caplog,
     )
     others = [x for x in SYMBOLS[2:] if set(x) & set("abABé٧<")]
     assert (status, json.loads(output)["text"]) == (0, decoded(oracle(clip, others).argmax(1)))
-    status, output, _ = w2v("align", folder, audio, "c д", "--alphabet", letters, *flags)
-    assert status == 0 and len(output.splitlines()) == 2
+    letters.write_text("abcd", "ascii")
+    text = decoded(oracle(clip, NOT_LATIN).argmax(1))
+    expected = Recognizer.load(folder, alphabet="a-z").align(audio, text)
+    kept, free = (w2v("align", folder, audio, text, *x)[1] for x in (["--alphabet", letters], []))
+    assert kept == word_table(expected) != free
+
+
+def test_a_files_tags_are_no_letters_and_a_rare_script_is_named(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "w2v_plugin")
+    (path := tmp_path / "text").write_text("да <unk> [cab]\n" * 200, "utf-8")
+    allowed = allowed_symbols(CASED, read_alphabet(path, None))
+    assert allowed[CASED.ids["д"]] and not any(allowed[CASED.ids[x]] for x in "abc")
+    assert "2 letters (Cyrillic)" in caplog.text and "0.5%" not in caplog.text
+    allowed_symbols(CASED, "да " * 200 + "b")
+    assert "under 0.5% of the text is Latin, so the model may write b too" in caplog.text
+    assert "3 letters (Cyrillic, Latin)" in caplog.text
+
+
+def test_a_large_text_takes_little_memory():
+    text = "да нет " * 30_000
+    allowed_symbols(CASED, "да")
+    tracemalloc.start()
+    allowed_symbols(CASED, text)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * len(text)
+
+
+@pytest.mark.parametrize("search", ["--open-vocabulary", "--no-open-vocabulary"])
+def test_a_language_model_keeps_to_the_alphabet(granite, w2v, tmp_path, search):
+    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
+    soundfile.write(audio := tmp_path / "a.wav", speech(12), 16000, "FLOAT")
+    lm = write_arpa(tmp_path / "lm.arpa", dict.fromkeys(["д", "a"], -1))
+    command = "transcribe", granite[0], audio, "--lm", lm, search, "--word-score", 9
+    free, kept = (w2v(*command, *x)[1].split("\t")[1] for x in ([], ["--alphabet", "a-z"]))
+    assert "д" in free and "д" not in kept and "a" in kept
+
+
+def test_compared_models_share_the_alphabet_and_the_references(
+    granite, oracle, w2v, tmp_path, caplog
+):
+    caplog.set_level(logging.INFO, "w2v_plugin")
+    soundfile.write(audio := tmp_path / "a.wav", speech(3), 16000, "FLOAT")
+    data = write_split([audio] * 4, ["b c", "c b", "b b", "B c."])
+    flags = "--compare", granite[0], "--overwrite", "--hypotheses", tmp_path / "out.tsv"
+    for alphabet, has_a in (("a-z", True), ("b-z", False)):
+        caplog.clear()
+        assert w2v("evaluate", oracle.folder, data, *flags, "--alphabet", alphabet)[0] == 0
+        row = table_of(tmp_path / "out.tsv")[-1]
+        texts = [text for name, text in row.items() if "hypothesis" in name]
+        assert row["reference"] == "b c" and ["a" in text for text in texts] == [has_a] * 2
+        assert caplog.text.count("Scoring ignores letter case, and punctuation,") == 1
 
 
 @pytest.mark.parametrize(
@@ -196,9 +254,9 @@ def test_windows_keep_their_seconds_and_every_sample(granite, samples):
     )
 
 
-def aligned(sketch, text):
+def aligned(sketch, text, vocabulary=CASED):
     """Returns each spoken word with its frames, the others bare, and the extra speech."""
-    log_probs, alphabet = hear(sketch), Alphabet(CASED)
+    log_probs, alphabet = hear(sketch, vocabulary), Alphabet(vocabulary)
     frames = for_alignment(log_probs, alphabet)
     emissions = Emissions(log_probs.argmax(1), None, frames, len(frames) * 1280)
     found = align(emissions, text, typed_words(text, alphabet), alphabet, 1280, 16000, 4)
@@ -218,6 +276,28 @@ def test_alignment_ignores_case_and_marks(text):
         (x, *y, True) for x, y in zip(text.split(), [(1, 3), (6, 9), (9, 12)], strict=True)
     ]
     assert not extra
+
+
+@pytest.mark.parametrize("letters", ["กขคงจฉชซดตนบ", "あいうえおかきー天河山川"])
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_each_piece_of_a_script_without_spaces_is_a_word(letters, is_exact):
+    texts = [text.replace(" ", "") for text in sentences(letters, words=20)]
+    dictionary, clips = corpus_of(texts)
+    pieces = learn_pieces(clips.lines, dictionary, 64)
+    tokens = Tokenizer.from_str(pieces.tokenizer).encode(text := " ".join(texts[:2])).tokens
+    heard = " _ ".join(tokens) + ("" if is_exact else f" _ {letters[0]}")
+    found, extra = aligned(heard, text, pieces)
+    expected = [(x.lstrip("▁"), 2 * n) for n, x in enumerate(tokens) if x != "▁"]
+    assert [x[:2] for x in found] == expected and all(x[3] for x in found) and not extra
+    assert len(expected) < len(text) / 1.5
+
+
+def test_pieces_keep_a_letter_with_its_marks_and_go_on_after_a_number():
+    dictionary, clips = corpus_of(["กข", "กข", "คิงจ", "ขิงจ", "จิงจ"])
+    pieces = learn_pieces(clips.lines, dictionary, 30)
+    found, _ = aligned("▁กข _ ค _ ิงจ _ ง _ ง _ ข _ จ", "(กขคิงจ7ขจ)", pieces)
+    assert [x[:2] for x in found] == [("(กข", 0), ("คิงจ", 2), ("7", 6), ("ข", 10), ("จ)", 12)]
+    assert all(x[3] for x in found if x[0] != "7")
 
 
 def test_a_long_piece_lasts_beyond_its_frame_but_not_into_the_next_word():

@@ -1,6 +1,7 @@
 """Training on word pieces from a folder of letters, through the real commands."""
 
 import json
+import math
 import re
 import shutil
 
@@ -10,6 +11,9 @@ import soundfile
 import torch
 
 from tests.data.test_pieces import model_of, published
+from tests.decode.models import noise
+from tests.decode.test_evaluate import table_of
+from tests.decode.test_training_agreement import assert_agrees
 from tests.encoders import models
 from tests.plugin import test_rounds, test_self_training
 from tests.plugin.helpers import NO_RANDOMNESS, column, distance
@@ -20,7 +24,11 @@ from w2v_plugin.checkpoints import build_network
 from w2v_plugin.checkpoints.average import average
 from w2v_plugin.checkpoints.load import CtcModel, load_checkpoint
 from w2v_plugin.corpus.split import load_split
+from w2v_plugin.run.alphabet import choose_alphabet
+from w2v_plugin.run.labelling import Labelling, label
 from w2v_plugin.run.survey import skill_of
+from w2v_plugin.search.greedy import Span
+from w2v_plugin.text.labels import read_dictionary
 
 KEPT, LEARNT = "training on the model's own word pieces", "word pieces that are learnt"
 BEST, LAST = "checkpoint_best.pt", "checkpoint_last.pt"
@@ -64,6 +72,68 @@ def test_a_run_starts_as_the_model_is_and_scores_its_words(model, tmp_path, case
     assert (start["wer"], start["cer"]) == pytest.approx(expected, abs=0.01)
     skill = skill_of(load_checkpoint(model), [load_split(data, "valid", "ltr", None)], 100)
     assert skill == pytest.approx(expected)
+
+
+def test_validation_and_evaluate_agree_on_tags_and_strays(model, tmp_path, w2v):
+    data = write_corpus(tmp_path / "data")
+    with (data / "dict.ltr.txt").open("a") as file:
+        file.write("[noise] 1\n")
+    _, *others = (data / "valid.ltr").read_text().splitlines()
+    (data / "valid.ltr").write_text("\n".join(["A . b | [noise] |", *others, ""]))
+    run = train(data, model, tmp_path / "out", "optimization.lr=[0]")
+    state = run.state()
+    state["model"]["w2v_encoder.proj.bias"][alphabet(run)["symbols"].index("[noise]")] += 50
+    torch.save(state, noisy := tmp_path / "noisy.pt")
+    run = train(data, noisy, tmp_path / "again", "optimization.lr=[0]")
+    output = w2v(
+        "evaluate", run.save_dir / LAST, data, "--overwrite", "--hypotheses", tmp_path / "out.tsv"
+    )[1]
+    assert_agrees(output, run.logged("valid")[-1])
+    rows = table_of(tmp_path / "out.tsv")
+    assert rows[0]["reference"] == "a b [noise]"
+    assert any("[noise]" in row["hypothesis"] for row in rows)
+
+
+def test_kept_pieces_that_crowd_the_frames_are_explained(model, tmp_path, caplog):
+    data, start = write_corpus(tmp_path / "data"), load_checkpoint(model)
+    dictionary = read_dictionary(data / "dict.ltr.txt")
+
+    def warns():
+        splits = [load_split(data, "train", "ltr", None)]
+        choose_alphabet(start, dictionary, "ltr", lambda: splits, None, keeps=True)
+        return "task.pieces=N" in caplog.text
+
+    assert not warns()
+    (data / "train.ltr").write_text(("e a e c | " * 10 + "\n") * 24)
+    assert warns()
+
+
+def test_a_run_on_letters_resumes_with_no_pieces(learnt, corpus, model, pretrained, tmp_path):
+    train(corpus, pretrained["base"], tmp_path / "letters", "optimization.max_update=2")
+    run = train(corpus, pretrained["base"], tmp_path / "letters", "task.pieces=0")
+    assert column(run, "num_updates") == [3, 4]
+    shutil.copy(learnt.save_dir / LAST, tmp_path / LAST)
+    assert "was 14, and now" in train(corpus, model, tmp_path, "task.pieces=0", check=False).output
+
+
+def test_labels_are_in_the_folders_letters_or_left_out(corpus, model, tmp_path, monkeypatch):
+    for name, samples in (("words.wav", 16000), ("digits.wav", 32000)):
+        soundfile.write(tmp_path / name, noise(samples / 16000, samples), 16000)
+
+    def words_of(_, emissions):
+        return [
+            Span("Bad,", 5, 9, 1.0),
+            Span("7" if len(emissions.best) > 90 else "Ebb.", 10, 15, 1.0),
+        ]
+
+    monkeypatch.setattr(Recognizer, "words_of", words_of)
+    recordings = [str(tmp_path / name) for name in ("words.wav", "digits.wav")]
+    known = [str(corpus / name) for name in ("valid.tsv", "train.tsv")]
+    units = "ltr", str(corpus / "dict.ltr.txt")
+    label(Labelling(str(model), "cpu", recordings, known, *units, str(tmp_path), math.inf))
+    assert (tmp_path / "model_labelled.ltr").read_text() == "b a d | e b b |\n"
+    outcomes = {x["recording"]: x["outcome"] for x in test_self_training.report_in(tmp_path)}
+    assert outcomes["digits.wav"] == "not in the dictionary's letters"
 
 
 @pytest.fixture(scope="module")
@@ -122,10 +192,9 @@ def test_a_later_round_adds_its_new_letters(model, tmp_path):
     before, best = alphabet(first), first.state(BEST)["extra_state"]["val_loss"]
     again = test_rounds.run(data, model, out, *options, "task.pieces=14")
     assert "leaves nothing to train" in again.output
-    test_rounds.grow(data, seed=1)
-    (data / "train.ltr").write_text((data / "train.ltr").read_text().replace("d a b", "ď a b"))
     with (data / "dict.ltr.txt").open("a") as file:
         file.write("ď 1\n")
+    assert "The dictionary has new letters" in str(test_rounds.command(data, model, out, *options))
     second = test_rounds.run(data, model, out, *options, "task.pieces=14")
     assert second.state()["extra_state"]["round"] == 2
     assert alphabet(second)["symbols"] == [*before["symbols"], "ď"]
@@ -197,6 +266,7 @@ def test_self_training_labels_in_the_folders_letters(given, pretrained, tmp_path
     words = [data if word == given.data else word for word in words]
     run = execute([BIN / "w2v", *words, "optimization.max_update=250"], tmp_path / "out")
     assert alphabet(run) == alphabet(run, f"teacher/{BEST}")
+    assert run.state()["cfg"]["task"]["pieces"] == "own"
     assert column(run, "cer", "valid")[-1] < 80
     assert "language model: tuned on" in run.output
     lines = (run.save_dir / "model_labelled/model_labelled.ltr").read_text().splitlines()

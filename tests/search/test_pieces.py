@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from tests.data.test_pieces import corpus_of
 from tests.decode.ngrams import write_arpa
 from tests.decode.pieces import CASED, SYMBOLS, TOKENIZER, decoded, hear
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import GreedySearch
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.search.top_symbols import expanded, for_search
+from w2v_plugin.text.pieces import learn_pieces
 from w2v_plugin.text.vocabulary import Vocabulary
 
 
@@ -65,6 +67,19 @@ def test_the_closed_search_spells_its_own_lexicon(words):
     search = SearchOptions(words("cab", "ab", "ař"), open_vocabulary=False).search(CASED)
     found = search.words(hear("▁Ca ▁Ca c/b _ , ▁cab ▁cab _ ▁cab ▁a <0xC5> <0x99> ."))
     assert [x[:3] for x in found] == [("cab", 0, 3), ("cab", 5, 7), ("cab", 8, 9), ("ař", 9, 12)]
+
+
+def test_the_closed_search_writes_a_script_without_spaces_as_the_model_does(words):
+    dictionary, clips = corpus_of(["天河", "天河", "河山川", "川山川"])
+    pieces = learn_pieces(clips.lines, dictionary, 30)
+    search = SearchOptions(words("天河", "山川"), open_vocabulary=False).search(pieces)
+    assert search.text(hear("▁天河 山川 _ 山川 ▁天河 _ ▁ 山川", pieces)) == "天河山川山川 天河 山川"
+
+
+def test_the_capitals_of_a_letter_model_are_letters_to_the_language_model(words):
+    letters = Vocabulary(("<s>", "|", *"abcA"))
+    search = SearchOptions(words("ab", "b", "c")).search(letters)
+    assert search.text(hear("A/a b |", letters)) == "ab"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Carries a model's output layer over to another alphabet.
 
 A symbol that both alphabets have keeps its row. A new letter starts from the nearest letter, and a
-new word piece from the mean of the old pieces that spell it.
+new word piece from the mean of the old pieces or letters that spell it.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ from anyascii import anyascii
 from torch import Tensor
 
 from w2v_plugin.text.pieces import spell_pieces
-from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, Vocabulary
+from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS, TAG, WORD_BOUNDARIES, Vocabulary
 
 logger = logging.getLogger(__name__)
 
 OUTPUT_LAYER = ("proj.weight", "proj.bias")
 FEEDBACK = "w2v_model.out_mid.weight"  # Granite's, with a column for each output
 
+_SPACE = WORD_BOUNDARIES["sentencepiece"]
 _LETTER = r"(?![\p{Han}\p{Hangul}])\p{L}\p{M}*"
 _MAX_SYMBOLS = 20  # that a message lists
 # What a new output's logit starts below that of the outputs that it is made from:
@@ -52,19 +53,14 @@ def output_weights(
         logger.info(f"The checkpoint {cause}, so all {len(new)} outputs start from the seed.")
         return weights
     rows = shared_rows(old, new)
-    if old.tokenizer:
-        rows, made = _piece_sources(old, new, rows)
-    else:
-        made = {
-            x: _Source([row], _NEW) for x, row in nearest_rows(old, new).items() if x not in rows
-        }
+    rows, made = (_piece_sources if old.tokenizer else _letter_sources)(old, new, rows)
     for name, weight in weights.items():
         ours, theirs = (x.t() if name == FEEDBACK else x for x in (weight, saved[name]))
         ours[list(rows)] = theirs[list(rows.values())]
         for index, source in made.items():
             ours[index] = theirs[source.rows].mean(0) - source.handicap * (name == OUTPUT_LAYER[1])
     if old.tokenizer and len(new) < len(old):
-        # Or the blank would win the frames of the dropped pieces. The half gave the least loss.
+        # Lowers the blank, which would otherwise win the frames of the dropped pieces.
         weights[OUTPUT_LAYER[1]][new.blank] -= math.log(len(old) / len(new)) / 2
     logger.info(_describe(old, new, rows, made))
     return weights
@@ -102,6 +98,22 @@ def _casefold(symbol: str) -> str:
     return unicodedata.normalize("NFC", symbol).casefold()
 
 
+def _letter_sources(
+    old: Vocabulary, new: Vocabulary, shared: Mapping[int, int]
+) -> tuple[dict[int, int], dict[int, _Source]]:
+    """Returns the rows that stay as they are, and where the others start, if `old` has letters."""
+    rows = dict(shared)
+    if new.tokenizer and old.bar is not None and _SPACE in new.ids:
+        rows.setdefault(new.ids[_SPACE], old.bar)
+    letters = {new.symbols[index]: row for index, row in (nearest_rows(old, new) | rows).items()}
+    made = {}
+    for index, symbol in enumerate(new.symbols):
+        parts = list(symbol) if new.tokenizer and not TAG.fullmatch(symbol) else [symbol]
+        if index not in rows and (spelling := [letters[x] for x in parts if x in letters]):
+            made[index] = _Source(spelling, _NEW)
+    return rows, made
+
+
 def _piece_sources(
     old: Vocabulary, new: Vocabulary, shared: Mapping[int, int]
 ) -> tuple[dict[int, int], dict[int, _Source]]:
@@ -113,7 +125,7 @@ def _piece_sources(
     }
     keeps_all = len(set(rows.values())) == len(set(old.symbols))
     others = {index: symbol for index, symbol in enumerate(new.symbols) if index not in rows}
-    spellings = spell_pieces(old, [symbol.replace("|", "\u2581") for symbol in others.values()])
+    spellings = spell_pieces(old, [symbol.replace("|", _SPACE) for symbol in others.values()])
     # No row may come from the seed, as all of Parakeet's logits lie far above 0.
     spoken, made = list(filter(old.is_spoken, range(len(old)))), {}
     for (index, symbol), spelling in zip(others.items(), spellings, strict=True):
@@ -133,7 +145,8 @@ def _describe(
         text += f" Its other {unused:,} are dropped."
     near = [new.symbols[x] for x, source in made.items() if source.handicap < _IMPOSSIBLE]
     fresh = [x for index, x in enumerate(new.symbols) if index not in rows and index not in made]
-    nearest = "pieces that spell them" if old.tokenizer else "nearest letter"
+    units = "pieces" if old.tokenizer else "letters"
+    nearest = f"{units} that spell them" if old.tokenizer or new.tokenizer else "nearest letter"
     for symbols, start in ((near, nearest), (fresh, "seed")):
         if symbols:
             more = f" and {rest} more" if (rest := len(symbols) - _MAX_SYMBOLS) > 0 else ""

@@ -47,6 +47,8 @@ def check_models(args: argparse.Namespace) -> list[ScoredModel]:
         logger.warning("%s", warning)
     for other in others:
         other.share_references(model)
+    if style := model.references.style:
+        logger.info(printable(style.describe()))
     if args.tune is not None:
         trained = frozenset().union(*(each.trained[args.tune] for each in models))
         for each in models:
@@ -130,6 +132,9 @@ class ScoredModel:
 
     def share_references(self, model: ScoredModel) -> None:
         """Takes the other model's references, or raises if it would be scored on other text."""
+        if style := model.references.style or self.references.style:
+            for each in (self, model):
+                each.references = each.references.in_style(style, each.vocabulary)
         if self.phones != model.phones or not self.references.agree_with(model.references):
             ours, theirs = (
                 f"{x.name} on the {'phones' if x.phones else 'words'} of {x.args.split}.{x.labels}"

@@ -12,9 +12,9 @@ it out. One that gets none was not spoken.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import groupby, pairwise, takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +38,13 @@ from w2v_plugin.decode.word_times import spoken_times
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import MARK, unquoted
 from w2v_plugin.search.greedy import Span, run_starts
-from w2v_plugin.search.pieces import symbol_texts
+from w2v_plugin.search.pieces import as_bytes, symbol_texts
 from w2v_plugin.search.spelling import FOREIGN, Alphabet
 from w2v_plugin.search.top_symbols import best_symbols, merged, top_symbols
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT, Vocabulary
 
-# In a script without spaces each letter is a word, and keeps the marks around it.
+# In a script without spaces each letter is a word, and keeps the marks around it. With a model of
+# pieces, `_in_pieces` then joins the letters of each piece.
 _LETTER = UNSPACED_SCRIPT.pattern
 _WORD = regex.compile(
     rf"[\p{{Ps}}\p{{Pi}}]*(?={_LETTER})\X(?:(?![\p{{Ps}}\p{{Pi}}])\p{{P}})*"
@@ -68,6 +69,7 @@ class TypedWord(NamedTuple):
     text: str
     written: str  # in the model's letters
     symbols: tuple[int, ...]  # none for bare punctuation
+    is_inside: bool = False  # it follows another word without a space
 
 
 class _HeardSymbols(NamedTuple):
@@ -102,7 +104,7 @@ def align(
     best = best_symbols(frames) if alphabet.variants else emissions.best
     if alphabet.has_pieces:
         own = alphabet.spellings_in(best[run_starts(best)].tolist())
-        words = [_as_heard(word, own) for word in words]
+        words = [word for run in _runs(words) for word in _in_pieces(run, own, alphabet)]
     heard = _heard_symbols(best, silent, vocabulary)
 
     path = _find_path(frames, words, heard, silent, steps)
@@ -170,7 +172,13 @@ def typed_words(text: str, alphabet: Alphabet) -> list[TypedWord]:
             f"include {' '.join(usable[-8:])}. Use a model for the text's script, or write the "
             "text in these, with numbers as words."
         )
-    return [TypedWord(x, write(x), _UNSPELLED if is_unspelled(x) else spell(x)) for x in words]
+    typed, end, is_inside = [], 0, False
+    for word in words:
+        is_inside &= (start := text.index(word, end)) == end
+        spelling = _UNSPELLED if is_unspelled(word) else spell(word)
+        typed.append(TypedWord(word, write(word), spelling, is_inside))
+        end, is_inside = start + len(word), is_inside or bool(spelling)
+    return typed
 
 
 def _split_words(text: str) -> Iterator[str]:
@@ -181,6 +189,47 @@ def _split_words(text: str) -> Iterator[str]:
             yield from (*_WORD.findall(text[start : mark.start()]), mark[0])
             start = mark.end()
     yield from _WORD.findall(text[start:])
+
+
+def _is_letters(word: TypedWord) -> bool:
+    """Returns whether a word has only letters that the model can write."""
+    has_gaps = FOREIGN in word.symbols or any(x.isdigit() or x == " " for x in word.written)
+    return bool(word.symbols) and not has_gaps
+
+
+def _runs(words: Sequence[TypedWord]) -> Iterator[Sequence[TypedWord]]:
+    """Yields the words in runs of letters that no space or punctuation parts."""
+
+    def goes_on(n: int) -> bool:
+        is_joined = words[n].is_inside and _boundary_kind(words, n - 1, n) == SPACE
+        return is_joined and _is_letters(words[n - 1]) and _is_letters(words[n])
+
+    starts = [n for n in range(len(words)) if not goes_on(n)]
+    return (words[start:stop] for start, stop in pairwise([*starts, len(words)]))
+
+
+def _in_pieces(
+    run: Sequence[TypedWord], spellings: dict[str, tuple[int, ...]], alphabet: Alphabet
+) -> Iterator[TypedWord]:
+    """Spells a run as a whole, and yields a word wherever a letter and a piece end together."""
+    first, written = run[0], "".join(word.written for word in run)
+    if not (_is_letters(first) and (first.is_inside or run[1:])):
+        yield _as_heard(first, spellings)
+        return
+    heard = None if first.is_inside else spellings.get(written)
+    symbols = heard or tuple(alphabet.spell_usually(written, first.is_inside))
+
+    def ends(texts: Iterable[str]) -> dict[int, int]:
+        """Numbers the texts but the last by where they end, in bytes, as a piece may be one."""
+        sizes = [len(as_bytes(alphabet.plain(text).strip())) for text in texts]
+        return {end: n for n, end in enumerate(accumulate(sizes[:-1]), 1)}
+
+    texts = symbol_texts(alphabet.vocabulary)
+    letters, pieces = ends(word.written for word in run), ends(texts[x] for x in symbols)
+    cuts = [(n, pieces[end]) for end, n in letters.items() if end in pieces]
+    for (start, low), (stop, high) in pairwise([(0, 0), *cuts, (len(run), len(symbols))]):
+        typed, spelt, *_ = zip(*run[start:stop], strict=True)
+        yield TypedWord("".join(typed), "".join(spelt), symbols[low:high])
 
 
 def _as_heard(word: TypedWord, spellings: dict[str, tuple[int, ...]]) -> TypedWord:
@@ -245,7 +294,7 @@ def _found_words(
     """Yields the number of each word that has frames, and its span."""
     used, texts = np.flatnonzero(path.words != NO_WORD), symbol_texts(vocabulary)
     bounds = np.searchsorted(path.words[used], np.arange(len(words) + 1)).tolist()
-    for number, (text, _, symbols) in enumerate(words):
+    for number, (text, _, symbols, _) in enumerate(words):
         if not len(times := used[bounds[number] : bounds[number + 1]]):
             continue
         places = path.places[times]

@@ -20,6 +20,7 @@ from w2v_plugin.decode.acoustic import Progress
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
 from w2v_plugin.decode.suspect_labels import label_mismatch
+from w2v_plugin.decode.text_style import TextStyle
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i
@@ -33,7 +34,6 @@ from w2v_plugin.text.vocabulary import (
     Vocabulary,
     are_phones,
     join_symbols,
-    like_references,
     post_process_of_labels,
     written,
 )
@@ -137,6 +137,15 @@ class References(NamedTuple):
 
     texts: Sequence[str]
     respell: Callable[[str], str]
+    style: TextStyle | None = None  # that both have been put in, for a model of pieces
+
+    def in_style(self, style: TextStyle, vocabulary: Vocabulary) -> References:
+        """Returns them, and this model's hypotheses, without what the style leaves out."""
+
+        def respell(text: str) -> str:
+            return vocabulary.scored(style(text))
+
+        return References(list(map(respell, self.texts)), respell, style)
 
     def agree_with(self, other: References) -> bool:
         """Returns whether both hold the same texts, apart from their Unicode form."""
@@ -146,7 +155,7 @@ class References(NamedTuple):
     def in_form_of(self, vocabulary: Vocabulary) -> References:
         """Returns them in another model's Unicode form, so that both count the same characters."""
         texts = list(map(vocabulary.respell, self.texts))
-        return References(texts, lambda text: vocabulary.respell(self.respell(text)))
+        return References(texts, lambda text: vocabulary.respell(self.respell(text)), self.style)
 
 
 def evaluate(
@@ -159,7 +168,7 @@ def evaluate(
 ) -> Evaluation:
     """Scores every clip as validation does. All words of an unreadable clip count as deleted."""
     vocabulary, decoder = recognizer.vocabulary, recognizer.decoder
-    texts, respell = references or references_of(split, recognizer)
+    texts, respell, _ = references or references_of(split, recognizer)
     alphabet, clips = Alphabet(vocabulary, has_turkish_i(texts)), []
     known = set(map(respell, decoder.known_words)) if decoder else set()
     needs_log_probs = suspect_labels or decoder is not None
@@ -231,7 +240,7 @@ def tune(
     """
     decoder = recognizer.decoder
     assert decoder is not None
-    references, respell = references_of(split, recognizer)
+    references, respell, _ = references_of(split, recognizer)
     rows = [row for row in range(len(split)) if row not in seen]
     if not any(references := [references[row] for row in rows]):
         raise InputError(
@@ -348,9 +357,8 @@ def references_of(split: Split, recognizer: Recognizer) -> References:
     words = frozenset() if recognizer.decoder is None else recognizer.decoder.known_words
     if vocabulary.post_process in SPACED and words.issubset(vocabulary.symbols):  # no lexicon
         _require_same_units(split, texts, vocabulary)
-    if vocabulary.post_process == "sentencepiece":  # which may have capitals and punctuation
-        used = [" ".join(sorted({*_MARKS.sub("", " ".join(texts)), " "}))]
-        return References(texts, lambda text: respell(like_references(text, used)))
+    if vocabulary.tokenizer:
+        return References(texts, respell).in_style(TextStyle(texts), vocabulary)
     ours, theirs = _letter_case(vocabulary.symbols), _letter_case(texts)
     if ours is None or theirs is None or ours == theirs:
         return References(texts, respell)

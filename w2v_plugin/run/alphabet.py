@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from w2v_plugin.checkpoints import Checkpoint
+from w2v_plugin.checkpoints.native import HEADER, parse_header
 from w2v_plugin.corpus.selection import Reason, left_out
 from w2v_plugin.corpus.split import AnySplit, Split, join
 from w2v_plugin.errors import MAX_SYMBOLS, InputError
 from w2v_plugin.run.resume import StartingPoint
-from w2v_plugin.text.pieces import OWN, Transcripts, choose_pieces
+from w2v_plugin.text.pieces import OWN, Transcripts, choose_pieces, crowded_share
 from w2v_plugin.text.vocabulary import Vocabulary, choose_post_process
 
 logger = logging.getLogger(__name__)
@@ -32,11 +33,18 @@ def checked_pieces(wanted: Any) -> str | int | None:
     )
 
 
+def holds_pieces(state: Mapping[str, Any], where: object) -> bool:
+    """Returns whether the content of a checkpoint file has a model of word pieces."""
+    vocabulary = parse_header(state[HEADER], where).vocabulary if HEADER in state else None
+    return bool(vocabulary and vocabulary.tokenizer)
+
+
 def standing_choice(start: StartingPoint, wanted: str | int | None) -> tuple[bool, Any]:
     """Returns whether the run keeps the alphabet of one before it, and the `task.pieces` of it."""
     if (last := start.saved or start.previous) is None:
         return False, wanted
-    if wanted in (None, OWN, then := last.config["task"].get("pieces")):
+    then = last.config["task"].get("pieces")
+    if wanted in (None, OWN, then) or (wanted == 0 and not holds_pieces(last.content, last.path)):
         return True, then
     if start.saved:
         was = "unset" if then is None else then
@@ -78,6 +86,11 @@ def choose_alphabet(
         clips = _sample(model, join(train()))
         pieces, reason = choose_pieces(model.vocabulary, dictionary, clips, wanted)
         logger.info(reason)
+        if wanted == OWN and (share := crowded_share(pieces, dictionary, clips)) > _MANY_CLIPS:
+            logger.warning(
+                f"The model's word pieces crowd the frames of {share:.0%} of clips. To learn N new "
+                "ones from this text, start a run or a round with task.pieces=N, such as 1024."
+            )
         return pieces
     if is_slow:
         _warn_if_crowded(model, join(train()), kind)

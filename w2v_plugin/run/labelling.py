@@ -28,6 +28,7 @@ from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.split import MODEL_LABELLED
 from w2v_plugin.decode.recognizer import Recognizer
+from w2v_plugin.decode.text_style import TextStyle
 from w2v_plugin.decode.transcript import table_row
 from w2v_plugin.errors import InputError, counted, duration
 from w2v_plugin.prepare.long_recordings import Cutter, TimedWord
@@ -36,8 +37,8 @@ from w2v_plugin.run.command import Result
 from w2v_plugin.search.greedy import Span
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.search.top_symbols import for_search
-from w2v_plugin.text.labels import read_dictionary
-from w2v_plugin.text.vocabulary import like_references
+from w2v_plugin.text.labels import Labels, read_dictionary
+from w2v_plugin.text.vocabulary import join_symbols
 
 logger = logging.getLogger("w2v_plugin")
 
@@ -62,7 +63,7 @@ class Labelling(NamedTuple):
     model: str
     device: str
     recordings: list[str]
-    known: list[str]  # the manifests whose audio is left out; the first is of a validation split
+    known: list[str]  # the manifests whose audio is left out: first for validation, last training
     labels: str  # the label file's extension
     dictionary: str  # in whose letters the words of a model of pieces are written
     out: str  # an empty folder
@@ -139,12 +140,13 @@ def label(job: Labelling) -> None:
     has_pieces = bool(recognizer.vocabulary.tokenizer)
     units = read_dictionary(job.dictionary) if has_pieces else recognizer.vocabulary
     alphabet, symbols = Alphabet(units), units.symbols
+    style = _style_of(job, splits[-1]) if has_pieces else None
     (folder := Path(job.out, CLIPS)).mkdir()
     rows, lines = [f"{CLIPS}\n"], []
     for clip in (clip for group in groups for clip in _hear(recognizer, group, outcomes)):
         outcome, text = _KEPT if clip.confidence >= least else _UNSURE, " ".join(clip.words)
-        if has_pieces:  # which may write capitals, punctuation and digits
-            text = units.respell(like_references(text, symbols))
+        if style:  # pieces may have capitals, punctuation and digits
+            text = units.respell(style(text))
             outcome = outcome if text and alphabet.can_write(text) else _UNWRITABLE
         outcomes.add(clip.stretch, outcome, f"{clip.confidence:.3f}", text)
         if outcome == _KEPT:
@@ -161,6 +163,12 @@ def label(job: Labelling) -> None:
     outcomes.write(Path(job.out, REPORT))
     Path(job.out, f"{MODEL_LABELLED}.tsv").write_text("".join(rows), "utf-8")
     Path(job.out, f"{MODEL_LABELLED}.{job.labels}").write_text("".join(lines), "utf-8")
+
+
+def _style_of(job: Labelling, split: str) -> TextStyle:
+    labels = Labels(Path(job.dictionary).with_name(f"{split}.{job.labels}"), None)
+    lines = map(labels.symbols, range(len(labels.counts)))
+    return TextStyle(join_symbols(line, "letter") for line in lines)
 
 
 def _read(location: str) -> np.ndarray:

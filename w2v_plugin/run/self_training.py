@@ -26,6 +26,7 @@ from w2v_plugin.corpus.manifest import Manifest
 from w2v_plugin.corpus.split import MODEL_LABELLED, find_splits, load_clips, role_of
 from w2v_plugin.errors import InputError, counted, duration, printable_lines
 from w2v_plugin.outputs import read_record, replacing, scratch, write_record
+from w2v_plugin.run.alphabet import holds_pieces
 from w2v_plugin.run.command import TrainCommand, run_program, setting
 from w2v_plugin.run.labelling import CLIPS, REPORT, Labelling
 from w2v_plugin.run.published import TIME
@@ -273,8 +274,9 @@ class SelfTraining:
             metric = RunState.of(read_own_file(teacher)).best_metric
             if metric and _VALID_STEPS not in settled.given:  # so that the two can be compared
                 added[_VALID_STEPS] = metric.steps
-            if settled.given.get(_PIECES):  # the teacher has learnt them
-                added[_PIECES] = OWN
+        source = teacher if teacher.exists() else self._folder.last
+        if holds_pieces(read_own_file(source), source):
+            added[_PIECES] = OWN
         own = replace(request.changed(without, added), data=self._data, model=str(teacher))
         seconds = request.seconds and request.seconds - taken
         command = write_command(replace(own, out=self._out, seconds=seconds))

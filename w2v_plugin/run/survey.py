@@ -22,8 +22,9 @@ from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.decode.scoring import character_errors, total, word_errors
+from w2v_plugin.decode.text_style import TextStyle
 from w2v_plugin.errors import InputError
-from w2v_plugin.text.vocabulary import join_symbols, like_references, post_process_of_labels
+from w2v_plugin.text.vocabulary import join_symbols, post_process_of_labels
 
 _LONGEST_CLIP = 12  # seconds
 _INPUTS, _OUTPUTS = 768, 3072  # of the product that is timed
@@ -63,7 +64,7 @@ def skill_of(model: Checkpoint, splits: Sequence[Split], seconds: float) -> Skil
         audio = split.audio_or_silence(row)
         if row not in split.unreadable:
             kind = post_process_of_labels(split.alphabet, split.label_kind, model.vocabulary)
-            references.append(join_symbols(split.symbols(row), kind).casefold())
+            references.append(join_symbols(split.symbols(row), kind))
             clips.append(audio)
     if not any(references):
         return None
@@ -73,10 +74,9 @@ def skill_of(model: Checkpoint, splits: Sequence[Split], seconds: float) -> Skil
     backend = open_backend("cpu")
     half = bool(backend.native_types())
     recognizer = Recognizer(replace(model, normalize=normalize), [backend], half, None)
-    texts = [x.text.casefold() for x in recognizer.transcribe(clips, rate)]
-    if model.vocabulary.tokenizer:
-        symbols = {symbol.casefold() for split in splits for symbol in split.alphabet}
-        texts = [like_references(text, symbols) for text in texts]
+    texts = [x.text for x in recognizer.transcribe(clips, rate)]
+    style = TextStyle(references) if model.vocabulary.tokenizer else str
+    references, texts = ([style(x).casefold() for x in some] for some in (references, texts))
     counts = (total(map(count, references, texts)) for count in (word_errors, character_errors))
     return Skill(*(errors.percent for errors in counts))
 

@@ -25,6 +25,7 @@ from w2v_plugin.search.greedy import (
     spoken_runs,
 )
 from w2v_plugin.search.ngram_files import lm_extra, open_lm
+from w2v_plugin.search.pieces import symbol_texts
 from w2v_plugin.search.spelling import (
     FOREIGN,
     Alphabet,
@@ -181,17 +182,18 @@ class LexiconSearch(Search):
         return np.array(best.tokens[1 : frames + 1], dtype=np.int64), best.words
 
     def _entries(self, path: np.ndarray, ends: list[int], log_probs: np.ndarray) -> Iterator[Span]:
-        """Yields the language model's words, with a space where the path has a separator."""
+        """Yields the language model's words, with a space where the path has one."""
         separators = path == self._separator
         path = np.where(separators, self.vocabulary.blank, path)
         scores = log_probs[np.arange(len(path)), path]
-        start = 0
+        start, texts = 0, symbol_texts(self.vocabulary)
         for stop, word in enumerate(ends):
             if word >= 0:
                 runs = list(spoken_runs(path[start:stop], scores[start:stop], self.vocabulary))
                 first, last = (runs[0][1], runs[-1][2]) if runs else (0, 0)
                 confidence = min((run[3] for run in runs), default=0.0)
-                space = " " * bool(separators[start : start + first].any())
+                begins_word = bool(runs) and texts[runs[0][0]].startswith(" ")
+                space = " " * bool(begins_word or separators[start : start + first].any())
                 yield Span(space + self._texts[word], start + first, start + last, confidence)
                 start = stop
 
@@ -243,7 +245,10 @@ def _generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[Lexi
 
 
 def _in_pieces(words: Iterable[str], alphabet: Alphabet) -> list[LexiconEntry]:
-    """Spells each word as the tokenizer does, and with capitals too if the model writes them."""
+    """Spells each word as the tokenizer does, and with capitals too if the model writes them.
+
+    In a script without spaces, a word is also spelt as it is after another.
+    """
     vocabulary, forms = alphabet.vocabulary, []
     for word in words:
         if text := next(filter(alphabet.can_write, case_forms(word, vocabulary)), None):
@@ -251,11 +256,14 @@ def _in_pieces(words: Iterable[str], alphabet: Alphabet) -> list[LexiconEntry]:
             writable = filter(alphabet.can_write, dict.fromkeys([text, *cases]))
             forms += [(word, text, form) for form in writable]
     spellings = vocabulary.encode_all([form for _, _, form in forms])
-    return [
-        LexiconEntry(word, f"{text} ", tuple(spelling))
-        for (word, text, _), spelling in zip(forms, spellings, strict=True)
-        if spelling
-    ]
+    entries: list[LexiconEntry] = []
+    for (word, text, form), spelling in zip(forms, spellings, strict=True):
+        if UNSPACED_SCRIPT.search(text):
+            ways = spelling, vocabulary.encode_inside(form)
+            entries += (LexiconEntry(word, text, tuple(way)) for way in ways if way)
+        elif spelling:
+            entries.append(LexiconEntry(word, f"{text} ", tuple(spelling)))
+    return entries
 
 
 def _read_lexicon(

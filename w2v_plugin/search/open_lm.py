@@ -7,7 +7,7 @@ Scores are log10 of a text's probability over that of its letters drawn one by o
 frequencies. A probability alone falls with every letter, fastest for a model of another domain,
 and so would pay the search to drop letters. The ratio is near 0 where the model knows nothing.
 
-A text is scored without the capitals and the punctuation that the language model has not learned.
+Word pieces are scored without the capitals and punctuation that the language model has not learned.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ import numpy as np
 from w2v_plugin.prepare.cleaning import has_turkish_i
 from w2v_plugin.search.greedy import Span
 from w2v_plugin.search.ngram_files import load_ngrams
-from w2v_plugin.search.pieces import LOOSE_BYTES, UNSPOKEN_MARK, variants_of, with_bytes_joined
+from w2v_plugin.search.pieces import LOOSE_BYTES, UNSPOKEN_MARK, with_bytes_joined
 from w2v_plugin.search.spelling import spellable, units_of
-from w2v_plugin.text.vocabulary import SPACED, UNKNOWN, UNSPACED_SCRIPT, Vocabulary
+from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, Vocabulary
 
 _CACHED_PREFIXES = 1 << 16  # beginnings of words
 
@@ -200,15 +200,11 @@ class OpenVocabularyLm:
 
 def _style(words: Collection[str], vocabulary: Vocabulary) -> tuple[dict[int, str], frozenset[str]]:
     """Returns what puts a text in the case of these words, and the marks that count as spaces."""
-    if vocabulary.post_process in SPACED:  # a phone's case and marks are part of its name
+    if not vocabulary.tokenizer:  # among letters or phones, a capital or a mark may be a sound
         return {}, frozenset()
     stray, letters = _STRAY * len(words), {*"".join(vocabulary.symbols)}
-    marks = frozenset(filter(UNSPOKEN_MARK.match, letters))
-    if variants_of(vocabulary):
-        edges = Counter(x for word in words for x in {word[:1], word[-1:]})
-        marks = frozenset(mark for mark in marks if edges[mark] <= stray)
-    else:  # among letters, any mark may be one
-        marks = marks.difference(*words)
+    edges = Counter(x for word in words for x in {word[:1], word[-1:]})
+    marks = frozenset(x for x in letters if UNSPOKEN_MARK.match(x) and edges[x] <= stray)
     letters.update(*words, *map(str.swapcase, letters.union(*words)))
     recased = {} if any("’" in word for word in words) else {"’": "'"}
     for recase in (str.lower, str.upper):

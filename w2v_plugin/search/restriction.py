@@ -9,15 +9,17 @@ from __future__ import annotations
 import logging
 import os
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import regex
 
 from w2v_plugin.errors import InputError, counted, listed, printable, quoted
+from w2v_plugin.prepare import grouped
 from w2v_plugin.search.pieces import as_bytes, symbol_texts
 from w2v_plugin.text.files import read_text, tidy
-from w2v_plugin.text.vocabulary import BYTE_PIECE, SPACED, TAG, Vocabulary
+from w2v_plugin.text.vocabulary import BYTE_PIECE, SPACED, TAG, TAG_IN_TEXT, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +27,13 @@ _LETTER = regex.compile(r"[\p{L}\p{M}]")
 _RANGE = regex.compile(r"(\p{L})-(\p{L})")
 _FILE_NAME = regex.compile(r".*(\w[/\\]\w.*|\w\.[A-Za-z][A-Za-z0-9]{1,3})|[.~]*/.*")
 _FEWEST = 10  # letters of a language; fewer are a name, such as "latin"
+_STRAY_SCRIPT = 0.005  # of a text's letters
 
 
 def read_alphabet(argument: str | os.PathLike, encoding: str | None) -> str:
-    """Returns the text of the file that `argument` names, or else the letters that it lists."""
+    """Returns the text of the file that `argument` names, less its tags, or the letters listed."""
     if not isinstance(argument, str) or os.path.exists(argument):
-        return read_text(os.fspath(argument), encoding)
+        return TAG_IN_TEXT.sub(" ", read_text(os.fspath(argument), encoding))
 
     def spelt_out(found: regex.Match[str]) -> str:
         return "".join(map(chr, range(ord(found[1]), ord(found[2]) + 1))) or found[0]
@@ -53,12 +56,16 @@ def allowed_symbols(vocabulary: Vocabulary, text: str, hot_words: Iterable[str] 
     A model of phones keeps to the text's phones instead.
     """
     texts, is_spaced = symbol_texts(vocabulary), vocabulary.post_process in SPACED
-    given = set(text.split() if is_spaced else _LETTER.findall(text.lower().replace("i̇", "i")))
+    if is_spaced:
+        given = {found[0] for found in regex.finditer(r"\S+", text)}
+    else:
+        counts = Counter(text)
+        given = {letter.lower()[0] for letter in counts if _LETTER.match(letter)}
     if not given:
         raise InputError("--alphabet holds no letter. Give the letters, or a text that has them.")
     if is_spaced:
         names = {"|", *map(vocabulary.respell, given)}
-        allowed = [not x.strip() or x.strip() in names for x in texts]
+        allowed = [not x or x in names or bool(TAG.fullmatch(x)) for x in map(str.strip, texts)]
     else:
         names = _in_any_case(text, vocabulary)
         allowed = _allowed_by_letters(vocabulary, names)
@@ -83,16 +90,35 @@ def allowed_symbols(vocabulary: Vocabulary, text: str, hot_words: Iterable[str] 
             raise InputError(
                 f"The hot word {phrase!r} has {min(outside)!r}, which --alphabet lacks. Add it."
             )
+    units = counted(len(given), "phone" if is_spaced else "letter")
+    if not is_spaced and (scripts := _check_scripts(counts)):
+        units += f" ({', '.join(scripts)})"
     logger.info(
-        f"Keeping to {counted(len(given), 'phone' if is_spaced else 'letter')}, which leaves "
-        f"{sum(allowed):,} of the model's {len(allowed):,} outputs."
+        f"Keeping to {units}, which leaves {sum(allowed):,} of the model's {len(allowed):,} "
+        "outputs."
     )
     return np.array(allowed)
 
 
+def _check_scripts(counts: Mapping[str, int]) -> list[str]:
+    """Returns the scripts of these characters, the commonest first, and warns of the rare ones."""
+    letters = (x for x in counts if unicodedata.category(x) in ("Lu", "Ll", "Lo"))
+    scripts = grouped((_name(unicodedata.normalize("NFKC", x)[0])[0], x) for x in letters)
+    sizes = Counter({script: sum(counts[x] for x in own) for script, own in scripts.items()})
+    names = {x: x if x == "CJK" else x.title() for x, _ in sizes.most_common()}
+    for script, name in names.items():
+        if sizes[script] < _STRAY_SCRIPT * sizes.total():
+            shown = printable(listed(sorted(scripts[script]), len(scripts[script]), _FEWEST))
+            logger.warning(
+                f"--alphabet: under {_STRAY_SCRIPT:.1%} of the text is {name}, so the model may "
+                f"write {shown} too. If they are strays, take them out of the file."
+            )
+    return list(names.values())
+
+
 def _in_any_case(text: str, vocabulary: Vocabulary) -> set[str]:
     """Returns the text's characters in both cases, whole and as the model spells them."""
-    found = set(regex.findall(r"\X", text))
+    found = {*text, *(marked[0] for marked in regex.finditer(r"\P{M}\p{M}+", text))}
     found |= {x.lower() for x in found - {"İ"}}
     found |= {x.upper() for x in found if len(x.upper()) == len(x)}  # ß is no S
     for pair in ("σς", "ıİi"):  # letters whose case is not one to one

@@ -77,14 +77,16 @@ class Alphabet:
     def can_write(self, text: str) -> bool:
         return self._has_bytes or self._letters.issuperset(text)
 
-    def spell(self, word: str) -> list[int]:
-        """Returns a word's symbols with no separator.
+    def spell(self, word: str, is_inside: bool = False) -> list[int]:
+        """Returns a word's symbols with no separator. One that `is_inside` follows no space.
 
         They are the tokenizer's, as in training. Without one, the longest that fits goes first.
         """
         if self.vocabulary.tokenizer and self.can_write(word):
-            return [x for x in self.vocabulary.encode(word) if x != self.separator]
-        text, symbols = " " * self._marks_starts + word + " " * self._marks_ends, []
+            encode = self.vocabulary.encode_inside if is_inside else self.vocabulary.encode
+            return [x for x in encode(word) if x != self.separator]
+        text = " " * (self._marks_starts and not is_inside) + word + " " * self._marks_ends
+        symbols = []
         while text:
             sizes = range(min(self._longest, len(text)), 0, -1)
             size = next((n for n in sizes if text[:n] in self._ids), 1)
@@ -93,9 +95,9 @@ class Alphabet:
             text = text[size:]
         return symbols
 
-    def spell_usually(self, word: str) -> list[int]:
+    def spell_usually(self, word: str, is_inside: bool = False) -> list[int]:
         """As `spell`, with the piece that stands for each piece's variants."""
-        symbols, variants = self.spell(word), self.variants
+        symbols, variants = self.spell(word, is_inside), self.variants
         return [int(variants.usual[x]) if variants and x != FOREIGN else x for x in symbols]
 
     def spell_words(self, words: Sequence[str]) -> list[int]:

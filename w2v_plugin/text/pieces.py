@@ -4,7 +4,8 @@ At 12.5 frames a second, letters do not fit into the frames. `choose_pieces` kee
 model's pieces or learns new ones, and a `Speller` turns lines of letters into them.
 
 An alphabet for training has fairseq's four special symbols first. Its tokenizer has no normaliser,
-so that the labels spell exactly the text, and a piece for every letter of the dictionary.
+so that the labels spell exactly the text, and a piece for every letter of the dictionary. A tag
+such as [noise] is one piece, and keeps its case.
 """
 
 from __future__ import annotations
@@ -17,15 +18,18 @@ from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 from anyascii import anyascii
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from w2v_plugin.errors import InputError, listed
 from w2v_plugin.text.files import tidy
 from w2v_plugin.text.vocabulary import (
+    BYTE_PIECE,
     FAIRSEQ_SPECIALS,
     TAG,
     UNKNOWN,
+    UNSPACED_SCRIPT,
     WORD_BOUNDARIES,
     Vocabulary,
     in_capitals,
@@ -40,6 +44,8 @@ _SIZES = (128, 256, 512, 1024, 2048)  # small sets learn fastest from little spe
 _ROOMY = 0.8  # the share of a clip's frames that its labels may need, with room to spare
 _FEW_CLIPS = 0.04
 _FEW_LETTERS = 0.005
+# In characters. Without spaces, a sentence that is repeated would else become one piece.
+_LONGEST_PIECE, _LONGEST_UNSPACED = 16, 4
 _MOST_WORDS = 200_000  # whose pieces are remembered
 
 
@@ -56,18 +62,19 @@ class Speller:
     `alphabet` has the labels' symbols, which `post_process` joins.
     """
 
-    def __init__(self, pieces: Vocabulary, alphabet: Iterable[str], post_process: str) -> None:
+    def __init__(self, pieces: Vocabulary, alphabet: Collection[str], post_process: str) -> None:
         self.pieces, self.post_process = pieces, post_process
         self._recase = case_for(pieces, alphabet)
         self._words: dict[str, list[int]] = {}  # a look-up is many times as fast as the tokenizer
 
     def encode(self, lines: Iterable[Sequence[str]]) -> list[list[int]]:
         """Returns each line's outputs. Any thread may call it."""
-        texts = [self._recase(join_symbols(line, self.post_process)).split() for line in lines]
+        texts = [join_symbols(line, self.post_process).split() for line in lines]
         if len(known := self._words) > _MOST_WORDS:
             known = self._words = {}
         if new := list({word for words in texts for word in words if word not in known}):
-            known.update(zip(new, self.pieces.encode_all([f" {x}" for x in new]), strict=True))
+            spellings = self.pieces.encode_all([f" {self._recase(word)}" for word in new])
+            known.update(zip(new, spellings, strict=True))
         return [list(chain.from_iterable(map(known.__getitem__, words))) for words in texts]
 
     def count(self, lines: Iterable[Sequence[str]]) -> np.ndarray:
@@ -76,15 +83,20 @@ class Speller:
         return np.array(counts, np.int64).reshape(-1, 2)
 
 
-def case_for(pieces: Vocabulary, alphabet: Iterable[str]) -> Callable[[str], str]:
+def case_for(pieces: Vocabulary, alphabet: Collection[str]) -> Callable[[str], str]:
     """Returns what puts a text of this alphabet into the case in which the pieces spell words.
 
     A text in both cases means its capitals, and stays as it is.
     """
     ours, theirs = ("".join(_untagged(symbols)) for symbols in (pieces.symbols, alphabet))
-    if in_capitals(ours):
-        return str.upper if theirs.islower() else str
-    return str.lower if in_capitals(theirs) and ours != ours.upper() else str
+    if in_capitals(ours) and theirs.islower():
+        recase = str.upper
+    elif in_capitals(theirs) and not in_capitals(ours) and ours != ours.upper():
+        recase = str.lower
+    else:
+        return str
+    tags = regex.compile(r"(\L<tags>)", tags=[UNKNOWN, *filter(TAG.fullmatch, alphabet)])
+    return lambda text: "".join(x if n % 2 else recase(x) for n, x in enumerate(tags.split(text)))
 
 
 def _untagged(symbols: Iterable[str]) -> Iterable[str]:
@@ -101,8 +113,7 @@ def choose_pieces(
     """
 
     def crowded(pieces: Vocabulary) -> float:
-        needed = Speller(pieces, dictionary.symbols, "letter").count(clips.lines).sum(1)
-        return float(np.mean(needed > _ROOMY * clips.frames))
+        return crowded_share(pieces, dictionary, clips)
 
     def learnt(pieces: Vocabulary, reason: str) -> tuple[Vocabulary, str]:
         return pieces, (
@@ -111,7 +122,7 @@ def choose_pieces(
         )
 
     if isinstance(wanted, int):
-        if wanted < (least := len({_SPACE, *_letters(dictionary)})):
+        if wanted < (least := len(_units(dictionary))):
             raise InputError(
                 f"task.pieces={wanted} is too few, as each letter and the space need a piece. "
                 f"Give {least} or more."
@@ -144,6 +155,12 @@ def choose_pieces(
     return learnt(sets[best], reason)
 
 
+def crowded_share(pieces: Vocabulary, dictionary: Vocabulary, clips: Transcripts) -> float:
+    """Returns the share of clips whose pieces leave no frames to spare."""
+    needed = Speller(pieces, dictionary.symbols, "letter").count(clips.lines).sum(1)
+    return float(np.mean(needed > _ROOMY * clips.frames))
+
+
 def _share_lacking(model: Vocabulary, lines: Iterable[Sequence[str]]) -> float:
     """Returns the share of the text's letters that have no piece in either case."""
     symbols = Counter(chain.from_iterable(lines))
@@ -152,16 +169,16 @@ def _share_lacking(model: Vocabulary, lines: Iterable[Sequence[str]]) -> float:
     return sum(n for x, n in letters if x not in known) / max(sum(n for _, n in letters), 1)
 
 
-def _letters(dictionary: Vocabulary) -> str:
-    """Returns the characters of the dictionary's symbols."""
-    own = (tidy(symbol) for symbol in dictionary.symbols if symbol not in FAIRSEQ_SPECIALS)
-    return "".join(own).replace(_BAR, "")
+def _units(dictionary: Vocabulary, recase: Callable[[str], str] = str) -> set[str]:
+    """Returns what needs a piece: the space, the dictionary's tags and its other characters."""
+    own = [tidy(symbol) for symbol in dictionary.symbols if symbol not in FAIRSEQ_SPECIALS]
+    letters = recase("".join(_untagged(own)).replace(_BAR, ""))
+    return {_SPACE, *letters, *filter(TAG.fullmatch, own)}
 
 
 def missing_letters(pieces: Vocabulary, dictionary: Vocabulary) -> list[str]:
-    """Returns the dictionary's letters that have no piece."""
-    letters = case_for(pieces, dictionary.symbols)(_letters(dictionary))
-    return sorted({_SPACE, *letters} - pieces.ids.keys())
+    """Returns the dictionary's letters and tags that have no piece."""
+    return sorted(_units(dictionary, case_for(pieces, dictionary.symbols)) - pieces.ids.keys())
 
 
 def own_pieces(model: Vocabulary, dictionary: Vocabulary) -> Vocabulary:
@@ -176,15 +193,21 @@ def learn_pieces(lines: Iterable[Sequence[str]], dictionary: Vocabulary, size: i
     """Returns the letters and their commonest merges (BPE), up to `size` pieces in all."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    letters = sorted({_SPACE, *_letters(dictionary)})
+    units = sorted(_units(dictionary))
+    letters, tags = list(_untagged(units)), list(filter(TAG.fullmatch, units))
+    is_unspaced = 2 * len(UNSPACED_SCRIPT.findall("".join(letters))) > len(letters)
     trainer = trainers.BpeTrainer(
-        vocab_size=size, min_frequency=2, show_progress=False, initial_alphabet=letters
+        vocab_size=size - len(tags),
+        min_frequency=2,
+        show_progress=False,
+        initial_alphabet=letters,
+        max_token_length=1 + (_LONGEST_UNSPACED if is_unspaced else _LONGEST_PIECE),  # exclusive
     )
-    known = dictionary.label_ids.keys() - {UNKNOWN}
+    known = set(_untagged(dictionary.label_ids))
     texts = (join_symbols([x if x in known else _BAR for x in line], "letter") for line in lines)
     tokenizer.train_from_iterator(texts, trainer)
     saved = json.loads(tokenizer.to_str())["model"]
-    return _alphabet(saved, sorted(saved["vocab"], key=saved["vocab"].get))
+    return _alphabet(saved, [*sorted(saved["vocab"], key=saved["vocab"].get), *tags])
 
 
 def _alphabet(model: dict[str, Any], pieces: Iterable[str]) -> Vocabulary:
@@ -204,6 +227,8 @@ def _alphabet(model: dict[str, Any], pieces: Iterable[str]) -> Vocabulary:
     plain = Vocabulary(symbols)
     unspoken = [symbol for symbol, index in ids.items() if not plain.is_spoken(index)]
     tokenizer.add_special_tokens([*unspoken, UNKNOWN])
+    tags = (x for x in symbols if TAG.fullmatch(x) and not BYTE_PIECE.fullmatch(x))
+    tokenizer.add_tokens([tag for tag in tags if tag not in (*unspoken, UNKNOWN)])
     return Vocabulary(symbols, 0, "sentencepiece", tokenizer.to_str())
 
 
@@ -212,13 +237,11 @@ def spell_pieces(old: Vocabulary, pieces: Collection[str]) -> list[list[int]]:
 
     A letter that `old` lacks is put into the other case, or else transliterated.
     """
-    assert old.tokenizer is not None
-    model, recase = parse_tokenizer(old.tokenizer).model, case_for(old, pieces)
+    recase = case_for(old, pieces)
 
     def nearest(letter: str) -> str:
         latin = anyascii(letter)
         ways = letter, letter.swapcase(), latin.lower(), latin.upper()
         return next((way for way in ways if all(x in old.ids for x in way)), "")
 
-    texts = ("".join(map(nearest, recase(piece))) for piece in pieces)
-    return [[token.id for token in model.tokenize(text) if token.id < len(old)] for text in texts]
+    return [old.encode_inside("".join(map(nearest, recase(piece)))) for piece in pieces]

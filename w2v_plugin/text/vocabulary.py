@@ -34,14 +34,12 @@ WORDS = "wrd"  # the kind of label file that holds plain text
 PHONE_KINDS = ("phn", "phone", "phones", "phonemes", "ipa")
 
 TAG = regex.compile(r"<.+>|\[.+\]")  # such as <unk> or [noise]
+TAG_IN_TEXT = regex.compile(r"<[^<>\s]+>|\[[^][\s]+\]")
 UNSPACED_SCRIPT = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Yi}]"
 )
 BYTE_PIECE = regex.compile(r"<0x[0-9A-F]{2}>")  # a byte of a letter that has no piece
 _CONTROL_TOKEN = regex.compile(r"<\|.+\|>")  # such as <|nospeech|>
-_TAG_IN_TEXT = regex.compile(r"<[^<>\s]+>|\[[^][\s]+\]")
-_MARK = regex.compile(r"\p{P}")
-_APOSTROPHES = "'’"
 _CLUSTER = regex.compile(r"\X")  # one letter with its marks
 _LONGEST_DECOMPOSITION = 4  # characters
 
@@ -112,6 +110,12 @@ class Vocabulary:
         size, unspoken = len(self), self._unspoken
         return [[n for n in x.ids if n < size and n not in unspoken] for x in encodings]
 
+    def encode_inside(self, text: str) -> list[int]:
+        """As `encode`, for letters that follow others without a space."""
+        assert self.tokenizer is not None
+        tokens = parse_tokenizer(self.tokenizer).model.tokenize(text)
+        return [x.id for x in tokens if x.id < len(self) and self.is_spoken(x.id)]
+
     def text(self, indices: Iterable[int]) -> str:
         """Returns the text of a label sequence whose CTC repeats are already merged."""
         spoken = (self.symbols[index] for index in indices if self.is_spoken(index))
@@ -171,29 +175,6 @@ def in_capitals(text: str) -> bool:
     """Whether a text is in capitals, but for stray letters such as an é that was left small."""
     letters = set(text)
     return sum(x != x.lower() for x in letters) > 2 * sum(x != x.upper() for x in letters)
-
-
-def like_references(text: str, symbols: Iterable[str]) -> str:
-    """Returns a hypothesis without the letter case and the punctuation that no reference has.
-
-    `symbols` are the references' symbols, or their texts. A mark parts words, as it does in
-    `w2v prepare`, but an apostrophe does not.
-    """
-    known = " ".join(symbols)
-    letters = _TAG_IN_TEXT.sub("", known)
-    if letters.islower() or in_capitals(letters):
-        recase = str.lower if letters.islower() else str.upper
-        tags = {recase(tag): tag for tag in (UNKNOWN, *_TAG_IN_TEXT.findall(known))}
-        text = _TAG_IN_TEXT.sub(lambda tag: tags.get(tag[0], tag[0]), recase(text))
-    apostrophe = next((mark for mark in _APOSTROPHES if mark in known), "")
-
-    def stand_in(found: regex.Match[str]) -> str:
-        if (mark := found[0]) in known:
-            return mark
-        is_unspaced = UNSPACED_SCRIPT.match(text[found.end() : found.end() + 1])
-        return apostrophe if mark in _APOSTROPHES else "" if is_unspaced else " "
-
-    return " ".join(_MARK.sub(stand_in, text).split())
 
 
 def written(symbol: str, post_process: str) -> str:

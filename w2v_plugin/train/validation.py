@@ -18,10 +18,11 @@ from w2v_plugin.corpus.header_cache import in_batches
 from w2v_plugin.corpus.selection import Part, ScoredSplit
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.scoring import Overlap, character_errors, edit_errors, word_errors
+from w2v_plugin.decode.text_style import TextStyle
 from w2v_plugin.decode.windows import Emissions, correct, cut, is_muted, join
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.search.greedy import Search, collapse
-from w2v_plugin.text.vocabulary import Vocabulary, join_symbols, like_references
+from w2v_plugin.text.vocabulary import Vocabulary, join_symbols
 
 _EXAMPLES = 3
 _NOTHING = Emissions(np.empty(0, int), np.empty(0), None)
@@ -67,6 +68,7 @@ class Scorer:
         # By clip and part, the outputs that wait for their clip's other parts.
         self.waiting: defaultdict[int, dict[int, Emissions]] = defaultdict(dict)
         self.overlaps: dict[str, Overlap] = {}  # by split
+        self._styles: dict[str, TextStyle] = {}
 
     def scores(self, logits: Tensor) -> Tensor:
         """Returns the least of the logits that `counts` needs on the host."""
@@ -110,14 +112,21 @@ class Scorer:
             end = part.start + len(window.best)
         return join(windows, [part.start for part in parts])
 
+    def _reference(self, split: Split, clip: int) -> str:
+        return join_symbols(split.symbols(clip), (split.speller or self.vocabulary).post_process)
+
+    def _style(self, split: Split) -> TextStyle:
+        if split.name not in self._styles:
+            texts = (self._reference(split, clip) for clip in range(len(split)))
+            self._styles[split.name] = TextStyle(texts)
+        return self._styles[split.name]
+
     def _errors(self, split: Split, clip: int, output: Emissions) -> dict[str, int]:
         def scored(text: str) -> str:
-            # A model of pieces has its own letter case, and may write punctuation.
-            text = like_references(text, split.alphabet) if split.speller else text
+            text = self._style(split)(text) if self.vocabulary.tokenizer else text
             return self.vocabulary.scored(text)
 
-        post_process = (split.speller or self.vocabulary).post_process
-        reference = self.vocabulary.scored(join_symbols(split.symbols(clip), post_process))
+        reference = scored(self._reference(split, clip))
         labels, best, log_probs = split.labels(clip).tolist(), output.best, output.log_probs
         units = collapse(best, self.vocabulary.blank)
         greedy = text = scored(self.vocabulary.text(units))

@@ -157,3 +157,17 @@ def test_a_long_filter_over_few_channels_is_right_in_bf16():
         found = backend.kernels.convolve(x, weight, None, groups=2)
     exact = torch.conv1d(x.double().transpose(1, 2), weight.double(), groups=2).transpose(1, 2)
     assert found.dtype == torch.bfloat16 and (found - exact).norm() < 0.01 * exact.norm()
+
+
+@torch.no_grad()
+def test_a_fixed_weight_gives_the_same_products_in_both_precisions():
+    kernels, generator = open_backend("cpu").kernels, torch.Generator().manual_seed(0)
+    sizes = (2, 5, 256), (300, 256), (300,)
+    x, weight, bias = (torch.randn(size, generator=generator) for size in sizes)
+    exact = F.linear(x.double(), weight.double(), bias.double())
+    kernels.fix_weights([weight, bias])
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = kernels.linear(x, weight, bias)
+        assert rounded.dtype == torch.bfloat16 and (rounded - exact).abs().max() < 0.5
+    assert (kernels.linear(x, weight, bias) - exact).abs().max() < 1e-3

@@ -11,7 +11,7 @@ from tests.decode.models import Oracle, noise, write_audio
 from w2v_plugin.backends import backend_of
 from w2v_plugin.backends.cuda import Cuda
 from w2v_plugin.decode import acoustic
-from w2v_plugin.decode.acoustic import fitted_batches
+from w2v_plugin.decode.acoustic import filled_batches, fitted_batches
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.closed_search import LexiconSearch
@@ -192,6 +192,16 @@ def test_fitted_batches_hold_each_clip_once_with_little_padding():
     assert sorted(clip for _, rows in batches for (clip,) in rows) == list(range(300))
     assert sum(shape.rows * shape.frames for shape, _ in batches) < 1.05 * frames.sum()
     assert len(batches) < 100
+
+
+def test_filled_batches_hold_each_clip_once_in_few_batches():
+    frames = np.random.default_rng(0).lognormal(3.5, 0.9, 300).astype(int).clip(1, 750)
+    batches = list(filled_batches(frames, 1, 1000, 4))
+    assert sorted(clip for _, rows in batches for row in rows for clip in row) == list(range(300))
+    for shape, rows in batches:
+        assert all(frames[row].sum() + len(row) <= shape.frames for row in rows)
+    assert sum(shape.rows * shape.frames for shape, _ in batches) < 1.08 * frames.sum()
+    assert len(batches) < frames.sum() / 700
 
 
 def test_a_gpu_works_on_while_the_caller_decodes(oracle, monkeypatch):

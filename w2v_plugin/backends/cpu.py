@@ -6,13 +6,14 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from w2v_plugin.backends.base import Backend
 from w2v_plugin.backends.biases import Bias
@@ -161,6 +162,14 @@ class CpuKernels(Kernels):
     works_in_stretches = True
     hidden_copies = 1
 
+    def __init__(self) -> None:
+        self._fixed = WeakTensorKeyDictionary()  # each weight in oneDNN's bf16 layout, once used
+
+    def fix_weights(self, weights: Iterable[Tensor]) -> None:
+        """Rounding and rearranging them for each product would take a fifth of a batch's time."""
+        if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            self._fixed.update((x, None) for x in weights if x.numel() >= _SMALLEST_ONEDNN_WEIGHT)
+
     def dropout(self, x: Tensor, p: float) -> Tensor:
         return x * (_dropout_mask(x, p).to(x.dtype) * (1 / (1 - p)))
 
@@ -232,6 +241,12 @@ class CpuKernels(Kernels):
         return kept + super().attention_bytes(rows, frames, heads, layers, p)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not _is_traced() and compute_type(x) == torch.bfloat16 and weight in self._fixed:
+            if (packed := self._fixed[weight]) is None:
+                packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), None)
+                self._fixed[weight] = packed
+            bias = None if bias is None else bias.bfloat16()
+            return torch.ops.mkldnn._linear_pointwise(x.bfloat16(), packed, bias, "none", [], "")
         if not _suits_onednn(compute_type(x), weight.numel()):
             return super().linear(x, weight, bias)
         rows = x.reshape(-1, x.shape[-1]).contiguous()

@@ -6,7 +6,7 @@ Dimension letters are those of `nn.layout`.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +99,9 @@ class Kernels:
         if self.draws.switched():  # as the compiler would write it
             return torch.where(self.uniform(x.shape, x.device) >= p, x * (1 / (1 - p)), 0)
         return F.dropout(x, p)
+
+    def fix_weights(self, weights: Iterable[Tensor]) -> None:
+        """Is told of weights that will never change, so that it may keep them in another form."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)

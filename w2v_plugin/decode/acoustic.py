@@ -176,6 +176,8 @@ class AcousticModel:
         if backend.compiles_shapes:
             devices = backend.device_count()
             return static_batches(frames, gap, backend.frame_multiple, stride, devices, steps)
+        if backend.is_host and steps > stride:
+            return filled_batches(frames, gap, _CPU_BATCH, steps)
         if backend.is_host:
             return fitted_batches(frames, gap, _CPU_BATCH // stride)
         small = (backend.memory() or _SMALL_MEMORY) < _SMALL_MEMORY
@@ -316,6 +318,18 @@ def fitted_batches(frames: np.ndarray, gap: int, budget: int) -> Iterator[_Plan]
         while waiting and frames[waiting[-1]] >= shortest and (len(clips) + 1) * longest <= budget:
             clips.append(waiting.pop())
         yield Shape(len(clips), longest + gap, 1, 1), [[clip] for clip in clips]
+
+
+def filled_batches(frames: np.ndarray, gap: int, budget: int, steps: int) -> Iterator[_Plan]:
+    """Packs clips end to end, and cuts each batch's shape down to what it holds.
+
+    At 12.5 frames a second, clips of equal length are too few for a product to run at full speed.
+    """
+    widths = (n // steps + gap for n in (WINDOW, LONGEST_WHOLE))
+    shapes = [Shape(max(1, (budget + n // 2) // n), n, n, 0) for n in widths]
+    for _, rows in _packed(frames, shapes, gap):
+        width = max(int(frames[row].sum()) + gap * len(row) for row in rows)
+        yield Shape(len(rows), width, max(map(len, rows)), 1), rows
 
 
 def fixed_batches(

@@ -62,6 +62,7 @@ class Replicas:
         self.backend, *self._unused = backends
         self.precision = Precision(self.backend, bf16, outputs.blank)
         self._replicas = [_Replica(self.backend, network.to(self.backend.device), outputs)]
+        self.backend.kernels.fix_weights(network.parameters())
         self._frames = 0  # that it has been given
         self.backend.finish_step()
 

@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from w2v_plugin.backends import kernels_for
@@ -170,7 +169,8 @@ class _Subsampling(nn.Module):
             x = self.pointwise[number - 1](strided(x)) if number else strided(x)
             starts, steps = starts >> 1, (steps + 1) >> 1
             layout = Layout.of(starts, steps, x.shape[1])
-            x = F.relu(x * layout.used[..., None, None])
+            ceiling = torch.where(layout.used, torch.inf, 0).to(x.dtype)[..., None, None]
+            x = x.clamp(torch.zeros_like(ceiling), ceiling)  # ReLU and padding, in one pass
         return self.linear(x.transpose(2, 3).flatten(2)), layout
 
 

@@ -43,7 +43,8 @@ class CentredLinear(nn.Linear):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
         if compute_type(x).itemsize < 4:
             weight, bias = weight - weight.detach().mean(0), bias - bias.detach().mean()
         return kernels_for(x).linear(x, weight, bias)

@@ -269,13 +269,14 @@ class SelfTraining:
         if self._weights or _TEMPERATURE not in settled.given:
             added[_WEIGHTS] = self._student_weights()
         without = [_SAVE_DIR, "task.label_dir"]
-        if Path(record.teacher).parent == Path(_TEACHER):  # it was trained here
+        if trained_here := Path(record.teacher).parent == Path(_TEACHER):
             without += [*_SHAPING, *[_RESTORE] * (not self._restores_student())]
             metric = RunState.of(read_own_file(teacher)).best_metric
             if metric and _VALID_STEPS not in settled.given:  # so that the two can be compared
                 added[_VALID_STEPS] = metric.steps
         source = teacher if teacher.exists() else self._folder.last
-        if holds_pieces(read_own_file(source), source):
+        is_open = trained_here or _PIECES not in settled.given  # else no run has heeded it yet
+        if is_open and holds_pieces(read_own_file(source), source):
             added[_PIECES] = OWN
         own = replace(request.changed(without, added), data=self._data, model=str(teacher))
         seconds = request.seconds and request.seconds - taken

@@ -122,7 +122,8 @@ def main() -> None:
             print(json.dumps(run), file=sys.stderr)
     print(f"{args.model} on the {machine}, scored on {args.split}\n\n{curves.report(runs)}")
     if drawn := [run for run in runs if "error" not in run and run["corpus"] in corpora.NAMES]:
-        curves.draw(drawn, f"Fine-tuning {args.model} on a {machine}", args.out / "learning.svg")
+        title = f"Fine-tuning {args.model}, {' and '.join(MODELS)} on a {machine}"
+        curves.draw(drawn, title, args.out / "learning.svg")
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ setup(
         "PyYAML>=6",
         "rapidfuzz>=3.10",
         "regex>=2024.4.16",
-        "tokenizers>=0.22",
+        "tokenizers>=0.22,<1",  # 1.0 cannot learn pieces
         "tqdm>=4.66",
         "setuptools>=69",  # Inductor imports it, and an environment made by uv has none
     ],

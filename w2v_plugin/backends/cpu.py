@@ -166,7 +166,7 @@ class CpuKernels(Kernels):
         self._fixed = WeakTensorKeyDictionary()  # each weight in oneDNN's bf16 layout, once used
 
     def fix_weights(self, weights: Iterable[Tensor]) -> None:
-        """Rounding and rearranging them for each product would take a fifth of a batch's time."""
+        """Marks the large ones, so that `linear` rounds and rearranges each only once."""
         if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
             self._fixed.update((x, None) for x in weights if x.numel() >= _SMALLEST_ONEDNN_WEIGHT)
 

@@ -185,8 +185,8 @@ def _effort(case: Situation) -> float:
 def _layers(case: Situation, effort: float) -> dict[str, Any]:
     """Drops the top layers, which serve the model's earlier task, and freezes the lowest.
 
-    Parakeet's and Granite's output layers fit only their last layer, and those models learn as much
-    in a short run with half of their layers frozen as with a quarter.
+    Parakeet's and Granite's output layers fit only their last layer, and in a short run Granite
+    learns as much with half of its layers frozen as with a quarter.
     """
     chosen: dict[str, Any] = {}
     if effort >= _MEASURED:

@@ -11,9 +11,9 @@ PYENV_PYTHON = $(firstword $(wildcard $(PYENV_ROOT)/versions/$(VERSION).*/bin/py
 
 .PHONY: install demo lint test test-full test-slow test-newest test-oldest bench accuracy learning bundle
 
-install: $(VENV)/.has-onnx $(VENV)/.has-lm
+install: $(VENV)/.has-onnx
 
-demo: $(VENV)/.has-lm
+demo: install
 	$(BIN)/python examples/demo.py $(ARGS)
 
 lint: $(VENV)/.has-dev
@@ -21,12 +21,12 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint $(VENV)/.has-lm
+test: lint
 	$(BIN)/$(PYTEST) $(ARGS)
 
 test-full: test test-slow test-newest test-oldest
 
-test-slow: $(VENV)/.has-dev $(VENV)/.has-lm $(VENV)/.has-deepspeed
+test-slow: $(VENV)/.has-dev $(VENV)/.has-deepspeed
 	$(BIN)/$(PYTEST) -m slow $(ARGS)
 
 # The quick tests at both ends of what setup.py allows, each in a new environment. There is no XLA,
@@ -37,17 +37,17 @@ test-oldest: VERSION = 3.10
 test-oldest: RESOLUTION = lowest-direct
 test-newest test-oldest: test-%: $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(or $(PYENV_PYTHON),$(VERSION)) $(VENV)-$*
-	$(INSTALL) --python $(VENV)-$* --resolution $(RESOLUTION) --editable ".[onnx,lm,parquet]"
+	$(INSTALL) --python $(VENV)-$* --resolution $(RESOLUTION) --editable ".[onnx,parquet]"
 	$(INSTALL) --python $(VENV)-$* --editable ".[dev]"
 	$(VENV)-$*/bin/$(PYTEST) --ignore tests/test_install.py $(ARGS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-accuracy: $(VENV)/.has-bench $(VENV)/.has-lm
+accuracy: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
-learning: $(VENV)/.has-bench $(VENV)/.has-lm
+learning: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.learning $(ARGS)
 
 bundle: $(BIN)/uv

@@ -9,7 +9,6 @@ from setuptools.command.install import install
 HERE = Path(__file__).parent
 EXPORT = ["transformers>=5"]
 ONNX = [*EXPORT, "onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.7"]
-LM = ["flashlight-text==0.0.7", "kenlm>=0.3"]
 XLA = ["torch-xla==2.9.0", "torch==2.9.0", "torchaudio==2.9.0"]
 
 
@@ -51,6 +50,7 @@ setup(
         "w2v_plugin.recipes": ["*.yaml", "*/*.yaml"],
         "w2v_plugin.doctor": ["*.yaml"],
         "w2v_plugin.decode": ["*.html"],
+        "w2v_plugin.export": ["*.md", "page/*"],
     },
     py_modules=["_w2v_plugin_hook"],
     entry_points={"console_scripts": ["w2v = w2v_plugin.cli.main:main"]},
@@ -62,6 +62,7 @@ setup(
         "torchaudio>=2.9",  # fairseq would take any, and it must fit torch
         "hydra-core>=1.0.7,<1.1",
         "numpy>=1.26",
+        "numba>=0.61",
         "soundfile>=0.13",
         "soxr>=0.5",
         "anyascii>=0.3.2",
@@ -85,8 +86,6 @@ setup(
     extras_require={
         "xla": XLA,
         "tpu": [*XLA, "torch-xla[tpu]==2.9.0"],
-        # kenlm does not build on Python 3.13. There the extra is empty, and --lm says why.
-        "lm": [f'{name}; python_version < "3.13"' for name in LM],
         "export": EXPORT,
         "onnx": ONNX,
         "parquet": ["pyarrow>=15"],
@@ -98,6 +97,12 @@ setup(
             "pympi-ling>=1.71",
             "pytest-xdist",
             "hypothesis",
+            # Oracles for the searches. kenlm does not build on Python 3.13.
+            'flashlight-text==0.0.7; python_version < "3.13"',
+            'kenlm>=0.3; python_version < "3.13"',
+            "sherpa-onnx",
+            "nbclient",
+            "ipykernel",
             "playwright",  # drives the Chromium on PATH, and downloads no browser
             *ONNX,
             "jiwer",

@@ -22,6 +22,7 @@ _LEFT_OUT = [
     "tokenizers",
     *("torchaudio", "cython"),
     "av",
+    "numba",
 ]
 _PIP = "pip==24.0"  # the last that accepts omegaconf 2.0's metadata
 _TOOLS = [_PIP, "pytest", "pytest-xdist", "hypothesis"]

@@ -76,8 +76,17 @@ class _Theirs(nn.Module):
         return self.network(values[:, None] if self.takes_channels else values).logits
 
 
-def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, probe: Tensor) -> None:
-    """Traces the network on `probe`, and writes the graph and its alphabet."""
+def write(
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary,
+    folder: Path,
+    probe: Tensor,
+    from_audio: bool = False,
+) -> None:
+    """Traces the network on `probe`, and writes the graph and its alphabet.
+
+    w2v-BERT's graph takes filterbanks unless `from_audio` is set. All others take audio.
+    """
     takes_audio = _takes_audio(checkpoint)
     with tempfile.TemporaryDirectory(dir=folder) as name, _quiet():
         network: nn.Module

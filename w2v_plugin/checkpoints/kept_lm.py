@@ -1,21 +1,25 @@
 """The language model that a run leaves beside its checkpoints, with its tuned weights.
 
 `checkpoint_lm.arpa` is the model. `checkpoint_lm.json` names the run, so that it serves that run's
-checkpoints and no other file in the folder.
+checkpoints and no other file in the folder. An export holds one model, and has a copy of both.
 """
 
 from __future__ import annotations
 
 import os
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from w2v_plugin.checkpoints.hub import ModelFolder, local_folder
 from w2v_plugin.checkpoints.load import read_own_file
+from w2v_plugin.checkpoints.onnx_folder import find_graph
 from w2v_plugin.checkpoints.run_state import RunState
 from w2v_plugin.errors import InputError
 from w2v_plugin.outputs import read_record, write_record
 
 FORMAT = 1
+EXPORTED_FILES = ("tuned_lm.json", "tuned_lm.arpa")  # the record and the model, in an export
 
 
 class KeptLm(NamedTuple):
@@ -33,7 +37,7 @@ class KeptLm(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> KeptLm:
-        return read_record(path, FORMAT, cls, "Delete it, and run the training command again.")
+        return read_record(path, FORMAT, cls, "Delete it, and train or export again.")
 
 
 def lm_files(folder: Path, suffix: str) -> tuple[Path, Path]:
@@ -42,17 +46,41 @@ def lm_files(folder: Path, suffix: str) -> tuple[Path, Path]:
 
 
 def find_kept_lm(model: str | os.PathLike) -> tuple[Path, KeptLm] | None:
-    """Returns the language model that has helped this checkpoint's run, and its record."""
+    """Returns the language model of an export or of a checkpoint's run, and its record."""
     path = Path(os.path.expanduser(model))
+    if graph := find_graph(path):
+        path = graph.parent
+    if path.is_dir():
+        return _in_export(local_folder(path))
     records = sorted(path.parent.glob("checkpoint_lm*.json")) if path.is_file() else []
     if not records or not (run := RunState.of(read_own_file(path)).run):
         return None
     for record in records:
         if (kept := KeptLm.read(record)).run == run and kept.helped:
-            if not (arpa := record.with_suffix(".arpa")).is_file():
-                raise InputError(
-                    f"{record} belongs with {arpa.name}, which is missing. Put that beside it, or "
-                    "add --no-lm."
-                )
-            return arpa, kept
+            return _model_beside(record), kept
     return None
+
+
+def copy_kept_lm(model: str | os.PathLike, folder: Path) -> bool:
+    """Puts a model's language model into an export's folder. Returns whether it has one."""
+    if not (found := find_kept_lm(model)):
+        return False
+    arpa, kept = found
+    record, copy = (folder / name for name in EXPORTED_FILES)
+    shutil.copyfile(arpa, copy)
+    kept._replace(run=None).write(record)
+    return True
+
+
+def _in_export(folder: ModelFolder) -> tuple[Path, KeptLm] | None:
+    record = folder(EXPORTED_FILES[0])
+    return (_model_beside(record), KeptLm.read(record)) if record else None
+
+
+def _model_beside(record: Path) -> Path:
+    if not (arpa := record.with_suffix(".arpa")).is_file():
+        raise InputError(
+            f"{record} belongs with {arpa.name}, which is missing. Put that beside it, or "
+            "add --no-lm."
+        )
+    return arpa

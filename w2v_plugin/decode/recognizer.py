@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import io
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +24,7 @@ from w2v_plugin.decode.alignment import align, for_alignment, typed_words
 from w2v_plugin.decode.transcript import Alignment, Transcript, Word
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.decode.word_times import spoken_times
-from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError, how_to_install
+from w2v_plugin.errors import MAX_ALIGNED_CHARACTERS, InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i, without_html
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import Search, Span, collapse, path_words, rated
@@ -34,8 +32,6 @@ from w2v_plugin.search.restriction import allowed_symbols, read_alphabet
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.search.top_symbols import for_search
 from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _Bytes = bytes | bytearray | memoryview
@@ -52,9 +48,6 @@ def usable_kept_lm(
     if not (found := find_kept_lm(model)):
         return None
     arpa, kept = found
-    if not importlib.util.find_spec("kenlm"):
-        logger.warning(f"{arpa} is not used, as that needs kenlm. {how_to_install('lm')}")
-        return None
     if not closed:
         weight = kept.weight if weight is None else weight
         word_score = kept.word_score if word_score is None else word_score

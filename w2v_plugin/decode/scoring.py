@@ -15,7 +15,7 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import regex
@@ -23,7 +23,7 @@ from rapidfuzz.distance import Levenshtein
 
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.search.greedy import Search
-from w2v_plugin.search.ngram_files import Ngrams, load_ngrams
+from w2v_plugin.search.ngram_files import load_ngrams
 from w2v_plugin.search.spelling import units_of
 from w2v_plugin.text.labels import Labels
 from w2v_plugin.text.vocabulary import (
@@ -33,6 +33,9 @@ from w2v_plugin.text.vocabulary import (
     post_process_of_labels,
     written,
 )
+
+if TYPE_CHECKING:
+    from w2v_plugin.search.ngrams import Ngrams
 
 _RESAMPLES = 1000
 # By the character error rate, in per cent, that each band stays under.
@@ -221,7 +224,7 @@ class _SentenceFinder:
     """
 
     def __init__(self, ngrams: Ngrams, vocabulary: Vocabulary) -> None:
-        self._model, words, self._new_state, self._start = ngrams
+        self._model, words = ngrams, ngrams.words
         self._size = len(words)
         self._units = units_of(words, vocabulary)
         self._words: dict[str, list[str]] = defaultdict(list)  # by key, which is "" for a comma
@@ -239,24 +242,23 @@ class _SentenceFinder:
     def holds(self, key: str) -> bool:
         """Returns whether the sentence can be cut into the model's words with no n-gram missing."""
         text = self._spaced(key)
-        # Each path has its place in the text, KenLM's state, and the length of its next n-gram.
-        paths = [(0, self._start, 2)]
+        # Each path has its place in the text, its history, and the length of its next n-gram.
+        paths = [(0, self._model.start, 2)]
         tried = set(paths)
         while paths:
-            place, state, length = paths.pop()
-            if place == len(text) and self._follow(state, "</s>", length) is not None:
+            place, history, length = paths.pop()
+            if place == len(text) and self._follow(history, "</s>", length) is not None:
                 return True
             for stop in range(place, min(place + self._longest, len(text)) + 1):
                 for word in self._words.get(text[place:stop], ()):
-                    following = self._follow(state, word, length)
+                    following = self._follow(history, word, length)
                     path = stop, following, min(length + 1, self._model.order)
                     if following is not None and path not in tried:
                         tried.add(path)
                         paths.append(path)
         return False
 
-    def _follow(self, state: Any, word: str, length: int) -> Any:
-        """Returns the state after the word, or None if the model has to back off to score it."""
-        following = self._new_state()
-        score = self._model.BaseFullScore(state, word, following)
-        return following if score.ngram_length >= length else None
+    def _follow(self, history: tuple[int, ...], word: str, length: int) -> tuple[int, ...] | None:
+        """Returns the history after the word, or None if the model has to back off to score it."""
+        _, found, following = self._model.score(history, self._model.ids[word])
+        return following if found >= length else None

@@ -22,20 +22,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from w2v_plugin.errors import MAX_ORDER, InputError, how_to_install
 from w2v_plugin.outputs import scratch
+from w2v_plugin.search.ngram_marks import MARKS, NEVER
 from w2v_plugin.text.files import NotText, decode, read_text, stream_lines
 from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS
+
+if TYPE_CHECKING:
+    from w2v_plugin.search.ngrams import Ngrams
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MARKS = ("<unk>", "<s>", "</s>")
-
-NEVER = -99.0  # the format's log10 of 0
 _SECTION = re.compile(rb"\\(\d+)-grams:")
 _COUNT = re.compile(rb"ngram\s+(\d+)\s*=\s*(\d+)")
 _MARKS = {mark.encode() for mark in MARKS}
@@ -48,24 +49,26 @@ _SPHINX = (b"Trie Language Model", b"Darpa Trigram LM")
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
-class Ngrams(NamedTuple):
-    """A loaded language model and its words."""
-
-    model: Any  # a `kenlm.Model`
-    words: list[str]
-    new_state: Callable[[], Any]  # `kenlm.State`
-    start: Any  # the state after <s>
-
-
 def load_ngrams(source: Path) -> Ngrams:
-    """Loads a language model with KenLM's own bindings."""
-    with lm_extra():
-        import kenlm
-    config = kenlm.Config()
-    config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
-    model, words = open_lm(source, lambda file, _: kenlm.Model(str(file), config))
-    model.BeginSentenceWrite(start := kenlm.State())
-    return Ngrams(model, words, kenlm.State, start)
+    """Loads a language model."""
+    import numpy as np
+
+    from w2v_plugin.search.ngram_builder import TableBuilder
+    from w2v_plugin.search.ngrams import Ngrams
+
+    path = _find_model(source)
+    levels = [list(x) for _, x in groupby(_entries(path), lambda entry: len(entry.words))]
+    if not levels:
+        raise InputError(f"{path} lists no words. `w2v lm` builds one from plain text.")
+    weights = {b"<unk>": (-100.0, 0.0)}
+    weights |= {x.words[0]: (x.score, x.backoff) for x in _unigrams(levels[0], path)}
+    ids = {word: n for n, word in enumerate(weights)}
+    counts = [sum(map(len, levels[n:])) for n in range(1, max(len(levels), 2))]
+    builder = TableBuilder(np.array(list(weights.values())), counts)
+    for level in levels[1:]:
+        grams = np.array([[ids[word] for word in x.words[::-1]] for x in level], np.int32)
+        builder.add(grams, np.array([(x.score, x.backoff) for x in level]))
+    return Ngrams(builder.cells, builder.layout, {word.decode(): n for word, n in ids.items()})
 
 
 def open_lm(source: Path, load: Callable[[Path, list[str]], T]) -> tuple[T, list[str]]:

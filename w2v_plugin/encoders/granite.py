@@ -36,9 +36,9 @@ from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
 
 _HALVINGS = 2  # the first layers
-_STACKED = 2  # windows in a step
-_FLOOR = 1e-10  # of a band's energy
-_RANGE = 8.0  # of the logarithms to base 10, down from a clip's greatest
+STACKED = 2  # windows in a step
+FLOOR = 1e-10  # of a band's energy
+RANGE = 8.0  # of the logarithms to base 10, down from a clip's greatest
 _TAPER = np.hanning(WINDOW + 1)[:-1]
 
 
@@ -78,7 +78,7 @@ class GraniteArchitecture(ConformerArchitecture):
 
     @property
     def feature_dim(self) -> int:
-        return _STACKED * 2 * self.bands
+        return STACKED * 2 * self.bands
 
     @property
     def feature_stride(self) -> int:
@@ -103,16 +103,16 @@ class GraniteArchitecture(ConformerArchitecture):
     def front_end(self, bank: MelBank, samples: Array, sizes: Array) -> tuple[Array, Array]:
         """Returns each window's bands and their slopes. A clip is mirrored at both of its ends."""
         library, (rows, width) = log_mel.library_of(samples), samples.shape
-        steps = (sizes // HOP + 1) // _STACKED
-        counts = _STACKED * steps[:, None]
+        steps = (sizes // HOP + 1) // STACKED
+        counts = STACKED * steps[:, None]
         last = library.maximum(sizes[:, None] - 1, (counts - 1) * HOP)  # a window's centre is in
         places = abs(log_mel.numbered(width + WINDOW, sizes) - WINDOW // 2)
         places = library.minimum(places, 2 * last - places).clip(min=0)
         mirrored = samples[log_mel.numbered(rows, sizes)[:, None], places]
-        logs = library.log10(bank(mirrored, width // HOP).clip(min=_FLOOR))
+        logs = library.log10(bank(mirrored, width // HOP).clip(min=FLOOR))
         time = log_mel.numbered(width // HOP, sizes)[:, None]
         peak = library.amax(library.where(time < counts[..., None], logs, -np.inf), (1, 2))
-        logs = library.maximum(logs, peak[:, None, None] - _RANGE) / 4 + 1
+        logs = library.maximum(logs, peak[:, None, None] - RANGE) / 4 + 1
         earlier = library.concatenate([logs[:, :1], logs[:, :-1]], 1)
         later = library.concatenate([logs[:, 1:], logs[:, -1:]], 1)
         slopes = (library.where(time + 1 < counts[..., None], later, logs) - earlier) / 2
@@ -249,7 +249,7 @@ class GraniteConverter(ConformerConverter):
 
     def front_end(self) -> dict[str, Any]:
         own = {"num_mel_bins": self.architecture.bands, "delta_win_length": 3}
-        return super().front_end() | own | {"logmel_floor_db": _RANGE}
+        return super().front_end() | own | {"logmel_floor_db": RANGE}
 
     def feature_extractor(self, normalize: bool) -> dict[str, Any]:
         return {"feature_extractor_type": "GraniteSpeech5FeatureExtractor"} | self.front_end()

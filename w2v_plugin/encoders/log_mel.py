@@ -38,8 +38,8 @@ class MelBank:
 
     def __init__(self, spectra: Callable[[np.ndarray], np.ndarray], filters: np.ndarray) -> None:
         self._spectra, self._filters = spectra, filters
-        self._transform = torch.from_numpy(spectra(np.eye(WINDOW)).view(np.float64))
-        self._paired = torch.from_numpy(filters.repeat(2, 0))  # for real and imaginary parts
+        self.transform = torch.from_numpy(spectra(np.eye(WINDOW)).view(np.float64))
+        self.paired_filters = torch.from_numpy(filters.repeat(2, 0))  # real and imaginary parts
 
     def __call__(self, samples: Array, count: int) -> Array:
         """Maps (R, N) samples, with zeros after them, to (R, count, bands)."""
@@ -50,7 +50,7 @@ class MelBank:
             return np.stack([self._on_host(row) for row in rows])
         hops = F.pad(samples, (0, size - samples.shape[1])).reshape(samples.shape[0], -1, HOP)
         windows = torch.cat([hops[:, n : n + count] for n in range(spanned)], -1)[..., :WINDOW]
-        transform, filters = (x.to(samples.device) for x in (self._transform, self._paired))
+        transform, filters = (x.to(samples.device) for x in (self.transform, self.paired_filters))
         with without_autocast(samples):
             return (windows @ transform).square() @ filters
 

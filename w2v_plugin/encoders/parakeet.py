@@ -35,9 +35,9 @@ from w2v_plugin.nn.layout import Layout, PackedAudio
 from w2v_plugin.nn.regularisation import Regularisation
 
 _HALVINGS = 3  # of time and of the bands
-_PREEMPHASIS = 0.97
-_FLOOR = 2.0**-24  # added to a band's energy
-_EPSILON = 1e-5  # added to a band's standard deviation
+PREEMPHASIS = 0.97
+FLOOR = 2.0**-24  # added to a band's energy
+EPSILON = 1e-5  # added to a band's standard deviation
 _TAPER = np.hanning(WINDOW)
 
 
@@ -88,12 +88,12 @@ class ParakeetArchitecture(ConformerArchitecture):
     def front_end(self, bank: MelBank, samples: Array, sizes: Array) -> tuple[Array, Array]:
         """Returns the bands, each standardised over its clip. Windows are centred on their step."""
         width, counts = samples.shape[1], sizes // HOP
-        emphasised = samples - _PREEMPHASIS * log_mel.padded(samples, 1, 0)[:, :-1]
+        emphasised = samples - PREEMPHASIS * log_mel.padded(samples, 1, 0)[:, :-1]
         emphasised = emphasised * (log_mel.numbered(width, sizes) < sizes[:, None])
         energies = bank(log_mel.padded(emphasised, WINDOW // 2, 0), width // HOP)
-        logs = log_mel.library_of(samples).log(energies + _FLOOR)
+        logs = log_mel.library_of(samples).log(energies + FLOOR)
         deviations, variance = log_mel.centred(logs, counts)
-        return deviations / (variance**0.5 + _EPSILON), counts
+        return deviations / (variance**0.5 + EPSILON), counts
 
     def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
         attention = self.dim * frames * (2.0 + 3.0 * attended)  # the bias has every distance
@@ -181,12 +181,16 @@ class _Strided(nn.Conv2d):
             return super().forward(x.to(self.weight.dtype).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
+def sinusoid_rates(dim: int, device: torch.device | None = None) -> Tensor:
+    """Returns the radians by which each of the D / 2 sinusoids turns in a frame."""
+    return 1 / 10000 ** (torch.arange(0, dim, 2, dtype=torch.float32, device=device) / dim)
+
+
 def distance_sinusoids(x: Tensor) -> Tensor:
     """Returns (2T - 1, D) sines and cosines of a query's place less its key's, from T - 1 down."""
     _, frames, dim = x.shape
-    options: dict[str, Any] = {"dtype": torch.float32, "device": x.device}
-    rates = 1 / 10000 ** (torch.arange(0, dim, 2, **options) / dim)
-    angles = (frames - 1 - torch.arange(2 * frames - 1, **options))[:, None] * rates
+    distances = frames - 1 - torch.arange(2 * frames - 1, dtype=torch.float32, device=x.device)
+    angles = distances[:, None] * sinusoid_rates(dim, x.device)
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(x.dtype)
 
 
@@ -237,7 +241,7 @@ class ParakeetConverter(ConformerConverter):
         }
 
     def front_end(self) -> dict[str, Any]:
-        own = {"feature_size": self.architecture.bands, "preemphasis": _PREEMPHASIS}
+        own = {"feature_size": self.architecture.bands, "preemphasis": PREEMPHASIS}
         return super().front_end() | own
 
     def feature_extractor(self, normalize: bool) -> dict[str, Any]:

@@ -39,9 +39,9 @@ from w2v_plugin.nn.regularisation import Regularisation
 OUTPUT_ADAPTER = "w2v_model.adapter."  # starts the names of its weights
 _MOST_ADAPTER_LAYERS = 3  # they leave 6 frames a second
 
-_STACKED = 2  # windows in a frame
-_FLOOR = 2.0**-23  # of a band's energy
-_EPSILON = 1e-7  # added to a band's variance
+STACKED = 2  # windows in a frame
+FLOOR = 2.0**-23  # of a band's energy
+EPSILON = 1e-7  # added to a band's variance
 
 _LOWEST, _PREEMPHASIS = 20, 0.97
 _TAPER = 2**15 * np.hanning(WINDOW) ** 0.85  # Povey's window, at the scale of 16-bit samples
@@ -82,16 +82,16 @@ class BertArchitecture(MelArchitecture):
 
     @property
     def hop(self) -> int:
-        return _STACKED * HOP * self.stride
+        return STACKED * HOP * self.stride
 
     @property
     def receptive_field(self) -> int:
         """That of one inner frame: the adapter pads, so that is enough for one of its own."""
-        return WINDOW + (_STACKED - 1) * HOP
+        return WINDOW + (STACKED - 1) * HOP
 
     @property
     def feature_dim(self) -> int:
-        return _STACKED * self.bands
+        return STACKED * self.bands
 
     @property
     def layer_weights(self) -> int:
@@ -106,10 +106,10 @@ class BertArchitecture(MelArchitecture):
         An odd last window counts in the statistics, and is then dropped.
         """
         (rows, width), counts = samples.shape, (sizes + (HOP - WINDOW)).clip(min=0) // HOP
-        logs = log_mel.library_of(samples).log(bank(samples, width // HOP).clip(min=_FLOOR))
+        logs = log_mel.library_of(samples).log(bank(samples, width // HOP).clip(min=FLOOR))
         deviations, variance = log_mel.centred(logs, counts)
-        features = deviations / (variance + _EPSILON) ** 0.5
-        return features.reshape(rows, -1, self.feature_dim), counts // _STACKED
+        features = deviations / (variance + EPSILON) ** 0.5
+        return features.reshape(rows, -1, self.feature_dim), counts // STACKED
 
     def row_cost(self, frames: Any, slots: Any, attended: float = 1.0) -> Any:
         frames = frames * self.stride
@@ -312,7 +312,7 @@ class BertConverter(Converter):
         return config.architecture(
             BertArchitecture,
             **sizes,
-            bands=config.size("feature_projection_input_dim", usual.feature_dim) // _STACKED,
+            bands=config.size("feature_projection_input_dim", usual.feature_dim) // STACKED,
             left=config.get("left_max_position_embeddings", usual.left),
             right=config.get("right_max_position_embeddings", usual.right),
             adapter_layers=config.size("num_adapter_layers", 1) if adapted else 0,
@@ -320,7 +320,7 @@ class BertConverter(Converter):
         )
 
     def read_normalize(self, audio: ForeignConfig) -> bool:
-        audio.require(num_mel_bins=self.architecture.bands, stride=_STACKED, sampling_rate=RATE)
+        audio.require(num_mel_bins=self.architecture.bands, stride=STACKED, sampling_rate=RATE)
         return False
 
     def config(self) -> dict[str, Any]:
@@ -343,7 +343,7 @@ class BertConverter(Converter):
             "feature_extractor_type": "SeamlessM4TFeatureExtractor",
             "feature_size": self.architecture.bands,
             "num_mel_bins": self.architecture.bands,
-            "stride": _STACKED,
+            "stride": STACKED,
             "padding_value": 1,
             "return_attention_mask": True,
         }

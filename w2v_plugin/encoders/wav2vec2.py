@@ -24,7 +24,7 @@ from w2v_plugin.nn.layers import ActivatedLinear, Layer, LayerNorm, Linear, Self
 from w2v_plugin.nn.layout import Layout, PackedAudio, count_to
 from w2v_plugin.nn.regularisation import Regularisation
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 _STRETCH = 100  # frames
 _CONVOLUTION_KEYS = "conv_dim", "conv_kernel", "conv_stride"
 LAYER_NAMES = (  # after the layer's own name
@@ -60,7 +60,7 @@ class Extractor(nn.Module):
             else:
                 conv, norm = _WaveformConv(architecture), _Affine(channels)
             if architecture.extractor_norm == "layer":
-                norm = nn.Sequential(nn.Identity(), LayerNorm(channels, _EPSILON))
+                norm = nn.Sequential(nn.Identity(), LayerNorm(channels, EPSILON))
             nn.init.kaiming_normal_(conv.weight)
             self.conv_layers.append(nn.Sequential(conv, nn.Identity(), norm, nn.GELU()))
             width = channels
@@ -123,7 +123,7 @@ class _WaveformConv(nn.Conv1d):
             if not self.standardises:
                 return y + bias
             mean, variance = self._statistics(audio, y, weight)
-            scale = torch.rsqrt(variance + _EPSILON)
+            scale = torch.rsqrt(variance + EPSILON)
             # The bias cancels, but DDP wants every weight to have a part in the result.
             shift = 0 * bias - mean * scale
             if scale.shape[1] == 1:

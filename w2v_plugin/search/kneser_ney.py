@@ -28,7 +28,7 @@ from w2v_plugin.prepare import TextOptions
 from w2v_plugin.prepare.cleaning import cleaner_for
 from w2v_plugin.prepare.report import Findings
 from w2v_plugin.prepare.source import ONE_OF_SEVERAL
-from w2v_plugin.search.ngram_files import MARKS, NEVER, arpa_header
+from w2v_plugin.search.ngram_marks import MARKS, NEVER
 from w2v_plugin.text.files import NAME_THE_ENCODING, read_text
 from w2v_plugin.text.vocabulary import PHONE_KINDS, UNSPACED_SCRIPT
 
@@ -204,7 +204,8 @@ def _discounts(counts: np.ndarray) -> np.ndarray:
 
 def write_arpa(levels: Sequence[Level], words: Sequence[str], file: TextIO) -> None:
     names = np.array(words, object)
-    file.write(arpa_header([len(level.words) for level in levels]))
+    file.write("\\data\\\n")
+    file.writelines(f"ngram {n}={len(level.words)}\n" for n, level in enumerate(levels, 1))
     for size, level in enumerate(levels, 1):
         file.write(f"\n\\{size}-grams:\n")
         for start in range(0, len(level.words), _LINES):

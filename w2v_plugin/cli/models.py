@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 from pathlib import Path
 
@@ -51,22 +52,58 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
     add("--language", metavar="CODE", help="the adapters to choose, or the name to give a file's")
     out = "the folder to write; for fairseq, also a file name that ends in .pt"
     add("out", metavar="OUT", type=Path, help=out)
-    to = "the library that will load it, or only a language's small file for transformers"
-    add("--to", required=True, choices=("transformers", "onnx", "fairseq", "mms-adapter"), help=to)
-    add("--int8", action="store_true", help="for onnx: smaller, and faster on a CPU")
+    to = "the library that will load it, a web page, or only a language's file for transformers"
+    targets = "transformers", "onnx", "sherpa-onnx", "web", "fairseq", "mms-adapter"
+    add("--to", required=True, choices=targets, help=to)
+    add("--int8", action="store_true", help="for onnx, sherpa-onnx and web: smaller and faster")
+    no_lm = "leave out the tuned language model, which holds much of the training text"
+    add("--no-lm", action="store_true", help=no_lm)
+    runtime = "for web: the package onnxruntime-web, as a file or folder (default: npm fetches it)"
+    add("--web-runtime", type=Path, metavar="PACKAGE", help=runtime)
     add("--overwrite", action="store_true", help="replace an earlier export, with its README.md")
 
 
 def run_export(args: argparse.Namespace) -> int:
+    from w2v_plugin.export.targets import ExportOptions
     from w2v_plugin.export.write import export
 
-    options = args.blank, args.language, args.int8, args.overwrite
-    path, difference = export(args.model, args.out, args.to, *options)
-    library = {"fairseq": "fairseq", "onnx": "onnxruntime"}.get(args.to, "transformers")
-    # An export that differs by more is refused.
-    verdict = "That is normal for 8-bit weights." if args.int8 else "That is only rounding."
-    print(f"Wrote {path}. In {library} its logits are within {difference:.1e} of ours. {verdict}")
+    done = export(ExportOptions(*(getattr(args, name) for name in ExportOptions._fields)))
+    guide = " Its README.md says how to run it." if done.path.is_dir() else ""
+    lines = [f"Wrote {done.path}.{guide}", *done.distance.describe()]
+    if args.int8:
+        lines += ["To compare the two on your own speech, with your data folder as DATA:"]
+        lines += [f"  {shlex.join(command)}" for command in _comparing_commands(args)]
+    if done.has_lm and done.holds_lm:
+        lines.append(
+            "It includes the tuned language model, which `w2v` will use. That holds much of the "
+            "training text, and anyone with the folder can read it. --no-lm leaves it out."
+        )
+    elif done.has_lm:
+        lines.append(
+            f"The tuned language model is not included, as --to {args.to} has no use for one. "
+            "Expect the text of `w2v transcribe --no-lm`."
+        )
+    print(*map(printable, lines), sep="\n")
     return 0
+
+
+def _comparing_commands(args: argparse.Namespace) -> list[list[str]]:
+    """Returns the commands that score an int8 export beside its original, both greedily."""
+    from w2v_plugin.checkpoints.onnx_folder import find_graph
+
+    model, out, commands = [args.model], str(args.out), []
+    if args.blank is not None:
+        model += ["--blank", args.blank]
+    # For a file, --language only gave the export a name.
+    if args.language is not None and not os.path.isfile(os.path.expanduser(args.model)):
+        model += ["--language", args.language]
+    if not find_graph(out):  # `w2v` cannot run a page, so the same weights are exported again
+        out = f"{os.path.abspath(out)}-onnx"
+        commands.append(["w2v", "export", model[0], out, *model[1:], "--to", "onnx", "--int8"])
+    return [
+        *commands,
+        ["w2v", "evaluate", model[0], "DATA", *model[1:], "--compare", out, "--no-lm"],
+    ]
 
 
 def add_lm_arguments(parser: argparse.ArgumentParser) -> None:

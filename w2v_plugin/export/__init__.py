@@ -1,4 +1,5 @@
 """Our models in other libraries' formats. `write.export` is the way in.
 
-Each `to_` module can `write` its library's files, and `run` them in that library as a check.
+`targets` has an entry for each format. The `to_` modules write a library's files, and run them in
+that library as a check.
 """

@@ -1,14 +1,11 @@
 """Writes a folder for `AutoModelForCTC`, `AutoProcessor` and the speech pipeline.
 
-The folder gets a model card: what the model came from, what it learnt from, and how it scores.
 For a model with bottleneck adapters, one language can also be written alone, in MMS's own form.
 """
 
 from __future__ import annotations
 
 import importlib.util
-import logging
-import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -20,7 +17,6 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from w2v_plugin import __version__
 from w2v_plugin.checkpoints import (
     MASK_EMBEDDING,
     Checkpoint,
@@ -32,21 +28,14 @@ from w2v_plugin.checkpoints.from_transformers import special_tokens
 from w2v_plugin.checkpoints.hub import (
     VOCABULARIES,
     adapter_file,
-    hub_folder,
-    is_hub_name,
     local_folder,
 )
-from w2v_plugin.checkpoints.load import load_checkpoint, read_own_file
-from w2v_plugin.checkpoints.run_state import CorpusSize, RunState, error_rates
-from w2v_plugin.checkpoints.seen import describe_seen
-from w2v_plugin.corpus.split import MODEL_LABELLED
+from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.encoders.families import converter_for
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.errors import InputError, how_to_install
 from w2v_plugin.export.alphabets import alphabet_file, json_text, numbered_tokens
 from w2v_plugin.text.vocabulary import Vocabulary
-
-logger = logging.getLogger(__name__)
 
 # The library reads these if they are there, in place of ours or on top of them.
 _ALSO_READ = (
@@ -56,14 +45,6 @@ _ALSO_READ = (
     "special_tokens_map.json",
     "adapter.*",
 )
-_LICENCE_KEYS = ("license", "license_name", "license_link")
-_MARKUP = re.compile(r"[\\`*_{}\[\]<>|#&!~$]")
-_USE = """```python
-from transformers import pipeline
-
-print(pipeline("automatic-speech-recognition", model="THIS_FOLDER")("speech.wav")["text"])
-```
-"""
 
 
 def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path) -> None:
@@ -249,82 +230,3 @@ def run_language(
         for file in files:
             shutil.copy(file, name)
         return run(Path(name), checkpoint, probe, vocabulary)
-
-
-# The model card
-
-
-def write_card(source: str | Path, folder: Path) -> None:
-    """Writes README.md from what our own file records. Any other model counts as the base."""
-    from huggingface_hub import ModelCardData
-
-    state = read_own_file(source)
-    run = RunState.of(state)
-    base, revision = None if state else str(source), None
-    if run.origin:
-        base, revision = run.origin.get("first") or (run.origin["source"], run.origin["revision"])
-    on_hub = bool(revision) or (not state and is_hub_name(source))
-    # Any part of a local path, even the last, may name the user or their project.
-    name = base and (base.partition("@")[0] if on_hub else "a local file or folder")
-    licence = _licence(f"{name}@{revision}" if revision else base, on_hub) if base else {}
-    if not licence:
-        logger.warning("The base model's licence was not found. Add it to README.md to publish it.")
-
-    averaged = run.averaged and f"the mean of {len(run.averaged)} checkpoints"
-    facts = {
-        "Base model": f"{name}, at commit {revision}" if revision else name,
-        "Its licence": licence.get("license_name") or licence.get("license"),
-        "Training data": "; ".join(map(_describe_corpus, run.corpora)),
-        "Updates": averaged or run.num_updates,
-    }
-    rates = [rate.lower() for entry in run.validations.values() for rate in error_rates(entry)]
-    data = ModelCardData(
-        library_name="transformers",
-        pipeline_tag="automatic-speech-recognition",
-        base_model=name if on_hub else None,
-        metrics=list(dict.fromkeys(rates)) or None,
-        **licence,
-    )
-    lines = ["---", data.to_yaml(), "---", "", "# A CTC speech recogniser", ""]
-    lines += [f"Exported by w2v_plugin {__version__}.", "", "| | |", "|---|---|"]
-    lines += [f"| {key} | {_escaped(value or 'not recorded')} |" for key, value in facts.items()]
-    lines += ["", "## Scores", "", *_score_lines(run, state), "", "## Use", "", _USE]
-    (folder / "README.md").write_text("\n".join(lines), encoding="utf-8")
-
-
-def _escaped(value: object) -> str:
-    """Returns Markdown that shows the value as it is."""
-    return _MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
-
-
-def _licence(base: str, on_hub: bool) -> dict[str, Any]:
-    """Returns the licence in the base model's own card, if that can be had."""
-    from huggingface_hub import metadata_load
-    from yaml import YAMLError
-
-    try:
-        card = (hub_folder(base)[0] if on_hub else local_folder(Path(base)))("README.md")
-        found = (card and metadata_load(card)) or {}
-    except (InputError, ValueError, YAMLError):
-        return {}
-    return {key: found[key] for key in _LICENCE_KEYS if found.get(key)}
-
-
-def _describe_corpus(corpus: CorpusSize) -> str:
-    minutes = corpus["seconds"] / 60
-    length = f"{minutes / 60:,.1f} hours" if minutes >= 60 else f"{minutes:.1f} minutes"
-    guessed = ", partly model-labelled" * (MODEL_LABELLED in corpus["splits"].split(","))
-    return f"{corpus['clips']:,} clips, {length}{guessed}"
-
-
-def _score_lines(run: RunState, state: dict[str, Any]) -> list[str]:
-    if not run.validations:
-        return ["None were recorded for these weights. `w2v evaluate` measures them."]
-    search = "by the greedy search"
-    if state["cfg"]["criterion"].get("wer_kenlm_model"):
-        search = "with an n-gram language model, which is not part of this folder"
-    lines = [f"On the run's validation data, {search}.", ""]
-    for split, entry in run.validations.items():
-        figures = ", ".join(f"{rate} {value:.2f}%" for rate, value in error_rates(entry).items())
-        lines.append(f"- {_escaped(Path(split).name)}: {figures}; {describe_seen(entry, state)}")
-    return lines

@@ -6,95 +6,71 @@ import os
 import shutil
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from w2v_plugin.checkpoints import Checkpoint, check_code, normalizes, require_vocabulary
-from w2v_plugin.checkpoints.hub import VOCABULARIES
+from w2v_plugin.checkpoints.kept_lm import copy_kept_lm, find_kept_lm
 from w2v_plugin.checkpoints.load import CtcModel, load_checkpoint, model_files
 from w2v_plugin.encoders.mms import MmsArchitecture
 from w2v_plugin.errors import InputError
-from w2v_plugin.export import to_fairseq, to_onnx, to_transformers
+from w2v_plugin.export.distance import ExportDistance, measure, probes
+from w2v_plugin.export.readme import write_readme
+from w2v_plugin.export.targets import TARGETS, ExportOptions, ExportTarget, StagedExport
 from w2v_plugin.outputs import refuse_to_replace, replacing, scratch
 from w2v_plugin.text.vocabulary import Vocabulary
 
-# Of the largest logit. Rounding stays well below it, and a wrong weight or setting far above.
-_TOLERANCE = 5e-4
-# Of the mean logit, as on noise a single frame may tip over. Only a broken graph is further off.
-_INT8_TOLERANCE = 0.5
-_PROBE_FRAMES = 100
+
+class Exported(NamedTuple):
+    path: Path  # the folder, or the one file that matters
+    distance: ExportDistance
+    has_lm: bool  # whether the original has a tuned language model, and --no-lm is not given
+    holds_lm: bool  # whether the format takes one
 
 
-def export(
-    source: str | Path,
-    out: Path,
-    target: str,
-    blank: str | None = None,
-    language: str | None = None,
-    int8: bool = False,
-    overwrite: bool = False,
-) -> tuple[Path, float]:
-    """Returns the path written, and the largest difference between its logits and ours."""
-    if int8 and target != "onnx":
-        raise InputError("--int8 is for --to onnx. Leave it out.")
-    refuse = partial(refuse_to_replace, overwrite=overwrite, sources=model_files(source))
-    is_folder = target in ("transformers", "onnx")
-    if target == "fairseq":
-        refuse([out := out if out.suffix == ".pt" else out / "model.pt"])
-    else:
-        _check_folder(out, source, target, must_be_empty=is_folder and not overwrite)
-    checkpoint = _load(source, blank, language)
-    if target == "mms-adapter":
-        refuse([out := to_transformers.language_path(out, checkpoint, source, overwrite)])
-    vocabulary = _distinct_symbols(checkpoint, source, target)
+def export(options: ExportOptions) -> Exported:
+    """Writes the export. A refusal leaves the files that were there as they were."""
+    _refuse_flags(options)
+    target, source = TARGETS[options.to](options), options.model
+    checkpoint = _load(source, options.blank, options.language)
+    vocabulary = _distinct_symbols(checkpoint, source, options.to)
+    main = target.place(checkpoint, vocabulary)
+    has_lm = not options.no_lm and _has_lm(source, target)
     normalize = normalizes(checkpoint, source)
     checkpoint = replace(checkpoint, vocabulary=vocabulary, normalize=normalize)
 
-    folder = out if is_folder else out.parent
-    with scratch(folder) as staging:
-        difference = _write_checked(checkpoint, vocabulary, target, int8, staging, out)
-        if target == "transformers":
-            to_transformers.write_card(source, staging)
-        main = {"transformers": "config.json", "onnx": to_onnx.MODEL}.get(target, out.name)
-        others = {file.name for file in staging.iterdir()} - {main}
-        if target == "fairseq":  # a dictionary that is there has the same alphabet, and stays
-            others = {name for name in others if not (folder / name).exists()}
-        extended = {VOCABULARIES} if target == "mms-adapter" else set()  # it loses nothing
-        refuse(folder / name for name in sorted({main, *others} - extended))
-        if others:  # `main` makes the files loadable, so a kill leaves no mixed model
-            (folder / main).unlink(missing_ok=True)
-        for name in (*others, main):
-            with replacing(folder / name, swept=True) as temporary:
-                shutil.move(staging / name, temporary)
-    return out, difference
+    path = main.parent if target.readme else main
+    with scratch(main.parent) as folder:
+        signals = probes(checkpoint, target.any_length)
+        staged = StagedExport(checkpoint, vocabulary, folder, main, signals)
+        distance = _write_checked(target, staged, path)
+        if has_lm and target.holds_lm:
+            copy_kept_lm(source, folder)
+        if target.readme:
+            write_readme(target.readme, source, staged, distance)
+        _put_in_place(target, folder, main)
+    return Exported(path, distance, has_lm, target.holds_lm)
 
 
-def _check_folder(out: Path, source: str | Path, target: str, must_be_empty: bool) -> None:
-    """Refuses a missing library or a wrong output folder, before the model is loaded."""
-    if target == "onnx":
-        to_onnx.require_libraries()
-        if out.suffix == ".onnx":
-            raise InputError(f"{out}: name a folder, which gets the model and its vocabulary.")
-    else:
-        to_transformers.require_library()
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise InputError(f"{out} is a file. Name a folder for the export.")
-    model = Path(os.path.expanduser(source))
-    if model.is_dir() and out.samefile(model):
-        raise InputError(
-            f"{out} is the folder of the model itself, which is never replaced. Choose another."
-        )
-    # Hidden files, as git's, do not count.
-    if must_be_empty and any(not name.startswith(".") for name in os.listdir(out)):
-        raise InputError(
-            f"{out} exists and is not empty. Choose another folder, or add --overwrite to replace "
-            "the files of an earlier export, with any README.md."
-        )
+def _refuse_flags(options: ExportOptions) -> None:
+    """Refuses an option that only other targets take."""
+    for flag in sorted({flag for kind in TARGETS.values() for flag in kind.flags}):
+        takers = [name for name, kind in TARGETS.items() if flag in kind.flags]
+        if getattr(options, flag) and options.to not in takers:
+            option = flag.replace("_", "-")
+            raise InputError(f"--{option} is for --to {' or '.join(takers)}. Leave it out.")
+
+
+def _has_lm(source: str, target: ExportTarget) -> bool:
+    """Returns whether the model has a tuned language model. A damaged one matters only if taken."""
+    try:
+        return find_kept_lm(source) is not None
+    except InputError:
+        if target.holds_lm:
+            raise
+        return True
 
 
 def _load(source: str | Path, blank: str | None, language: str | None) -> Checkpoint:
@@ -131,60 +107,32 @@ def _distinct_symbols(checkpoint: Checkpoint, source: str | Path, target: str) -
     return vocabulary
 
 
-def _write_checked(
-    model: Checkpoint, vocabulary: Vocabulary, target: str, int8: bool, staging: Path, out: Path
-) -> float:
-    """Writes the files into `staging`, and returns how far the library's logits are from ours."""
-    probe = _probe(model)
-    # An ONNX graph is traced at the first length, and has to be right at others.
-    shorter = probe[: len(probe) * 3 // 7], probe[: model.architecture.receptive_field]
-    probes = [probe, *shorter] if target == "onnx" else [probe]
-    network = CtcModel(model, vocabulary, bool(model.normalize), None).eval()
+def _write_checked(target: ExportTarget, staged: StagedExport, out: Path) -> ExportDistance:
+    """Writes the model's files, and returns how far the library's logits are from ours."""
+    checkpoint = staged.checkpoint
+    network = CtcModel(checkpoint, staged.vocabulary, bool(checkpoint.normalize), None).eval()
     with torch.no_grad():
-        ours = torch.cat([network(clip[None])[0][0] for clip in probes])
+        ours = torch.cat([network(probe[None])[0][0] for probe in staged.probes])
     del network  # or its weights would stay beside the library's copy
-    if target == "transformers":
-        to_transformers.write(model, vocabulary, staging)
-        to_transformers.refuse_leftovers(staging, out)
-        theirs = to_transformers.run(staging, model, probe, vocabulary)
-    elif target == "mms-adapter":
-        to_transformers.write_language(model, vocabulary, staging, out.parent)
-        theirs = to_transformers.run_language(staging, model, probe, vocabulary)
-    elif target == "onnx":
-        to_onnx.write(model, vocabulary, staging, probe)
-        theirs = to_onnx.run(staging, model, probes)
-    else:
-        to_fairseq.write(model, vocabulary, staging, out)
-        theirs = to_fairseq.run(staging / out.name, probe, vocabulary)
-    difference = _difference(theirs, ours, out, target)
-    if not int8:
-        return difference
-    to_onnx.quantise(staging)
-    rounded = to_onnx.run(staging, model, probes)
-    # What a frame's logits share means nothing, and is most of Parakeet's.
-    rounded, ours = (x - x.mean(-1, keepdim=True) for x in (rounded, ours))
-    return _difference(rounded, ours, out, "int8")
+    theirs = target.write(staged)
+    distance = measure(theirs, ours, target.library, False, out)
+    if target.options.int8:
+        theirs = target.quantise(staged)
+        distance = measure(theirs, ours, target.library, True, out)
+    target.finish(staged, theirs)
+    return distance
 
 
-def _probe(checkpoint: Checkpoint) -> Tensor:
-    """Returns swelling noise with an offset, so that a wrong normalisation shows.
-
-    It is loud because the libraries add different constants to the variance.
-    """
-    architecture = checkpoint.architecture
-    samples = architecture.receptive_field + (_PROBE_FRAMES - 1) * architecture.hop
-    noise = torch.randn(samples, generator=torch.Generator().manual_seed(0))
-    return noise * torch.linspace(0.2, 1.0, samples) + 0.2
-
-
-def _difference(theirs: Tensor, ours: Tensor, out: Path, target: str) -> float:
-    """Returns the largest difference between the logits, and raises if that is too large."""
-    errors = (theirs - ours).abs() if theirs.shape == ours.shape else torch.tensor(torch.inf)
-    difference = float(errors.max())
-    tolerance, size = (_INT8_TOLERANCE, torch.mean) if target == "int8" else (_TOLERANCE, torch.max)
-    if not size(errors) <= tolerance * max(1.0, float(size(ours.abs()))):
-        raise InputError(
-            f"{out}: not written, because {target} gives logits that differ from ours by "
-            f"{difference:.2g}. Please report this, with the output of `w2v doctor`."
-        )
-    return difference
+def _put_in_place(target: ExportTarget, staging: Path, main: Path) -> None:
+    """Moves the staged files beside `main`, and removes what an earlier export left."""
+    folder, stale = main.parent, target.stale_files()
+    others = sorted({file.name for file in staging.iterdir()} - {main.name})
+    replaced = [main, *(folder / name for name in others if name not in target.extends), *stale]
+    sources = model_files(target.options.model)
+    refuse_to_replace(replaced, overwrite=target.options.overwrite, sources=sources)
+    if others:  # `main` makes the files loadable, so a kill leaves no mixed model
+        for file in (main, *stale):
+            file.unlink(missing_ok=True)
+    for name in (*others, main.name):
+        with replacing(folder / name, swept=True) as temporary:
+            shutil.move(staging / name, temporary)

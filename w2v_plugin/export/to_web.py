@@ -11,16 +11,20 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import json
+import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
+from w2v_plugin.audio import samples
 from w2v_plugin.checkpoints import Checkpoint
-from w2v_plugin.errors import InputError
+from w2v_plugin.decode import transcript, windows, word_times
+from w2v_plugin.errors import MIN_SAMPLE_RATE, InputError
 from w2v_plugin.export.web_runtime import PACKAGE, Runtime, get_runtime
-from w2v_plugin.search.pieces import symbol_texts
-from w2v_plugin.text.vocabulary import Vocabulary
+from w2v_plugin.search.pieces import UNSPOKEN_MARK
+from w2v_plugin.text.vocabulary import BYTE_PIECE, UNSPACED_SCRIPT, Vocabulary, written
 
 __all__ = ["MAIN", "OWNED", "Runtime", "check_size", "get_runtime", "write"]
 
@@ -31,6 +35,9 @@ _LICENCE = "onnxruntime-LICENSE.txt"
 OWNED = (MAIN, _LICENCE, "w2v-part-*.js")
 
 _SOURCES = Path(__file__).with_name("page")
+_PAGE_SCRIPTS = ("shared.js", "recordings.js", "transcript.js", "recognizer.js", "app.js")
+_WORKER_SCRIPTS = ("shared.js", "samples.js", "windows.js", "worker.js")
+_CODE_POINTS = 0x40000  # no letter lies beyond
 _GRAPH, _WEIGHTS = "model.onnx", "model.onnx.data"
 _PART_BYTES = 6_000_000  # 8 MB as base64
 # A browser's largest array. It is also half of WebAssembly's memory, and a minute needs the rest.
@@ -60,11 +67,90 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, runtime:
     files = {**runtime, **_graph_and_weights(folder)}
     for file in list(folder.iterdir()):
         file.unlink()
-    settings = {
-        "files": [_write_parts(name, content, folder) for name, content in files.items()],
-        "symbols": symbol_texts(vocabulary),
+    settings = _settings(checkpoint, vocabulary)
+    settings["files"] = {name: _write_parts(content, folder) for name, content in files.items()}
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_SOURCES), autoescape=True)
+    templates.filters["digest"] = _digest
+    # As JSON from Jinja, no symbol can end the script.
+    constants = templates.from_string(
+        '"use strict";\nconst SETTINGS = {{ settings | tojson }};\n'
+        "const WORKER = {{ worker | tojson }};\n"
+    ).render(settings=settings, worker=_joined(*_WORKER_SCRIPTS))
+    script, style = constants + _joined(*_PAGE_SCRIPTS), _joined("style.css")
+    for name in (MAIN, _LICENCE):
+        template = templates.get_template(name)
+        text = template.render(script=script, style=style, licence=_LICENCE, package=PACKAGE)
+        (folder / name).write_text(text + "\n", "utf-8")
+
+
+def _joined(*names: str) -> str:
+    return "\n".join((_SOURCES / name).read_text("utf-8") for name in names)
+
+
+def _digest(text: str) -> str:
+    """Returns the name by which a Content-Security-Policy allows an inline script or style."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _settings(checkpoint: Checkpoint, vocabulary: Vocabulary) -> dict[str, object]:
+    """Returns the model's sizes and alphabet, and the constants of the code that the page follows."""
+    architecture, rule = checkpoint.architecture, vocabulary.post_process
+    pieces = {"before": word_times._BEFORE, "after": word_times._AFTER, "held": word_times._HELD}
+    return {
+        "sampleRate": checkpoint.sample_rate,
+        "lowestRate": MIN_SAMPLE_RATE,
+        "hop": architecture.hop,
+        "receptiveField": architecture.receptive_field,
+        "steps": architecture.steps,
+        "symbols": [_added_by(index, vocabulary) for index in range(len(vocabulary))],
+        "blank": vocabulary.blank,
+        "bar": vocabulary.bar if rule == "letter" else None,
+        "pieces": pieces if rule == "sentencepiece" else None,
+        "mix": {
+            "seconds": samples._WINDOW_SECONDS,
+            "compared": samples._SAMPLES_COMPARED,
+            "inverted": samples._INVERTED,
+            "upright": samples._UPRIGHT,
+        },
+        "windows": {
+            "longestWhole": windows.LONGEST_WHOLE,
+            "size": windows.WINDOW,
+            "overlap": windows.OVERLAP,
+            "agreement": windows._AGREEMENT,
+            "longSilence": windows.LONG_SILENCE,
+            "margin": windows._SILENCE_MARGIN,
+            "span": windows._SPAN,
+            "quiet": windows._QUIET,
+        },
+        "cues": {
+            "width": transcript._LINE_WIDTH,
+            "longest": transcript._LONGEST_CUE,
+            "pause": transcript._PAUSE,
+            "linger": transcript._LINGER,
+        },
+        "patterns": {
+            "space": _character_class(str.isspace),
+            "wide": _character_class(lambda x: unicodedata.east_asian_width(x) in "WF"),
+            "unspaced": UNSPACED_SCRIPT.pattern.replace("p{", "p{Script="),
+            "unspokenMark": UNSPOKEN_MARK.pattern,
+        },
     }
-    (folder / MAIN).write_text(json.dumps(settings), "utf-8")
+
+
+def _added_by(index: int, vocabulary: Vocabulary) -> str | int | None:
+    """Returns what a symbol adds to a text: a string, a byte of UTF-8, or None if it is silent."""
+    symbol, rule = vocabulary.symbols[index], vocabulary.post_process
+    if not vocabulary.is_spoken(index):
+        return None
+    is_byte = rule == "sentencepiece" and BYTE_PIECE.fullmatch(symbol)
+    return int(symbol[3:5], 16) if is_byte else written(symbol, rule)
+
+
+def _character_class(belongs: Callable[[str], bool]) -> str:
+    """Returns a JavaScript pattern for a kind of character that only Python can tell."""
+    found = [belongs(chr(code)) for code in range(_CODE_POINTS)]
+    edges = np.flatnonzero(np.diff(found, prepend=False, append=False)).reshape(-1, 2)
+    return "[" + "".join(rf"\u{{{start:x}}}-\u{{{stop - 1:x}}}" for start, stop in edges) + "]"
 
 
 def _graph_and_weights(folder: Path) -> dict[str, bytes]:
@@ -80,13 +166,13 @@ def _graph_and_weights(folder: Path) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in (_GRAPH, _WEIGHTS)}
 
 
-def _write_parts(name: str, content: bytes, folder: Path) -> dict[str, object]:
+def _write_parts(content: bytes, folder: Path) -> dict[str, object]:
     """Writes a file as scripts, and returns what the page needs to put it together."""
     parts = []
     for start in range(0, len(content), _PART_BYTES):
         part = content[start : start + _PART_BYTES]
         # No cache can then mix the parts of two exports.
         parts.append(f"w2v-part-{hashlib.sha256(part).hexdigest()[:16]}.js")
-        script = b'document.currentScript.part = "%b";\n' % base64.b64encode(part)
+        script = b'document.currentScript.base64 = "%b";\n' % base64.b64encode(part)
         (folder / parts[-1]).write_bytes(script)
-    return {"name": name, "size": len(content), "parts": parts}
+    return {"size": len(content), "parts": parts}

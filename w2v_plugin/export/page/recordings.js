@@ -1,0 +1,119 @@
+// Opens a recording at its own sample rate, as {rate, length, read(start, stop)}. `read` gives one
+// Float32Array for each channel.
+//
+// A plain WAV file is read piece by piece. All else goes to the browser's decoder, which takes only
+// whole files, and resamples unless it is told the file's rate. Its filter would change the text.
+
+const USUAL_RATE = 48000; // of Opus, and high enough to lose nothing of a file whose rate is unknown
+const HEAD_BYTES = 1 << 16;
+
+async function openRecording(file) {
+  if (!file.size) throw new Error("The file is empty.");
+  const recording = (await openWav(file)) ?? (await decodeWhole(file));
+  if (!recording.length) throw new Error("The file has no sound in it.");
+  return recording;
+}
+
+async function bytesOf(file, start, count) {
+  return new DataView(await file.slice(start, start + count).arrayBuffer());
+}
+
+/** Returns bytes as a string with a character for each, for patterns to search. */
+function asString(view) {
+  return Array.from(new Uint8Array(view.buffer), (byte) => String.fromCharCode(byte)).join("");
+}
+
+// By WAV's code for the format, and the bytes of a sample.
+const WAV_SAMPLES = {
+  "1 1": (view, at) => view.getUint8(at) / 128 - 1,
+  "1 2": (view, at) => view.getInt16(at, true) / 2 ** 15,
+  "1 3": (view, at) => (view.getInt16(at + 1, true) * 256 + view.getUint8(at)) / 2 ** 23,
+  "1 4": (view, at) => view.getInt32(at, true) / 2 ** 31,
+  "3 4": (view, at) => view.getFloat32(at, true),
+  "3 8": (view, at) => view.getFloat64(at, true),
+};
+
+/** Returns null for any other file than a WAV of plain samples. */
+async function openWav(file) {
+  if (!/^RIFF....WAVE/s.test(asString(await bytesOf(file, 0, 12)))) return null;
+  let format, start = 12, size;
+  for (; ; start += size + (size % 2)) {
+    const chunk = await bytesOf(file, start, 8);
+    const name = asString(chunk).slice(0, 4);
+    if (chunk.byteLength < 8 || !/^[ -~]+$/.test(name)) return null;
+    [start, size] = [start + 8, chunk.getUint32(4, true)];
+    if (name === "fmt ") format = await bytesOf(file, start, size);
+    if (name === "data") break;
+  }
+  if (!(format?.byteLength >= 16)) return null;
+  const isExtended = format.getUint16(0, true) === 0xfffe && format.byteLength >= 26;
+  const [channels, rate] = [format.getUint16(2, true), format.getUint32(4, true)];
+  const width = Math.ceil(format.getUint16(14, true) / 8), stride = channels * width;
+  const sample = WAV_SAMPLES[`${format.getUint16(isExtended ? 24 : 0, true)} ${width}`];
+  if (!sample || !channels || rate < SETTINGS.lowestRate) return null;
+  // A program that cannot go back to fill in the size leaves none, or a huge one.
+  const present = file.size - start, isStated = size > 0 && size < 0x7e000000;
+  if (isStated && size > present + 1) throw new Error("The file is cut short. Copy it again.");
+  return {
+    rate,
+    length: Math.floor(Math.min(size || present, present) / stride),
+    async read(first, stop) {
+      const view = await bytesOf(file, start + first * stride, (stop - first) * stride);
+      return Array.from({ length: channels }, (_, channel) =>
+        new Float32Array(stop - first).map((_, n) => sample(view, n * stride + channel * width)),
+      );
+    },
+  };
+}
+
+async function decodeWhole(file) {
+  const stated = await statedRate(file).catch(() => null); // the decoder judges a damaged file
+  const rate = stated >= 8000 && stated <= 96000 ? stated : USUAL_RATE; // what all browsers take
+  let audio;
+  try {
+    audio = await new OfflineAudioContext(1, 1, rate).decodeAudioData(await file.arrayBuffer());
+  } catch {
+    throw new Error(
+      "This browser cannot decode the file. It may be damaged, in a format that the browser " +
+        "lacks, or too long for its memory. Save it as WAV, which may have any length.",
+    );
+  }
+  const channels = Array.from({ length: audio.numberOfChannels }, (_, n) => audio.getChannelData(n));
+  const read = async (start, stop) => channels.map((channel) => channel.slice(start, stop));
+  return { rate, length: audio.length, read };
+}
+
+/** Returns the sample rate in a file's header, if it has one that is known here. */
+async function statedRate(file) {
+  let view = await bytesOf(file, 0, HEAD_BYTES);
+  if (asString(view).startsWith("ID3")) {
+    const size = [6, 7, 8, 9].reduce((sum, at) => sum * 128 + view.getUint8(at), 0);
+    return statedRate(file.slice(10 + size));
+  }
+  const head = asString(view);
+  const after = (pattern, text = head) => {
+    const found = pattern.exec(text);
+    return found ? found.index + found[0].length : Infinity; // reading there throws
+  };
+  if (head.startsWith("RIFF")) return view.getUint32(after(/fmt /) + 8, true);
+  if (head.startsWith("fLaC")) return view.getUint32(18) >>> 12;
+  if (head.startsWith("OggS")) return view.getUint32(after(/\x01vorbis/) + 5, true);
+  if (head.startsWith("\x1aE\xdf\xa3") && !head.includes("A_OPUS")) {
+    const at = after(/\xb5[\x84\x88](?=[@-G])/); // Matroska's SamplingFrequency, and its size
+    return head[at - 1] === "\x84" ? view.getFloat32(at) : view.getFloat64(at);
+  }
+  if (head.startsWith("ftyp", 4)) {
+    for (let start = 0, size; ; start += Math.max(size, 8)) {
+      view = await bytesOf(file, start, 16);
+      size = view.getUint32(0) === 1 ? Number(view.getBigUint64(8)) : view.getUint32(0);
+      if (!asString(view).startsWith("moov", 4)) continue;
+      view = await bytesOf(file, start, size);
+      const boxes = new TextDecoder("latin1").decode(view);
+      return view.getUint16(after(/stsd.{12}(mp4a|alac|fLaC)/s, boxes) + 24);
+    }
+  }
+  if (view.getUint16(0) >> 5 !== 0x7ff) return null;
+  const [kind, rates] = [view.getUint8(1), view.getUint8(2) >> 2];
+  if (kind & 6) return [44100, 48000, 32000][rates & 3] / [4, NaN, 2, 1][(kind >> 3) & 3]; // MP3
+  return [96, 88.2, 64, 48, 44.1, 32, 24, 22.05, 16, 12, 11.025, 8][rates & 15] * 1000; // bare AAC
+}

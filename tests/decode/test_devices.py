@@ -14,8 +14,8 @@ from tests.decode.models import noise, write_audio
 from tests.support import ROOT, environment
 from w2v_plugin import InputError, Recognizer, backends
 from w2v_plugin.backends.cuda import Cuda
-from w2v_plugin.decode import acoustic, replicas
-from w2v_plugin.decode.acoustic import fixed_batches
+from w2v_plugin.decode import acoustic, batch_plans, replicas
+from w2v_plugin.decode.batch_plans import fixed_batches
 
 CLIPS = [noise(0.9 + 0.02 * seed, seed) for seed in range(26)]
 
@@ -23,8 +23,8 @@ CLIPS = [noise(0.9 + 0.02 * seed, seed) for seed in range(26)]
 @pytest.fixture
 def small_batches(monkeypatch):
     """One row of 128 frames, which two of `CLIPS` fill at most."""
-    monkeypatch.setattr(acoustic, "_WIDTHS", (128,))
-    monkeypatch.setattr(acoustic, "_DEVICE_BATCH", 128)
+    monkeypatch.setattr(batch_plans, "_WIDTHS", (128,))
+    monkeypatch.setattr(batch_plans, "DEVICE_BATCH", 128)
 
 
 @pytest.mark.parametrize(

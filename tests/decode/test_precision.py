@@ -7,7 +7,7 @@ import torch
 from tests.decode.devices import pretend_gpus
 from tests.decode.models import noise, write_audio
 from w2v_plugin import Recognizer
-from w2v_plugin.decode import acoustic, replicas
+from w2v_plugin.decode import batch_plans, replicas
 
 FP32, FP16 = torch.float32, torch.float16
 CLIPS = [noise(2.4, seed) for seed in range(6)]  # a batch each
@@ -17,8 +17,8 @@ CLIPS = [noise(2.4, seed) for seed in range(6)]  # a batch each
 def types(monkeypatch):
     """Gives the type of each batch so far. Four of `CLIPS` repay the check."""
     launches = pretend_gpus(monkeypatch, 1, half=FP16)
-    monkeypatch.setattr(acoustic, "_WIDTHS", (128,))
-    monkeypatch.setattr(acoustic, "_DEVICE_BATCH", 128)
+    monkeypatch.setattr(batch_plans, "_WIDTHS", (128,))
+    monkeypatch.setattr(batch_plans, "DEVICE_BATCH", 128)
     monkeypatch.setattr(replicas, "_DEVICE_CHECK_FRAMES", 300)
     monkeypatch.setattr(replicas, "_LEAST_SYMBOLS", 30)
     return lambda: [dtype for _, dtype, _ in launches]

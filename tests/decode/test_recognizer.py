@@ -10,8 +10,8 @@ from tests.decode.devices import pretend_gpus
 from tests.decode.models import Oracle, noise, write_audio
 from w2v_plugin.backends import backend_of
 from w2v_plugin.backends.cuda import Cuda
-from w2v_plugin.decode import acoustic
-from w2v_plugin.decode.acoustic import filled_batches, fitted_batches
+from w2v_plugin.decode import acoustic, batch_plans
+from w2v_plugin.decode.batch_plans import filled_batches, fitted_batches
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.closed_search import LexiconSearch
@@ -208,7 +208,9 @@ def test_a_gpu_works_on_while_the_caller_decodes(oracle, monkeypatch):
     """On a pretended GPU: the order of the host's calls is all that this shows."""
     pretend_gpus(monkeypatch, 1)
     monkeypatch.setattr(acoustic, "_DEVICE_POOL", 120)
-    monkeypatch.setattr(acoustic, "fixed_batches", lambda x, gap, *_: fitted_batches(x, gap, 100))
+    monkeypatch.setattr(
+        batch_plans, "fixed_batches", lambda x, gap, *_: fitted_batches(x, gap, 100)
+    )
     events, start_download, ahead = [], Cuda.start_download, threading.Event()
 
     def watched(backend, tensors):

@@ -29,7 +29,7 @@ NEMO_SUFFIX = ".nemo"
 
 _PUBLISHED_FILE = re.compile(r"[^/]+\.nemo|omniASR.(CTC|W2V)[^/]*\.pt")  # each a whole model
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@\S+)?", re.ASCII)
-_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", NEMO_SUFFIX, *TRANSFORMERS_SUFFIXES)
+_FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".onnx", NEMO_SUFFIX, *TRANSFORMERS_SUFFIXES)
 _TIMEOUT_SECONDS = 10
 _BUSY = (429, *range(500, 600))
 _WAITS = (1, 2, 4, 8, 8)  # seconds before each retry, as in huggingface_hub's `http_backoff`
@@ -90,7 +90,7 @@ def is_hub_name(source: str | Path) -> bool:
     return name.suffix not in _FILE_SUFFIXES and not name.parent.is_dir()
 
 
-def hub_folder(name: str) -> tuple[ModelFolder, str | None]:
+def hub_folder(name: str, quiet: bool = False) -> tuple[ModelFolder, str | None]:
     """Returns the files of `owner/model` or `owner/model@revision`, and their commit."""
     import huggingface_hub as hub
 
@@ -105,7 +105,8 @@ def hub_folder(name: str) -> tuple[ModelFolder, str | None]:
     except Exception as error:
         if snapshot is None:
             raise _hub_error(error, name) from None
-        logger.info("%s: the hub is not available, so the cached copy is used", name)
+        if not quiet:
+            logger.info("%s: the hub is not available, so the cached copy is used", name)
         # The cache names the folder after the commit.
         return replace(local_folder(snapshot), where=name), snapshot.name
     present = {file.rfilename for file in info.siblings or ()}

@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from w2v_plugin.checkpoints.hub import ModelFolder, local_folder
+from w2v_plugin.checkpoints.hub import ModelFolder, hub_folder, is_hub_name, local_folder
 from w2v_plugin.checkpoints.load import read_own_file
 from w2v_plugin.checkpoints.onnx_folder import find_graph
 from w2v_plugin.checkpoints.run_state import RunState
@@ -45,25 +45,32 @@ def lm_files(folder: Path, suffix: str) -> tuple[Path, Path]:
     return folder / f"checkpoint_lm{suffix}.json", folder / f"checkpoint_lm{suffix}.arpa"
 
 
-def find_kept_lm(model: str | os.PathLike) -> tuple[Path, KeptLm] | None:
-    """Returns the language model of an export or of a checkpoint's run, and its record."""
+def find_kept_lm(
+    model: str | os.PathLike, language: str | None = None
+) -> tuple[Path, KeptLm] | None:
+    """Returns the language model of an export or of a checkpoint's run, and its record.
+
+    `language` is the choice among an MMS folder's adapters. Only the folder's own has that model.
+    """
+    if is_hub_name(name := os.fspath(model)):
+        return _in_export(hub_folder(name, quiet=True)[0], language)
     path = Path(os.path.expanduser(model))
     if graph := find_graph(path):
         path = graph.parent
     if path.is_dir():
-        return _in_export(local_folder(path))
+        return _in_export(local_folder(path), language)
     records = sorted(path.parent.glob("checkpoint_lm*.json")) if path.is_file() else []
     if not records or not (run := RunState.of(read_own_file(path)).run):
         return None
     for record in records:
         if (kept := KeptLm.read(record)).run == run and kept.helped:
-            return _model_beside(record), kept
+            return _require(record.with_suffix(".arpa"), record), kept
     return None
 
 
-def copy_kept_lm(model: str | os.PathLike, folder: Path) -> bool:
+def copy_kept_lm(model: str | os.PathLike, folder: Path, language: str | None = None) -> bool:
     """Puts a model's language model into an export's folder. Returns whether it has one."""
-    if not (found := find_kept_lm(model)):
+    if not (found := find_kept_lm(model, language)):
         return False
     arpa, kept = found
     record, copy = (folder / name for name in EXPORTED_FILES)
@@ -72,13 +79,17 @@ def copy_kept_lm(model: str | os.PathLike, folder: Path) -> bool:
     return True
 
 
-def _in_export(folder: ModelFolder) -> tuple[Path, KeptLm] | None:
-    record = folder(EXPORTED_FILES[0])
-    return (_model_beside(record), KeptLm.read(record)) if record else None
+def _in_export(folder: ModelFolder, language: str | None) -> tuple[Path, KeptLm] | None:
+    if language and language != folder.json("tokenizer_config.json").get("target_lang"):
+        return None
+    if not (record := folder(EXPORTED_FILES[0])):
+        return None
+    arpa = folder(EXPORTED_FILES[1]) or record.with_name(EXPORTED_FILES[1])
+    return _require(arpa, record), KeptLm.read(record)
 
 
-def _model_beside(record: Path) -> Path:
-    if not (arpa := record.with_suffix(".arpa")).is_file():
+def _require(arpa: Path, record: Path) -> Path:
+    if not arpa.is_file():
         raise InputError(
             f"{record} belongs with {arpa.name}, which is missing. Put that beside it, or "
             "add --no-lm."

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import glob
 import logging
 import os
 from collections import Counter
@@ -50,6 +51,7 @@ from w2v_plugin.checkpoints.native import (
     upgraded,
     write_state,
 )
+from w2v_plugin.checkpoints.onnx_folder import find_graph, refuse_onnx
 from w2v_plugin.checkpoints.pickles import fields, read_pickle
 from w2v_plugin.encoders.architecture import BaseArchitecture, Wav2VecArchitecture
 from w2v_plugin.encoders.families import FAMILIES
@@ -122,7 +124,7 @@ def read_architecture(source: str | Path) -> BaseArchitecture:
 def read_own_file(source: str | Path) -> dict[str, Any]:
     """Returns all that a model's file holds if we wrote it, and for any other model nothing."""
     path = Path(os.path.expanduser(source))
-    is_pickle = path.is_file() and path.suffix != NEMO_SUFFIX
+    is_pickle = path.is_file() and path.suffix != NEMO_SUFFIX and not find_graph(path)
     state = fields(read_pickle(path, weights=False)) if is_pickle else {}
     return upgraded(state, source) if HEADER in state else {}
 
@@ -130,6 +132,8 @@ def read_own_file(source: str | Path) -> dict[str, Any]:
 def model_files(source: str | Path) -> list[Path]:
     """Returns the local files that make up a model, which no command that reads it may replace."""
     path = Path(os.path.expanduser(source))
+    if graph := find_graph(path):
+        return [*graph.parent.glob(f"{glob.escape(graph.name)}*"), *graph.parent.glob("*.json")]
     if not path.is_dir():
         return [path, *path.parent.glob("*.model")]  # an Omnilingual file's tokenizer
     parts = [file for file in path.iterdir() if file.suffix in (*TRANSFORMERS_SUFFIXES, ".model")]
@@ -149,6 +153,7 @@ def _locate(source: str | Path) -> tuple[ModelFolder, Path | None, str | None]:
             f"{path.absolute()}: no such file or folder. Give a .pt or .nemo file, a transformers "
             "folder, or a hub name such as facebook/wav2vec2-base-960h."
         )
+    refuse_onnx(source)
     if not path.is_dir():
         return local_folder(path.parent), path, None
     folder = local_folder(path)

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a checkpoint, a folder or a hub name")
+    add("model", metavar="MODEL", help="a checkpoint, a folder, a hub name or an ONNX export")
     devices = f"auto, {', '.join(DEVICE_NAMES)}, or one of several, as gpu:1 (default: auto)"
     add("--device", type=_device, default="auto", help=devices)
     add_blank_argument(parser)
@@ -108,7 +108,8 @@ def choose_lm(args: argparse.Namespace) -> KeptLm | None:
     if args.no_lm or args.lm is not None:
         return None
     closed = args.open_vocabulary is False or args.lexicon is not None
-    if not (found := usable_kept_lm(args.model, closed, args.lm_weight, args.word_score)):
+    weights = args.lm_weight, args.word_score
+    if not (found := usable_kept_lm(args.model, closed, *weights, args.language)):
         return None
     args.lm, kept, args.lm_weight, args.word_score = found
     logger.info(f"Using the language model {args.lm}. To leave it out, add --no-lm.")

@@ -10,30 +10,22 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count, islice
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.backends.kernel_checks import first_line
-from w2v_plugin.batching.batch import collate_audio
-from w2v_plugin.batching.packing import Shape, pack
-from w2v_plugin.batching.shapes import round_up
 from w2v_plugin.checkpoints import Checkpoint, build_network
-from w2v_plugin.decode.replicas import BATCHES_PER_DEVICE, Outputs, Replicas
-from w2v_plugin.decode.windows import (
-    LONGEST_WHOLE,
-    WINDOW,
-    Emissions,
-    correct,
-    cut,
-    is_muted,
-    join,
-)
+from w2v_plugin.checkpoints.onnx_folder import OnnxModel
+from w2v_plugin.decode.batch_plans import DEVICE_BATCH, Plan
+from w2v_plugin.decode.onnx_runtime import OnnxRunner
+from w2v_plugin.decode.readout import Outputs
+from w2v_plugin.decode.replicas import BATCHES_PER_DEVICE, Replicas
+from w2v_plugin.decode.windows import Emissions, correct, cut, is_muted, join
 from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.errors import InputError
 from w2v_plugin.host import map_ahead
-from w2v_plugin.nn.layout import PackedAudio
 from w2v_plugin.search.pieces import variants_of
 
 logger = logging.getLogger(__name__)
@@ -42,26 +34,11 @@ T = TypeVar("T")
 Source = Callable[[], Iterable[np.ndarray]]  # opens a recording as blocks at the model's rate
 Progress = Callable[[float], object]  # is told the seconds of audio in each finished batch
 Thinning = Callable[[np.ndarray], np.ndarray]  # keeps less of each frame's log-probabilities
-_Plan = tuple[Shape, list[list[int]]]  # a batch's shape, and the clips of each row
 
-# Frames in a batch, and in the pool of clips that batches are chosen from. A CPU gains nothing
-# from batches beyond its caches.
-_CPU_BATCH, _CPU_POOL = 1000, 30_000
-_DEVICE_BATCH, _DEVICE_POOL = 8192, 100_000
-_SMALL_MEMORY = 8e9  # bytes, below which a device gets half a batch
+_CPU_POOL, _DEVICE_POOL = 30_000, 100_000  # frames in the pool that batches are chosen from
 _SPARE_POOL, _SPARE_FRAMES = 300_000, 90_000  # steps; the second repays starting the spare device
 _HUGE_SAMPLE = 2.0**16  # a sample beyond this may overflow, and a NaN would spread along its row
 _READERS = 4  # threads, for each device
-
-# A batch ends before a clip that would be more than this share of padding, and these few frames.
-_PADDING_SHARE = 0.05
-_PADDING_FRAMES = 2
-
-# An accelerator's rows, in the layers' frames. A window and the longest whole
-# recording nearly fill a row.
-_WIDTHS = (128, 256, 512, 640, 768, 1024, 1536, 2048, 3072)
-_ATTENTION_WIDTH = 5000  # of a row whose attention is reckoned to cost as much as all the rest
-_SHAPE_PRICE = 1000  # frames, for choosing kernels and allocating memory for one more shape
 
 
 class _End(NamedTuple):
@@ -88,7 +65,7 @@ class _Clip(NamedTuple):
 
 
 class _CollatedBatch(NamedTuple):
-    audio: PackedAudio
+    audio: Any  # as the replicas collate it
     clips: dict[int, _WindowInfo]  # by their place in the pool, row by row
     seconds: float
 
@@ -110,14 +87,16 @@ class AcousticModel:
         """`allowed` says for each output whether the model may give it."""
         self.architecture = checkpoint.architecture
         self.sample_rate = checkpoint.sample_rate
-        self._normalize = bool(checkpoint.normalize)
-        self._symbols = len(checkpoint.weights["proj.weight"])
         assert checkpoint.vocabulary is not None
         self._vocabulary = vocabulary = checkpoint.vocabulary
-        self._outputs = Outputs(vocabulary.blank, allowed, variants_of(vocabulary))
-        self._bf16 = bf16
-        network = build_network(checkpoint).eval().requires_grad_(False)
-        self.replicas = Replicas(network, backends, bf16, self._outputs)
+        outputs = Outputs(vocabulary.blank, allowed, variants_of(vocabulary))
+        self.replicas: Replicas | OnnxRunner
+        if isinstance(checkpoint, OnnxModel):
+            self.replicas = OnnxRunner(checkpoint, outputs, backends[0])
+        else:
+            network = build_network(checkpoint).eval().requires_grad_(False)
+            normalize = bool(checkpoint.normalize)
+            self.replicas = Replicas(network, self.architecture, normalize, outputs, bf16, backends)
         self.spare_device: str | None = None  # slow to start, so it takes over only for much audio
 
     def emissions(
@@ -145,45 +124,19 @@ class AcousticModel:
     def _read(self, sources: Iterable[Source]) -> Iterator[list[_Item]]:
         """Returns the pools. If the first is large, the spare device takes over at once."""
         devices = self.replicas.device_count
-        if self.spare_device is None:
+        if self.spare_device is None or not isinstance(self.replicas, Replicas):
             size = _CPU_POOL if self.replicas.backend.is_host else _DEVICE_POOL
             if devices > 1:
-                size = max(size, (BATCHES_PER_DEVICE * devices + 1) * _DEVICE_BATCH)
+                size = max(size, (BATCHES_PER_DEVICE * devices + 1) * DEVICE_BATCH)
             return _read_pools(sources, self.architecture, size, devices)
         steps = self.architecture.steps
         pools = _read_pools(sources, self.architecture, _SPARE_POOL // steps)
         first = next(pools, [])
         samples = sum(len(item.audio) for item in first if isinstance(item, _Clip))
         if samples >= _SPARE_FRAMES // steps * self.architecture.hop:
-            self._move_to(self.spare_device)
+            self.replicas = _moved(self.replicas, self.spare_device)
             self.spare_device = None
         return chain(iter([first]), pools)  # an iterator lets go of its list
-
-    def _move_to(self, device: str) -> None:
-        try:
-            backends = open_backends(device)
-        except (InputError, RuntimeError) as error:  # a TPU serves one process at a time
-            current = self.replicas.backend.describe()
-            logger.warning(f"{device} did not start ({first_line(error)}). Using the {current}.")
-        else:
-            self.replicas = Replicas(self.replicas.network, backends, self._bf16, self._outputs)
-
-    def _plan(self, frames: np.ndarray) -> Iterable[_Plan]:
-        """Arranges clips of these lengths into the batches that suit the device."""
-        backend = self.replicas.backend
-        sizes = self.architecture
-        gap, stride, steps = sizes.gap, sizes.stride, sizes.steps
-        if backend.compiles_shapes:
-            devices = backend.device_count()
-            return static_batches(frames, gap, backend.frame_multiple, stride, devices, steps)
-        if backend.is_host and steps > stride:
-            return filled_batches(frames, gap, _CPU_BATCH, steps)
-        if backend.is_host:
-            return fitted_batches(frames, gap, _CPU_BATCH // stride)
-        small = (backend.memory() or _SMALL_MEMORY) < _SMALL_MEMORY
-        # Beneath layers with fewer frames a second, the first stages are as large as ever.
-        budget = _DEVICE_BATCH * stride // steps // (2 if small else 1)
-        return fixed_batches(frames, gap, budget, stride, steps)
 
     def _collate(self, pool: list[_Item]) -> _Pool:
         """Puts a pool's windows into batches. One with a huge sample gets a batch of its own."""
@@ -192,13 +145,13 @@ class AcousticModel:
         plan = []
         for group in ([place for place in clips if place not in huge], *([x] for x in huge)):
             sizes = np.array([len(clips[place].audio) for place in group], np.int64)
-            for shape, rows in self._plan(self.architecture.frames(sizes)):
+            for shape, rows in self.replicas.plan(self.architecture.frames(sizes)):
                 plan.append((shape, [[group[clip] for clip in row] for row in rows]))
 
-        def collate(batch: _Plan) -> _CollatedBatch:
+        def collate(batch: Plan) -> _CollatedBatch:
             shape, rows = batch
             arrays = [[clips[place].audio for place in row] for row in rows]
-            audio = collate_audio(arrays, shape, self.architecture, self._normalize)
+            audio = self.replicas.collate(arrays, shape)
             infos = {place: clips[place].info for row in rows for place in row}
             seconds = sum(info.fresh for info in infos.values()) / self.sample_rate
             return _CollatedBatch(audio, infos, seconds)
@@ -242,7 +195,7 @@ class AcousticModel:
 
     def _no_frames(self, log_probs: bool, thin: Thinning | None) -> Emissions:
         """Returns the output for a recording that is shorter than a frame."""
-        empty = np.empty((0, self._symbols), np.float32)
+        empty = np.empty((0, len(self._vocabulary)), np.float32)
         kept = thin(empty) if thin else empty
         return Emissions(np.empty(0, int), np.empty((0, 2)), kept if log_probs else None)
 
@@ -256,6 +209,17 @@ class AcousticModel:
                 "if they do, use an earlier checkpoint."
             )
         return emissions._replace(samples=samples)
+
+
+def _moved(replicas: Replicas, device: str) -> Replicas:
+    """Returns the network on another device, or as it is if that does not start."""
+    try:
+        backends = open_backends(device)
+    except (InputError, RuntimeError) as error:  # a TPU serves one process at a time
+        current = replicas.backend.describe()
+        logger.warning(f"{device} did not start ({first_line(error)}). Using the {current}.")
+        return replicas
+    return replicas.moved_to(backends)
 
 
 def _read_pools(
@@ -303,81 +267,3 @@ def _read_windows(source: Source, architecture: BaseArchitecture) -> Iterator[_I
         yield _End(samples, error)
     else:
         yield _End(samples)
-
-
-def fitted_batches(frames: np.ndarray, gap: int, budget: int) -> Iterator[_Plan]:
-    """Yields batches of clips of nearly equal length, one a row, each in a shape of its own.
-
-    Where a new shape costs nothing, this spends least on padding and on attention.
-    """
-    waiting = np.argsort(frames, kind="stable").tolist()
-    while waiting:
-        clips = [waiting.pop()]
-        longest = int(frames[clips[0]])
-        shortest = longest * (1 - _PADDING_SHARE) - _PADDING_FRAMES
-        while waiting and frames[waiting[-1]] >= shortest and (len(clips) + 1) * longest <= budget:
-            clips.append(waiting.pop())
-        yield Shape(len(clips), longest + gap, 1, 1), [[clip] for clip in clips]
-
-
-def filled_batches(frames: np.ndarray, gap: int, budget: int, steps: int) -> Iterator[_Plan]:
-    """Packs clips end to end, and cuts each batch's shape down to what it holds.
-
-    At 12.5 frames a second, clips of equal length are too few for a product to run at full speed.
-    """
-    widths = (n // steps + gap for n in (WINDOW, LONGEST_WHOLE))
-    shapes = [Shape(max(1, (budget + n // 2) // n), n, n, 0) for n in widths]
-    for _, rows in _packed(frames, shapes, gap):
-        width = max(int(frames[row].sum()) + gap * len(row) for row in rows)
-        yield Shape(len(rows), width, max(map(len, rows)), 1), rows
-
-
-def fixed_batches(
-    frames: np.ndarray, gap: int, budget: int, stride: int = 1, steps: int = 1
-) -> list[_Plan]:
-    """Packs clips end to end into a few of a fixed set of shapes, for an eager accelerator.
-
-    Narrow rows cost padding and wide ones attention, so each width is priced as the narrowest.
-    `budget` is the most of the layers' frames in a batch.
-    """
-    slower = max(steps // stride, 1)  # than 50 of the layers' frames a second
-    sizes = [n for n in _WIDTHS if n <= max(_WIDTHS[0], _WIDTHS[-1] // slower)]
-    shapes = [Shape(budget // n, n // stride, max(4, n * slower // 128), 0) for n in sizes]
-    widths = [shape.frames for shape in shapes]
-    narrowest = int(np.searchsorted(widths, frames.min() + gap)) if len(frames) else 0
-
-    def price(batches: list[_Plan]) -> float:
-        used = [shape for shape, _ in batches]
-        sizes = ((shape.rows, shape.frames * stride) for shape in used)
-        work = (rows * width * (1 + width / _ATTENTION_WIDTH) for rows, width in sizes)
-        return sum(work) + _SHAPE_PRICE * len(set(used))
-
-    plans = (_packed(frames, shapes[first:], gap) for first in range(narrowest, len(shapes)))
-    return min((list(map(_trimmed, plan)) for plan in plans), key=price)
-
-
-def _trimmed(batch: _Plan) -> _Plan:
-    """Returns the batch with one row, or a quarter of its rows, if that holds its clips."""
-    shape, rows = batch
-    count = min(n for n in (1, -(-shape.rows // 4), shape.rows) if n >= len(rows))
-    return shape._replace(rows=count), rows
-
-
-def _packed(frames: np.ndarray, shapes: list[Shape], gap: int) -> list[_Plan]:
-    packing = pack(frames, np.zeros_like(frames), shapes, gap, 0)
-    return [packing[index] for index in range(len(packing))]
-
-
-def static_batches(
-    frames: np.ndarray, gap: int, multiple: int, stride: int, devices: int, steps: int
-) -> Iterator[_Plan]:
-    """Packs clips end to end into two shapes, as XLA compiles each. The devices share the rows."""
-    window, longest = WINDOW // steps, LONGEST_WHOLE // steps
-    rows = devices * steps // stride  # so that a batch holds as many frames at any rate
-    short = frames <= window
-    for shape, chosen in (
-        (Shape(4 * rows, round_up(window + gap, multiple), 16, 128), np.flatnonzero(short)),
-        (Shape(rows, round_up(longest + gap, multiple), 2, 128), np.flatnonzero(~short)),
-    ):
-        for _, packed in _packed(frames[chosen], [shape], gap):
-            yield shape, [chosen[row].tolist() for row in packed]

@@ -19,8 +19,10 @@ from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.checkpoints import Checkpoint, normalizes, require_vocabulary
 from w2v_plugin.checkpoints.kept_lm import KeptLm, find_kept_lm
 from w2v_plugin.checkpoints.load import load_checkpoint
+from w2v_plugin.checkpoints.onnx_folder import find_graph
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
 from w2v_plugin.decode.alignment import align, for_alignment, typed_words
+from w2v_plugin.decode.onnx_runtime import load_onnx
 from w2v_plugin.decode.transcript import Alignment, Transcript, Word
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.decode.word_times import spoken_times
@@ -39,13 +41,17 @@ Audio = str | os.PathLike | _Bytes | IO[bytes] | np.ndarray | torch.Tensor | Map
 
 
 def usable_kept_lm(
-    model: str | os.PathLike, closed: bool, weight: float | None, word_score: float | None
+    model: str | os.PathLike,
+    closed: bool,
+    weight: float | None,
+    word_score: float | None,
+    language: str | None = None,
 ) -> tuple[Path, KeptLm, float | None, float | None] | None:
     """Returns the language model that training has kept, its record, and the weights to use.
 
     Its tuned weights are for the open search, and take the place of those that are None.
     """
-    if not (found := find_kept_lm(model)):
+    if not (found := find_kept_lm(model, language)):
         return None
     arpa, kept = found
     if not closed:
@@ -101,9 +107,10 @@ class Recognizer:
         hot_word_score: float | None = None,
         encoding: str | None = None,
     ) -> Recognizer:
-        """Loads a checkpoint file, a folder or a hub name, and an n-gram model.
+        """Loads a checkpoint file, a folder, a hub name or an ONNX export, and an n-gram model.
 
-        That is `lm`, or by default the one that training has kept. `lm=False` uses none.
+        That is `lm`, or by default the one that training or the export has kept.
+        `lm=False` uses none.
 
         `bf16=True` computes in half precision and `bf16=False` in fp32. By default, half precision
         is used once there is enough audio to repay a check against fp32, if it passes.
@@ -116,15 +123,20 @@ class Recognizer:
         """
         phrases = [hot_words] if isinstance(hot_words, str) else list(hot_words or ())
         closed = open_vocabulary is False or lexicon is not None
-        if lm is None and (kept := usable_kept_lm(model, closed, lm_weight, word_score)):
+        if lm is None and (kept := usable_kept_lm(model, closed, lm_weight, word_score, language)):
             lm, _, lm_weight, word_score = kept
         search = None if lm is False else lm, lexicon, beam, lm_weight, word_score, open_vocabulary
         letters = None if alphabet is None else read_alphabet(alphabet, encoding)
         if lexicon is None and alphabet is not None and os.path.exists(alphabet):
             encoding = None  # it was for that file
         options = SearchOptions(*search, phrases, hot_word_score, encoding)
-        backends = open_backends(device)
-        checkpoint = load_checkpoint(os.fspath(model), blank, language)
+        checkpoint: Checkpoint
+        if graph := find_graph(model):
+            checkpoint = load_onnx(graph, device, bf16, blank, language)
+            backends = open_backends("cpu")  # which reads the logits
+        else:
+            backends = open_backends(device)
+            checkpoint = load_checkpoint(os.fspath(model), blank, language)
         vocabulary = require_vocabulary(checkpoint, model)
         checkpoint = replace(checkpoint, normalize=normalizes(checkpoint, model))
         decoder = options.search(vocabulary)

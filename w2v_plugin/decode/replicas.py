@@ -9,8 +9,8 @@ from __future__ import annotations
 import copy
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,11 +19,14 @@ from torch import Tensor
 from w2v_plugin.backends import Backend
 from w2v_plugin.backends.base import type_name
 from w2v_plugin.backends.kernel_checks import first_line
+from w2v_plugin.batching.batch import collate_audio
+from w2v_plugin.batching.packing import Shape
+from w2v_plugin.decode.batch_plans import Plan, plan_batches
+from w2v_plugin.decode.readout import Outputs, Readout
 from w2v_plugin.decode.windows import Emissions
+from w2v_plugin.encoders.architecture import BaseArchitecture
 from w2v_plugin.encoders.network import CtcNetwork
 from w2v_plugin.nn.layout import PackedAudio
-from w2v_plugin.search.confidence import frame_doubts
-from w2v_plugin.search.pieces import Variants
 
 logger = logging.getLogger(__name__)
 
@@ -39,15 +42,6 @@ _HOST_CHECK_FRAMES, _DEVICE_CHECK_FRAMES, _COMPILED_CHECK_FRAMES = 4000, 16_000,
 _TOLERANCE = 0.015
 _LEAST_SYMBOLS = 100  # that a batch must hold for the check to mean anything
 _OVERFLOWS = 3  # batches, and a quarter of all, after which half precision no longer pays
-_FORBIDDEN = -1e4  # a logit; finite, so that sums of log-probabilities stay numbers
-
-
-class Outputs(NamedTuple):
-    """What is known of the network's outputs."""
-
-    blank: int
-    allowed: np.ndarray | None = None  # whether each may be given, if not all may
-    variants: Variants | None = None
 
 
 class Replicas:
@@ -57,8 +51,16 @@ class Replicas:
     """
 
     def __init__(
-        self, network: CtcNetwork, backends: Sequence[Backend], bf16: bool | None, outputs: Outputs
+        self,
+        network: CtcNetwork,
+        architecture: BaseArchitecture,
+        normalize: bool,
+        outputs: Outputs,
+        bf16: bool | None,
+        backends: Sequence[Backend],
     ) -> None:
+        self.moved_to = partial(Replicas, network, architecture, normalize, outputs, bf16)
+        self._architecture, self._normalize = architecture, normalize
         self.backend, *self._unused = backends
         self.precision = Precision(self.backend, bf16, outputs.blank)
         self._replicas = [_Replica(self.backend, network.to(self.backend.device), outputs)]
@@ -74,6 +76,13 @@ class Replicas:
     def device_count(self) -> int:
         """The devices that it may come to use."""
         return self.backend.device_count() * (len(self._replicas) + len(self._unused))
+
+    def plan(self, frames: np.ndarray) -> Iterable[Plan]:
+        """Arranges clips of these lengths into the batches that suit the device."""
+        return plan_batches(frames, self._architecture, self.backend)
+
+    def collate(self, rows: list[list[np.ndarray]], shape: Shape) -> PackedAudio:
+        return collate_audio(rows, shape, self._architecture, self._normalize)
 
     def run(self, batches: Sequence[PackedAudio], log_probs: bool) -> Iterator[list[Emissions]]:
         """Yields, for each batch in order, the output of each of its clips, row by row."""
@@ -151,14 +160,8 @@ class Replicas:
 
 class _Replica:
     def __init__(self, backend: Backend, network: CtcNetwork, outputs: Outputs) -> None:
-        def upload(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).to(backend.device)
-
         self.backend, self.network, self.outputs = backend, network, outputs
-        self._forbidden = None if outputs.allowed is None else upload(~outputs.allowed)
-        if variants := outputs.variants:
-            self._twins = upload(variants.twins)
-            self._silent = upload(np.flatnonzero(variants.is_silent))
+        self._readout = Readout(outputs, backend.device)
 
     @torch.no_grad()
     def launch(
@@ -167,42 +170,19 @@ class _Replica:
         """Starts one batch. The result waits for it, and gives only what the search reads."""
         with self.backend.exact_fp32(), self.backend.autocast(dtype):
             logits = self.network(self.backend.upload_rows(audio)).float()
-        if self._forbidden is not None:
-            logits = logits.masked_fill(self._forbidden, _FORBIDDEN)
-        everything = logits.log_softmax(-1)
-        best = logits.argmax(-1)
-        outputs = [best.int(), self._chances(everything, best), everything]
-        del logits, best  # XLA would make an output of every tensor that is still alive
+        outputs = self._readout(logits)
+        del logits  # XLA would make an output of every tensor that is still alive
         self.backend.finish_step()  # with all three outputs, so that the check needs no other graph
         download = self.backend.start_download(outputs if log_probs else outputs[:2])
-        return lambda: list(_clips(audio, download(), self.outputs))
+        return lambda: list(self._clips(audio, download()))
 
-    def _chances(self, log_probs: Tensor, best: Tensor) -> Tensor:
-        """Returns the four log-probabilities of each frame that `frame_doubts` takes."""
-        blanks = torch.full_like(best, self.outputs.blank)
-        near = torch.stack([best, best.roll(1, -1), best.roll(-1, -1), blanks], -1)
-        chances = log_probs.gather(-1, near)
-        if not self.outputs.variants:
-            return chances
-        twins = self._twins.index_select(0, near.flatten()).view_as(near)
-        others = log_probs.gather(-1, twins).masked_fill(twins == near, _FORBIDDEN)
-        either = torch.stack([chances, others]).logsumexp(0)
-        silent = log_probs.index_select(-1, self._silent).logsumexp(-1, keepdim=True)
-        return torch.cat([either[..., :-1], silent], -1)
-
-
-def _clips(audio: PackedAudio, results: list[Tensor], outputs: Outputs) -> Iterator[Emissions]:
-    """Yields each clip's part of a batch's outputs, row by row.
-
-    The scores are kept in half precision, which is right to three digits.
-    """
-    best, chances, *rest = (result.numpy() for result in results)
-    starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
-    for row, slot in audio.lengths.nonzero().tolist():
-        at = row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot])
-        doubts = frame_doubts(best[at], chances[at], outputs.blank, outputs.variants)
-        scores = np.stack([chances[at][:, 0], doubts], 1)
-        yield Emissions(best[at], scores.astype(np.float16), rest[0][at] if rest else None)
+    def _clips(self, audio: PackedAudio, results: list[Tensor]) -> Iterator[Emissions]:
+        """Yields each clip's part of a batch's outputs, row by row."""
+        arrays = [result.numpy() for result in results]
+        starts, lengths = audio.starts.tolist(), audio.lengths.tolist()
+        for row, slot in audio.lengths.nonzero().tolist():
+            at = row, slice(starts[row][slot], starts[row][slot] + lengths[row][slot])
+            yield self._readout.emissions(*(array[at] for array in arrays))
 
 
 def _all_log_probs(clips: list[Emissions]) -> np.ndarray:

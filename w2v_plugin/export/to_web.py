@@ -35,8 +35,8 @@ _LICENCE = "onnxruntime-LICENSE.txt"
 OWNED = (MAIN, _LICENCE, "w2v-part-*.js")
 
 _SOURCES = Path(__file__).with_name("page")
-_PAGE_SCRIPTS = ("shared.js", "recordings.js", "transcript.js", "recognizer.js", "app.js")
-_WORKER_SCRIPTS = ("shared.js", "samples.js", "windows.js", "worker.js")
+_PAGE_SCRIPTS = "shared.js frames.js recordings.js transcript.js recognizer.js app.js"
+_WORKER_SCRIPTS = "shared.js samples.js windows.js worker.js"
 _CODE_POINTS = 0x40000  # no letter lies beyond
 _GRAPH, _WEIGHTS = "model.onnx", "model.onnx.data"
 _PART_BYTES = 6_000_000  # 8 MB as base64
@@ -75,16 +75,16 @@ def write(checkpoint: Checkpoint, vocabulary: Vocabulary, folder: Path, runtime:
     constants = templates.from_string(
         '"use strict";\nconst SETTINGS = {{ settings | tojson }};\n'
         "const WORKER = {{ worker | tojson }};\n"
-    ).render(settings=settings, worker=_joined(*_WORKER_SCRIPTS))
-    script, style = constants + _joined(*_PAGE_SCRIPTS), _joined("style.css")
+    ).render(settings=settings, worker=_joined(_WORKER_SCRIPTS))
+    script, style = constants + _joined(_PAGE_SCRIPTS), _joined("style.css")
     for name in (MAIN, _LICENCE):
         template = templates.get_template(name)
         text = template.render(script=script, style=style, licence=_LICENCE, package=PACKAGE)
         (folder / name).write_text(text + "\n", "utf-8")
 
 
-def _joined(*names: str) -> str:
-    return "\n".join((_SOURCES / name).read_text("utf-8") for name in names)
+def _joined(names: str) -> str:
+    return "\n".join((_SOURCES / name).read_text("utf-8") for name in names.split())
 
 
 def _digest(text: str) -> str:
@@ -93,7 +93,7 @@ def _digest(text: str) -> str:
 
 
 def _settings(checkpoint: Checkpoint, vocabulary: Vocabulary) -> dict[str, object]:
-    """Returns the model's sizes and alphabet, and the constants of the code that the page follows."""
+    """Returns the model's sizes and alphabet, and the constants that the page shares with us."""
     architecture, rule = checkpoint.architecture, vocabulary.post_process
     pieces = {"before": word_times._BEFORE, "after": word_times._AFTER, "held": word_times._HELD}
     return {

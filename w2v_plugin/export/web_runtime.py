@@ -19,8 +19,12 @@ PACKAGE = "onnxruntime-web@1.31.1"
 # The build for the CPU alone, in the package's `dist`. Wherever they come from, these are checked.
 _SHA256 = {
     "ort.wasm.min.js": "b8a78c408c40da65fdc8ba0846f7b2948e92a4c6d6b23cc8e4165e428ad95443",
-    "ort-wasm-simd-threaded.mjs": "30ed0b5cd1182ede931fea448afb567d4dc705ec957af09f108a2be5f770dac3",
-    "ort-wasm-simd-threaded.wasm": "4b884c203b0fa48d057be3332c65513ff85aa3c5bddd6946acc0fab7ecda001d",
+    "ort-wasm-simd-threaded.mjs": (
+        "30ed0b5cd1182ede931fea448afb567d4dc705ec957af09f108a2be5f770dac3"
+    ),
+    "ort-wasm-simd-threaded.wasm": (
+        "4b884c203b0fa48d057be3332c65513ff85aa3c5bddd6946acc0fab7ecda001d"
+    ),
 }
 _NPM_SECONDS = 600
 _WAY_OUT = (

@@ -26,7 +26,8 @@ function loadedRecognizer() {
   problem.textContent = "";
   show("Loading the model…", 0);
   recognizer = new Recognizer((share) => {
-    show(share < 1 ? `Loading the model: ${Math.floor(100 * share)}%` : "Starting the model…", share);
+    const percent = Math.floor(100 * share);
+    show(share < 1 ? `Loading the model: ${percent}%` : "Starting the model…", share);
   });
   recognizer.ready.then(
     () => {
@@ -45,7 +46,8 @@ function loadedRecognizer() {
 
 /** One recording on the page. */
 class Card {
-  #root = element("card").content.firstElementChild.cloneNode(true);
+  // In a mere clone, Chromium does not find the direction of right-to-left text.
+  #root = document.importNode(element("card").content.firstElementChild, true);
   #part = (name) => this.#root.querySelector(`.${name}`);
   #path = [];
   #samples = 0;
@@ -133,7 +135,7 @@ class Card {
     this.#part("copy").onclick = (event) => this.#copy(text, event.target);
     const player = Object.assign(this.#part("player"), { src: URL.createObjectURL(this.file) });
     const track = player.addTextTrack("captions");
-    for (const { start, end, lines } of cues) track.addCue(new VTTCue(start, end, lines.join("\n")));
+    for (const cue of cues) track.addCue(new VTTCue(cue.start, cue.end, cue.lines.join("\n")));
     track.oncuechange = () => {
       this.#part("caption").textContent = Array.from(track.activeCues).at(-1)?.text ?? "";
     };
@@ -160,7 +162,7 @@ class Card {
 async function add(files) {
   waiting.push(...Array.from(files, (file) => new Card(file)));
   if (current) return;
-  const awake = navigator.wakeLock?.request().catch(() => null); // a phone that sleeps stops working
+  const awake = navigator.wakeLock?.request().catch(() => null); // a sleeping phone stops
   while ((current = waiting.shift())) await current.run();
   (await awake)?.release();
 }
@@ -195,7 +197,8 @@ async function record() {
     announce("Recording.");
     const { data } = await new Promise((resolve) => (recorder.ondataavailable = resolve));
     const name = `Recording ${began.toTimeString().slice(0, 8).replaceAll(":", "-")}`;
-    add([new File([data], `${name}.${/\/(\w+)/.exec(data.type)?.[1] ?? "webm"}`, { type: data.type })]);
+    const suffix = /\/(\w+)/.exec(data.type)?.[1] ?? "webm";
+    add([new File([data], `${name}.${suffix}`, { type: data.type })]);
   } finally {
     clearInterval(timer);
     for (const track of stream.getTracks()) track.stop();

@@ -1,15 +1,16 @@
 // Opens a recording at its own sample rate, as {rate, length, read(start, stop)}. `read` gives one
 // Float32Array for each channel.
 //
-// A plain WAV file is read piece by piece. All else goes to the browser's decoder, which takes only
-// whole files, and resamples unless it is told the file's rate. Its filter would change the text.
+// Plain WAV, MP3 and the AAC in MP4 are read piece by piece. All else is decoded whole. The
+// browser's decoder resamples unless it is told the file's rate, and its filter changes the text.
 
-const USUAL_RATE = 48000; // of Opus, and high enough to lose nothing of a file whose rate is unknown
+const USUAL_RATE = 48000; // of Opus, and high enough for a file whose rate is unknown
 const HEAD_BYTES = 1 << 16;
 
 async function openRecording(file) {
   if (!file.size) throw new Error("The file is empty.");
-  const recording = (await openWav(file)) ?? (await decodeWhole(file));
+  const recording = // of a header that makes no sense here, the browser's decoder is the judge
+    (await openWav(file)) ?? (await openFrames(file).catch(() => null)) ?? (await openWhole(file));
   if (!recording.length) throw new Error("The file has no sound in it.");
   return recording;
 }
@@ -66,33 +67,33 @@ async function openWav(file) {
   };
 }
 
-async function decodeWhole(file) {
-  const stated = await statedRate(file).catch(() => null); // the decoder judges a damaged file
-  const rate = stated >= 8000 && stated <= 96000 ? stated : USUAL_RATE; // what all browsers take
-  let audio;
+/** Returns the channels of a whole file at a rate. */
+async function decode(file, rate) {
   try {
-    audio = await new OfflineAudioContext(1, 1, rate).decodeAudioData(await file.arrayBuffer());
+    const context = new OfflineAudioContext(1, 1, rate);
+    const audio = await context.decodeAudioData(await file.arrayBuffer());
+    return Array.from({ length: audio.numberOfChannels }, (_, n) => audio.getChannelData(n));
   } catch {
     throw new Error(
       "This browser cannot decode the file. It may be damaged, in a format that the browser " +
-        "lacks, or too long for its memory. Save it as WAV, which may have any length.",
+        "lacks, or too long for its memory. Save it as WAV or MP3.",
     );
   }
-  const channels = Array.from({ length: audio.numberOfChannels }, (_, n) => audio.getChannelData(n));
+}
+
+async function openWhole(file) {
+  const stated = await withoutTags(file).then(statedRate).catch(() => null);
+  const rate = stated >= 8000 && stated <= 96000 ? stated : USUAL_RATE; // what all browsers take
+  const channels = await decode(file, rate);
   const read = async (start, stop) => channels.map((channel) => channel.slice(start, stop));
-  return { rate, length: audio.length, read };
+  return { rate, length: channels[0].length, read };
 }
 
 /** Returns the sample rate in a file's header, if it has one that is known here. */
 async function statedRate(file) {
-  let view = await bytesOf(file, 0, HEAD_BYTES);
-  if (asString(view).startsWith("ID3")) {
-    const size = [6, 7, 8, 9].reduce((sum, at) => sum * 128 + view.getUint8(at), 0);
-    return statedRate(file.slice(10 + size));
-  }
-  const head = asString(view);
-  const after = (pattern, text = head) => {
-    const found = pattern.exec(text);
+  const view = await bytesOf(file, 0, HEAD_BYTES), head = asString(view);
+  const after = (pattern) => {
+    const found = pattern.exec(head);
     return found ? found.index + found[0].length : Infinity; // reading there throws
   };
   if (head.startsWith("RIFF")) return view.getUint32(after(/fmt /) + 8, true);
@@ -103,17 +104,9 @@ async function statedRate(file) {
     return head[at - 1] === "\x84" ? view.getFloat32(at) : view.getFloat64(at);
   }
   if (head.startsWith("ftyp", 4)) {
-    for (let start = 0, size; ; start += Math.max(size, 8)) {
-      view = await bytesOf(file, start, 16);
-      size = view.getUint32(0) === 1 ? Number(view.getBigUint64(8)) : view.getUint32(0);
-      if (!asString(view).startsWith("moov", 4)) continue;
-      view = await bytesOf(file, start, size);
-      const boxes = new TextDecoder("latin1").decode(view);
-      return view.getUint16(after(/stsd.{12}(mp4a|alac|fLaC)/s, boxes) + 24);
-    }
+    const box = await soundTrack(file);
+    return (await box("mdia/minf/stbl/stsd")).getUint16(40);
   }
-  if (view.getUint16(0) >> 5 !== 0x7ff) return null;
-  const [kind, rates] = [view.getUint8(1), view.getUint8(2) >> 2];
-  if (kind & 6) return [44100, 48000, 32000][rates & 3] / [4, NaN, 2, 1][(kind >> 3) & 3]; // MP3
-  return [96, 88.2, 64, 48, 44.1, 32, 24, 22.05, 16, 12, 11.025, 8][rates & 15] * 1000; // bare AAC
+  const isBareAac = (view.getUint16(0) & 0xfff6) === 0xfff0;
+  return isBareAac ? AAC_RATES[(view.getUint8(2) >> 2) & 15] : mp3Frame(view, 0)?.rate;
 }

@@ -27,8 +27,9 @@ async function* mixDown({ rate, length, read }) {
 function polarity(channels) {
   const { compared, inverted, upright } = SETTINGS.mix;
   const step = 1 + Math.floor(channels[0].length / compared);
+  const count = Math.ceil(channels[0].length / step);
   const [total, ...others] = channels.map((channel) => {
-    const picked = new Float64Array(Math.ceil(channel.length / step)).map((_, n) => channel[n * step]);
+    const picked = new Float64Array(count).map((_, n) => channel[n * step]);
     const level = mean(picked);
     return picked.map((sample) => sample - level);
   });

@@ -55,7 +55,7 @@ function spokenTimes(words, frames) {
   let start, stop = 0;
   const inside = (frame) => Math.min(Math.max(frame, start), stop);
   return words.map(({ text, parts }, n) => {
-    const [first, last, limit] = [sounds[n][0], sounds[n].at(-1), sounds[n + 1]?.[0].start ?? frames];
+    const first = sounds[n][0], last = sounds[n].at(-1), limit = sounds[n + 1]?.[0].start ?? frames;
     start = Math.max(first.start - more(first, before), Math.min(stop, first.start));
     stop = Math.max(Math.min(last.stop + more(last, after), limit), last.stop);
     parts = parts.map((x) => ({ text: x.text, start: inside(x.start), stop: inside(x.stop) }));

@@ -26,7 +26,7 @@ async function loadModel() {
   Object.assign(ort.env.wasm, {
     wasmPaths: { mjs: await script("ort-wasm-simd-threaded.mjs") },
     wasmBinary: await loadFile("ort-wasm-simd-threaded.wasm"),
-    numThreads: self.crossOriginIsolated ? Math.min(navigator.hardwareConcurrency, MOST_THREADS) : 1,
+    numThreads: crossOriginIsolated ? Math.min(navigator.hardwareConcurrency, MOST_THREADS) : 1,
   });
   const weights = { path: "model.onnx.data", data: await loadFile("model.onnx.data") };
   const options = { externalData: [weights], logSeverityLevel: 3 };
@@ -62,7 +62,8 @@ async function transcribe(session, { rate, length }) {
     const overlap = before.best.slice(start - before.start);
     if (start && !overlap.length && bar !== null && best[0] === blank) best[0] = bar;
     const from = seam(overlap, best.slice(0, overlap.length));
-    postMessage({ frame: start + from, best: best.slice(from), samples: start * hop + audio.length });
+    const samples = start * hop + audio.length;
+    postMessage({ frame: start + from, best: best.slice(from), samples });
     before = { start, best };
   }
 }

@@ -9,7 +9,10 @@ import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from tests.checkpoints.builders import CLIP, assert_close, edit_json, our_output, write_transformers
+from tests.decode.ngrams import write_arpa
 from tests.support import train
+from w2v_plugin import Recognizer
+from w2v_plugin.checkpoints.kept_lm import EXPORTED_FILES, KeptLm
 from w2v_plugin.checkpoints.load import load_checkpoint, read_architecture
 from w2v_plugin.errors import InputError
 
@@ -54,6 +57,16 @@ def test_an_architecture_needs_only_the_configuration(hub):
     architecture = read_architecture(NAME)
     assert fetched(hub) == {"config.json"} and hub.hf_hub_download.call_count == 1
     assert architecture == load_checkpoint(NAME).architecture
+
+
+def test_a_published_export_brings_its_language_model(hub):
+    assert Recognizer.load(NAME).decoder is None
+    record, arpa = (hub.folder / name for name in EXPORTED_FILES)
+    KeptLm(None, 0, True, 3.0, 0.5, "valid").write(record)
+    write_arpa(arpa, {"a": -1})
+    hub.model_info.return_value.siblings += [SimpleNamespace(rfilename=x) for x in EXPORTED_FILES]
+    assert Recognizer.load(NAME, lm=False).decoder is None and arpa.name not in fetched(hub)
+    assert Recognizer.load(NAME).decoder.weight == 3.0
 
 
 def test_a_revision_is_asked_for_and_its_commit_kept(hub):

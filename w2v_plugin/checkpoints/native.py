@@ -20,6 +20,7 @@ from w2v_plugin.outputs import replacing
 from w2v_plugin.text.vocabulary import Vocabulary
 
 PREFIX = "w2v_encoder."
+_EARLIER = "Use an earlier checkpoint."
 
 
 def make_header(
@@ -53,21 +54,19 @@ def make_header(
 
 
 @contextlib.contextmanager
-def _reading(where: object) -> Iterator[None]:
+def _reading(where: object, way_out: str = _EARLIER) -> Iterator[None]:
     """Names the file in any error that its header or its run's state causes."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
-        raise InputError(
-            f"{where}: its header is damaged ({error!r}). Use an earlier checkpoint."
-        ) from None
+        raise InputError(f"{where}: its header is damaged ({error!r}). {way_out}") from None
 
 
-def upgraded(state: dict[str, Any], where: object) -> dict[str, Any]:
+def upgraded(state: dict[str, Any], where: object, way_out: str = _EARLIER) -> dict[str, Any]:
     """Returns one of our checkpoints in today's format, whichever release wrote it."""
-    with _reading(where):
+    with _reading(where, way_out):
         if (version := state[HEADER]["format"]) > FORMAT:
             raise InputError(
                 f"it has format {version}, and this w2v_plugin reads up to {FORMAT}. "
@@ -76,10 +75,10 @@ def upgraded(state: dict[str, Any], where: object) -> dict[str, Any]:
         return upgrade(state)
 
 
-def parse_header(header: Any, where: object) -> Checkpoint:
+def parse_header(header: Any, where: object, way_out: str = _EARLIER) -> Checkpoint:
     """Returns the model that a header describes, with no weights."""
-    header = upgraded({HEADER: header}, where)[HEADER]
-    with _reading(where):
+    header = upgraded({HEADER: header}, where, way_out)[HEADER]
+    with _reading(where, way_out):
         alphabet = header["vocabulary"]
         symbols, tokenizer = tuple(alphabet["symbols"]), alphabet.get("tokenizer")
         vocabulary = Vocabulary(symbols, alphabet["blank"], alphabet["post_process"], tokenizer)

@@ -110,7 +110,8 @@ def read_folder(graph: OpenGraph) -> OnnxModel:
         architecture, vocabulary = _measure(graph, rate), _infer_vocabulary(tokens or [], blank)
         model = Checkpoint(architecture, {}, vocabulary, False, rate)
     else:
-        model = parse_header(read_record(needed, FORMAT, lambda model: model, WAY_OUT), needed)
+        header = read_record(needed, FORMAT, lambda model: model, WAY_OUT)
+        model = parse_header(header, needed, WAY_OUT)
     _check(graph, model, tokens, needed, (rate, blank))
     return OnnxModel(**vars(model), graph=graph)
 

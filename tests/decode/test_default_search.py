@@ -49,9 +49,10 @@ def test_only_a_flag_or_a_lexicon_closes_the_vocabulary(w2v, oracle, lm, tmp_pat
     assert status == 1 and "Give --lm" in error
 
 
-def test_the_default_search_needs_no_flashlight(tmp_path, monkeypatch):
-    pytest.importorskip("kenlm")
-    for name in {"flashlight", *(x for x in sys.modules if x.startswith("flashlight."))}:
+@pytest.mark.parametrize("is_open", [True, False])
+def test_a_search_needs_neither_kenlm_nor_flashlight(tmp_path, monkeypatch, is_open):
+    for name in {"kenlm", "flashlight", *(x for x in sys.modules if x.startswith("flashlight."))}:
         monkeypatch.setitem(sys.modules, name, None)
-    search = SearchOptions(write_arpa(tmp_path / "lm.arpa", {"boat": -1})).search(ENGLISH)
+    lm = write_arpa(tmp_path / "lm.arpa", {"boat": -1})
+    search = SearchOptions(lm, open_vocabulary=is_open).search(ENGLISH)
     assert search.text(spoken("boaD", D="t")) == "boat"

@@ -140,7 +140,6 @@ def test_a_large_text_takes_little_memory():
 
 @pytest.mark.parametrize("search", ["--open-vocabulary", "--no-open-vocabulary"])
 def test_a_language_model_keeps_to_the_alphabet(granite, w2v, tmp_path, search):
-    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
     soundfile.write(audio := tmp_path / "a.wav", speech(12), 16000, "FLOAT")
     lm = write_arpa(tmp_path / "lm.arpa", dict.fromkeys(["д", "a"], -1))
     command = "transcribe", granite[0], audio, "--lm", lm, search, "--word-score", 9

@@ -23,7 +23,6 @@ def rates(rows):
 
 @pytest.fixture
 def build_lm(w2v, tmp_path):
-    pytest.importorskip("kenlm")
 
     def build(lines, order=3):
         (tmp_path / "text.txt").write_text("\n".join(lines))

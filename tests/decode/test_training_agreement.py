@@ -44,7 +44,6 @@ def test_greedy_scores_agree(w2v, data):
 
 @pytest.mark.slow
 def test_language_model_scores_agree(w2v, data):
-    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
     lm = write_arpa(data / "lm.arpa", WORDS)
     settings = {"kenlm_model": lm, "lm_weight": 0.5, "word_score": -1.0, "open_vocabulary": False}
     checkpoint, logged = trained(
@@ -57,7 +56,6 @@ def test_language_model_scores_agree(w2v, data):
 
 
 def test_validation_uses_the_open_search_and_its_weights_by_default(w2v, data):
-    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
     lm = write_arpa(data / "lm.arpa", WORDS)
     checkpoint, logged = trained(data, "base", f"criterion.wer_kenlm_model={lm}")
     assert_agrees(w2v("evaluate", checkpoint, data, "--lm", lm, "--open-vocabulary")[1], logged)

@@ -142,7 +142,7 @@ def test_language_model_options_reach_the_search(w2v, oracle, lm, tmp_path):
         ("--overwrite", "is for the files of --output-dir"),
         ("--beam 5", "only to a language model"),
         ("--word-score 0", "only to a language model"),
-        ("--lm missing.arpa", "missing.arpa: no such file|`lm` extra"),
+        ("--lm missing.arpa", "missing.arpa: no such file"),
     ],
 )
 def test_options_that_cannot_be_met_are_refused(

@@ -19,6 +19,7 @@ from w2v_plugin.corpus.split import Split
 from w2v_plugin.decode.acoustic import Progress
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.decode.scoring import Errors, character_errors, total, word_errors
+from w2v_plugin.decode.search_threads import map_searches
 from w2v_plugin.decode.suspect_labels import label_mismatch
 from w2v_plugin.decode.text_style import TextStyle
 from w2v_plugin.decode.windows import Emissions
@@ -173,12 +174,16 @@ def evaluate(
     known = set(map(respell, decoder.known_words)) if decoder else set()
     needs_log_probs = suspect_labels or decoder is not None
     results = _emissions(recognizer, split, needs_log_probs, progress, range(len(split)))
-    for row, result in enumerate(results):
-        best, log_probs = result.best, result.log_probs
+
+    def with_text(result: Emissions) -> tuple[Emissions, str | None]:
+        log_probs = result.log_probs
+        return result, None if decoder is None or log_probs is None else decoder.text(log_probs)
+
+    searched = map_searches(with_text, results, decoder, lambda result: len(result.best))
+    for row, ((best, _, log_probs, _), found) in enumerate(searched):
         reference, origin = texts[row], provenance[row] if provenance else None
-        text = greedy = respell(vocabulary.text(collapse(best, vocabulary.blank)))
-        if decoder is not None and log_probs is not None:
-            text = respell(decoder.text(log_probs))
+        greedy = respell(vocabulary.text(collapse(best, vocabulary.blank)))
+        text = greedy if found is None else respell(found)
         doubt = unknown = None
         if suspect_labels and log_probs is not None:
             doubt = label_mismatch(log_probs, reference, split.symbols(row), alphabet)
@@ -247,7 +252,8 @@ def tune(
             f"{split.name} has no words to tune on. Tune on another split, or leave --tune out."
         )
     clips = [e.log_probs for e in _emissions(recognizer, split, True, progress, rows)]
-    heard = (np.unique(best_symbols(clip)).tolist() for clip in clips if clip is not None)
+    readable = [clip for clip in clips if clip is not None]
+    heard = (np.unique(best_symbols(clip)).tolist() for clip in readable)
     if not any(map(recognizer.vocabulary.text, heard)):
         raise InputError(
             f"The model gives only blanks on {split.name}, so there is nothing to tune. Train it "
@@ -255,7 +261,8 @@ def tune(
         )
 
     def errors_of(decode: Callable[[np.ndarray], str]) -> tuple[Errors, Errors]:
-        texts = ["" if clip is None else respell(decode(clip)) for clip in clips]
+        found = map_searches(decode, readable, decoder, len)
+        texts = ["" if clip is None else respell(next(found)) for clip in clips]
         words = total(map(word_errors, references, texts))
         return words, total(map(character_errors, references, texts))
 

@@ -23,6 +23,7 @@ from w2v_plugin.checkpoints.onnx_folder import find_graph
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
 from w2v_plugin.decode.alignment import align, for_alignment, typed_words
 from w2v_plugin.decode.onnx_runtime import load_onnx
+from w2v_plugin.decode.search_threads import map_searches
 from w2v_plugin.decode.transcript import Alignment, Transcript, Word
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.decode.word_times import spoken_times
@@ -197,10 +198,12 @@ class Recognizer:
         if _is_one_recording(audio):
             raise TypeError("stream takes several recordings; give one to transcribe")
         sources = self._sources(audio, sample_rate)
-        for result in self.acoustic.emissions(
-            sources, self.decoder is not None, progress, for_search
-        ):
-            yield result if isinstance(result, InputError) else self._transcript(result)
+        yield from map_searches(
+            lambda x: x if isinstance(x, InputError) else self._transcript(x),
+            self.acoustic.emissions(sources, self.decoder is not None, progress, for_search),
+            self.decoder,
+            lambda x: 0 if isinstance(x, InputError) else len(x.best),
+        )
 
     def align(
         self,

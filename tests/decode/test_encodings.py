@@ -7,7 +7,7 @@ import pytest
 from tests.decode.models import write_audio
 from w2v_plugin import Recognizer
 from w2v_plugin.errors import InputError
-from w2v_plugin.search.ngram_files import open_lm
+from w2v_plugin.search.ngram_files import load_ngrams
 from w2v_plugin.text import files as textfile
 
 # A no-break space parts words as a plain one does, but is not ASCII.
@@ -43,4 +43,4 @@ def test_a_language_model_is_refused_with_the_line(pack, lm, monkeypatch):
     line = content.count(b"\n", 0, content.index(b"\xe9")) + 1
     lm.write_bytes(pack(content))
     with pytest.raises(InputError, match=f"lm.arpa:{line}: byte 0xe9 is not UTF-8.*iconv"):
-        open_lm(lm, lambda *_: None)
+        load_ngrams(lm)

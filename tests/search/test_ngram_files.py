@@ -11,15 +11,12 @@ import huggingface_hub
 import pytest
 
 from tests.decode.ngrams import LETTERS, hear, write_arpa
-from tests.search.test_closed_search import BINARIES
+from tests.search.test_ngrams import BINARIES
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.closed_search import LexiconSearch
-from w2v_plugin.search.ngram_files import open_lm
+from w2v_plugin.search.ngram_files import load_ngrams
 from w2v_plugin.search.open_search import OpenSearch
 from w2v_plugin.text.vocabulary import Vocabulary
-
-kenlm = pytest.importorskip("kenlm")
-pytest.importorskip("flashlight.lib.text.decoder")
 
 both = pytest.mark.parametrize("search", [LexiconSearch, OpenSearch])
 CLOSE_CALL = hear("b | a bc")
@@ -45,6 +42,11 @@ FORMS = {
     "a comment first": lambda data: b"Made by QuickLM, \xa9 1996\n\n" + data,
     "windows": lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
     "utf-16": lambda data: data.decode().encode("utf-16"),
+    "exponents": lambda data: data.replace(b"-1.5", b"-15E-1").replace(b"-0.1", b"-1e-01"),
+    "bare and long decimals": lambda data: data.replace(b"-0.1", b"-.1").replace(
+        b"-1.5", b"-1.5" + b"0" * 400
+    ),
+    "indented and spaced out": lambda data: data.replace(b"\n", b" \n\n  "),
     "padded counts": lambda data: data.replace(b"ngram 1=", b"ngram  1=     "),
     "no blank lines": lambda data: data.replace(b"\n\n", b"\n"),
     "no end line": lambda data: data.replace(b"\\end\\", b""),
@@ -62,8 +64,9 @@ FORMS = {
 
 
 def scores(path):
-    model, words = open_lm(path, lambda file, _: kenlm.Model(str(file)))
-    return words, [model.score(text) for text in ("", "b ac", "ab b", "ac x b ac ab")]
+    model = load_ngrams(path)
+    numbers = [model.ids[word] for word in ("<unk>", "<s>", "</s>", *model.words)]
+    return model.words, [model.score((a,), b)[:2] for a in numbers for b in numbers]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -96,11 +99,11 @@ def test_a_model_without_sentence_marks_or_without_2_grams(tmp_path, search, tex
     assert search(LETTERS, tmp_path / "lm").text(CLOSE_CALL) == "b ac"
 
 
-def test_orders_above_kenlms_are_left_out_with_a_warning(tmp_path, caplog):
+def test_orders_above_6_are_left_out_with_a_warning(tmp_path, caplog):
     lines = ["\\data\\", *(f"ngram {n}=1" for n in range(1, 9))]
     lines += [f"\\{n}-grams:\n-{1 / n}\t{' '.join('a' * n)}\t-0.1" for n in range(1, 9)]
     (tmp_path / "lm").write_text("\n".join([*lines, "\\end\\"]))
-    assert open_lm(tmp_path / "lm", lambda file, _: kenlm.Model(str(file)))[0].order == 6
+    assert load_ngrams(tmp_path / "lm").order == 6
     assert "has 8-grams" in caplog.text
 
 
@@ -113,6 +116,12 @@ def test_orders_above_kenlms_are_left_out_with_a_warning(tmp_path, caplog):
         (lambda data: b"some sentences\n", "`w2v lm` builds one"),
         (lambda data: data[: data.index(b"-0.1")], "is cut off"),
         (lambda data: data.replace(b"-1.5", b"-1,5"), ":11: expected a score"),
+        (lambda data: data.replace(b"-1.5", b"-"), ":11: expected a score"),
+        (lambda data: data.replace(b"-1.5", b"nan"), ":11: expected a score"),
+        (lambda data: data.replace(b"b ac", b"b"), ":15: expected a score, 2 word"),
+        (lambda data: data.replace(b"b ac", b"b ac 0 0"), ":15: expected a score, 2 word"),
+        (lambda data: data.replace(b"2=2", b"two"), ":3: expected ngram N=COUNT"),
+        (lambda data: data.replace(b"\\end\\", b"\\1-grams:"), ":17: .* after the 2-grams"),
         (lambda data: data.replace(b"b ac", b"b zz"), ":15: 'zz' is not among"),
         (lambda data: data.replace(b"ac", b"\xe9"), "not UTF-8"),
         (lambda data: re.sub(rb"\b(a?b|ac)\b", rb"x\1", data), "no word that"),

@@ -23,7 +23,6 @@ from rapidfuzz.distance import Levenshtein
 
 from w2v_plugin.corpus.split import Split
 from w2v_plugin.search.greedy import Search
-from w2v_plugin.search.ngram_files import load_ngrams
 from w2v_plugin.search.spelling import units_of
 from w2v_plugin.text.labels import Labels
 from w2v_plugin.text.vocabulary import (
@@ -177,8 +176,7 @@ def find_overlaps(
     if training:
         trained = scored.intersection(key for x in training for key in _keys_in_file(x, vocabulary))
     if lm and search:
-        # The closed search's copy of the model does not tell which n-gram gave a score.
-        finder = _SentenceFinder(search.ngrams or load_ngrams(Path(lm)), vocabulary)
+        finder = _SentenceFinder(search.ngrams, vocabulary)
         if finder.tells_sentences_apart(are_phones(vocabulary, splits[0].label_kind)):
             held = set(filter(finder.holds, scored))
 
@@ -252,8 +250,10 @@ class _SentenceFinder:
             for stop in range(place, min(place + self._longest, len(text)) + 1):
                 for word in self._words.get(text[place:stop], ()):
                     following = self._follow(history, word, length)
+                    if following is None:
+                        continue
                     path = stop, following, min(length + 1, self._model.order)
-                    if following is not None and path not in tried:
+                    if path not in tried:
                         tried.add(path)
                         paths.append(path)
         return False

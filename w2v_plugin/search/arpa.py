@@ -43,7 +43,7 @@ _SPELLINGS = {
 }
 
 
-class _Run(NamedTuple):
+class _Entries(NamedTuple):
     """N-grams of one length. Each array has a row for each."""
 
     text: bytes
@@ -72,7 +72,7 @@ def read_arpa(path: Path) -> Ngrams:
     return Ngrams(*builder.finish(), ids)
 
 
-def _unigrams(runs: Iterable[_Run], path: Path) -> tuple[list[bytes], np.ndarray]:
+def _unigrams(runs: Iterable[_Entries], path: Path) -> tuple[list[bytes], np.ndarray]:
     """Returns the words, with <unk> first and all the marks among them, and their scores.
 
     Of a repeated word it keeps the first entry, unless that is a copy of <s>'s placeholder. A
@@ -104,7 +104,7 @@ def _unigrams(runs: Iterable[_Run], path: Path) -> tuple[list[bytes], np.ndarray
     return list(kept), np.concatenate([scores, made_up])[list(kept.values())]
 
 
-def _numbers(run: _Run, index: WordIndex, path: Path) -> np.ndarray:
+def _numbers(run: _Entries, index: WordIndex, path: Path) -> np.ndarray:
     """Returns the numbers of each n-gram's words."""
     starts, stops, hashes = run.starts.ravel(), run.stops.ravel(), np.empty(run.starts.size, "u8")
     hash_spans(np.frombuffer(run.text, np.uint8), starts, stops, hashes)
@@ -118,7 +118,7 @@ def _numbers(run: _Run, index: WordIndex, path: Path) -> np.ndarray:
     return numbers.reshape(run.starts.shape)
 
 
-def _runs(path: Path, stated: dict[int, int]) -> Iterator[_Run]:
+def _runs(path: Path, stated: dict[int, int]) -> Iterator[_Entries]:
     """Yields the n-grams up to the highest order that we use, and fills in the stated counts."""
     found: Counter[int] = Counter()
     size = None  # among the comments; it is 0 among the counts
@@ -131,8 +131,8 @@ def _runs(path: Path, stated: dict[int, int]) -> Iterator[_Run]:
             before, size = size, int(heading[:-7]) if heading != b"data\\" else 0
             if size < before:
                 raise InputError(
-                    f"{path}:{number}: \\{heading.decode()} comes after the {before}-grams. Put the "
-                    "sections in rising order, or build the model again."
+                    f"{path}:{number}: \\{heading.decode()} comes after the {before}-grams. Put "
+                    "the sections in rising order, or build the model again."
                 )
         elif not size:
             for n, line in enumerate(text.split(b"\n"), number):
@@ -174,7 +174,7 @@ def _parts(path: Path) -> Iterator[tuple[int, bytes, bytes]]:
         raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
 
 
-def _parse(text: bytes, size: int, path: Path, first_line: int) -> _Run:
+def _parse(text: bytes, size: int, path: Path, first_line: int) -> _Entries:
     text += b"\n"
     most = text.count(b"\n")
     lines, scores = np.empty(most, np.int64), np.zeros((most, 2), np.float32)
@@ -188,7 +188,7 @@ def _parse(text: bytes, size: int, path: Path, first_line: int) -> _Run:
         ]
     np.maximum(scores, NEVER, out=scores)
     np.minimum(scores[:, 0], 0, out=scores[:, 0])  # IRSTLM rounds some to just above 0
-    return _Run(text, lines + first_line, starts[:count], stops[:count], scores)
+    return _Entries(text, lines + first_line, starts[:count], stops[:count], scores)
 
 
 @compiled

@@ -115,7 +115,7 @@ def _put(
             if cells[at] == _BACKED_OFF:
                 score = np.uint32(cells[suffix] | SIGN).view(np.float32)
                 score += np.uint32(cells[context + 1]).view(np.float32)
-                cells[at] = np.float32(min(score, 0)).view(np.uint32) | SIGN
+                cells[at] = np.float32(score).view(np.uint32) if score < 0 else SIGN
             cells[suffix] &= ~SIGN
             if cells[context + 1] == SIGN:
                 cells[context + 1] = 0

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from w2v_plugin.errors import InputError
 
@@ -80,12 +80,6 @@ def _folder_files(source: str) -> tuple[list[str], Callable[[str], Path | None]]
     folder = Path(source) / LANGUAGE_MODEL
     folder = folder if folder.is_dir() else folder.parent
     return sorted(x.name for x in folder.glob("*")), folder.joinpath
-
-
-def open_lm(source: Path, load: Callable[[Path, list[str]], Any]) -> tuple[Any, list[str]]:
-    """Returns what `load` makes of the file and of its words, and those words."""
-    words = load_ngrams(source).words
-    return load(_find_model(source), words), words
 
 
 lm_extra = nullcontext

@@ -25,8 +25,8 @@ from w2v_plugin.text.vocabulary import FAIRSEQ_SPECIALS
 # The columns of a layout. Hash tables have only the first three, and count in cells, not in bits.
 START, SLOTS, WIDTH = range(3)
 # Each field of a trie's record has three: its first bit, its number of bits, and its table's first
-# cell, or 0. A score's table has the quantised values. A pointer's gives its high bits: it lists the
-# first record with each value of them.
+# cell, or 0. A score's table has the quantised values. A pointer's gives its high bits: it lists
+# the first record with each value of them.
 WORD, PROB, BACKOFF, POINTER = range(3, 15, 3)
 POINTER_TABLE_SIZE, TRIE_COLUMNS = 15, 16
 
@@ -75,7 +75,7 @@ def trie_field(cells: np.ndarray, layout: np.ndarray, level: int, record: int, f
     if table == 0:
         return value
     if field != POINTER:
-        return np.int64(cells[table + value])
+        return np.int64(cells[table + value])  # type: ignore[return-value]
     low, high = 0, layout[level, POINTER_TABLE_SIZE]
     while high - low > 1:
         middle = (low + high) >> 1
@@ -99,7 +99,7 @@ def ngram_score(tables: NgramTables, history: np.ndarray, word: int) -> tuple[fl
         size = len(history) + 1 - walk
         if length > size:
             break
-        key, record = np.uint64(0), 0
+        key, record = np.uint64(0), np.int64(0)
         for level in range(size):
             older = np.int64(history[level + walk - 1] if level + walk else word)
             if layout.shape[1] == TRIE_COLUMNS:
@@ -150,7 +150,7 @@ class Ngrams:
         self.order = len(layout)
         self.ids = ids  # with the marks; <unk> is 0
         self.words = [word for word in ids if word not in FAIRSEQ_SPECIALS]
-        self.start = (ids["<s>"],)  # the history at the start of a sentence
+        self.start: tuple[int, ...] = (ids["<s>"],)  # the history at the start of a sentence
         logs = -np.abs(unigram_cells(cells, layout)[:, 0].view(np.float32), dtype=float)
         self.unigrams = np.where(logs > -SCORE_LIMIT, logs, NEVER)  # by number, with no history
 

@@ -1,4 +1,4 @@
-"""Finds words' numbers by their 64-bit hashes, which is all that a KenLM binary must hold of them."""
+"""Finds words' numbers by their 64-bit hashes, which a KenLM binary holds in place of words."""
 
 from __future__ import annotations
 

@@ -34,7 +34,6 @@ def recordings(tmp_path, monkeypatch):
 
 
 def test_from_a_folder_of_recordings_to_a_transcript(pretrained, recordings, tmp_path, capsys):
-    pytest.importorskip("kenlm")
     (block,) = re.findall(r"```sh\n(w2v prepare.*?)```", (ROOT / "README.md").read_text(), re.S)
     block = block.replace("\\\n", "").replace(
         "facebook/wav2vec2-base-960h", str(pretrained["base"])
@@ -64,7 +63,6 @@ def correct_drafts(folder):
 
 @pytest.mark.slow
 def test_the_walkthrough(pretrained, recordings, tmp_path):
-    pytest.importorskip("kenlm")
     page = (ROOT / "docs/walkthrough.md").read_text()
     page = page.replace("facebook/wav2vec2-base-960h", str(pretrained["base"]))
     page = page.replace("--time 15m", "--time 15m optimization.max_update=4")

@@ -10,7 +10,7 @@ MAX_CLIP_SECONDS = 2 * 3600  # of audio that is held whole; streams have no limi
 MAX_SYMBOLS = 100_000
 MIN_SAMPLE_RATE = 1000  # a damaged header with a tiny rate would be resampled to gigabytes
 MAX_TEXT_BYTES = 400_000_000  # for `w2v lm`: about 70 million words
-MAX_ORDER = 6  # of an n-gram model; KenLM is built for no more
+MAX_ORDER = 6  # of an n-gram model; as in KenLM's usual build
 MAX_ALIGNED_CHARACTERS = 2_000_000  # of one text: some 40 hours of speech
 
 EXAMPLES = 5  # that a message lists

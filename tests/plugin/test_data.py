@@ -64,7 +64,6 @@ def test_phones_and_word_pieces(pretrained, tmp_path, labels, post_process, spel
 
 
 def test_validation_can_use_a_language_model(corpus, pretrained, tmp_path):
-    pytest.importorskip("flashlight.lib.text.decoder")
     lm = tmp_path / "lm.arpa"
     lm.write_text(
         "\\data\\\nngram 1=4\nngram 2=1\n\n"

@@ -103,7 +103,6 @@ def test_every_clip_is_trained_on_and_scored(awkward, pretrained, tmp_path, opti
 
 @slow
 def test_a_language_model_reads_the_joined_parts(awkward, pretrained, tmp_path):
-    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
     lm = write_arpa(tmp_path / "lm.arpa", WORDS)
     options = f"criterion.wer_kenlm_model={lm}", "criterion.wer_open_vocabulary=true"
     run = train(awkward, pretrained["base"], tmp_path / "out", SMALL, *options)

@@ -123,8 +123,6 @@ def effect(corpus, pretrained, files, tmp_path_factory):
 
     @functools.cache
     def of(*overrides, prelude=None, stopped_with=None):
-        if any("kenlm" in word for word in overrides):
-            pytest.importorskip("flashlight.lib.text.decoder")
         overrides = [word.format(files=files) for word in overrides]
         arguments = corpus, pretrained["base"], tmp_path_factory.mktemp("run"), *START, *overrides
         run = train(*arguments, check=not stopped_with, prelude=prelude)

@@ -257,7 +257,6 @@ def test_a_choice_that_cannot_be_met_is_refused(corpus, pretrained, tmp_path, op
 
 @pytest.mark.slow
 def test_self_training_labels_in_the_folders_letters(given, pretrained, tmp_path):  # noqa: F811
-    pytest.importorskip("kenlm")
     data = recased(shutil.copytree(given.data, tmp_path / "data"), str.upper)
     torch.manual_seed(0)
     pieces, model = published(["abc bad cede dace ebb"], size=10)[1], tmp_path / "model.pt"

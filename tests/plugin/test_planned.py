@@ -40,7 +40,6 @@ def words(tmp_path_factory):
 @pytest.fixture(scope="module")
 def learnt(words, pretrained, tmp_path_factory):
     """A run that writes, with errors for a language model to mend."""
-    pytest.importorskip("kenlm")
     options = "optimization.max_update=70", "criterion.build_lm=true"
     return train(words, pretrained["base"], tmp_path_factory.mktemp("learnt"), *PLANNED, *options)
 
@@ -297,7 +296,6 @@ def test_the_language_model_serves_only_its_own_run(learnt, words, pretrained, t
 
 
 def test_a_language_model_that_does_not_help_is_not_kept(words, pretrained, tmp_path):
-    pytest.importorskip("kenlm")
     options = *PLANNED, "optimization.max_update=2", "criterion.build_lm=true"
     run = train(words, pretrained["base"], tmp_path, *options, prelude=useless_search)
     assert "it did not help" in run.output and not (tmp_path / "checkpoint_lm.arpa").exists()

@@ -80,7 +80,6 @@ def words_for(given, model, out, *more):
 
 @pytest.fixture(scope="module")
 def run(given, pretrained, tmp_path_factory):
-    pytest.importorskip("kenlm")
     out = tmp_path_factory.mktemp("self-trained")
     words = words_for(given, pretrained["base"], out, "optimization.max_update=100")
     return execute([BIN / "w2v", *words], out)

@@ -1,4 +1,3 @@
-import sys
 from itertools import groupby, product
 from pathlib import Path
 
@@ -9,9 +8,6 @@ from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.closed_search import LexiconSearch
 from w2v_plugin.text.vocabulary import Vocabulary
-
-kenlm = pytest.importorskip("kenlm")
-pytest.importorskip("flashlight.lib.text.decoder")
 
 # The `arpa` fixture after KenLM 0.3.0's `build_binary probing`, `trie` and `-v`.
 BINARIES = Path(__file__).with_name("binaries")
@@ -27,7 +23,7 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, weight, word_sc
     vocabulary = Vocabulary(("<s>", "|", "a", "b"))
     words = {"a": -1.1, "b": -0.9, "ab": -0.6, "aa": -1.3, "bab": -0.7}
     path = write_arpa(tmp_path / "lm.arpa", words, {"a b": -0.1, "<s> aa": -0.2, "b </s>": -0.3})
-    model = kenlm.Model(str(path))
+    model = pytest.importorskip("kenlm").Model(str(path))
     allowed, texts = [], []
     for frames in product(range(4), repeat=6):
         text = vocabulary.text(key for key, _ in groupby(frames))
@@ -115,7 +111,9 @@ def test_a_bad_lexicon_is_refused_by_line(arpa, tmp_path, line, message):
         LexiconSearch(LETTERS, arpa, lexicon=tmp_path / "lexicon")
 
 
-@pytest.mark.parametrize("setting", [{"beam": 0}, {"weight": -1}, {"word_score": float("nan")}])
+@pytest.mark.parametrize(
+    "setting", [{"beam": 0}, {"beam": 10**9}, {"weight": -1}, {"word_score": float("nan")}]
+)
 def test_bad_settings_are_refused(arpa, setting):
     with pytest.raises(InputError, match="must be"):
         LexiconSearch(LETTERS, arpa, **setting)
@@ -124,9 +122,3 @@ def test_bad_settings_are_refused(arpa, setting):
 def test_word_pieces_ask_for_a_lexicon(arpa):
     with pytest.raises(InputError, match="Give a lexicon"):
         LexiconSearch(Vocabulary(("<s>", "▁a", "b"), post_process="sentencepiece"), arpa)
-
-
-def test_a_missing_extra_is_named(arpa, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flashlight.lib.text.decoder", None)
-    with pytest.raises(InputError, match="`lm` extra"):
-        LexiconSearch(LETTERS, arpa)

@@ -141,10 +141,10 @@ def test_margins_are_those_of_real_paths_and_mostly_the_least(lm, monkeypatch):
         scores = log_probs[np.arange(6), paths].sum(1) + priors
         best, behind = texts[scores.argmax()], scores.max() - scores
         for word, margin in search._search(log_probs, margins=True).margins.items():
-            assert np.abs(behind[np.array(texts) != best] - margin).min() < 1e-6
+            assert np.abs(behind[np.array(texts) != best] - margin).min() < 1e-5
             if best.split().count(word.text) == 1:
                 lacking = [word.text not in text.split() for text in texts]
-                least.append(margin <= behind[lacking].min() + 1e-6)
+                least.append(margin <= behind[lacking].min() + 1e-5)
     assert len(least) > 30 and np.mean(least) > 0.8
 
 

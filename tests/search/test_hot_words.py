@@ -42,7 +42,6 @@ def text_of(*arguments, **options):
 def options(request, tmp_path):
     if request.param == "greedy":
         return {}
-    pytest.importorskip("kenlm")
     words = dict.fromkeys(("the", "two", "to", "a", "came", "took", "brother", "lake"), -1)
     return {"lm": write_arpa(tmp_path / "lm.arpa", words), "open_vocabulary": True}
 

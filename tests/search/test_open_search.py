@@ -10,13 +10,22 @@ from tests.decode.ngrams import LETTERS, hear, write_arpa
 from w2v_plugin.cli.main import main
 from w2v_plugin.errors import InputError
 from w2v_plugin.search import SearchOptions, open_search
-from w2v_plugin.search.open_lm import SpellingModel
 from w2v_plugin.search.open_search import OpenSearch
+from w2v_plugin.search.spelling_model import learn_spelling, next_letter
 from w2v_plugin.text.vocabulary import Vocabulary
 
 
+def spell(model, letters):
+    """Returns a beginning's log10 probability by the spelling model, and by chance."""
+    scores, context = np.zeros(2), model.start
+    for letter in letters:
+        *both, context = next_letter(model, context, ord(letter))
+        scores += both
+    return scores
+
+
 @pytest.fixture
-def arpa(tmp_path, lm):
+def arpa(tmp_path):
     return write_arpa(tmp_path / "own.arpa", {"ab": -1, "ac": -2, "b": -1.5}, {"b ac": -0.1})
 
 
@@ -29,12 +38,12 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, we
     vocabulary, words = Vocabulary(("<s>", "|", "a", "b")), {"a": -0.6, "ab": -0.7, "bab": -1.1}
     path = write_arpa(tmp_path / "lm.arpa", words, {"a ab": -0.1, "ab </s>": -0.3})
     model, chances = kenlm.Model(str(path)), 10 ** np.array(list(words.values()))
-    spelling = SpellingModel(list(words), chances, vocabulary)
+    spelling = learn_spelling(list(words), chances, len({*"".join(vocabulary.symbols)}))
 
     def prior(text):
         ratio = model.score(text)
         for word in text.split():
-            spelt, by_chance = spelling.whole(word)
+            spelt, by_chance = spell(spelling, f"{word}\n")
             ratio += (word not in words) * (5 + np.log10(chances[1:].sum()) + spelt) - by_chance
         return weight * ratio + word_score * len(text.split())
 
@@ -51,10 +60,10 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, we
 
 
 def test_spellings_make_a_distribution():
-    model = SpellingModel(["ab", "abba", "c"], np.ones(3), Vocabulary(("a", "b", "c")))
+    model = learn_spelling(["ab", "abba", "c"], np.ones(3), 4)
     for start in ("", "ab", "ccc"):
-        ways = [model.whole(start), *(model.beginning(start + letter) for letter in "abc")]
-        assert sum(10**x for x, _ in ways) == pytest.approx(10 ** model.beginning(start)[0])
+        ways = [spell(model, start + letter) for letter in "abcd\n"]
+        assert sum(10**x for x, _ in ways) == pytest.approx(10 ** spell(model, start)[0])
 
 
 def test_a_new_word_is_spelled_out_and_a_close_call_goes_to_a_known_one(arpa):
@@ -82,7 +91,7 @@ def test_a_model_that_knows_nine_words_in_ten_suits_a_sentence(arpa, known, last
     assert OpenSearch(LETTERS, arpa).text(heard).split()[-1] == last
 
 
-def test_a_model_that_predicts_a_sentence_well_suits_it_despite_new_words(tmp_path, lm):
+def test_a_model_that_predicts_a_sentence_well_suits_it_despite_new_words(tmp_path):
     word, heard = "cabcabacb", "c a b c a b a c ab"
     search = OpenSearch(LETTERS, write_arpa(tmp_path / "long.arpa", {word: -0.3, "b": -1}))
     assert search.text(hear(f"a | {heard} | {heard}")) == f"a {word} {word}"

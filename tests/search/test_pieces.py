@@ -16,8 +16,6 @@ from w2v_plugin.text.vocabulary import Vocabulary
 
 @pytest.fixture
 def words(tmp_path):
-    pytest.importorskip("flashlight.lib.text.decoder.kenlm")
-
     def write(*words):
         return write_arpa(tmp_path / "words.arpa", dict.fromkeys(words, -1))
 

@@ -21,7 +21,6 @@ from w2v_plugin.errors import counted
 from w2v_plugin.run.save_dir import SaveDir, copy_checkpoint, read_run
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.kneser_ney import build_lm, numbered
-from w2v_plugin.search.ngram_files import lm_extra
 from w2v_plugin.text.vocabulary import join_symbols
 from w2v_plugin.train.step import Step
 
@@ -43,8 +42,6 @@ def add_language_model(
     try:
         kept = KeptLm.read(record) if record.exists() else None
         if not kept or (kept.run, kept.update) != (state.run, state.num_updates):
-            with lm_extra():
-                import kenlm  # noqa: F401
             with tempfile.TemporaryDirectory() as scratch:
                 built = Path(scratch, arpa.name)
                 tuning = _build_and_tune(folder.best, built, step, train, valid, seconds)

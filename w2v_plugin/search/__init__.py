@@ -11,10 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from w2v_plugin.errors import InputError
-from w2v_plugin.search.closed_search import LexiconSearch
 from w2v_plugin.search.greedy import HOT_WORD_SCORE, OPEN, GreedySearch, Search
 from w2v_plugin.search.hot_words import HotWords
-from w2v_plugin.search.open_search import OpenSearch
 from w2v_plugin.text.vocabulary import SPACED, Vocabulary
 
 
@@ -70,9 +68,13 @@ class SearchOptions:
             if not self.hot_words:
                 return None
             search = GreedySearch(vocabulary, **given)
-        elif self.is_open:
+        elif self.is_open:  # these import Numba, which nothing else should wait for
+            from w2v_plugin.search.open_search import OpenSearch
+
             search = OpenSearch(vocabulary, Path(self.lm), **given)
         else:
+            from w2v_plugin.search.closed_search import LexiconSearch
+
             lexicon = None if self.lexicon is None else Path(self.lexicon)
             given |= {"lexicon": lexicon, "encoding": self.encoding}
             search = LexiconSearch(vocabulary, Path(self.lm), **given)

@@ -1,20 +1,19 @@
-"""Closed-vocabulary beam search, on flashlight's decoder: it writes only a lexicon's words.
+"""Closed-vocabulary beam search: it writes only a lexicon's words.
 
-The lexicon is a file, or else the language model's own words in the acoustic model's symbols.
-It has no punctuation, so a model's marks count as blanks.
+A lexicon has no punctuation, so a model's marks count as blanks.
 """
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from w2v_plugin.errors import InputError
+from w2v_plugin.search.beam import END, NO_WORD, Beams, BeamSettings, follow, likely_choices, peek
+from w2v_plugin.search.compiled import inlined
 from w2v_plugin.search.greedy import (
     LEXICON,
     Search,
@@ -24,40 +23,81 @@ from w2v_plugin.search.greedy import (
     run_starts,
     spoken_runs,
 )
-from w2v_plugin.search.ngram_files import lm_extra, open_lm
+from w2v_plugin.search.lexicon import LexiconEntry, lexicon_for
+from w2v_plugin.search.ngram_files import load_ngrams
+from w2v_plugin.search.ngrams import Ngrams, NgramTables
 from w2v_plugin.search.pieces import symbol_texts
-from w2v_plugin.search.spelling import (
-    FOREIGN,
-    Alphabet,
-    case_forms,
-    check_spelt,
-    symbol_ids,
-    units_of,
-)
+from w2v_plugin.search.spelling import check_spelt
 from w2v_plugin.search.top_symbols import merged
-from w2v_plugin.text.files import ENCODING_FLAG, read_text
-from w2v_plugin.text.vocabulary import (
-    SPACED,
-    UNKNOWN,
-    UNSPACED_SCRIPT,
-    Vocabulary,
-    join_symbols,
-    written,
-)
-
-T = TypeVar("T")
+from w2v_plugin.search.trie import NO_NODE, ROOT, Arcs, Trie, child
+from w2v_plugin.text.vocabulary import Vocabulary
 
 _SYMBOLS_TRIED = 100  # in each frame, the likeliest first
 _SCORE_MARGIN = 50.0  # a hypothesis so far behind the best is dropped
-_HOMOPHONES = 6  # flashlight's limit on words with one spelling
+_HOMOPHONES = 6  # the likeliest words with one spelling
+_UNFINISHED = -1e9  # the score of ending a sentence inside a word
 
 
-class LexiconEntry(NamedTuple):
-    """A word with one of its spellings."""
+@inlined
+def _moves(lm: Any, found: np.ndarray, first: int, symbol: int) -> int:
+    """Goes on in a spelling, and ends each word that is then whole. See `beam._moves`."""
+    own = found[first]
+    if symbol == END:
+        own.gain += peek(lm.ngrams, own, lm.end)
+        own.score += _UNFINISHED * (own.node != ROOT)
+        return 1
+    node = child(lm.arcs, own.node, symbol)
+    if node == NO_NODE:
+        return int(own.node == ROOT and symbol == lm.separator)
+    own.gain -= lm.ahead[own.node]
+    entries = range(lm.first_entries[node], lm.first_entries[node + 1])
+    ways = len(entries) + (lm.arcs.first[node] < lm.arcs.first[node + 1])
+    for row in range(first + 1, first + ways):
+        found[row] = own
+    for entry in entries:
+        own = found[first + entry - entries.start]
+        own.gain += follow(lm.ngrams, own, lm.words[entry])
+        own.node, own.words, own.entry = ROOT, 1, entry
+    if ways > len(entries):
+        own = found[first + len(entries)]
+        own.node, own.gain = node, own.gain + lm.ahead[node]
+    return ways
 
-    word: str  # as the language model has it
-    text: str  # as a transcript shows it, with a space if one always follows
-    spelling: tuple[int, ...]
+
+class LexiconTables(NamedTuple):
+    """A lexicon with its language model, as the beam search takes it."""
+
+    ngrams: NgramTables
+    end: int  # the number of </s>
+    arcs: Arcs  # of the spellings
+    ahead: np.ndarray  # each node's credit: the score of its likeliest word
+    first_entries: np.ndarray  # of those that each node spells whole
+    words: np.ndarray  # each entry's number in the language model
+    separator: int  # which may come between words for nothing; else the blank
+    forks: int
+
+    moves = _moves
+
+
+def _tables(
+    entries: list[LexiconEntry], ngrams: Ngrams, separator: int
+) -> tuple[LexiconTables, list[str]]:
+    """Returns the tables, and the text of each of their entries."""
+    entries = list({(x.word, x.spelling): x for x in entries}.values())
+    spellings = [entry.spelling for entry in entries]
+    trie = Trie(np.fromiter(chain(*spellings), np.int32), list(map(len, spellings)))
+    words = np.array([ngrams.ids.get(entry.word, 0) for entry in entries])
+    scores = ngrams.unigrams[words].astype(np.float64)
+    ahead = trie.gathered(scores, np.maximum, -np.inf)
+    ahead[ROOT] = 0
+    order = np.lexsort((-scores, trie.ends))
+    ranks = np.arange(len(order)) - np.searchsorted(trie.ends[order], trie.ends[order])
+    order = order[ranks < _HOMOPHONES]
+    first_entries = np.searchsorted(trie.ends[order], np.arange(len(trie) + 1))
+    forks = int(np.diff(first_entries).max()) + 1
+    fields = trie.arcs, ahead, first_entries, words[order], separator, forks
+    texts = [entries[index].text for index in order.tolist()]
+    return LexiconTables(ngrams.tables, ngrams.ids["</s>"], *fields), texts
 
 
 class LexiconSearch(Search):
@@ -81,219 +121,68 @@ class LexiconSearch(Search):
         encoding: str | None = None,
     ) -> None:
         super().__init__(vocabulary, beam, weight, word_score)
-        with lm_extra():
-            from flashlight.lib.text.decoder import SmearingMode, Trie
-            from flashlight.lib.text.decoder.kenlm import KenLM
-            from flashlight.lib.text.dictionary import Dictionary
-
-        def load(file: Path, words: list[str]) -> tuple[Any, list[LexiconEntry], list[str]]:
-            entries = _lexicon_for(words, vocabulary, lexicon, encoding)
-            names = list(dict.fromkeys([*(entry.word for entry in entries), UNKNOWN]))
-            return KenLM(str(file), Dictionary(names)), entries, names
-
-        (self._lm, entries, names), words = open_lm(Path(lm), load)
+        self.ngrams = ngrams = load_ngrams(Path(lm))
+        entries = lexicon_for(ngrams.words, vocabulary, lexicon, encoding)
         texts = {entry.word: entry.text for entry in entries}
-        check_spelt([] if lexicon else words, texts, Path(lexicon or lm))
-        ids = {word: index for index, word in enumerate(names)}
-        self._texts, self._unknown = list(texts.values()), ids[UNKNOWN]
-        self.known_words = frozenset(text.strip() for text in self._texts)
-        self.joins_words = not all(text.endswith(" ") for text in self._texts)
-        has_pieces = vocabulary.post_process == "sentencepiece"
-        self._separator = None if has_pieces else vocabulary.bar
-        self._ends_on_letters = self.joins_words or has_pieces
+        check_spelt([] if lexicon else ngrams.words, texts, Path(lexicon or lm))
+        self.known_words = frozenset(text.strip() for text in texts.values())
+        self.joins_words = not all(text.endswith(" ") for text in texts.values())
+        has_bars = vocabulary.post_process != "sentencepiece" and vocabulary.bar is not None
+        self._separator = vocabulary.bar if has_bars else vocabulary.blank
+        self._tables, self._texts = _tables(entries, ngrams, self._separator)
         self._targets = None  # of each symbol's probability
         if self.variants:
             is_silent = self.variants.is_silent.copy()
             is_silent[[x for entry in entries for x in entry.spelling]] = False
             self._targets = np.where(is_silent, vocabulary.blank, np.arange(len(vocabulary)))
-        # The decoder lets its silence pass between words for nothing, so no word may be spelt so.
-        spelt_so = " " in self._texts
-        self._silence = vocabulary.blank if self._separator is None or spelt_so else self._separator
-
-        # An unfinished word is credited with the score of its likeliest ending.
-        start = self._lm.start(False)
-        scores = [self._lm.score(start, index)[1] for index in range(len(self._texts))]
-        self._trie = Trie(len(self.vocabulary), self._silence)
-        spelt: Counter[tuple[int, ...]] = Counter()
-        for word, _, spelling in sorted(dict.fromkeys(entries), key=lambda e: -scores[ids[e.word]]):
-            spelt[spelling] += 1
-            if spelt[spelling] <= _HOMOPHONES:
-                self._trie.insert(list(spelling), ids[word], scores[ids[word]])
-        self._trie.smear(SmearingMode.MAX)
 
     def _search(self, log_probs: np.ndarray, margins: bool) -> Sentence:
         """Finds the words, with no `prior`: this language model has no score for a new word."""
-        frames = len(log_probs)
-        starts = np.arange(frames)
         if self._targets is not None:
             log_probs = merged(log_probs, self._targets)
-        if self._ends_on_letters:
-            # The decoder cannot repeat a word's last symbol, so a symbol's run becomes one frame.
-            best = log_probs.argmax(1)
-            starts = np.union1d(run_starts(best), np.flatnonzero(best == self.vocabulary.blank))
-            log_probs = np.add.reduceat(log_probs, starts) / np.diff(starts, append=frames)[:, None]
-        bounds = [*starts.tolist(), frames]
-        path, ends = self._decode(log_probs)
-        words = self._joined(self._entries(path, ends, log_probs), bounds)
-        return Sentence(list(words), np.repeat(path, np.diff(bounds)))
+        # Many models leave out the separator after the last word. One more frame offers it.
+        log_probs = np.pad(log_probs, [(0, 1), (0, 0)], constant_values=-np.inf)
+        log_probs[-1, [self.vocabulary.blank, self._separator]] = 0
+        settings = BeamSettings.of(self, self.beam, _SCORE_MARGIN)
+        steps, frames = likely_choices(log_probs, _SYMBOLS_TRIED, settings)
+        best = Beams(self._tables, self.ngrams, steps, settings).best[:-1]
+        path, ends = np.full(len(log_probs), settings.blank), np.full(len(log_probs), NO_WORD)
+        path[frames], ends[frames] = best["symbol"], best["entry"]
+        return Sentence(list(_joined(self._entries(path, ends, log_probs))), path[:-1])
 
-    def _joined(self, entries: Iterable[Span], bounds: list[int]) -> Iterator[Span]:
-        """Joins the entries that no space parts. `bounds` has each step's first frame."""
-        parts: list[Span] = []
-        for text, first, last, confidence, _ in entries:
-            if text.startswith(" ") and parts:
-                yield join_spans(parts)
-                parts = []
-            if text.strip():
-                parts.append(Span(text.strip(), bounds[first], bounds[last], confidence))
-            if text.endswith(" ") and parts:
-                yield join_spans(parts) if parts[1:] else parts[0]
-                parts = []
-        if parts:
+    def _entries(self, path: np.ndarray, ends: np.ndarray, log_probs: np.ndarray) -> Iterator[Span]:
+        """Yields the language model's words, with a space where the path has one.
+
+        `ends` has each word's entry in the frame at which its last symbol begins.
+        """
+        blank, texts = self.vocabulary.blank, symbol_texts(self.vocabulary)
+        bounds = np.append(run_starts(path), len(path))
+        lasts = np.flatnonzero(ends != NO_WORD)
+        stops = bounds[np.searchsorted(bounds, lasts, "right")]
+        separators = (path == self._separator) & (path != blank)
+        path = np.where(separators, blank, path)
+        scores, start = log_probs[np.arange(len(path)), path], 0
+        for entry, stop in zip(ends[lasts].tolist(), stops.tolist(), strict=True):
+            runs = list(spoken_runs(path[start:stop], scores[start:stop], self.vocabulary))
+            first, last = (runs[0][1], runs[-1][2]) if runs else (0, 0)
+            confidence = min((run[3] for run in runs), default=0.0)
+            begins_word = bool(runs) and texts[runs[0][0]].startswith(" ")
+            space = " " * bool(begins_word or separators[start : start + first].any())
+            yield Span(space + self._texts[entry], start + first, start + last, confidence)
+            start = stop
+
+
+def _joined(entries: Iterable[Span]) -> Iterator[Span]:
+    """Joins the entries that no space parts."""
+    parts: list[Span] = []
+    for text, first, last, confidence, _ in entries:
+        if text.startswith(" ") and parts:
             yield join_spans(parts)
-
-    def _decode(self, log_probs: np.ndarray) -> tuple[np.ndarray, list[int]]:
-        """Returns the best path, and for each count of its frames the word that ends, or -1."""
-        from flashlight.lib.text.decoder import CriterionType, LexiconDecoder, LexiconDecoderOptions
-
-        frames, symbols = log_probs.shape
-        blank = self.vocabulary.blank
-        # Every spelling ends with the separator, which many models leave out after the last
-        # word. One more frame offers it for nothing.
-        emissions = np.full((frames + 1, symbols), -1e4, dtype=np.float32)
-        emissions[:frames] = log_probs
-        emissions[frames, [blank, self._silence]] = 0
-        options = LexiconDecoderOptions(
-            beam_size=self.beam,
-            beam_size_token=min(symbols, _SYMBOLS_TRIED),
-            beam_threshold=_SCORE_MARGIN,
-            lm_weight=self.weight,
-            word_score=self.word_score,
-            unk_score=-math.inf,
-            sil_score=0.0,
-            log_add=False,
-            criterion_type=CriterionType.CTC,
-        )
-        decoder = LexiconDecoder(
-            options, self._trie, self._lm, self._silence, blank, self._unknown, [], False
-        )
-        best = decoder.decode(emissions.ctypes.data, frames + 1, symbols)[0]
-        # The result starts one entry before the first frame.
-        return np.array(best.tokens[1 : frames + 1], dtype=np.int64), best.words
-
-    def _entries(self, path: np.ndarray, ends: list[int], log_probs: np.ndarray) -> Iterator[Span]:
-        """Yields the language model's words, with a space where the path has one."""
-        separators = path == self._separator
-        path = np.where(separators, self.vocabulary.blank, path)
-        scores = log_probs[np.arange(len(path)), path]
-        start, texts = 0, symbol_texts(self.vocabulary)
-        for stop, word in enumerate(ends):
-            if word >= 0:
-                runs = list(spoken_runs(path[start:stop], scores[start:stop], self.vocabulary))
-                first, last = (runs[0][1], runs[-1][2]) if runs else (0, 0)
-                confidence = min((run[3] for run in runs), default=0.0)
-                begins_word = bool(runs) and texts[runs[0][0]].startswith(" ")
-                space = " " * bool(begins_word or separators[start : start + first].any())
-                yield Span(space + self._texts[word], start + first, start + last, confidence)
-                start = stop
-
-
-def _lexicon_for(
-    words: list[str], vocabulary: Vocabulary, lexicon: Path | None, encoding: str | None
-) -> list[LexiconEntry]:
-    """Returns the lexicon: the file's, or else one of the language model's units or words."""
-    if lexicon is not None:
-        return _read_lexicon(lexicon, words, vocabulary, encoding)
-    if units := units_of(words, vocabulary):
-        ids = {written(x, vocabulary.post_process): n for x, n in symbol_ids(vocabulary).items()}
-        return [LexiconEntry(unit, x, (ids[x],)) for unit, x in units.items() if x in ids]
-    return _generate_lexicon(words, vocabulary)
-
-
-def _generate_lexicon(words: Iterable[str], vocabulary: Vocabulary) -> list[LexiconEntry]:
-    """Spells each word in whichever case the alphabet has; leaves out those that it cannot.
-
-    In a script without spaces, a word needs no separator after it.
-    """
-    ids, alphabet = symbol_ids(vocabulary), Alphabet(vocabulary)
-    if vocabulary.tokenizer:
-        return _in_pieces(words, alphabet)
-    separator = vocabulary.bar
-    whole_words = vocabulary.post_process in SPACED
-    unspaced = any(map(UNSPACED_SCRIPT.match, ids))
-    letters = vocabulary.post_process == "letter" and (separator is not None or unspaced)
-    if not (whole_words or letters):
-        raise InputError(
-            "Spellings can be generated only for letters with | between words, for pieces with "
-            "their tokenizer, or for whole words. Give a lexicon that spells each word in this "
-            "model's symbols, or leave out --no-open-vocabulary: the open search needs none."
-        )
-    entries = []
-    for word in words:
-        for text in case_forms(word, vocabulary):
-            spelling = (ids.get(text, FOREIGN),) if whole_words else tuple(alphabet.spell(text))
-            if FOREIGN in spelling:
-                continue
-            if whole_words:
-                entries.append(LexiconEntry(word, f"{text} ", spelling))
-            elif separator is None or (unspaced and UNSPACED_SCRIPT.search(text)):
-                entries.append(LexiconEntry(word, text, spelling))
-            else:
-                entries.append(LexiconEntry(word, f"{text} ", (*spelling, separator)))
-            break
-    return entries
-
-
-def _in_pieces(words: Iterable[str], alphabet: Alphabet) -> list[LexiconEntry]:
-    """Spells each word as the tokenizer does, and with capitals too if the model writes them.
-
-    In a script without spaces, a word is also spelt as it is after another.
-    """
-    vocabulary, forms = alphabet.vocabulary, []
-    for word in words:
-        if text := next(filter(alphabet.can_write, case_forms(word, vocabulary)), None):
-            cases = (text.lower(), text.capitalize(), text.upper()) if alphabet.variants else ()
-            writable = filter(alphabet.can_write, dict.fromkeys([text, *cases]))
-            forms += [(word, text, form) for form in writable]
-    spellings = vocabulary.encode_all([form for _, _, form in forms])
-    entries: list[LexiconEntry] = []
-    for (word, text, form), spelling in zip(forms, spellings, strict=True):
-        if UNSPACED_SCRIPT.search(text):
-            ways = spelling, vocabulary.encode_inside(form)
-            entries += (LexiconEntry(word, text, tuple(way)) for way in ways if way)
-        elif spelling:
-            entries.append(LexiconEntry(word, f"{text} ", tuple(spelling)))
-    return entries
-
-
-def _read_lexicon(
-    path: Path, words: Iterable[str], vocabulary: Vocabulary, encoding: str | None
-) -> list[LexiconEntry]:
-    """Reads fairseq's format: on each line a word, then its symbols. Case is matched both ways."""
-    known = _by_any_case({vocabulary.respell(word): word for word in words})
-    ids = _by_any_case(symbol_ids(vocabulary))
-    entries = []
-    way_out = f"Save the file as UTF-8. `transcribe` and `evaluate` also take {ENCODING_FLAG}."
-    for number, line in enumerate(read_text(path, encoding, way_out=way_out).split("\n"), 1):
-        if not line.strip():
-            continue
-        word, *symbols = map(vocabulary.respell, line.split())
-        if not symbols:
-            raise InputError(f"{path}:{number}: {word!r} has no spelling. Write: WORD W O R D |")
-        found = [ids.get(symbol, ids.get(symbol.lower(), -1)) for symbol in symbols]
-        if -1 in found:
-            raise InputError(
-                f"{path}:{number}: the model has no symbol {symbols[found.index(-1)]!r}. "
-                "Remove the line, or spell the word in the model's symbols."
-            )
-        spelling = tuple(found)
-        spelt = join_symbols((vocabulary.symbols[i] for i in spelling), vocabulary.post_process)
-        text = spelt if spelt.lower() == word.lower() else word
-        lm_word = known.get(word, known.get(word.lower(), word))
-        entries.append(LexiconEntry(lm_word, f"{text} ", spelling))
-    return entries
-
-
-def _by_any_case(table: dict[str, T]) -> dict[str, T]:
-    """Adds the lower-case form of each key, without hiding a key that is there already."""
-    return {**{key.lower(): value for key, value in table.items()}, **table}
+            parts = []
+        if text.strip():
+            parts.append(Span(text.strip(), first, last, confidence))
+        if text.endswith(" ") and parts:
+            yield join_spans(parts) if parts[1:] else parts[0]
+            parts = []
+    if parts:
+        yield join_spans(parts)

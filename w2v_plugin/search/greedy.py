@@ -26,6 +26,7 @@ from w2v_plugin.text.vocabulary import BYTE_PIECE, Vocabulary
 SYMBOLS_TRIED = 8  # in each frame, the likeliest first
 _MARGIN = 8.0  # at the usual beam
 _WIDENING = 2.0  # of the margin, for each doubling of the usual beam
+_WIDEST_BEAM = 10_000
 _LONGEST_SEARCH = 3000  # steps of 20 ms; a search keeps what every frame's beam held
 
 
@@ -160,14 +161,14 @@ def beam_threshold(beam: int) -> float:
 class Search(ABC):
     """Finds the words in one recording's log-probabilities, of shape (frames, symbols).
 
-    They may be thinned, by `top_symbols.for_search`.
+    They may be thinned, by `top_symbols.for_search`. Several threads may use one search at once.
     """
 
     tuning_steps: Sequence[tuple[float, float]]  # of the weight and the word score, ever smaller
 
     def __init__(self, vocabulary: Vocabulary, beam: int, weight: float, word_score: float) -> None:
-        if beam < 1:
-            raise InputError(f"The beam is {beam}. It must be 1 or more.")
+        if not 1 <= beam <= _WIDEST_BEAM:
+            raise InputError(f"The beam is {beam}. It must be from 1 to {_WIDEST_BEAM:,}.")
         if not (0 <= weight < math.inf and math.isfinite(word_score)):
             raise InputError(
                 f"The LM weight is {weight} and the word score {word_score}. "
@@ -180,7 +181,7 @@ class Search(ABC):
         self.joins_words = False  # whether those may follow each other without a space
         self.second_pass: Callable[[Sentence, np.ndarray], Sentence] | None = None
         self.hot_words: frozenset[str] = frozenset()  # that the second pass writes
-        self.ngrams: Any = None  # `ngram_files.Ngrams`, if it has loaded them so
+        self.ngrams: Any = None  # the language model's `ngrams.Ngrams`
 
     def reweighted(self: Self, weight: float, word_score: float) -> Self:
         """Returns a search with other weights that shares this one's language model."""

@@ -1,7 +1,7 @@
 """The language model of the open search, which has a score for any word.
 
 `OpenVocabularyLm` extends an n-gram model to every word, and scores a text letter by letter. A word
-that it lacks gets the probability of a new word there, times that which `SpellingModel` gives it.
+that it lacks gets the probability of a new word there, times that of its spelling.
 
 Scores are log10 of a text's probability over that of its letters drawn one by one by their
 frequencies. A probability alone falls with every letter, fastest for a model of another domain,
@@ -13,23 +13,23 @@ Word pieces are scored without the capitals and punctuation that the language mo
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from w2v_plugin.prepare.cleaning import has_turkish_i
-from w2v_plugin.search.greedy import Span
+from w2v_plugin.search.beam import END, NO_WORD, follow, peek
+from w2v_plugin.search.compiled import compiled
 from w2v_plugin.search.ngram_files import load_ngrams
-from w2v_plugin.search.pieces import LOOSE_BYTES, UNSPOKEN_MARK, with_bytes_joined
+from w2v_plugin.search.ngrams import NgramTables
+from w2v_plugin.search.pieces import UNSPOKEN_MARK, symbol_texts
 from w2v_plugin.search.spelling import spellable, units_of
-from w2v_plugin.text.vocabulary import UNKNOWN, UNSPACED_SCRIPT, Vocabulary
-
-_CACHED_PREFIXES = 1 << 16  # beginnings of words
+from w2v_plugin.search.spelling_model import EDGE, SpellingModel, learn_spelling, next_letter
+from w2v_plugin.search.trie import NO_NODE, ROOT, Arcs, Trie, child, code_points
+from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
 
 _NEW_WORDS = (1e-4, 0.5)  # bounds on their share of a text
 _LEAST_END = -6.0  # some files rule the end of a sentence out
@@ -37,140 +37,192 @@ _MOSTLY = 0.9  # a model suits a sentence if it knows this share of the words,
 _LEAST_FIT = 0.2  # or gives each letter this score
 _STRAY = 0.02  # of a model's words, which do not show that it has learned a mark or capitals
 _TINY = 1e-99
-_BYTES = "".join(map(chr, range(0xDC80, 0xDD00)))
-_LONGEST_LETTER = 4  # bytes
-_LAST_LETTER = chr(0x10FFFF)
+_FORKS = 32  # ways to cut one piece into words
 
-_CONTEXT = 3  # letters
-_SPELLING_WORDS = 30_000  # the commonest; more take longer and teach little
-_EDGE = "\n"  # before and after a word
-_FEW_WORDS = 100  # with so many, a letter's own frequency counts half, and the usual one half
-_SMOOTHING = 4.0  # times Witten and Bell's weight for a shorter context, as the words may be few
+_UNKNOWN = np.int64(0)  # the number of <unk>
+_NEW, _NEW_UNSPACED = -1, -2  # in place of a node, once no known word starts so; by the last letter
+_CODE_POINTS = 0x110000
+_SPACE, _MARK, _UNSPACED = 1 << 21, 1 << 22, 1 << 23  # flags on a code point
+_LETTER = _SPACE - 1
+_LOOSE_BYTE, _REPLACEMENT = 0xDC00, np.int64(0xFFFD)
+
+_BEGINNING = np.dtype(  # of known words
+    [
+        ("ahead", np.float64),  # its credit, until the word ends
+        ("spelt", np.float64),
+        ("by_chance", np.float64),
+        ("context", np.int64),
+        ("word", np.int64),  # that it spells whole, or NO_WORD
+    ]
+)
 
 
-class Prefix(NamedTuple):
-    """What the language model knows of a text that is being spelled."""
+@compiled
+def _end_word(lm: Any, own: Any) -> None:
+    """Scores the word under way. A known one never scores less than it would as a new one."""
+    if own.node == ROOT:
+        return
+    if own.node < 0:
+        spelt, by_chance, _ = next_letter(lm.spelling, own.context, EDGE)
+        own.gain += spelt - by_chance
+    else:
+        begun = lm.beginnings[own.node]
+        spelt, by_chance, _ = next_letter(lm.spelling, begun.context, EDGE)
+        score = lm.new_word + begun.spelt + spelt
+        if begun.word == NO_WORD:
+            score += follow(lm.ngrams, own, _UNKNOWN)
+        else:
+            score = max(score + peek(lm.ngrams, own, _UNKNOWN), follow(lm.ngrams, own, begun.word))
+        own.gain += score - begun.by_chance - by_chance - begun.ahead
+    own.node, own.context, own.words = ROOT, 0, own.words + 1
 
-    history: Any  # KenLM's state after the finished words
-    letters: str  # of the word under way
-    is_new: bool = False  # if no known word starts so; then only the last letters are kept
-    loose_bytes: str = ""  # of a letter under way
+
+@compiled
+def _add_letter(lm: Any, own: Any, flagged: int) -> None:
+    if own.node >= 0:
+        begun = lm.beginnings[own.node]
+        node = child(lm.arcs, own.node, flagged & _LETTER)
+        if node != NO_NODE:
+            own.node, own.gain = node, own.gain + lm.beginnings[node].ahead - begun.ahead
+            return
+        own.gain += lm.new_word + follow(lm.ngrams, own, _UNKNOWN)
+        own.gain += begun.spelt - begun.by_chance - begun.ahead
+        own.context = begun.context
+    spelt, by_chance, own.context = next_letter(lm.spelling, own.context, flagged & _LETTER)
+    own.node, own.gain = (
+        _NEW_UNSPACED if flagged & _UNSPACED else _NEW,
+        own.gain + spelt - by_chance,
+    )
 
 
-# Where some text leads, its score, and the words that it finishes.
-_Reading = tuple[Prefix, float, int]
+@compiled
+def _read_letter(lm: Any, found: np.ndarray, first: int, stop: int, letter: int) -> int:
+    """Adds a letter to some rows, and returns their new end.
+
+    Without spaces a word may end at any letter, and a new one does. A mark ends a word unless a
+    known one has it there, as e-mail does.
+    """
+    flagged = lm.letters[letter]
+    for row in range(first, stop):
+        own, node = found[row], found[row].node
+        last = lm.letters[lm.arcs.labels[node]] if node > 0 else _UNSPACED * (node == _NEW_UNSPACED)
+        if not flagged & (_SPACE | _MARK | _UNSPACED) and not last & _UNSPACED:
+            _add_letter(lm, own, flagged)
+            continue
+        goes_on = node > 0 and child(lm.arcs, node, flagged & _LETTER) != NO_NODE
+        if flagged & _SPACE or (flagged & _MARK and not goes_on):
+            _end_word(lm, own)
+            continue
+        if (flagged | last) & _UNSPACED:
+            if goes_on and stop - first < lm.forks:
+                found[stop] = own
+                _add_letter(lm, found[stop], flagged)
+                stop += 1
+            _end_word(lm, own)
+        _add_letter(lm, own, flagged)
+    return stop
+
+
+@compiled
+def _moves(lm: Any, found: np.ndarray, first: int, symbol: int) -> int:
+    """Reads a symbol's letters, and makes letters of its bytes. See `beam._moves`."""
+    own, stop = found[first], first + 1
+    if symbol == END:
+        _end_word(lm, own)
+        own.gain += max(peek(lm.ngrams, own, lm.end), _LEAST_END)
+        return 1
+    bits, lacking = own.bytes >> 2, own.bytes & 3
+    for place in range(lm.text_starts[symbol], lm.text_starts[symbol + 1]):
+        letter = np.int64(lm.texts[place])
+        byte = letter - _LOOSE_BYTE if letter >> 7 == (_LOOSE_BYTE + 0x80) >> 7 else 0
+        if lacking and byte >> 6 == 0b10:
+            bits, lacking = bits << 6 | byte & 0x3F, lacking - 1
+            letter = bits if bits < _CODE_POINTS else _REPLACEMENT
+        else:
+            if lacking:
+                stop = _read_letter(lm, found, first, stop, _REPLACEMENT)
+            lacking = (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0)
+            bits, letter = byte & 0x3F >> lacking, _REPLACEMENT if byte else letter
+        if not lacking:
+            stop = _read_letter(lm, found, first, stop, letter)
+    for row in range(first, stop):
+        found[row].bytes = bits << 2 | lacking if lacking else 0
+    if lm.is_of_units:
+        _end_word(lm, own)
+    return stop - first
+
+
+class OpenTables(NamedTuple):
+    """An `OpenVocabularyLm`, as the beam search takes it."""
+
+    ngrams: NgramTables
+    end: int  # the number of </s>
+    new_word: float  # what a new word scores more than <unk>
+    arcs: Arcs  # of the known words' letters
+    beginnings: np.ndarray  # for each of those nodes
+    spelling: SpellingModel
+    texts: np.ndarray  # the symbols' code points, end to end
+    text_starts: np.ndarray
+    letters: np.ndarray  # for each code point, the one that the words have for it, with flags
+    is_of_units: bool  # each symbol is a word
+    forks: int
+
+    moves = _moves
 
 
 class OpenVocabularyLm:
     """An n-gram model that gives any word a score, also one that is only begun."""
 
     def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
-        self.ngrams = self._model, words, self._new_state, start = load_ngrams(path)
-        self.start = Prefix(start, "")
-        self._model.NullContextWrite(nothing := self._new_state())
-
-        self._units = units_of(words, vocabulary)
-        texts = self._units or spellable(words, vocabulary, path)
+        self.ngrams = ngrams = load_ngrams(path)
+        self._units = units_of(ngrams.words, vocabulary)
+        texts = self._units or spellable(ngrams.words, vocabulary, path)
         self._recased, self._marks = _style(texts.values(), vocabulary)
         if not self._units:
             texts = {word: text.translate(self._recased) for word, text in texts.items()}
-        alone = {word: self._score(nothing, word)[0] for word in texts}
         # Of words that differ only in case, the commonest stands for all.
-        self._words = {texts[word]: word for word in sorted(texts, key=alone.__getitem__)}
-        self.known_words = frozenset(self._words)
-        self.joins_words = bool(self._units) or any(map(UNSPACED_SCRIPT.match, self._words))
-        self._sorted = sorted(self._words)
-        chances = 10 ** np.array([alone[self._words[text]] for text in self._sorted])
-        self._sums = np.append(0, chances.cumsum()).tolist()
-        self._spelling = SpellingModel(self._sorted, chances, vocabulary)
+        alone = ngrams.unigrams.tolist()
+        rarest_first = sorted(texts, key=lambda word: alone[ngrams.ids[word]])
+        numbers = {texts[word]: ngrams.ids[word] for word in rarest_first}
+        self.known_words = frozenset(numbers)
+        self.joins_words = bool(self._units) or any(map(UNSPACED_SCRIPT.match, numbers))
+
+        words = sorted(numbers)
+        ids = [numbers[word] for word in words]
+        chances = 10 ** ngrams.unigrams[ids].astype(np.float64)
+        spelling = learn_spelling(words, chances, len({*"".join(vocabulary.symbols)}))
         # Tools differ by far in <unk>'s score, so only its back-off is used. By Good and Turing,
         # new words come as often as those seen once, which are about the rarer half.
-        rare = np.sort(chances)[: (len(chances) + 1) // 2].sum()
-        self._new_word = math.log10(np.clip(rare, *_NEW_WORDS))
-        self._unknown = self._score(nothing, UNKNOWN)[0]
-        self._lookahead = lru_cache(_CACHED_PREFIXES)(self._score_ahead)
+        new_word = np.clip(np.sort(chances)[: (len(chances) + 1) // 2].sum(), *_NEW_WORDS)
+        trie = Trie.of_texts(words)
+        symbols = symbol_texts(vocabulary)
+        if self._units and " " not in numbers:
+            symbols = tuple("" if text == " " else text for text in symbols)
+        self.tables = OpenTables(
+            ngrams.tables,
+            ngrams.ids["</s>"],
+            math.log10(new_word) - alone[_UNKNOWN],
+            trie.arcs,
+            _beginnings(trie, ids, chances, new_word, spelling),
+            spelling,
+            code_points("".join(symbols)),
+            np.cumsum([0, *map(len, symbols)], dtype=np.int32),
+            self._letters(),
+            bool(self._units),
+            min(max(map(len, symbols)) ** 2 + 1, _FORKS) if self.joins_words else 1,
+        )
 
-    def _score(self, history: Any, word: str) -> tuple[float, Any]:
-        following = self._new_state()
-        return self._model.BaseScore(history, word, following), following
-
-    def _new_word_after(self, history: Any) -> tuple[float, Any]:
-        score, following = self._score(history, UNKNOWN)
-        return score - self._unknown + self._new_word, following
-
-    def _score_ahead(self, letters: str) -> float | None:
-        """Returns the credit for a known word's beginning, or None if no word begins so."""
-        if not letters:
-            return 0.0
-        first, stop = (bisect_left(self._sorted, x) for x in (letters, letters + _LAST_LETTER))
-        if first == stop:
-            return None
-        spelt, by_chance = self._spelling.beginning(letters)
-        share = self._sums[stop] - self._sums[first]
-        return math.log10(share + 10 ** (self._new_word + spelt) + _TINY) - by_chance
-
-    def _word(self, history: Any, text: str) -> tuple[float, Any]:
-        """Scores a whole word. A known one never scores less than it would as a new one."""
-        spelt, by_chance = self._spelling.whole(text)
-        new, following = self._new_word_after(history)
-        if (word := self._words.get(text)) is None:
-            return new + spelt - by_chance, following
-        known, following = self._score(history, word)
-        return max(known, new + spelt) - by_chance, following
-
-    def _end_word(self, reading: _Reading) -> _Reading:
-        (history, letters, is_new, _), score, words = reading
-        if is_new:
-            spelt, by_chance = self._spelling.next(letters, _EDGE)
-            return Prefix(history, ""), score + spelt - by_chance, words + 1
-        if not letters:
-            return reading
-        ratio, history = self._word(history, letters)
-        return Prefix(history, ""), score + ratio - (self._lookahead(letters) or 0), words + 1
-
-    def _add_letter(self, reading: _Reading, letter: str) -> _Reading:
-        (history, letters, is_new, _), score, words = reading
-        longer = letters + letter
-        if is_new:
-            spelt, by_chance = self._spelling.next(letters, letter)
-        else:
-            score -= self._lookahead(letters) or 0
-            if (ahead := self._lookahead(longer)) is not None:
-                return Prefix(history, longer), score + ahead, words
-            new, history = self._new_word_after(history)
-            score, (spelt, by_chance) = score + new, self._spelling.beginning(longer)
-        return Prefix(history, _context_of(longer), True), score + spelt - by_chance, words
-
-    def after(self, prefix: Prefix, text: str) -> list[_Reading]:
-        """Returns the ways to read one symbol's text."""
-        if prefix.loose_bytes or LOOSE_BYTES.search(text):
-            text = with_bytes_joined(prefix.loose_bytes + text)
-            whole = text.rstrip(_BYTES) if len(text) < _LONGEST_LETTER else text
-            found = self.after(prefix._replace(loose_bytes=""), LOOSE_BYTES.sub("\ufffd", whole))
-            return [(x[0]._replace(loose_bytes=text[len(whole) :]), *x[1:]) for x in found]
-        readings = [(prefix, 0.0, 0)]
-        if not self._units:
-            for letter in text.translate(self._recased):
-                readings = [new for old in readings for new in self._read(old, letter)]
-        elif text and (text != " " or text in self._words):
-            score, history = self._word(prefix.history, text)
-            readings = [(Prefix(history, ""), score, 1)]
-        return readings
-
-    def _read(self, reading: _Reading, letter: str) -> list[_Reading]:
-        """Adds a letter. Without spaces a word may end at any letter, and a new one does."""
-        if letter == " " or (letter in self._marks and not self._goes_on(reading[0], letter)):
-            return [self._end_word(reading)]
-        readings, last = [self._add_letter(reading, letter)], reading[0].letters[-1:]
-        if self.joins_words and last and UNSPACED_SCRIPT.search(last + letter):
-            known = [longer for longer in readings if not longer[0].is_new]
-            return [*known, self._add_letter(self._end_word(reading), letter)]
-        return readings
-
-    def _goes_on(self, prefix: Prefix, mark: str) -> bool:
-        """Returns whether a known word has this mark here, as e-mail does."""
-        begun = not prefix.is_new and prefix.letters
-        return bool(begun) and self._lookahead(prefix.letters + mark) is not None
+    def _letters(self) -> np.ndarray:
+        letters = np.arange(_CODE_POINTS, dtype=np.int32)
+        if self._units:
+            return letters
+        if self.joins_words:
+            for found in UNSPACED_SCRIPT.finditer("".join(map(chr, range(_CODE_POINTS)))):
+                letters[found.start()] |= _UNSPACED
+        letters[code_points("".join(self._marks))] |= _MARK
+        letters[ord(" ")] |= _SPACE
+        letters[list(self._recased)] = letters[code_points("".join(self._recased.values()))]
+        return letters
 
     def knows(self, word: str) -> bool:
         """Returns whether the model has a word, or else each part that its marks leave."""
@@ -178,24 +230,42 @@ class OpenVocabularyLm:
         parts = "".join(" " if x in self._marks else x for x in word).split()
         return word in self.known_words or self.known_words.issuperset(parts)
 
-    def at_end(self, prefix: Prefix) -> tuple[float, int]:
-        """Returns the score of ending the sentence here, and the words that this finishes."""
-        last, score, words = self._end_word((prefix, 0.0, 0))
-        return score + max(self._score(last.history, "</s>")[0], _LEAST_END), words
-
-    def suits(self, found: Sequence[Span]) -> bool:
-        """Returns whether to trust a search's result over the greedy one.
+    def suits(self, words: Sequence[str], score: float) -> bool:
+        """Returns whether to trust a search's result, which has this score, over the greedy one.
 
         A model of another language or domain would only bend the spelling. It shows itself in that
         even the text that it chose has new words, and is little likelier than by chance.
         """
-        text = " ".join(word.text for word in found)
-        if self._units or UNSPACED_SCRIPT.search(text):  # it has no whole words to know
+        text = " ".join(words)
+        if self._units or score > _LEAST_FIT * len(text):
             return True
-        if sum(self.knows(word.text) for word in found) >= _MOSTLY * len(found):
+        if UNSPACED_SCRIPT.search(text):  # it has no whole words to know
             return True
-        ((last, score, _),) = self.after(self.start, text)
-        return score + self.at_end(last)[0] > _LEAST_FIT * len(text)
+        return sum(map(self.knows, words)) >= _MOSTLY * len(words)
+
+
+def _beginnings(
+    trie: Trie, ids: list[int], chances: np.ndarray, new_word: float, spelling: SpellingModel
+) -> np.ndarray:
+    """Scores each node of the known words by all the words, known or new, that begin so."""
+    found = np.zeros(len(trie), _BEGINNING)
+    found["word"], found["context"][ROOT] = NO_WORD, spelling.start
+    found["word"][trie.ends] = ids
+    _spell_nodes(spelling, trie.parents, trie.arcs.labels, found)
+    share = trie.gathered(chances, np.add, 0.0) + new_word * 10 ** found["spelt"]
+    found["ahead"][1:] = (np.log10(share + _TINY) - found["by_chance"])[1:]
+    return found
+
+
+@compiled
+def _spell_nodes(
+    spelling: SpellingModel, parents: np.ndarray, labels: np.ndarray, found: np.ndarray
+) -> None:
+    for node in range(1, len(found)):
+        own, parent = found[node], found[parents[node]]
+        letter = np.int64(labels[node])
+        spelt, by_chance, own.context = next_letter(spelling, parent.context, letter)
+        own.spelt, own.by_chance = parent.spelt + spelt, parent.by_chance + by_chance
 
 
 def _style(words: Collection[str], vocabulary: Vocabulary) -> tuple[dict[int, str], frozenset[str]]:
@@ -214,59 +284,3 @@ def _style(words: Collection[str], vocabulary: Vocabulary) -> tuple[dict[int, st
                 recased |= {"I": "ı", "İ": "i"} if recase is str.lower else {"i": "İ"}
             break
     return str.maketrans(recased), marks
-
-
-class SpellingModel:
-    """An n-gram model of letters with Witten-Bell smoothing, in which each word counts once.
-
-    Each method gives two log10 probabilities: this model's, and that of the same letters drawn one
-    by one by their frequencies in running text.
-    """
-
-    def __init__(self, words: Sequence[str], chances: np.ndarray, vocabulary: Vocabulary) -> None:
-        self._anything = 1 / (len({*"".join(vocabulary.symbols)}) + 1)
-        self._followers: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        running: defaultdict[str, float] = defaultdict(float)
-        longest: Counter[str] = Counter()
-        for index in np.argsort(-chances, kind="stable")[:_SPELLING_WORDS].tolist():
-            padded, chance = _EDGE * _CONTEXT + words[index] + _EDGE, float(chances[index])
-            longest.update(padded[n : n + _CONTEXT + 1] for n in range(len(padded) - _CONTEXT))
-            for letter in padded[_CONTEXT:]:
-                running[letter] += chance
-        for gram, count in longest.items():
-            for start in range(len(gram)):
-                self._followers[gram[start:-1]][gram[-1]] += count
-        self._totals = {context: seen.total() for context, seen in self._followers.items()}
-        shares = np.array([*running.values()]) / sum(running.values())
-        trust, logs = len(words) / (len(words) + _FEW_WORDS), np.log10(shares)
-        logs = trust * logs + (1 - trust) * (shares @ logs)
-        self._by_chance = dict(zip(running, logs.tolist(), strict=True))
-        self.next = lru_cache(_CACHED_PREFIXES)(self._next)
-        self.beginning = lru_cache(_CACHED_PREFIXES)(self._beginning)
-
-    def _next(self, context: str, letter: str) -> tuple[float, float]:
-        """Scores one letter, or `_EDGE` for the word's end, after what `_context_of` gives."""
-        chance, alone = self._anything, 0.0
-        for start in range(_CONTEXT, -1, -1):
-            if not (seen := self._followers.get(context[start:])):
-                break
-            kinds, total = _SMOOTHING * len(seen), self._totals[context[start:]]
-            chance = (seen.get(letter, 0) + kinds * chance) / (total + kinds)
-            alone = alone or chance
-        # A letter that no word has is as rare by both measures.
-        return math.log10(chance), self._by_chance.get(letter) or math.log10(alone)
-
-    def _beginning(self, letters: str) -> tuple[float, float]:
-        if not letters:
-            return 0.0, 0.0
-        before = self.beginning(letters[:-1])
-        last = self.next(_context_of(letters[:-1]), letters[-1])
-        return before[0] + last[0], before[1] + last[1]
-
-    def whole(self, word: str) -> tuple[float, float]:
-        return self.beginning(word + _EDGE)
-
-
-def _context_of(letters: str) -> str:
-    """Returns all of a word's beginning that bears on its next letter."""
-    return letters[-_CONTEXT:].rjust(_CONTEXT, _EDGE)

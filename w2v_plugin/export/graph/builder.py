@@ -19,9 +19,10 @@ _IR_VERSION = 10
 
 
 class Builder:
-    """Collects the nodes and the constants of one graph."""
+    """Collects the nodes and the constants of one graph. Their names start with `prefix`."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self._nodes: list[ir.Node] = []
         self._constants: dict[Hashable, ir.Value] = {}
         self._numbers = itertools.count()
@@ -31,10 +32,14 @@ class Builder:
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> Array:
         """Adds an operator. Its inputs are arrays of the graph, constants, or None."""
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[Array]:
+        """Adds an operator with `count` outputs."""
         values = [None if x is None else self._value(x) for x in inputs]
-        node = ir.node(kind, values, attributes, outputs=[ir.Value(name=self._name(kind))])
-        self._nodes.append(node)
-        return Array(self, node.outputs[0])
+        outputs = [ir.Value(name=self._name(kind)) for _ in range(count)]
+        self._nodes.append(ir.node(kind, values, attributes, outputs=outputs, name=outputs[0].name))
+        return [Array(self, value) for value in outputs]
 
     def scan(self, step: Callable[..., Array], *arrays: Any) -> Array:
         """Stacks the matrices that `step` gives for each first index of the float `arrays`.
@@ -61,20 +66,32 @@ class Builder:
         )
         return ir.Model(graph, ir_version=_IR_VERSION, producer_name="w2v")
 
+    def replace(self, model: ir.Model, node: ir.Node, result: Array) -> None:
+        """Moves the nodes collected so far into `model`, where `result` takes over from `node`."""
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(
+            node.graph, node, [node], self._nodes, node.outputs, [result.value]
+        )
+        self._nodes = []
+        for value in self._constants.values():
+            if not value.is_initializer():
+                model.graph.register_initializer(value)
+
     def _value(self, x: Any) -> ir.Value:
-        """Makes a constant of all but an `Array`: int64 or float32, and stored only once."""
+        """Makes a constant of all but an `Array`, stored only once. Floats become float32."""
         if isinstance(x, Array):
             return x.value
         array = x.detach().numpy() if isinstance(x, Tensor) else np.asarray(x)
-        array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32, copy=False)
+        array = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
         content = array.ctypes.data if isinstance(x, Tensor) else array.tobytes()
         key = content, array.dtype, array.shape, array.strides
         if key not in self._constants:
-            self._constants[key] = constant(self._name("constant"), array)
+            name = self._name("constant")
+            self._constants[key] = ir.Value(name=name, const_value=ir.Tensor(array, name=name))
         return self._constants[key]
 
     def _name(self, kind: str) -> str:
-        return f"{kind}_{next(self._numbers)}"
+        return f"{self._prefix}{kind}_{next(self._numbers)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,10 +149,6 @@ class Array:
             return items
         parts = (x.unsqueeze(0) if isinstance(x, Array) else [x] for x in items)
         return self.builder.op("Concat", *parts, axis=0)
-
-
-def constant(name: str, array: np.ndarray) -> ir.Value:
-    return ir.Value(name=name, const_value=ir.Tensor(array, name=name))
 
 
 def _declare(value: ir.Value, shape: Shape | None) -> ir.Value:

@@ -1,63 +1,67 @@
-"""Quantises a graph's products with weight matrices to int8.
+"""Quantises a graph's products with weight matrices to int8, without calibration data.
 
-Each column of a matrix has its own scale. The other factor is quantised as the graph runs.
+ONNX Runtime's dynamic quantisation has one scale for a whole input. But in wav2vec 2.0's extractor,
+steps differ a thousandfold in size and channels a hundredfold, so most values would round to zero.
+So each row of the input gets its own scale, as each column of the weights does. And both factors
+are first rotated by Hadamard matrices, which leaves their product as it is and spreads each outlier
+over a block of channels.
 """
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
+import torch
+from torch import Tensor
 
-from w2v_plugin.export.graph.builder import constant
+from w2v_plugin.export.graph.builder import Array, Builder
 
-# Without VNNI, x86 adds two products in 16 bits, which larger weights would overflow.
-_LARGEST = 64
-_COPIES = ("Flatten", "Gather")  # which make a convolution's windows
+_BLOCK = 32  # channels that are rotated together, in float32
+_LARGEST = 64  # without VNNI, x86 adds two products in 16 bits, which larger weights would overflow
+_TINY = 1e-20  # the scale of a row or column of zeros
 
 
 def quantise(model: ir.Model) -> None:
     """Replaces each `MatMul` with a constant matrix, in place and one matrix at a time."""
-    for weight in list(model.graph.initializers.values()):
+    builder = Builder("int8_")
+    for name, weight in list(model.graph.initializers.items()):
         products = [node for node, place in weight.uses() if (node.op_type, place) == ("MatMul", 1)]
         if not products:
             continue
         assert weight.const_value is not None
-        matrix = weight.const_value.numpy()
-        scales = np.maximum(np.abs(matrix).max(0) / _LARGEST, np.finfo(np.float32).tiny)
-        rounded = constant(f"{weight.name}_int8", np.rint(matrix / scales).astype(np.int8))
-        scale = constant(f"{weight.name}_scale", scales)
+        rotation, rounded, scales = _round(torch.tensor(weight.const_value.numpy()))
         for node in products:
-            _replace(node, rounded, scale)
-        del model.graph.initializers[str(weight.name)]
-        model.graph.register_initializer(rounded)
-        model.graph.register_initializer(scale)
+            assert node.inputs[0] is not None
+            result = _product(Array(builder, node.inputs[0]), rotation, rounded, scales)
+            builder.replace(model, node, result)
+        del model.graph.initializers[name]
 
 
-def _replace(product: ir.Node, weight: ir.Value, weight_scale: ir.Value) -> None:
-    """Puts in the nodes that ONNX Runtime fuses into one quantised product."""
-    graph, (result,) = product.graph, product.outputs
-    assert graph is not None
-
-    def add(before: ir.Node, kind: str, *inputs: ir.Value | None, count: int = 1, **rest: int):
-        outputs = [ir.Value(name=f"{result.name}_{next(numbers)}") for _ in range(count)]
-        graph.insert_before(before, ir.node(kind, inputs, rest, outputs=outputs))
-        return outputs
-
-    numbers, reader = iter(range(7)), product
-    while (source := _copier(reader)) is not None:  # bytes are less to copy than floats
-        reader = source
-    rounded, scale, zero = add(reader, "DynamicQuantizeLinear", reader.inputs[0], count=3)
-    reader.replace_input_with(0, rounded)
-    (sums,) = add(product, "MatMulInteger", product.inputs[0], weight, zero)
-    (floats,) = add(product, "Cast", sums, to=ir.DataType.FLOAT)
-    (scales,) = add(product, "Mul", scale, weight_scale)
-    product.op_type = "Mul"
-    product.replace_input_with(0, floats)
-    product.replace_input_with(1, scales)
+def _round(matrix: Tensor) -> tuple[np.ndarray, Tensor, Tensor]:
+    """Returns the rotation for the input, the rotated matrix in int8, and its columns' scales."""
+    rotation = _hadamard(math.gcd(len(matrix), _BLOCK))
+    blocks = matrix.unflatten(0, (-1, len(rotation)))
+    rotated = (torch.from_numpy(rotation).t() @ blocks).flatten(0, 1)
+    scales = (rotated.abs().amax(0) / _LARGEST).clamp(min=_TINY)
+    return rotation, (rotated / scales).round().to(torch.int8), scales
 
 
-def _copier(reader: ir.Node) -> ir.Node | None:
-    """Returns the node that makes the first input of `reader`, if it only copies values for it."""
-    value = reader.inputs[0]
-    node = value.producer() if value is not None and len(value.uses()) == 1 else None
-    return node if node is not None and node.op_type in _COPIES else None
+def _product(x: Array, rotation: np.ndarray, weight: Tensor, weight_scales: Tensor) -> Array:
+    x = x.reshape(-1, len(rotation)).op("Gemm", rotation).reshape(-1, len(weight))
+    peaks = x.op("ReduceMax", [1]).op("Max", x.op("ReduceMin", [1]).op("Neg"), _TINY)
+    # ONNX Runtime fuses the operators from here to the product with the scales.
+    rounded, scale, zero = x.builder.ops("DynamicQuantizeLinear", 3, x * peaks.op("Reciprocal"))
+    return rounded.op("MatMulInteger", weight, zero).to_float() * (scale * weight_scales) * peaks
+
+
+def _hadamard(size: int) -> np.ndarray:
+    """Returns an orthogonal matrix of entries that are equal in size, for a power of 2.
+
+    Its rows get random signs, or what the channels share would gather in its first column.
+    """
+    matrix = np.ones((1, 1))
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / math.sqrt(2)
+    return (matrix * np.random.RandomState(0).choice((-1, 1), (size, 1))).astype(np.float32)

@@ -79,6 +79,3 @@ def _folder_files(source: str) -> tuple[list[str], Callable[[str], Path | None]]
     folder = Path(source) / LANGUAGE_MODEL
     folder = folder if folder.is_dir() else folder.parent
     return sorted(x.name for x in folder.glob("*")), folder.joinpath
-
-
-lm_extra = nullcontext

@@ -1,4 +1,4 @@
-"""The figures of `w2v check` and `w2v export` come with words on whether it is good."""
+"""The figures of `w2v check` come with words on whether they are good."""
 
 import re
 
@@ -48,10 +48,3 @@ def test_poor_figures_say_what_they_cost(check):
     assert "Less accurate for 5 clips under 16000 Hz." in report
     assert "Slow and heavy on memory for 5 clips over 30 s." in report
     assert "Too rare to learn well: 2 of them, seen under 10 times." in report
-
-
-@pytest.mark.parametrize("flags,words", [([], "only rounding"), (["--int8"], "normal for 8-bit")])
-def test_an_exports_difference_is_explained(w2v, monkeypatch, flags, words):
-    monkeypatch.setattr("w2v_plugin.export.write.export", lambda *_: ("out", 2e-5))
-    _, output, _ = w2v("export", "model", "out", "--to", "onnx", *flags)
-    assert f"within 2.0e-05 of ours. That is {words}" in output

@@ -14,6 +14,7 @@ from benchmarks.accuracy import (
     aligning,
     building,
     confidence,
+    elsewhere,
     foreign,
     gains,
     searching,
@@ -34,6 +35,7 @@ CHECKS = {
     "foreign": foreign.foreign,
     "suspects": aligning.suspects,
     "onnx": serving.onnx,
+    "elsewhere": elsewhere.elsewhere,
 }
 
 

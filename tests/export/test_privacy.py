@@ -1,5 +1,6 @@
 """An export tells nobody about the user's machine, in its bytes or by telemetry."""
 
+import base64
 import os
 import subprocess
 import sys
@@ -7,8 +8,12 @@ import sysconfig
 
 import pytest
 
+from tests.decode.ngrams import write_arpa
 from tests.encoders import models
 from tests.support import ROOT, train, write_corpus
+from w2v_plugin.checkpoints.kept_lm import KeptLm, lm_files
+from w2v_plugin.checkpoints.load import read_own_file
+from w2v_plugin.checkpoints.run_state import RunState
 
 MARKER = "zqmarker"
 
@@ -59,6 +64,11 @@ def runs(tmp_path_factory):
         checkpoints[kind] = (run.save_dir / "checkpoint_best.pt").rename(
             home / f"{MARKER}{kind}.pt"
         )
+        record, arpa = lm_files(home, kind)
+        write_arpa(arpa, {"A": -1, "AB": -1, "CA": -1, "BCB": -1.5})
+        KeptLm(RunState.of(read_own_file(checkpoints[kind])).run, 2, True, 1, 0, "valid").write(
+            record
+        )
     return checkpoints
 
 
@@ -70,12 +80,15 @@ def runs(tmp_path_factory):
         ("xls_r", "fairseq"),
         ("xls_r", "onnx"),
         ("xls_r", "onnx --int8"),
+        ("xls_r", "sherpa-onnx"),
+        ("xls_r", "web"),
         ("mms", "mms-adapter"),
     ],
 )
+@pytest.mark.usefixtures("without_npm")
 def test_no_byte_of_an_export_is_a_path(w2v, runs, tmp_path, monkeypatch, kind, target):
-    if "onnx" in target:
-        pytest.importorskip("onnxruntime")
+    if "onnx" in target or target == "web":
+        pytest.importorskip("sherpa_onnx" if "sherpa" in target else "onnxruntime")
     for name in ("USER", "LOGNAME"):
         monkeypatch.setenv(name, MARKER)
     out = tmp_path / f"{MARKER}-out"
@@ -83,4 +96,7 @@ def test_no_byte_of_an_export_is_a_path(w2v, runs, tmp_path, monkeypatch, kind, 
     private = MARKER, str(ROOT), sys.prefix, "site-packages", tmp_path.name, "w2v-partial"
     files = {path.name: path.read_bytes() for path in out.iterdir()}
     assert len(files) > 1
+    assert ("tuned_lm.json" in files) == (target not in ("fairseq", "web", "mms-adapter"))
+    for name in (name for name in files if name.startswith("w2v-part")):
+        files[name] = base64.b64decode(files[name].split(b'"')[1])
     assert not [(name, x) for name in files for x in private if x.encode() in files[name]]

@@ -38,6 +38,27 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, weight, word_sc
         assert decoder.text(log_probs) == texts[scores.argmax()]
 
 
+def test_without_spaces_it_finds_the_best_of_every_path_and_every_cut(tmp_path):
+    vocabulary, words = (
+        Vocabulary(("<s>", *"天河山")),
+        {"天": -0.8, "河山": -0.5, "天河": -0.9, "山": -1.2},
+    )
+    decoder = LexiconSearch(vocabulary, write_arpa(tmp_path / "lm.arpa", words), 1000, 1, 0.5)
+
+    def prior(text):
+        cuts = (words[x] + 0.5 + prior(text[len(x) :]) for x in words if text.startswith(x))
+        return max(cuts, default=-np.inf) if text else 0
+
+    paths = np.array(list(product(range(4), repeat=6)))
+    texts = [vocabulary.text(key for key, _ in groupby(path)) for path in paths]
+    priors = np.array(list(map(prior, texts)))
+    for seed in range(15):
+        log_probs = np.log(np.random.default_rng(seed).dirichlet(np.ones(4), size=6))
+        assert (
+            decoder.text(log_probs) == texts[(log_probs[range(6), paths].sum(1) + priors).argmax()]
+        )
+
+
 def test_context_overrules_a_close_call_and_words_keep_their_frames(arpa):
     log_probs = hear(". b b | . a . bc . .")
     assert LexiconSearch(LETTERS, arpa, weight=0).text(log_probs) == "b ab"

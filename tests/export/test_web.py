@@ -93,6 +93,7 @@ def test_the_browser_lets_neither_the_page_nor_its_worker_send(browser, exported
     assert "GET /w2v-part-" in log and "POST" not in log
 
 
+@slow
 def test_each_bad_file_says_why_and_the_next_is_transcribed(browser, exported, tmp_path):
     good = write_audio(tmp_path / "<img src=x onerror=alert(1)>.wav")
     causes = {
@@ -116,8 +117,10 @@ def test_each_bad_file_says_why_and_the_next_is_transcribed(browser, exported, t
 def test_a_missing_part_is_named(browser, exported, tmp_path):
     copy = shutil.copytree(exported[1], tmp_path / "copy")
     (part := min(copy.glob("w2v-part-*"))).unlink()
-    with opened(browser, copy) as page:
-        assert part.name in page.locator("#model-problem:not(:empty)").inner_text()
+    with served(copy) as host:
+        for address in (copy, host):
+            with opened(browser, address) as page:
+                assert part.name in page.locator("#model-problem:not(:empty)").inner_text()
 
 
 @slow

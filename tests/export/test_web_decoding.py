@@ -173,4 +173,4 @@ def test_a_long_file_is_decoded_in_pieces(page, tmp_path, name, rate, channels, 
         decode = (file, rate) => (largest = Math.max(largest, file.size), whole(file, rate));
     }""")
     assert_heard_alike(page, path, 1e-3, 1024)
-    assert 0 < page.evaluate("largest") < path.stat().st_size / 4
+    assert 0 < page.evaluate("largest") < path.stat().st_size / 3

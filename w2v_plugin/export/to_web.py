@@ -173,6 +173,6 @@ def _write_parts(content: bytes, folder: Path) -> dict[str, object]:
         part = content[start : start + _PART_BYTES]
         # No cache can then mix the parts of two exports.
         parts.append(f"w2v-part-{hashlib.sha256(part).hexdigest()[:16]}.js")
-        script = b'document.currentScript.base64 = "%b";\n' % base64.b64encode(part)
+        script = b'self.base64 = "%b";\n' % base64.b64encode(part)
         (folder / parts[-1]).write_bytes(script)
     return {"size": len(content), "parts": parts}

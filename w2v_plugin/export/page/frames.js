@@ -67,7 +67,8 @@ async function indexMp3(file) {
   const untagged = await withoutTags(file), opening = mp3Frame(await bytesOf(untagged, 0, 4), 0);
   if (!opening) return null;
   const { rate, samples } = opening, view = await bytesOf(untagged, 0, untagged.size);
-  const index = { rate, samples, starts: [], sizes: [], skip: MP3_DELAY, trim: 0, header: () => "" };
+  const header = () => "";
+  const index = { rate, samples, starts: [], sizes: [], skip: MP3_DELAY, trim: 0, header };
   // An encoder's first frame has no sound. Its optional fields are followed by the padding.
   const xing = asString(await bytesOf(untagged, 0, 48)).search(/Xing|Info/);
   if (xing >= 0) {

@@ -13,10 +13,17 @@ async function loadFile(name) {
   const { size, parts } = SETTINGS.files[name], bytes = new Uint8Array(size);
   let filled = 0;
   for (const part of parts) {
-    const text = atob(await ask({ part }));
-    for (let n = 0; n < text.length; n++) bytes[filled++] = text.charCodeAt(n);
+    const piece = await ask({ part });
+    bytes.set(piece, filled);
+    filled += piece.length;
+    release(piece);
   }
   return bytes;
+}
+
+/** Gives an array's memory back at once, where the browser can. */
+function release(array) {
+  array.buffer.transfer?.(0);
 }
 
 async function loadModel() {
@@ -31,7 +38,7 @@ async function loadModel() {
   const weights = { path: "model.onnx.data", data: await loadFile("model.onnx.data") };
   const options = { externalData: [weights], logSeverityLevel: 3 };
   const session = await ort.InferenceSession.create(await loadFile("model.onnx"), options);
-  weights.data = null; // the session has its own copy
+  release(weights.data); // the session has its own copy
   return session;
 }
 

@@ -285,12 +285,16 @@ def test_the_stop_button_more_time_and_more_recordings(colab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind,file", [("sherpa-onnx", "tokens.txt"), ("web", "index.html")])
-def test_the_other_exports(colab, kind, file):
+@pytest.mark.parametrize(
+    "kind,file", [("onnx", "*.arpa"), ("sherpa-onnx", "tokens.txt"), ("web", "index.html")]
+)
+def test_each_kind_of_export(colab, kind, file):
     if kind == "web" and not shutil.which("npm"):
         pytest.skip("needs npm")
-    colab.run_all(TRAIN_OPTIONS=options(2), EXPORT=kind)
-    assert (colab.downloaded(kind) / file).is_file()
+    noise = options(2, rate=1e-9)  # which any language model improves
+    shown = colab.run_all(TRAIN_OPTIONS=noise, EXPORT=kind)
+    assert "Without the language model" in shown["evaluate"]
+    assert list(colab.downloaded(kind).glob(file))
 
 
 # Single cells, in this process

@@ -33,7 +33,10 @@ def exported(tmp_path_factory):
 
 def test_raw_audio_of_any_length_and_the_example(exported, tmp_path):
     oracle, out = exported
-    assert sorted(path.name for path in out.iterdir()) == ["model.onnx", "vocab.json"]
+    session = onnxruntime.InferenceSession(out / "model.onnx")
+    about = {"format": "2", "sample_rate": "16000", "blank": "0"}
+    assert session.get_modelmeta().custom_metadata_map == about
+    assert [x.shape for x in session.get_outputs()] == [[1, "frames", 8]]
     assert str(ROOT).encode() not in (out / "model.onnx").read_bytes()
     for samples in (400, 719, 720, 100_001):
         audio = 3 * noise(samples / 16000) + 0.3
@@ -55,9 +58,11 @@ def test_raw_audio_of_any_length_and_the_example(exported, tmp_path):
 
 @slow
 @pytest.mark.parametrize("kind", [kind for kind in models.KINDS if kind not in models.WORD_PIECES])
-def test_each_family(w2v, tmp_path, kind):
+def test_each_family_without_transformers(w2v, tmp_path, monkeypatch, kind):
     folder = models.write(tmp_path / "model", kind)
-    assert w2v("export", folder, tmp_path / "out", "--to", "onnx")[0] == 0
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert w2v("export", folder, tmp_path / "out", "--to", "onnx")[0] == 0
     theirs = models.Theirs(folder)
     for seconds in (0.31, 3.0):
         values = audio = noise(seconds)
@@ -88,9 +93,8 @@ def test_int8_is_smaller_and_close(w2v, tmp_path, monkeypatch, too_large):
     assert np.abs(logits(tmp_path / "out", noise(2)) - expected).mean() < 0.1 * expected.std()
 
 
-@slow
 def test_a_graph_that_differs_is_not_written(w2v, exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(to_onnx._FromAudio, "forward", lambda self, audio: self.network(audio))
+    monkeypatch.setattr("w2v_plugin.export.graph.wav2vec2.layer_norm", lambda module, x: x)
     status, _, error = w2v("export", exported[0].folder, tmp_path, "--to", "onnx")
     assert status == 1 and "differ from ours" in error and not list(tmp_path.iterdir())
 
@@ -98,5 +102,5 @@ def test_a_graph_that_differs_is_not_written(w2v, exported, tmp_path, monkeypatc
 def test_wrong_options_are_refused_before_any_work(w2v, tmp_path, monkeypatch):
     assert "--int8 is for" in w2v("export", "lost", tmp_path, "--to", "fairseq", "--int8")[2]
     assert "name a folder" in w2v("export", "lost", tmp_path / "a.onnx", "--to", "onnx")[2]
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
     assert "`onnx` extra" in w2v("export", "lost", tmp_path, "--to", "onnx")[2]

@@ -13,7 +13,7 @@ from w2v_plugin.export.graph.builder import Array
 from w2v_plugin.export.graph.layers import layer_norm, linear, products
 
 # The most frames that the extractor makes at once. Its first layer holds 6.5 MB for each second of
-# audio, so a short stretch stays in the processor's cache. In int8, each has a scale of its own.
+# audio, so a short stretch stays in the processor's cache.
 _STRETCH = 25
 
 

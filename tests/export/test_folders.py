@@ -17,7 +17,7 @@ from tests.decode.models import Oracle, write_audio
 from tests.decode.ngrams import write_arpa
 from tests.decode.test_held_out import write_checkpoint, write_split
 from tests.encoders import models
-from w2v_plugin.checkpoints.kept_lm import EXPORTED_FILES, KeptLm, lm_files
+from w2v_plugin.checkpoints.kept_lm import EXPORTED_FILES, KeptLm, copy_kept_lm, lm_files
 from w2v_plugin.errors import InputError
 from w2v_plugin.export.distance import measure
 
@@ -82,6 +82,13 @@ def test_the_language_model_goes_along_unless_told(w2v, export, model, tmp_path,
 def test_other_targets_get_none_and_say_so(export, tmp_path, target):
     assert "language model is not included" in export(tmp_path, target)
     assert not LM & names(tmp_path)
+
+
+def test_another_language_of_an_mms_folder_gets_none(export, model, tmp_path):
+    copy_kept_lm(model, source := models.write(tmp_path / "mms", "mms"))
+    for language in ("eng", "tur"):
+        export(tmp_path / language, "transformers", "--language", language, source=source)
+    assert names(tmp_path / "eng") > LM and not LM & names(tmp_path / "tur")
 
 
 def test_a_lost_language_model_stops_the_export_with_a_way_out(w2v, export, model, tmp_path):

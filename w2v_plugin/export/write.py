@@ -37,7 +37,7 @@ def export(options: ExportOptions) -> Exported:
     checkpoint = _load(source, options.blank, options.language)
     vocabulary = _distinct_symbols(checkpoint, source, options.to)
     main = target.place(checkpoint, vocabulary)
-    has_lm = not options.no_lm and _has_lm(source, target)
+    has_lm = not options.no_lm and _has_lm(target)
     normalize = normalizes(checkpoint, source)
     checkpoint = replace(checkpoint, vocabulary=vocabulary, normalize=normalize)
 
@@ -47,7 +47,7 @@ def export(options: ExportOptions) -> Exported:
         staged = StagedExport(checkpoint, vocabulary, folder, main, signals)
         distance = _write_checked(target, staged, path)
         if has_lm and target.holds_lm:
-            copy_kept_lm(source, folder)
+            copy_kept_lm(source, folder, options.language)
         if target.readme:
             write_readme(target.readme, source, staged, distance)
         _put_in_place(target, folder, main)
@@ -63,10 +63,10 @@ def _refuse_flags(options: ExportOptions) -> None:
             raise InputError(f"--{option} is for --to {' or '.join(takers)}. Leave it out.")
 
 
-def _has_lm(source: str, target: ExportTarget) -> bool:
+def _has_lm(target: ExportTarget) -> bool:
     """Returns whether the model has a tuned language model. A damaged one matters only if taken."""
     try:
-        return find_kept_lm(source) is not None
+        return find_kept_lm(target.options.model, target.options.language) is not None
     except InputError:
         if target.holds_lm:
             raise

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.accuracy import (
     aligning,
+    browser,
     building,
     confidence,
     elsewhere,
@@ -29,12 +30,14 @@ CHECKS = {
     "training": gains.training,
     "decoding": gains.decoding,
     "search": searching.speed,
+    "overhead": searching.overhead,
     "confidence": confidence.confidence,
     "lm": building.lm,
     "align": aligning.align,
     "foreign": foreign.foreign,
     "suspects": aligning.suspects,
     "onnx": serving.onnx,
+    "browser": browser.browser,
     "elsewhere": elsewhere.elsewhere,
 }
 
@@ -47,7 +50,7 @@ def main() -> int:
         command.set_defaults(check=check)
         add = command.add_argument
         add("--out", type=Path, default=Path("runs/accuracy"), help="default: %(default)s")
-        if name in ("training", "decoding", "search"):
+        if name in ("training", "decoding", "search", "overhead"):
             add("--speechocean", type=Path, metavar="FOLDER", help="measure on that corpus too")
         elif name == "confidence":
             confidence.add_arguments(command)
@@ -57,7 +60,7 @@ def main() -> int:
                 add("--clips", type=int, help="use only so many of the English prompts")
         if name in ("long", "align", "foreign"):
             add("--minutes", type=float, default=10 if name == "foreign" else 60)
-        if name not in ("lm", "onnx", "foreign"):
+        if name not in ("lm", "onnx", "foreign", "browser"):
             add("--device", choices=("cpu", "gpu"), default="cpu")
     args = parser.parse_args()
     args.out = args.out.resolve()

@@ -21,7 +21,7 @@ from benchmarks.accuracy import corpora
 from benchmarks.accuracy.emissions import run_network
 from benchmarks.accuracy.english import english_prompts
 from benchmarks.summary import table
-from w2v_plugin.decode.recognizer import usable_kept_lm
+from w2v_plugin.checkpoints.kept_lm import find_kept_lm
 from w2v_plugin.search import SearchOptions
 from w2v_plugin.search.greedy import GreedySearch, Search, Span
 
@@ -61,12 +61,13 @@ def confidence(args: argparse.Namespace) -> None:
         args.model, args.split = _ENGLISH_MODEL, "valid"
         args.data, args.lm = _english(args.out)
     output = run_network(args.model, args.data, args.split, args.device)
-    lm, weight, word_score = args.lm, None, None
-    if lm is None and (kept := usable_kept_lm(args.model, False, None, None)):
-        lm, _, weight, word_score = kept
+    lm, weights = args.lm, {}
+    if lm is None and (found := find_kept_lm(args.model)):
+        lm, kept = found
+        weights = {x: getattr(kept, x) for x in ("weight", "word_score", "new_word_score")}
     searches: dict[str, Search | None] = {
         "Greedy": GreedySearch(output.vocabulary),
-        "Open": SearchOptions(lm, weight=weight, word_score=word_score).search(output.vocabulary),
+        "Open": SearchOptions(lm, **weights).search(output.vocabulary),
         "Closed": SearchOptions(lm, open_vocabulary=False).search(output.vocabulary),
     }
     rows = []

@@ -41,7 +41,7 @@ class Output(NamedTuple):
         return Scores._make(list(map(kind, self.references, texts)) for kind in kinds)
 
 
-def run_network(model: Path, data: Path, name: str, device: str) -> Output:
+def run_network(model: Path | str, data: Path, name: str, device: str) -> Output:
     recognizer = Recognizer.load(model, device=device, bf16=False)
     split = load_split(data, name, "ltr", None)
     sources = (partial(lambda clip: [split.audio(clip)], clip) for clip in range(len(split)))
@@ -52,9 +52,10 @@ def run_network(model: Path, data: Path, name: str, device: str) -> Output:
     return Output(recognizer.vocabulary, references, log_probs, seconds)
 
 
-def output_of(model: Path, data: Path, name: str, device: str) -> Output:
-    """Kept beside the model."""
-    kept = model.with_suffix(f".{name}.pickle")
+def output_of(model: Path | str, data: Path, name: str, device: str) -> Output:
+    """Kept beside the model, or beside the data for one from the hub."""
+    beside = model if isinstance(model, Path) else data.with_name(Path(model).name)
+    kept = beside.with_suffix(f".{name}.pickle")
     if not kept.exists():
         kept.write_bytes(pickle.dumps(run_network(model, data, name, device)))
     return pickle.loads(kept.read_bytes())

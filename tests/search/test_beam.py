@@ -48,7 +48,7 @@ def test_a_trie_holds_the_beginnings_of_its_texts_and_no_others(texts):
 def test_a_frame_offers_its_likeliest_symbols_and_the_blank():
     log_probs = random_log_probs(0, 200, 12)
     log_probs[50:60, 4] = 20  # a pause
-    choices, frames = likely_choices(log_probs, 3, BeamSettings(1, 2.0, 0.0, 0.0, 4))
+    choices, frames = likely_choices(log_probs, 3, BeamSettings(1, 2.0, 0.0, 0.0, 0.0, 4))
     assert set(range(200)) - set(frames) >= set(range(51, 60))
     for row, symbols, size in zip(log_probs[frames], choices.symbols, choices.sizes, strict=False):
         best = [x for x in np.argsort(-row)[:3] if row[x] >= row.max() - 2]

@@ -29,8 +29,8 @@ def arpa(tmp_path):
     return write_arpa(tmp_path / "own.arpa", {"ab": -1, "ac": -2, "b": -1.5}, {"b ac": -0.1})
 
 
-@pytest.mark.parametrize(("weight", "word_score"), [(0, 0), (1, 0), (2, 1)])
-def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, weight, word_score):
+@pytest.mark.parametrize("weights", [(0, 0, 0), (1, 0, 0), (2, 1, 0), (1, 1, -1)])
+def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, weights):
     """KenLM scores whole sentences, and a new word's score follows docs/language-models.md."""
     kenlm = pytest.importorskip("kenlm")
     monkeypatch.setattr(open_search, "beam_threshold", lambda _: 1e3)
@@ -45,12 +45,14 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, we
         for word in text.split():
             spelt, by_chance = spell(spelling, f"{word}\n")
             ratio += (word not in words) * (5 + np.log10(chances[1:].sum()) + spelt) - by_chance
-        return weight * ratio + word_score * len(text.split())
+        return np.dot(
+            weights, [ratio, len(text.split()), sum(x not in words for x in text.split())]
+        )
 
     paths = np.array(list(product(range(4), repeat=6)))
     texts = [vocabulary.text(key for key, _ in groupby(path)) for path in paths]
     priors = np.array(list(map({text: prior(text) for text in set(texts)}.get, texts)))
-    search, found = OpenSearch(vocabulary, path, 1000, weight, word_score), set()
+    search, found = OpenSearch(vocabulary, path, 1000, *weights), set()
     for seed in range(20):
         log_probs = np.log(np.random.default_rng(seed).dirichlet(np.ones(4) / 2, size=6))
         best = texts[(log_probs[np.arange(6), paths].sum(1) + priors).argmax()]
@@ -133,6 +135,9 @@ def test_phones_need_a_model_of_phones(tmp_path, arpa):
         ({"open_vocabulary": True}, "needs a language model"),
         ({"open_vocabulary": True, "lm": "x", "lexicon": "y"}, "Leave one of the two out"),
         ({"hot_words": ["a"], "weight": 1}, "apply only to a language model"),
+        ({"new_word_score": 1}, "only the open search"),
+        ({"new_word_score": 1, "lm": "x", "open_vocabulary": False}, "only the open search"),
+        ({"new_word_score": float("inf"), "lm": "x"}, "must be finite"),
         ({"hot_word_score": 1}, "needs hot words"),
         ({"hot_words": ["a"], "hot_word_score": -1}, "0 or more"),
         ({"hot_words": ["cab2"]}, "'cab2' cannot be written: the model has no '2'"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,12 @@ class KeptLm(NamedTuple):
     weight: float
     word_score: float
     tuned_on: str  # the split
+    new_word_score: float = 0.0
+
+    def weights(self, given: Sequence[float | None]) -> list[float]:
+        """Returns the open search's three weights: those given, and the tuned ones for the rest."""
+        tuned = self.weight, self.word_score, self.new_word_score
+        return [own if x is None else x for x, own in zip(given, tuned, strict=True)]
 
     def write(self, path: Path) -> None:
         write_record(path, FORMAT, self._asdict())

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hypotheses", type=Path, metavar="FILE", help="write every clip's result as a table")
     add("--report", type=Path, metavar="FILE.html", help="write a page of tables, clips and audio")
     add("--overwrite", action="store_true", help="replace that table or page if it exists")
-    add("--tune", metavar="SPLIT", help="first choose --lm-weight and --word-score on this split")
+    add("--tune", metavar="SPLIT", help="first choose the language model's weights on this split")
     about = (
         "The language model's options, --tune, --alphabet and the hot words apply to both models."
     )

@@ -21,13 +21,12 @@ from w2v_plugin.decode.acoustic import Progress
 from w2v_plugin.decode.evaluation import (
     evaluate,
     references_of,
-    rows_left_out_of_tuning,
-    tune,
     worded_rows,
 )
 from w2v_plugin.decode.findings import ModelResult
 from w2v_plugin.decode.recognizer import Recognizer
 from w2v_plugin.decode.scoring import find_overlaps
+from w2v_plugin.decode.tuning import rows_left_out_of_tuning, tune
 from w2v_plugin.errors import InputError, printable
 from w2v_plugin.progress import audio_progress, logging_above_bars
 from w2v_plugin.text.vocabulary import PHONE_KINDS, SPACED, WORDS, Vocabulary, are_phones
@@ -190,6 +189,8 @@ class ScoredModel:
             tuning = tune(recognizer, split, progress, left_out, report=logger.info)
         decoder = recognizer.decoder = tuning.search
         weights = f"--lm-weight {decoder.weight:g} --word-score {decoder.word_score:g}"
+        if decoder.new_word_score or self.args.new_word_score:
+            weights += f" --new-word-score {decoder.new_word_score:g}"
         print(self._named(f"Tuned on {split.name}: {weights}"))
         if trained:
             count = f"{len(trained):,} of {len(split):,}"

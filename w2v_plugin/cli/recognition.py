@@ -71,6 +71,9 @@ def add_search_arguments(
     add("--beam", type=int, metavar="N", help=defaults("beam"))
     add("--lm-weight", type=float, metavar="X", help=defaults("weight"))
     add("--word-score", type=float, metavar="X", help=defaults("word_score"))
+    add(
+        "--new-word-score", type=float, metavar="X", help="more, if the model lacks it (default: 0)"
+    )
     add = parser.add_argument_group("names and terms to favour").add_argument
     add("--hot-word", action="append", default=[], metavar="PHRASE", help="repeatable")
     add("--hot-words", type=Path, metavar="FILE", help="with one on each line")
@@ -101,17 +104,18 @@ def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
 
 def choose_lm(args: argparse.Namespace) -> KeptLm | None:
     """Fills in `args.lm` and its weights from the language model that training has kept."""
-    from w2v_plugin.decode.recognizer import usable_kept_lm
+    from w2v_plugin.checkpoints.kept_lm import find_kept_lm
 
     if args.no_lm and args.lm is not None:
         raise InputError("--lm and --no-lm contradict each other. Leave one of them out.")
     if args.no_lm or args.lm is not None:
         return None
-    closed = args.open_vocabulary is False or args.lexicon is not None
-    weights = args.lm_weight, args.word_score
-    if not (found := usable_kept_lm(args.model, closed, *weights, args.language)):
+    if not (found := find_kept_lm(args.model, args.language)):
         return None
-    args.lm, kept, args.lm_weight, args.word_score = found
+    args.lm, kept = found
+    if args.open_vocabulary is not False and args.lexicon is None:
+        given = args.lm_weight, args.word_score, args.new_word_score
+        args.lm_weight, args.word_score, args.new_word_score = kept.weights(given)
     logger.info(f"Using the language model {args.lm}. To leave it out, add --no-lm.")
     return kept
 
@@ -128,8 +132,10 @@ def load_recognizer(args: argparse.Namespace, encoding_is_used: bool = False) ->
     ):
         raise InputError(f"--encoding is for {args.encoded_files}. Drop it.")
     listed = read_hot_words(args.hot_words, args.encoding) if args.hot_words else ()
-    names = "lm", "lexicon", "beam", "lm_weight", "word_score", "open_vocabulary", "hot_word_score"
-    search = {name: getattr(args, name) for name in names}
+    weights = "lm_weight", "word_score", "new_word_score", "hot_word_score"
+    search = {
+        name: getattr(args, name) for name in ("lexicon", "beam", "open_vocabulary", *weights)
+    }
     search["lm"] = args.lm or False
     recognizer = load_model(args, hot_words=[*args.hot_word, *listed], **search)
     if recognizer.has_language_model and args.lm is None and not args.no_lm:

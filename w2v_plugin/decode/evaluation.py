@@ -1,11 +1,9 @@
-"""Scores a recognizer on a split, and tunes its language model's weights."""
+"""Scores a recognizer on a split."""
 
 from __future__ import annotations
 
 import logging
-import math
 import re
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,9 +23,9 @@ from w2v_plugin.decode.text_style import TextStyle
 from w2v_plugin.decode.windows import Emissions
 from w2v_plugin.errors import InputError
 from w2v_plugin.prepare.cleaning import has_turkish_i
-from w2v_plugin.search.greedy import Search, collapse
+from w2v_plugin.search.greedy import collapse
 from w2v_plugin.search.spelling import Alphabet
-from w2v_plugin.search.top_symbols import best_symbols, for_search
+from w2v_plugin.search.top_symbols import for_search
 from w2v_plugin.text.vocabulary import (
     BYTE_PIECE,
     SPACED,
@@ -42,7 +40,6 @@ from w2v_plugin.text.vocabulary import (
 logger = logging.getLogger(__name__)
 
 _MARKS = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]|_EOW")  # symbols such as <unk>, which are not letters
-_ENOUGH_NEW = 20  # sentences to tune on, unless fewer are half of the split
 
 
 @dataclass(frozen=True)
@@ -173,7 +170,7 @@ def evaluate(
     alphabet, clips = Alphabet(vocabulary, has_turkish_i(texts)), []
     known = set(map(respell, decoder.known_words)) if decoder else set()
     needs_log_probs = suspect_labels or decoder is not None
-    results = _emissions(recognizer, split, needs_log_probs, progress, range(len(split)))
+    results = emissions_of(recognizer, split, needs_log_probs, progress, range(len(split)))
 
     def with_text(result: Emissions) -> tuple[Emissions, str | None]:
         log_probs = result.log_probs
@@ -220,111 +217,12 @@ def evaluate(
     return Evaluation(clips, phones, frozenset(letters))
 
 
-class Tuning(NamedTuple):
-    """A search with tuned weights, and the word and character errors with it and without."""
-
-    search: Search
-    errors: tuple[Errors, Errors]
-    greedy_errors: tuple[Errors, Errors]
-    clips: int
-
-
-def tune(
-    recognizer: Recognizer,
-    split: Split,
-    progress: Progress | None = None,
-    seen: Collection[int] = (),
-    deadline: float = math.inf,
-    report: Callable[[str], object] = logger.debug,
-) -> Tuning:
-    """Finds the weights with which the recognizer's search makes the fewest word errors.
-
-    The network runs once. The weights walk downhill from the present ones in halving steps, until
-    `time.monotonic` reaches the deadline. The rows in `seen` have no say, as a sentence that a
-    model knows by heart favours that model. `report` gets a line for each trial.
-    """
-    decoder = recognizer.decoder
-    assert decoder is not None
-    references, respell, _ = references_of(split, recognizer)
-    rows = [row for row in range(len(split)) if row not in seen]
-    if not any(references := [references[row] for row in rows]):
-        raise InputError(
-            f"{split.name} has no words to tune on. Tune on another split, or leave --tune out."
-        )
-    clips = [e.log_probs for e in _emissions(recognizer, split, True, progress, rows)]
-    readable = [clip for clip in clips if clip is not None]
-    heard = (np.unique(best_symbols(clip)).tolist() for clip in readable)
-    if not any(map(recognizer.vocabulary.text, heard)):
-        raise InputError(
-            f"The model gives only blanks on {split.name}, so there is nothing to tune. Train it "
-            "further: a new output layer says nothing for hundreds or thousands of updates."
-        )
-
-    def errors_of(decode: Callable[[np.ndarray], str]) -> tuple[Errors, Errors]:
-        found = map_searches(decode, readable, decoder, len)
-        texts = ["" if clip is None else respell(next(found)) for clip in clips]
-        words = total(map(word_errors, references, texts))
-        return words, total(map(character_errors, references, texts))
-
-    tried: dict[tuple[float, float], tuple[Errors, Errors]] = {}
-
-    def cost(point: tuple[float, float]) -> tuple[float, ...]:
-        if point not in tried:
-            if tried and time.monotonic() > deadline:
-                return (math.inf,)
-            words, _ = tried[point] = errors_of(decoder.reweighted(*point).text)
-            report(f"LM weight {point[0]:g}, word score {point[1]:g}: WER {words.percent:.2f}%")
-        # On a small split many weights tie in words; the characters tell them apart.
-        return tuple(errors.count for errors in tried[point])
-
-    best, vocabulary = (decoder.weight, decoder.word_score), recognizer.vocabulary
-    for steps in decoder.tuning_steps:
-        while (better := min(_neighbours(best, *steps), key=cost)) != best:
-            best = better
-    greedy = errors_of(lambda clip: vocabulary.text(collapse(best_symbols(clip), vocabulary.blank)))
-    return Tuning(decoder.reweighted(*best), tried[best], greedy, len(rows))
-
-
-def rows_left_out_of_tuning(
-    split: Split, seen: frozenset[int], prompts: bool, trained: frozenset[int] = frozenset()
-) -> frozenset[int]:
-    """Returns the `trained` rows, and those whose sentences were `seen` if enough others remain.
-
-    A corpus of fixed prompts has too few others. With `prompts`, which says that most scored
-    sentences have been seen too, seen ones then count. Without it the split is refused.
-    """
-    worded = worded_rows(split) - trained
-    if trained and not worded:
-        raise InputError(
-            f"Every clip of {split.name} that has words was trained on, so weights that suit it "
-            "would not suit new speech. Tune on another split, or leave --tune out."
-        )
-    if (new := len(worded - seen)) >= min(_ENOUGH_NEW, len(worded) / 2):
-        return seen | trained
-    if prompts:
-        return trained
-    raise InputError(
-        f"Only {new:,} of the {len(worded):,} sentences of {split.name} are new to the training "
-        "text and the language model, so weights that suit it would not suit the scored ones. "
-        f"Build the language model without the text of {split.name}, or tune on another split."
-    )
-
-
 def worded_rows(split: Split) -> set[int]:
     """Returns the rows whose label is not empty."""
     return {row for row in range(len(split)) if split.symbols(row)}
 
 
-def _neighbours(point: tuple[float, float], across: float, up: float) -> list[tuple[float, float]]:
-    """Returns the point, first so that it wins a tie, and the points one step from it.
-
-    A heavier LM writes fewer words and a higher word score more, so the valley runs diagonally.
-    """
-    moves = ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1), (-1, -1), (1, 1))
-    return [(max(0.0, point[0] + x * across), point[1] + y * up) for x, y in moves]
-
-
-def _emissions(
+def emissions_of(
     recognizer: Recognizer,
     split: Split,
     log_probs: bool,

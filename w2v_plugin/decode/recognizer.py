@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import IO, Any, Literal, TypeVar, cast, overload
 
 import numpy as np
@@ -17,7 +16,7 @@ from w2v_plugin.audio.reading import stream_audio
 from w2v_plugin.audio.samples import convert
 from w2v_plugin.backends import Backend, open_backends
 from w2v_plugin.checkpoints import Checkpoint, normalizes, require_vocabulary
-from w2v_plugin.checkpoints.kept_lm import KeptLm, find_kept_lm
+from w2v_plugin.checkpoints.kept_lm import find_kept_lm
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.checkpoints.onnx_folder import find_graph
 from w2v_plugin.decode.acoustic import AcousticModel, Progress, Source
@@ -39,26 +38,6 @@ from w2v_plugin.text.vocabulary import SPACED, UNSPACED_SCRIPT
 T = TypeVar("T")
 _Bytes = bytes | bytearray | memoryview
 Audio = str | os.PathLike | _Bytes | IO[bytes] | np.ndarray | torch.Tensor | Mapping[str, Any]
-
-
-def usable_kept_lm(
-    model: str | os.PathLike,
-    closed: bool,
-    weight: float | None,
-    word_score: float | None,
-    language: str | None = None,
-) -> tuple[Path, KeptLm, float | None, float | None] | None:
-    """Returns the language model that training has kept, its record, and the weights to use.
-
-    Its tuned weights are for the open search, and take the place of those that are None.
-    """
-    if not (found := find_kept_lm(model, language)):
-        return None
-    arpa, kept = found
-    if not closed:
-        weight = kept.weight if weight is None else weight
-        word_score = kept.word_score if word_score is None else word_score
-    return arpa, kept, weight, word_score
 
 
 class Recognizer:
@@ -103,6 +82,7 @@ class Recognizer:
         beam: int | None = None,
         lm_weight: float | None = None,
         word_score: float | None = None,
+        new_word_score: float | None = None,
         open_vocabulary: bool | None = None,
         hot_words: Iterable[str] | None = None,
         hot_word_score: float | None = None,
@@ -123,14 +103,16 @@ class Recognizer:
         `encoding` is that file's and the lexicon's, if it is not UTF-8.
         """
         phrases = [hot_words] if isinstance(hot_words, str) else list(hot_words or ())
-        closed = open_vocabulary is False or lexicon is not None
-        if lm is None and (kept := usable_kept_lm(model, closed, lm_weight, word_score, language)):
-            lm, _, lm_weight, word_score = kept
+        if lm is None and (found := find_kept_lm(model, language)):
+            lm, kept = found
+            if open_vocabulary is not False and lexicon is None:
+                given = lm_weight, word_score, new_word_score
+                lm_weight, word_score, new_word_score = kept.weights(given)
         search = None if lm is False else lm, lexicon, beam, lm_weight, word_score, open_vocabulary
         letters = None if alphabet is None else read_alphabet(alphabet, encoding)
         if lexicon is None and alphabet is not None and os.path.exists(alphabet):
             encoding = None  # it was for that file
-        options = SearchOptions(*search, phrases, hot_word_score, encoding)
+        options = SearchOptions(*search, phrases, hot_word_score, encoding, new_word_score)
         checkpoint: Checkpoint
         if graph := find_graph(model):
             checkpoint = load_onnx(graph, device, bf16, blank, language)

@@ -15,8 +15,8 @@ from w2v_plugin.checkpoints import require_vocabulary
 from w2v_plugin.checkpoints.kept_lm import KeptLm, lm_files
 from w2v_plugin.checkpoints.load import load_checkpoint
 from w2v_plugin.corpus.split import Split
-from w2v_plugin.decode.evaluation import Tuning, rows_left_out_of_tuning, tune
 from w2v_plugin.decode.recognizer import Recognizer
+from w2v_plugin.decode.tuning import Tuning, rows_left_out_of_tuning, tune
 from w2v_plugin.errors import counted
 from w2v_plugin.run.save_dir import SaveDir, copy_checkpoint, read_run
 from w2v_plugin.search import SearchOptions
@@ -47,8 +47,8 @@ def add_language_model(
                 tuning = _build_and_tune(folder.best, built, step, train, valid, seconds)
                 if helped := _helps(tuning):
                     copy_checkpoint(built, arpa)
-            weights = tuning.search.weight, tuning.search.word_score
-            kept = KeptLm(state.run, state.num_updates, helped, *weights, valid.name)
+            weight, word, new_word = tuning.search.weights
+            kept = KeptLm(state.run, state.num_updates, helped, weight, word, valid.name, new_word)
             kept.write(record)
             logger.info(f"language model: {_describe(tuning, valid.name)}")
     except Exception as error:  # a full device too

@@ -29,6 +29,7 @@ class SearchOptions:
     hot_words: Sequence[str] = ()
     hot_word_score: float | None = None
     encoding: str | None = None  # of the lexicon
+    new_word_score: float | None = None
 
     def __post_init__(self) -> None:
         settings = self.lexicon, self.weight, self.word_score, None if self.hot_words else self.beam
@@ -47,6 +48,11 @@ class SearchOptions:
                 "A lexicon limits the words, and the open-vocabulary search writes any. "
                 "Leave one of the two out."
             )
+        if self.new_word_score is not None and (self.lm is None or not self.is_open):
+            raise InputError(
+                "The new word score is for words that a language model lacks, which only the open "
+                "search writes. Use that search, or leave the score out."
+            )
         if self.encoding is not None and self.lexicon is None:
             raise InputError(
                 "The encoding is that of a lexicon or alphabet file. Give one, or leave it out."
@@ -61,7 +67,7 @@ class SearchOptions:
 
     def search(self, vocabulary: Vocabulary) -> Search | None:
         """Builds the search, or returns None if the greedy path is all that is asked for."""
-        names = "beam", "weight", "word_score"
+        names = "beam", "weight", "word_score", "new_word_score"
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         search: Search
         if self.lm is None:

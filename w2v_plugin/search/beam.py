@@ -36,6 +36,7 @@ _HYPOTHESIS = np.dtype(
         # What the last step added.
         ("symbol", np.int64),
         ("words", np.int32),  # that it finished
+        ("new_words", np.int32),  # that it found the language model to lack
         ("entry", np.int32),  # the lexicon's word that it finished, or NO_WORD
         ("heard", np.float64),
         ("gain", np.float64),  # log10, by the language model
@@ -54,18 +55,19 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, which spr
 
 
 class BeamSettings(NamedTuple):
-    """A path's score is ln P(path) + weight * the language model's gains + word_score * words."""
+    """A path scores ln P(path), the language model's weighted gains, and a score for each word."""
 
     beam: int
     margin: float  # how far a hypothesis may lie behind the best
     weight: float
     word_score: float
+    new_word_score: float
     blank: int
 
     @classmethod
     def of(cls, search: Search, beam: int, margin: float) -> BeamSettings:
         """Converts the numbers, as each type of them would be compiled for anew."""
-        weights = float(search.weight), float(search.word_score)
+        weights = map(float, search.weights)
         return cls(int(beam), float(margin), *weights, int(search.vocabulary.blank))
 
 
@@ -188,8 +190,8 @@ class Beams:
 def _moves(lm, found, row, symbol):  # type: ignore[no-untyped-def]
     """Calls the `moves` of the language model's class, in compiled code.
 
-    That reads a symbol into the hypothesis `found[row]`: it changes the state, and adds to `gain`
-    and `words`. It returns the number of ways to do so, up to `lm.forks`, which fill so many rows.
+    That reads a symbol into the hypothesis `found[row]`: it changes the state, and notes what the
+    step added. It returns the number of ways to do so, up to `lm.forks`, which fill so many rows.
     """
 
 
@@ -234,13 +236,15 @@ def _extend(
     """Writes what a symbol makes of a hypothesis, from row `first` on. Returns the row after."""
     found[first] = old
     own, ways = found[first], 1
-    own.symbol, own.heard, own.gain, own.words, own.entry = symbol, heard, 0.0, 0, NO_WORD
+    own.symbol, own.heard, own.entry = symbol, heard, NO_WORD
+    own.gain, own.words, own.new_words = 0.0, 0, 0
     if symbol != settings.blank and symbol != old.symbol:
         own.text = _mixed(own.text, symbol)
         ways = _moves(lm, found, first, symbol)
     for row in range(first, first + ways):
         own = found[row]
         own.score += heard + settings.weight * own.gain + settings.word_score * own.words
+        own.score += settings.new_word_score * own.new_words
         own.gains += own.gain
         key = _mixed(np.uint64(0), symbol)
         if symbol != END:  # after which all are alike

@@ -108,7 +108,7 @@ class LexiconSearch(Search):
     The scale is flashlight's, so weights that were tuned with fairseq carry over.
     """
 
-    tuning_steps = ((1.0, 2.0), (0.5, 1.0), (0.25, 0.5))
+    tuning_steps = ((1.0, 2.0, 0.0), (0.5, 1.0, 0.0), (0.25, 0.5, 0.0))
 
     def __init__(
         self,

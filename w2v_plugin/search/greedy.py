@@ -42,6 +42,7 @@ LEXICON = Defaults(100, 2.0, 0.0)
 OPEN = Defaults(16, 1.0, -1.0)
 HOT_WORD_SCORE = 1.0
 
+Weights = tuple[float, float, float]  # of the language model, of a word, and of a new word
 Self = TypeVar("Self", bound="Search")
 
 
@@ -164,9 +165,16 @@ class Search(ABC):
     They may be thinned, by `top_symbols.for_search`. Several threads may use one search at once.
     """
 
-    tuning_steps: Sequence[tuple[float, float]]  # of the weight and the word score, ever smaller
+    tuning_steps: Sequence[Weights]  # ever smaller
 
-    def __init__(self, vocabulary: Vocabulary, beam: int, weight: float, word_score: float) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        beam: int,
+        weight: float,
+        word_score: float,
+        new_word_score: float = 0.0,
+    ) -> None:
         if not 1 <= beam <= _WIDEST_BEAM:
             raise InputError(f"The beam is {beam}. It must be from 1 to {_WIDEST_BEAM:,}.")
         if not (0 <= weight < math.inf and math.isfinite(word_score)):
@@ -174,19 +182,26 @@ class Search(ABC):
                 f"The LM weight is {weight} and the word score {word_score}. "
                 "Both must be finite, and the weight 0 or more."
             )
+        if not math.isfinite(new_word_score):
+            raise InputError(f"The new word score is {new_word_score}. It must be finite.")
         self.vocabulary, self.variants = vocabulary, variants_of(vocabulary)
         self.steps = 1  # of 20 ms in a frame; a recognizer sets its model's
-        self.beam, self.weight, self.word_score = beam, weight, word_score
+        self.beam, self.weight = beam, weight
+        self.word_score, self.new_word_score = word_score, new_word_score
         self.known_words: frozenset[str] = frozenset()  # the language model's, as they are written
         self.joins_words = False  # whether those may follow each other without a space
         self.second_pass: Callable[[Sentence, np.ndarray], Sentence] | None = None
         self.hot_words: frozenset[str] = frozenset()  # that the second pass writes
         self.ngrams: Any = None  # the language model's `ngrams.Ngrams`
 
-    def reweighted(self: Self, weight: float, word_score: float) -> Self:
+    @property
+    def weights(self) -> Weights:
+        return self.weight, self.word_score, self.new_word_score
+
+    def reweighted(self: Self, weights: Weights) -> Self:
         """Returns a search with other weights that shares this one's language model."""
         other = copy.copy(self)
-        other.weight, other.word_score = weight, word_score
+        other.weight, other.word_score, other.new_word_score = weights
         return other
 
     def text(self, log_probs: np.ndarray) -> str:

@@ -21,12 +21,13 @@ _READINGS = 64  # of a known text, which has several where no space parts its wo
 class OpenSearch(Search):
     """Finds the path with the highest
 
-        ln P(path) + weight * log10 (P_lm(words) / P_letters(words)) + word_score * len(words).
+        ln P(path) + weight * log10 (P_lm(words) / P_letters(words)) + word_score * len(words)
+        + new_word_score * len(words that the language model lacks).
 
     A sentence that the language model does not suit is read greedily.
     """
 
-    tuning_steps = ((0.5, 1.0), (0.25, 0.5))
+    tuning_steps = ((0.5, 2.0, 4.0), (0.5, 1.0, 2.0), (0.25, 0.5, 0.0))
 
     def __init__(
         self,
@@ -35,8 +36,9 @@ class OpenSearch(Search):
         beam: int = OPEN.beam,
         weight: float = OPEN.weight,
         word_score: float = OPEN.word_score,
+        new_word_score: float = 0.0,
     ) -> None:
-        super().__init__(vocabulary, beam, weight, word_score)
+        super().__init__(vocabulary, beam, weight, word_score, new_word_score)
         self._lm = OpenVocabularyLm(Path(lm), vocabulary)
         self.known_words, self.joins_words = self._lm.known_words, self._lm.joins_words
         self.ngrams = self._lm.ngrams

@@ -90,7 +90,10 @@ def run(folder: Path, checkpoint: Checkpoint, probes: list[Tensor]) -> Tensor:
 
 
 def _save(model: onnx_ir.Model, folder: Path) -> None:
-    """Writes the graph, with its weights in a file beside it if they are too large for one."""
+    """Writes the graph, with its weights in a file beside it if they are too large for one.
+
+    It then frees the weights, which the graph's reference cycles would keep during the check.
+    """
     import onnx_ir
 
     weights = (value.const_value for value in model.graph.initializers.values())
@@ -98,3 +101,5 @@ def _save(model: onnx_ir.Model, folder: Path) -> None:
         onnx_ir.save(model, folder / MODEL, external_data=f"{MODEL}.data")
     else:
         onnx_ir.save(onnx_ir.external_data.load_to_model(model), folder / MODEL)
+    for value in model.graph.initializers.values():
+        value.const_value = None

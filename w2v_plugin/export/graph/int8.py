@@ -36,7 +36,7 @@ def quantise(model: ir.Model) -> None:
             assert node.inputs[0] is not None
             result = _product(Array(builder, node.inputs[0]), rotation, rounded, scales)
             builder.replace(model, node, result)
-        del model.graph.initializers[name]
+        model.graph.initializers.pop(name).const_value = None  # frees it at once
 
 
 def _round(matrix: Tensor) -> tuple[np.ndarray, Tensor, Tensor]:

@@ -109,7 +109,9 @@ def _convolution(module: Any, x: Array) -> Array:
 
 def w2v_bert(network: Any, features: Array) -> Array:
     sizes, encoder = network.architecture, network.w2v_model
-    x = linear(encoder.post_extract_proj, layer_norm(encoder.layer_norm, features))
+    # Silent bands are nearly equal, and ONNX Runtime 1.22's norm rounds their variance away.
+    centred = features - features.op("ReduceMean", [1])
+    x = linear(encoder.post_extract_proj, layer_norm(encoder.layer_norm, centred))
     columns = layers.offsets(x.size()).op("Clip", -sizes.left, sizes.right) + sizes.left
     for layer in network.layers:
         x = x + _feed_forward(layer.ffn1, layer_norm(layer.ffn1_layer_norm, x)) * 0.5

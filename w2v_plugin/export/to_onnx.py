@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 # that off comes after the first event.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-MODEL = GRAPH
 _LIBRARIES = ("onnx", "onnx_ir", "onnxruntime")
 _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
@@ -71,9 +70,9 @@ def quantise(folder: Path) -> None:
     from w2v_plugin.export.graph import int8
 
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        for file in folder.glob(f"{MODEL}*"):
+        for file in folder.glob(f"{GRAPH}*"):
             shutil.move(file, name)
-        model = onnx_ir.load(Path(name, MODEL))
+        model = onnx_ir.load(Path(name, GRAPH))
         int8.quantise(model)
         _save(model, folder)
 
@@ -82,7 +81,7 @@ def run(folder: Path, checkpoint: Checkpoint, probes: list[Tensor]) -> Tensor:
     """Returns onnxruntime's logits (frames, symbols) for one probe after the other."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(folder / MODEL, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(folder / GRAPH, providers=["CPUExecutionProvider"])
     name, inputs = session.get_inputs()[0].name, [probe.numpy() for probe in probes]
     if name == "features":
         inputs = [checkpoint.architecture.features(clip) for clip in inputs]
@@ -98,8 +97,8 @@ def _save(model: onnx_ir.Model, folder: Path) -> None:
 
     weights = (value.const_value for value in model.graph.initializers.values())
     if sum(x.nbytes for x in weights if x is not None) > _LARGEST_FILE:
-        onnx_ir.save(model, folder / MODEL, external_data=f"{MODEL}.data")
+        onnx_ir.save(model, folder / GRAPH, external_data=f"{GRAPH}.data")
     else:
-        onnx_ir.save(onnx_ir.external_data.load_to_model(model), folder / MODEL)
+        onnx_ir.save(onnx_ir.external_data.load_to_model(model), folder / GRAPH)
     for value in model.graph.initializers.values():
         value.const_value = None

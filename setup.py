@@ -8,7 +8,7 @@ from setuptools.command.install import install
 
 HERE = Path(__file__).parent
 EXPORT = ["transformers>=5"]
-ONNX = [*EXPORT, "onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.7"]
+ONNX = [*EXPORT, "onnx>=1.18", "onnxruntime>=1.22", "onnx-ir>=1.2", "sherpa-onnx>=2"]
 XLA = ["torch-xla==2.9.0", "torch==2.9.0", "torchaudio==2.9.0"]
 
 
@@ -100,7 +100,6 @@ setup(
             # Oracles for the searches. kenlm does not build on Python 3.13.
             'flashlight-text==0.0.7; python_version < "3.13"',
             'kenlm>=0.3; python_version < "3.13"',
-            "sherpa-onnx",
             "nbclient",
             "ipykernel",
             "playwright",  # drives the Chromium on PATH, and downloads no browser

@@ -180,7 +180,7 @@ def test_an_interruption_ends_the_clips_under_way(served, monkeypatch):
 
 _BARE = """
 import os, sys
-sys.modules.update(dict.fromkeys(["transformers", "onnx", "onnxscript", "onnx_ir", "fairseq"]))
+sys.modules.update(dict.fromkeys(["transformers", "onnx", "onnx_ir", "fairseq"]))
 def watch(event, details):
     if event == "import" and details[0] == "onnxruntime":
         print("telemetry off:", os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)

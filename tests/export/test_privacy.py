@@ -66,9 +66,8 @@ def runs(tmp_path_factory):
         )
         record, arpa = lm_files(home, kind)
         write_arpa(arpa, {"A": -1, "AB": -1, "CA": -1, "BCB": -1.5})
-        KeptLm(RunState.of(read_own_file(checkpoints[kind])).run, 2, True, 1, 0, "valid").write(
-            record
-        )
+        name = RunState.of(read_own_file(checkpoints[kind])).run
+        KeptLm(name, 2, True, 1, 0, str(data / "valid")).write(record)
     return checkpoints
 
 

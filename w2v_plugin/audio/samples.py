@@ -19,11 +19,11 @@ from w2v_plugin.errors import MIN_SAMPLE_RATE, InputError
 
 BLOCK_VALUES = 1 << 19
 
-_WINDOW_SECONDS = 10
-_SAMPLES_COMPARED = 1 << 14  # of a window, at most
+WINDOW_SECONDS = 10
+SAMPLES_COMPARED = 1 << 14  # of a window, at most
 # The energy of two channels' difference over that of their sum. At equal loudness these are
 # correlations of -0.67 and 0.33. Microphones that stand apart stay above the first.
-_INVERTED, _UPRIGHT = 5.0, 0.5
+INVERTED, UPRIGHT = 5.0, 0.5
 
 Piece = tuple[int, np.ndarray]  # a sample rate, and float32 of shape (samples, channels)
 
@@ -131,7 +131,7 @@ def mix_down(blocks: Iterable[np.ndarray], rate: int, channels: int) -> Iterator
         yield from (block[:, 0].copy() for block in blocks)
         return
     signs = np.ones(channels)
-    judged = ((window, _polarity(window)) for window in _windows(blocks, _WINDOW_SECONDS * rate))
+    judged = ((window, _polarity(window)) for window in _windows(blocks, WINDOW_SECONDS * rate))
     current = next(judged, None)
     while current:
         (window, found), current = current, next(judged, None)
@@ -161,7 +161,7 @@ def _windows(blocks: Iterable[np.ndarray], size: int) -> Iterator[list[np.ndarra
 def _polarity(window: list[np.ndarray]) -> np.ndarray:
     """Returns for each channel -1 if it opposes those before it, 1 if it agrees, and else 0."""
     starts = [0, *itertools.accumulate(map(len, window))]
-    step = 1 + starts.pop() // _SAMPLES_COMPARED
+    step = 1 + starts.pop() // SAMPLES_COMPARED
     picked = [block[-start % step :: step] for start, block in zip(starts, window, strict=True)]
     channels = np.array(np.concatenate(picked).T, float, order="C")
     channels -= channels.mean(1, keepdims=True)
@@ -169,7 +169,7 @@ def _polarity(window: list[np.ndarray]) -> np.ndarray:
     for number, channel in enumerate(channels[1:], 1):
         before = total / number
         apart, together = np.square(before - channel).sum(), np.square(before + channel).sum()
-        signs[number] = -1 if apart > _INVERTED * together else apart < _UPRIGHT * together
+        signs[number] = -1 if apart > INVERTED * together else apart < UPRIGHT * together
         total = total - channel if signs[number] < 0 else total + channel
     return signs
 

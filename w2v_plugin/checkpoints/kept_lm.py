@@ -82,7 +82,7 @@ def copy_kept_lm(model: str | os.PathLike, folder: Path, language: str | None = 
     arpa, kept = found
     record, copy = (folder / name for name in EXPORTED_FILES)
     shutil.copyfile(arpa, copy)
-    kept._replace(run=None).write(record)
+    kept._replace(run=None, tuned_on=Path(kept.tuned_on).name).write(record)  # with no local path
     return True
 
 

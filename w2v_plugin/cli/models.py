@@ -27,8 +27,11 @@ def add_average_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_average(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.average import average
+    from w2v_plugin.checkpoints.onnx_folder import refuse_onnx
     from w2v_plugin.run.save_dir import choose, distinct, list_checkpoints
 
+    for source in args.sources:
+        refuse_onnx(source)
     count = args.last if args.best is None else args.best
     if count is None and any(source.is_dir() for source in args.sources):
         raise InputError("say which of the folder's checkpoints to take: --best N or --last N.")

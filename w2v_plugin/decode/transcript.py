@@ -28,10 +28,10 @@ _FORMULA_STARTS = ("=", "+", "-", "@", '"')
 _SUBRIP_MARKUP = re.compile(r"[<>{}\\]|&(?=#?\w+;)")
 _FULL_WIDTH = 0xFEE0
 
-_LINE_WIDTH = 42  # columns, of which a Chinese, Japanese or Korean character takes two
-_LONGEST_CUE = 7.0  # seconds, as are the next two
-_PAUSE = 0.8
-_LINGER = 0.5
+LINE_WIDTH = 42  # columns, of which a Chinese, Japanese or Korean character takes two
+LONGEST_CUE = 7.0  # seconds, as are the next two
+PAUSE = 0.8
+LINGER = 0.5
 
 
 @dataclass(frozen=True)
@@ -203,15 +203,15 @@ def cues(transcript: Transcript) -> Iterator[tuple[float, float, list[str]]]:
                 groups.append([piece])
     limits = [*(group[0].start for group in groups[1:]), transcript.duration]
     for group, limit in zip(groups, limits, strict=False):
-        yield group[0].start, min(group[-1].end + _LINGER, limit), _lines(group)
+        yield group[0].start, min(group[-1].end + LINGER, limit), _lines(group)
 
 
 def pieces_of(word: Word) -> list[WordPiece]:
     """Returns the word whole, or its letters if it is an unspaced run that no cue can hold."""
     parts = word.symbols  # type: ignore[attr-defined]
-    whole = _width(word.text) <= _LINE_WIDTH and word.end - word.start <= _LONGEST_CUE
+    whole = _width(word.text) <= LINE_WIDTH and word.end - word.start <= LONGEST_CUE
     if not UNSPACED_SCRIPT.search(word.text) or (
-        whole and all(b.start - a.end < _PAUSE for a, b in pairwise(parts))
+        whole and all(b.start - a.end < PAUSE for a, b in pairwise(parts))
     ):
         return [WordPiece(word.text, word.start, word.end, word.confidence, " ")]
     pieces: list[WordPiece] = []
@@ -238,8 +238,8 @@ def _belong_together(last: str, first: str) -> bool:
 
 def _fits(cue: Sequence[WordPiece], piece: WordPiece) -> bool:
     return (
-        piece.start - cue[-1].end < _PAUSE
-        and piece.end - cue[0].start <= _LONGEST_CUE
+        piece.start - cue[-1].end < PAUSE
+        and piece.end - cue[0].start <= LONGEST_CUE
         and len(_lines([*cue, piece])) <= 2
     )
 
@@ -247,7 +247,7 @@ def _fits(cue: Sequence[WordPiece], piece: WordPiece) -> bool:
 def _lines(pieces: Iterable[WordPiece]) -> list[str]:
     lines: list[str] = []
     for piece in pieces:
-        if lines and _width(longer := lines[-1] + piece.before + piece.text) <= _LINE_WIDTH:
+        if lines and _width(longer := lines[-1] + piece.before + piece.text) <= LINE_WIDTH:
             lines[-1] = longer
         else:
             lines.append(piece.text)

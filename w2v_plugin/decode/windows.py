@@ -24,11 +24,11 @@ from w2v_plugin.text.vocabulary import Vocabulary
 LONGEST_WHOLE = 3000
 WINDOW = 1000
 OVERLAP = 200
-_AGREEMENT = 9  # frames, over which two windows are compared, to place their seam
+AGREEMENT = 9  # frames, over which two windows are compared, to place their seam
 LONG_SILENCE = 250
-_SILENCE_MARGIN = 25  # of a silence, which stays with the speech
-_SPAN = 11  # whose median is a frame's loudness, so that a click does not count as speech
-_QUIET = 10 ** (-25 / 10)  # of the loudest frame's power
+SILENCE_MARGIN = 25  # of a silence, which stays with the speech
+SPAN = 11  # whose median is a frame's loudness, so that a click does not count as speech
+QUIET = 10 ** (-25 / 10)  # of the loudest frame's power
 
 
 class Emissions(NamedTuple):
@@ -82,14 +82,14 @@ def _silence_edge(audio: np.ndarray, hop: int, earliest: int) -> int | None:
     if count < LONG_SILENCE:
         return None
     power = audio[: count * hop].reshape(count, hop).var(1)
-    power = np.median(sliding_window_view(np.pad(power, _SPAN // 2), _SPAN), axis=1)
-    quiet = power < _QUIET * power.max()
+    power = np.median(sliding_window_view(np.pad(power, SPAN // 2), SPAN), axis=1)
+    quiet = power < QUIET * power.max()
     starts, stops = np.flatnonzero(np.diff(quiet, prepend=False, append=False)).reshape(-1, 2).T
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         if stop - start >= LONG_SILENCE:
             if start:
-                return max(start + _SILENCE_MARGIN, earliest)
-            return stop - _SILENCE_MARGIN if stop < count else None
+                return max(start + SILENCE_MARGIN, earliest)
+            return stop - SILENCE_MARGIN if stop < count else None
     return None
 
 
@@ -144,7 +144,7 @@ def _seam(left: np.ndarray, right: np.ndarray) -> int:
     """
     if not len(left):
         return 0
-    agreement = np.convolve(left == right, np.ones(_AGREEMENT), mode="same")
+    agreement = np.convolve(left == right, np.ones(AGREEMENT), mode="same")
     candidates = np.arange(len(left) // 4, len(left) - len(left) // 4)
     for merit in (_in_step(left, right), agreement):
         candidates = candidates[merit[candidates] == merit[candidates].max()]

@@ -14,7 +14,7 @@ from w2v_plugin.text.vocabulary import Vocabulary
 
 # The 20 ms steps before a piece's frame and after it, for each letter beyond those that the frame
 # holds. With these, Parakeet and Granite agree best with a model of letters.
-_BEFORE, _AFTER, _HELD = 1.0, 2.4, 2
+BEFORE, AFTER, HELD = 1.0, 2.4, 2
 
 
 def spoken_times(
@@ -29,8 +29,8 @@ def spoken_times(
     for word, parts, limit in zip(words, sounds, limits, strict=False):
         first, last = parts[0], parts[-1]
         earliest = min(timed[-1].stop, first.start) if timed else 0
-        start = max(first.start - _frames(first, _BEFORE / steps), earliest)
-        stop = max(min(last.stop + _frames(last, _AFTER / steps), limit), last.stop)
+        start = max(first.start - _frames(first, BEFORE / steps), earliest)
+        stop = max(min(last.stop + _frames(last, AFTER / steps), limit), last.stop)
         inside = (
             x._replace(start=min(max(x.start, start), stop), stop=min(max(x.stop, start), stop))
             for x in word.parts
@@ -40,4 +40,4 @@ def spoken_times(
 
 
 def _frames(piece: Span, for_a_letter: float) -> int:
-    return int(max(len(piece.text) - _HELD, 0) * for_a_letter)
+    return int(max(len(piece.text) - HELD, 0) * for_a_letter)

@@ -137,7 +137,7 @@ class _Graph(_Folder):
 
     def write(self, staged: StagedExport) -> Tensor:
         checkpoint, vocabulary, folder, _, probes = staged
-        to_onnx.write(checkpoint, vocabulary, folder, probes[0], from_audio=self.from_audio)
+        to_onnx.write(checkpoint, vocabulary, folder, from_audio=self.from_audio)
         return to_onnx.run(folder, checkpoint, probes)
 
     def quantise(self, staged: StagedExport) -> Tensor:

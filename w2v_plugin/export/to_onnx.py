@@ -40,7 +40,6 @@ def write(
     checkpoint: Checkpoint,
     vocabulary: Vocabulary,
     folder: Path,
-    probe: Tensor | None = None,
     from_audio: bool = False,
 ) -> None:
     """Writes the graph and its alphabet.

@@ -45,7 +45,7 @@ _LARGEST_MODEL = 2_000_000_000
 
 
 def check_size(checkpoint: Checkpoint, source: str | Path, int8: bool) -> None:
-    """Refuses a model that a browser cannot hold. Call it before the graph is traced."""
+    """Refuses a model that a browser cannot hold. Call it before the graph is built."""
     weights = sum(weight.numel() for weight in checkpoint.weights.values())
     _refuse_if_large(weights * (1 if int8 else 4), source, int8 or weights > _LARGEST_MODEL)
 
@@ -95,7 +95,7 @@ def _digest(text: str) -> str:
 def _settings(checkpoint: Checkpoint, vocabulary: Vocabulary) -> dict[str, object]:
     """Returns the model's sizes and alphabet, and the constants that the page shares with us."""
     architecture, rule = checkpoint.architecture, vocabulary.post_process
-    pieces = {"before": word_times._BEFORE, "after": word_times._AFTER, "held": word_times._HELD}
+    pieces = {"before": word_times.BEFORE, "after": word_times.AFTER, "held": word_times.HELD}
     return {
         "sampleRate": checkpoint.sample_rate,
         "lowestRate": MIN_SAMPLE_RATE,
@@ -107,26 +107,26 @@ def _settings(checkpoint: Checkpoint, vocabulary: Vocabulary) -> dict[str, objec
         "bar": vocabulary.bar if rule == "letter" else None,
         "pieces": pieces if rule == "sentencepiece" else None,
         "mix": {
-            "seconds": samples._WINDOW_SECONDS,
-            "compared": samples._SAMPLES_COMPARED,
-            "inverted": samples._INVERTED,
-            "upright": samples._UPRIGHT,
+            "seconds": samples.WINDOW_SECONDS,
+            "compared": samples.SAMPLES_COMPARED,
+            "inverted": samples.INVERTED,
+            "upright": samples.UPRIGHT,
         },
         "windows": {
             "longestWhole": windows.LONGEST_WHOLE,
             "size": windows.WINDOW,
             "overlap": windows.OVERLAP,
-            "agreement": windows._AGREEMENT,
+            "agreement": windows.AGREEMENT,
             "longSilence": windows.LONG_SILENCE,
-            "margin": windows._SILENCE_MARGIN,
-            "span": windows._SPAN,
-            "quiet": windows._QUIET,
+            "margin": windows.SILENCE_MARGIN,
+            "span": windows.SPAN,
+            "quiet": windows.QUIET,
         },
         "cues": {
-            "width": transcript._LINE_WIDTH,
-            "longest": transcript._LONGEST_CUE,
-            "pause": transcript._PAUSE,
-            "linger": transcript._LINGER,
+            "width": transcript.LINE_WIDTH,
+            "longest": transcript.LONGEST_CUE,
+            "pause": transcript.PAUSE,
+            "linger": transcript.LINGER,
         },
         "patterns": {
             "space": _character_class(str.isspace),

@@ -50,7 +50,7 @@ _HYPOTHESIS = np.dtype(
     ],
     align=True,
 )
-_ZERO = np.int64(0)  # Numba compiles a function once more for a plain 0
+_ZERO: Any = np.int64(0)  # Numba compiles a function once more for a plain 0
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, which spreads bits well
 
 
@@ -67,8 +67,8 @@ class BeamSettings(NamedTuple):
     @classmethod
     def of(cls, search: Search, beam: int, margin: float) -> BeamSettings:
         """Converts the numbers, as each type of them would be compiled for anew."""
-        weights = map(float, search.weights)
-        return cls(int(beam), float(margin), *weights, int(search.vocabulary.blank))
+        weight, word, new_word = map(float, search.weights)
+        return cls(int(beam), float(margin), weight, word, new_word, int(search.vocabulary.blank))
 
 
 class Choices(NamedTuple):
@@ -101,7 +101,7 @@ def likely_choices(
     A frame that can only repeat a blank would change nothing, and is left out.
     """
     steps, frames = Choices.empty(len(log_probs), most + 1), np.empty(len(log_probs), np.int64)
-    log_probs = np.require(log_probs, np.float32, "CW")
+    log_probs = np.require(log_probs, np.float32, ["C", "W"])
     count = _fill_choices(log_probs, settings.margin, settings.blank, steps, frames)
     return Choices._make(x[: count + 1] for x in steps), frames[:count]
 
@@ -195,7 +195,7 @@ def _moves(lm, found, row, symbol):  # type: ignore[no-untyped-def]
     """
 
 
-@overload(_moves, jit_options={"forceinline": True, "_nrt": False})
+@overload(_moves, jit_options={"forceinline": True})
 def _moves_of_class(lm, found, row, symbol) -> Callable:  # type: ignore[no-untyped-def]
     moves = lm.instance_class.moves
     return lambda lm, found, row, symbol: moves(lm, found, row, symbol)

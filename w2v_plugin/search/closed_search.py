@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,32 +38,6 @@ _HOMOPHONES = 6  # the likeliest words with one spelling
 _UNFINISHED = -1e9  # the score of ending a sentence inside a word
 
 
-@inlined
-def _moves(lm: Any, found: np.ndarray, first: int, symbol: int) -> int:
-    """Goes on in a spelling, and ends each word that is then whole. See `beam._moves`."""
-    own = found[first]
-    if symbol == END:
-        own.gain += peek(lm.ngrams, own, lm.end)
-        own.score += _UNFINISHED * (own.node != ROOT)
-        return 1
-    node = child(lm.arcs, own.node, symbol)
-    if node == NO_NODE:
-        return int(own.node == ROOT and symbol == lm.separator)
-    own.gain -= lm.ahead[own.node]
-    entries = range(lm.first_entries[node], lm.first_entries[node + 1])
-    ways = len(entries) + (lm.arcs.first[node] < lm.arcs.first[node + 1])
-    for row in range(first + 1, first + ways):
-        found[row] = own
-    for entry in entries:
-        own = found[first + entry - entries.start]
-        own.gain += follow(lm.ngrams, own, lm.words[entry])
-        own.node, own.words, own.entry = ROOT, 1, entry
-    if ways > len(entries):
-        own = found[first + len(entries)]
-        own.node, own.gain = node, own.gain + lm.ahead[node]
-    return ways
-
-
 class LexiconTables(NamedTuple):
     """A lexicon with its language model, as the beam search takes it."""
 
@@ -76,7 +50,30 @@ class LexiconTables(NamedTuple):
     separator: int  # which may come between words for nothing; else the blank
     forks: int
 
-    moves = _moves
+    @inlined
+    def moves(self, found: np.ndarray, first: int, symbol: int) -> int:
+        """Goes on in a spelling, and ends each word that is then whole. See `beam._moves`."""
+        own = found[first]
+        if symbol == END:
+            own.gain += peek(self.ngrams, own, self.end)
+            own.score += _UNFINISHED * (own.node != ROOT)
+            return 1
+        node = child(self.arcs, own.node, symbol)
+        if node == NO_NODE:
+            return int(own.node == ROOT and symbol == self.separator)
+        own.gain -= self.ahead[own.node]
+        entries = range(self.first_entries[node], self.first_entries[node + 1])
+        ways = len(entries) + (self.arcs.first[node] < self.arcs.first[node + 1])
+        for row in range(first + 1, first + ways):
+            found[row] = own
+        for entry in entries:
+            own = found[first + entry - entries.start]
+            own.gain += follow(self.ngrams, own, self.words[entry])
+            own.node, own.words, own.entry = ROOT, 1, entry
+        if ways > len(entries):
+            own = found[first + len(entries)]
+            own.node, own.gain = node, own.gain + self.ahead[node]
+        return ways
 
 
 def _tables(
@@ -127,8 +124,8 @@ class LexiconSearch(Search):
         check_spelt([] if lexicon else ngrams.words, texts, Path(lexicon or lm))
         self.known_words = frozenset(text.strip() for text in texts.values())
         self.joins_words = not all(text.endswith(" ") for text in texts.values())
-        has_bars = vocabulary.post_process != "sentencepiece" and vocabulary.bar is not None
-        self._separator = vocabulary.bar if has_bars else vocabulary.blank
+        bar = None if vocabulary.post_process == "sentencepiece" else vocabulary.bar
+        self._separator = vocabulary.blank if bar is None else bar
         self._tables, self._texts = _tables(entries, ngrams, self._separator)
         self._targets = None  # of each symbol's probability
         if self.variants:

@@ -124,35 +124,6 @@ def _read_letter(lm: Any, found: np.ndarray, first: int, stop: int, letter: int)
     return stop
 
 
-@compiled
-def _moves(lm: Any, found: np.ndarray, first: int, symbol: int) -> int:
-    """Reads a symbol's letters, and makes letters of its bytes. See `beam._moves`."""
-    own, stop = found[first], first + 1
-    if symbol == END:
-        _end_word(lm, own)
-        own.gain += max(peek(lm.ngrams, own, lm.end), _LEAST_END)
-        return 1
-    bits, lacking = own.bytes >> 2, own.bytes & 3
-    for place in range(lm.text_starts[symbol], lm.text_starts[symbol + 1]):
-        letter = np.int64(lm.texts[place])
-        byte = letter - _LOOSE_BYTE if letter >> 7 == (_LOOSE_BYTE + 0x80) >> 7 else 0
-        if lacking and byte >> 6 == 0b10:
-            bits, lacking = bits << 6 | byte & 0x3F, lacking - 1
-            letter = bits if bits < _CODE_POINTS else _REPLACEMENT
-        else:
-            if lacking:
-                stop = _read_letter(lm, found, first, stop, _REPLACEMENT)
-            lacking = (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0)
-            bits, letter = byte & 0x3F >> lacking, _REPLACEMENT if byte else letter
-        if not lacking:
-            stop = _read_letter(lm, found, first, stop, letter)
-    for row in range(first, stop):
-        found[row].bytes = bits << 2 | lacking if lacking else 0
-    if lm.is_of_units:
-        _end_word(lm, own)
-    return stop - first
-
-
 class OpenTables(NamedTuple):
     """An `OpenVocabularyLm`, as the beam search takes it."""
 
@@ -168,7 +139,33 @@ class OpenTables(NamedTuple):
     is_of_units: bool  # each symbol is a word
     forks: int
 
-    moves = _moves
+    @compiled
+    def moves(self, found: np.ndarray, first: int, symbol: int) -> int:
+        """Reads a symbol's letters, and makes letters of its bytes. See `beam._moves`."""
+        own, stop = found[first], first + 1
+        if symbol == END:
+            _end_word(self, own)
+            own.gain += max(peek(self.ngrams, own, self.end), _LEAST_END)
+            return 1
+        bits, lacking = own.bytes >> 2, own.bytes & 3
+        for place in range(self.text_starts[symbol], self.text_starts[symbol + 1]):
+            letter = np.int64(self.texts[place])
+            byte = letter - _LOOSE_BYTE if letter >> 7 == (_LOOSE_BYTE + 0x80) >> 7 else 0
+            if lacking and byte >> 6 == 0b10:
+                bits, lacking = bits << 6 | byte & 0x3F, lacking - 1
+                letter = bits if bits < _CODE_POINTS else _REPLACEMENT
+            else:
+                if lacking:
+                    stop = _read_letter(self, found, first, stop, _REPLACEMENT)
+                lacking = (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0)
+                bits, letter = byte & 0x3F >> lacking, _REPLACEMENT if byte else letter
+            if not lacking:
+                stop = _read_letter(self, found, first, stop, letter)
+        for row in range(first, stop):
+            found[row].bytes = bits << 2 | lacking if lacking else 0
+        if self.is_of_units:
+            _end_word(self, own)
+        return stop - first
 
 
 class OpenVocabularyLm:

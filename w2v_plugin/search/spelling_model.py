@@ -66,7 +66,7 @@ def learn_spelling(words: Sequence[str], chances: np.ndarray, letters: int) -> S
 
     alphabet, places = np.unique(code_points("".join(ended)), return_inverse=True)
     running = np.bincount(places, np.repeat(chances[commonest], list(map(len, ended))))
-    running /= running.sum()
+    running = running / running.sum()
     trust, logs = len(words) / (len(words) + _FEW_WORDS), np.log10(running)
     logs = trust * logs + (1 - trust) * (running @ logs)
     grams["by_chance"][1:] = logs[np.searchsorted(alphabet, trie.arcs.labels[1:])]

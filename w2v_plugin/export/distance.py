@@ -48,8 +48,8 @@ class ExportDistance(NamedTuple):
 def probes(checkpoint: Checkpoint, any_length: bool) -> list[Tensor]:
     """Returns swelling noise with an offset, so that a wrong normalisation shows.
 
-    It is loud because the libraries add different constants to the variance. A graph has to be right
-    at every length, so `any_length` adds two shorter signals.
+    It is loud because the libraries add different constants to the variance. A graph has to be
+    right at every length, so `any_length` adds two shorter signals.
     """
     architecture = checkpoint.architecture
     samples = architecture.receptive_field + (PROBE_FRAMES - 1) * architecture.hop

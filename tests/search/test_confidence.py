@@ -127,7 +127,7 @@ def test_a_rival_counts_against_the_words_that_it_lacks(start, sketch, expected)
 
 def test_margins_are_those_of_real_paths_and_mostly_the_least(lm, monkeypatch):
     """The search sees only the rivals that last until they meet the best path."""
-    monkeypatch.setattr(open_search, "beam_threshold", lambda _: 1e3)
+    monkeypatch.setattr(open_search, "beam_threshold", lambda *_: 1e3)
     monkeypatch.setattr(open_search.OpenVocabularyLm, "suits", lambda *_: True)
     vocabulary = Vocabulary(("<s>", "|", "a", "b"))
     write_arpa(lm, {"a": -0.6, "ab": -0.7, "bab": -1.1}, {"a ab": -0.1})
@@ -171,7 +171,7 @@ def test_rating_changes_only_the_confidence_and_forgets_earlier_clips(
         rated, words = search.rated_words(log_probs), search.words(log_probs)
         assert [(x[:3], x.parts) for x in rated] == [(x[:3], x.parts) for x in words]
         assert all(0 <= word.confidence <= 1 for word in rated)
-        assert search.reweighted(search.weight, search.word_score).rated_words(log_probs) == rated
+        assert search.reweighted(search.weights).rated_words(log_probs) == rated
 
     check()
 

@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby, product
+from os.path import commonprefix
 
 import numpy as np
 import pytest
@@ -33,21 +34,23 @@ def arpa(tmp_path):
 def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, weights):
     """KenLM scores whole sentences, and a new word's score follows docs/language-models.md."""
     kenlm = pytest.importorskip("kenlm")
-    monkeypatch.setattr(open_search, "beam_threshold", lambda _: 1e3)
+    monkeypatch.setattr(open_search, "beam_threshold", lambda *_: 1e3)
     monkeypatch.setattr(open_search.OpenVocabularyLm, "suits", lambda *_: True)
     vocabulary, words = Vocabulary(("<s>", "|", "a", "b")), {"a": -0.6, "ab": -0.7, "bab": -1.1}
     path = write_arpa(tmp_path / "lm.arpa", words, {"a ab": -0.1, "ab </s>": -0.3})
     model, chances = kenlm.Model(str(path)), 10 ** np.array(list(words.values()))
     spelling = learn_spelling(list(words), chances, len({*"".join(vocabulary.symbols)}))
 
+    def new_letters(word):
+        shared = max(len(commonprefix([word, known])) for known in words)
+        return max(len(word) - shared, word not in words)
+
     def prior(text):
         ratio = model.score(text)
         for word in text.split():
             spelt, by_chance = spell(spelling, f"{word}\n")
             ratio += (word not in words) * (5 + np.log10(chances[1:].sum()) + spelt) - by_chance
-        return np.dot(
-            weights, [ratio, len(text.split()), sum(x not in words for x in text.split())]
-        )
+        return np.dot(weights, [ratio, len(text.split()), sum(map(new_letters, text.split()))])
 
     paths = np.array(list(product(range(4), repeat=6)))
     texts = [vocabulary.text(key for key, _ in groupby(path)) for path in paths]

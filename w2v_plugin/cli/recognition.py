@@ -72,7 +72,10 @@ def add_search_arguments(
     add("--lm-weight", type=float, metavar="X", help=defaults("weight"))
     add("--word-score", type=float, metavar="X", help=defaults("word_score"))
     add(
-        "--new-word-score", type=float, metavar="X", help="more, if the model lacks it (default: 0)"
+        "--new-word-score",
+        type=float,
+        metavar="X",
+        help="for each letter that no known word has there (default: 0)",
     )
     add = parser.add_argument_group("names and terms to favour").add_argument
     add("--hot-word", action="append", default=[], metavar="PHRASE", help="repeatable")

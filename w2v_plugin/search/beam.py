@@ -36,7 +36,7 @@ _HYPOTHESIS = np.dtype(
         # What the last step added.
         ("symbol", np.int64),
         ("words", np.int32),  # that it finished
-        ("new_words", np.int32),  # that it found the language model to lack
+        ("new_letters", np.int32),  # with which no known word goes on
         ("entry", np.int32),  # the lexicon's word that it finished, or NO_WORD
         ("heard", np.float64),
         ("gain", np.float64),  # log10, by the language model
@@ -237,14 +237,14 @@ def _extend(
     found[first] = old
     own, ways = found[first], 1
     own.symbol, own.heard, own.entry = symbol, heard, NO_WORD
-    own.gain, own.words, own.new_words = 0.0, 0, 0
+    own.gain, own.words, own.new_letters = 0.0, 0, 0
     if symbol != settings.blank and symbol != old.symbol:
         own.text = _mixed(own.text, symbol)
         ways = _moves(lm, found, first, symbol)
     for row in range(first, first + ways):
         own = found[row]
         own.score += heard + settings.weight * own.gain + settings.word_score * own.words
-        own.score += settings.new_word_score * own.new_words
+        own.score += settings.new_word_score * own.new_letters
         own.gains += own.gain
         key = _mixed(np.uint64(0), symbol)
         if symbol != END:  # after which all are alike

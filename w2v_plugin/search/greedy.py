@@ -25,7 +25,6 @@ from w2v_plugin.text.vocabulary import BYTE_PIECE, Vocabulary
 
 SYMBOLS_TRIED = 8  # in each frame, the likeliest first
 _MARGIN = 8.0  # at the usual beam
-_WIDENING = 2.0  # of the margin, for each doubling of the usual beam
 _WIDEST_BEAM = 10_000
 _LONGEST_SEARCH = 3000  # steps of 20 ms; a search keeps what every frame's beam held
 
@@ -42,7 +41,7 @@ LEXICON = Defaults(100, 2.0, 0.0)
 OPEN = Defaults(16, 1.0, -1.0)
 HOT_WORD_SCORE = 1.0
 
-Weights = tuple[float, float, float]  # of the language model, of a word, and of a new word
+Weights = tuple[float, float, float]  # of the language model, of a word, and of a new word's letter
 Self = TypeVar("Self", bound="Search")
 
 
@@ -154,9 +153,12 @@ class Sentence(NamedTuple):
     margins: Mapping[Span, float] = {}  # each word's lead over its rivals, if that was asked for
 
 
-def beam_threshold(beam: int) -> float:
-    """Returns how far a symbol may lie behind its frame's best, or a hypothesis behind the best."""
-    return _MARGIN + _WIDENING * max(math.log2(beam / OPEN.beam), 0)
+def beam_threshold(beam: int, widening: float) -> float:
+    """Returns how far a symbol may lie behind its frame's best, or a hypothesis behind the best.
+
+    It grows by `widening` for each doubling of the usual beam.
+    """
+    return _MARGIN + widening * max(math.log2(beam / OPEN.beam), 0)
 
 
 class Search(ABC):

@@ -35,6 +35,7 @@ from w2v_plugin.text.vocabulary import UNSPACED_SCRIPT, Vocabulary
 
 _CLEAR = 0.9  # the probability of a letter that was clearly spoken
 _CONTEXT = 6  # units on each side, which is as far as a language model looks
+_WIDENING = 2.0
 _CACHED_FRAMES = 1024
 _PIECES_TRIED = 64  # in each frame
 
@@ -70,7 +71,7 @@ class HotWords:
         if not 0 <= score < math.inf:
             raise InputError(f"The hot word score is {score}. It must be finite, and 0 or more.")
         self._vocabulary, self._texts = vocabulary, symbol_texts(vocabulary)
-        self._score, self._beam, self._margin = score, beam, beam_threshold(beam)
+        self._score, self._beam, self._margin = score, beam, beam_threshold(beam, _WIDENING)
         # A word is too short to show which i its language has.
         alphabets = [Alphabet(vocabulary, turkish_i) for turkish_i in (False, True)]
         self._plain = alphabets[0].plain

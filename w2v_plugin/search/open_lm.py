@@ -71,7 +71,7 @@ def _end_word(lm: Any, own: Any) -> None:
         score = lm.new_word + begun.spelt + spelt
         if begun.word == NO_WORD:
             score += follow(lm.ngrams, own, _UNKNOWN)
-            own.new_words += 1
+            own.new_letters += 1
         else:
             score = max(score + peek(lm.ngrams, own, _UNKNOWN), follow(lm.ngrams, own, begun.word))
         own.gain += score - begun.by_chance - by_chance - begun.ahead
@@ -88,7 +88,8 @@ def _add_letter(lm: Any, own: Any, flagged: int) -> None:
             return
         own.gain += lm.new_word + follow(lm.ngrams, own, _UNKNOWN)
         own.gain += begun.spelt - begun.by_chance - begun.ahead
-        own.context, own.new_words = begun.context, own.new_words + 1
+        own.context = begun.context
+    own.new_letters += 1
     spelt, by_chance, own.context = next_letter(lm.spelling, own.context, flagged & _LETTER)
     own.node, own.gain = (
         _NEW_UNSPACED if flagged & _UNSPACED else _NEW,

@@ -15,6 +15,7 @@ from w2v_plugin.search.pieces import symbol_texts
 from w2v_plugin.search.spelling import Alphabet
 from w2v_plugin.text.vocabulary import Vocabulary
 
+_WIDENING = 0.5  # four times as much took three times as long at beam 100, for no fewer errors
 _READINGS = 64  # of a known text, which has several where no space parts its words
 
 
@@ -22,12 +23,15 @@ class OpenSearch(Search):
     """Finds the path with the highest
 
         ln P(path) + weight * log10 (P_lm(words) / P_letters(words)) + word_score * len(words)
-        + new_word_score * len(words that the language model lacks).
+        + new_word_score * new letters.
+
+    A word's letters are new from where it leaves all known words, and one that stops short of a
+    known word has one. A score for whole new words would pay the search to run them together.
 
     A sentence that the language model does not suit is read greedily.
     """
 
-    tuning_steps = ((0.5, 2.0, 4.0), (0.5, 1.0, 2.0), (0.25, 0.5, 0.0))
+    tuning_steps = ((0.5, 2.0, 2.0), (0.5, 1.0, 1.0), (0.25, 0.5, 0.0))
 
     def __init__(
         self,
@@ -48,7 +52,7 @@ class OpenSearch(Search):
         return self._lm.knows(word) or super().knows(word)
 
     def _search(self, log_probs: np.ndarray, margins: bool) -> Sentence:
-        settings = BeamSettings.of(self, self.beam, beam_threshold(self.beam))
+        settings = BeamSettings.of(self, self.beam, beam_threshold(self.beam, _WIDENING))
         steps, frames = likely_choices(log_probs, SYMBOLS_TRIED, settings)
         beams = Beams(self._lm.tables, self.ngrams, steps, settings)
         path = np.full(len(log_probs), settings.blank)

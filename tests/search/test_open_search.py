@@ -42,7 +42,7 @@ def test_the_search_finds_what_trying_every_path_finds(tmp_path, monkeypatch, we
     spelling = learn_spelling(list(words), chances, len({*"".join(vocabulary.symbols)}))
 
     def new_letters(word):
-        shared = max(len(commonprefix([word, known])) for known in words)
+        shared = max(len(commonprefix([word, known])) for known in words)  # noqa: RUF071
         return max(len(word) - shared, word not in words)
 
     def prior(text):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import re
@@ -98,7 +100,13 @@ def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
     names = "device", "bf16", "blank", "language", "alphabet"
     model = {name: getattr(args, name) for name in names}
     model["encoding"] = args.encoding if alphabet_file(args) or search.get("lexicon") else None
-    recognizer = Recognizer.load(args.model, **model, **search)
+    # Looking for garbage among the objects of torch and Numba takes most of a second.
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        recognizer = Recognizer.load(args.model, **model, **search)
+    finally:
+        gc.enable()
     # A process keeps a TPU until it ends, so only a command takes one unasked.
     if args.device == "auto" and has_tpu():
         recognizer.acoustic.spare_device = "tpu"

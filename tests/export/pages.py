@@ -38,8 +38,12 @@ def browser(chromium):
 @pytest.fixture(scope="session")
 def runtime():
     try:
-        return to_web.get_runtime()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("npm_config_fetch_retries", "0")  # they take 70 s without a network
+            return to_web.get_runtime()
     except InputError as error:
+        if not str(error).startswith(("npm could not", "--to web gets")):
+            raise  # the package came, and is not the pinned one
         pytest.skip(f"needs npm and its registry: {error}")
 
 

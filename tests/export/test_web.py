@@ -100,6 +100,7 @@ def test_each_bad_file_says_why_and_the_next_is_transcribed(browser, exported, t
         "is empty": b"",
         "cannot decode": b"minutes of the meeting",
         "cut short": good.read_bytes()[:9000],
+        "two files": 2 * good.read_bytes(),
         "no sound": good.read_bytes()[:40] + bytes(4),
         "not numbers": write(tmp_path / "n.wav", [0, np.nan], subtype="FLOAT").read_bytes(),
         "No speech": write(tmp_path / "s.wav", noise(0.01)).read_bytes(),
@@ -176,14 +177,16 @@ def test_a_refused_microphone(chromium, exported):
 
 
 @slow
-def test_a_dropped_file(browser, exported, tmp_path):
+def test_a_dropped_file_and_folder(browser, exported, tmp_path):
     with opened(browser, exported[1]) as page:
-        data = {"items": [], "files": [str(write_audio(tmp_path / "a.wav"))]}
+        data = {"items": [], "files": [str(tmp_path), str(write_audio(tmp_path / "a.wav"))]}
         tools = page.context.new_cdp_session(page)
         for kind in ("dragEnter", "dragOver", "drop"):
             event = {"type": kind, "x": 9, "y": 9, "data": {**data, "dragOperationsMask": 1}}
             tools.send("Input.dispatchDragEvent", event)
-        assert saved(page.locator("article"), "txt").strip()
+        assert saved(page.locator("article").nth(1), "txt").strip()
+        assert "is a folder" in page.locator("article").first.inner_text()
+        assert page.locator("a[href^=onnxruntime]").get_attribute("target") == "_blank"
 
 
 @slow

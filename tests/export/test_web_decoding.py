@@ -108,10 +108,14 @@ def write_sound(path, rate, channels=2, seconds=0.7, subtype=None):
     return path
 
 
-def assert_heard_alike(page, path, tolerance=1e-4, padding=0):
+def heard(page, path):
     page.set_input_files("input", path)
     rate, digits = page.evaluate(READ)
-    ours, expected = np.frombuffer(base64.b64decode(digits), "<f4"), read_audio(str(path), 16000)
+    return rate, np.frombuffer(base64.b64decode(digits), "<f4")
+
+
+def assert_heard_alike(page, path, tolerance=1e-4, padding=0):
+    (rate, ours), expected = heard(page, path), read_audio(str(path), 16000)
     assert rate == read_header(str(path)).rate
     assert len(ours) == pytest.approx(len(expected), abs=padding)
     shared = min(len(ours), len(expected))
@@ -129,6 +133,7 @@ def assert_heard_alike(page, path, tolerance=1e-4, padding=0):
         ("a.wav", 44101, 1, 0.005, "DOUBLE"),
         ("a.wav", 8000, 1, 0.7, "ULAW"),
         ("a.wavex", 32000, 1, 0.7, "PCM_16"),
+        ("a.rf64", 32000, 1, 0.7, "PCM_24"),
         ("a.flac", 8000, 1, 0.7, None),
         ("a.mp3", 44100, 2, 0.7, None),
         ("a.mp3", 8000, 1, 0.7, None),
@@ -136,6 +141,30 @@ def assert_heard_alike(page, path, tolerance=1e-4, padding=0):
 )
 def test_samples_are_those_that_we_read(page, tmp_path, name, rate, channels, seconds, subtype):
     assert_heard_alike(page, write_sound(tmp_path / name, rate, channels, seconds, subtype))
+
+
+@pytest.mark.parametrize(
+    "size,after",
+    [
+        *((size, b"") for size in (0, 4000, 2**32 - 1)),
+        *((None, x + b"U" * 128) for x in (b"iXML\x80\0\0\0", b"\0cue \x80\0\0\0", b"TAG")),
+        (None, bytes(500)),
+    ],
+    ids=["none", "too few", "streamed", "chunk", "padded chunk", "tag", "padding"],
+)
+def test_a_wav_whose_samples_do_not_end_as_stated(page, tmp_path, size, after):
+    content = (path := write_sound(tmp_path / "a.wav", 16000)).read_bytes()
+    stated = content[40:44] if size is None else size.to_bytes(4, "little")
+    path.write_bytes(content[:40] + stated + content[44:] + after)
+    assert_heard_alike(page, path)
+
+
+@pytest.mark.parametrize("name", ["a.flac", "a.mp3", "a.m4a"])
+def test_a_file_that_is_cut_short_is_refused(page, tmp_path, name):
+    path = encode(tmp_path / name, 16000, 1, 3, "-movflags +faststart" * name.endswith("m4a"))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(Exception, match="is cut short"):
+        heard(page, path)
 
 
 def encode(target, rate, channels, seconds, options=""):
@@ -153,6 +182,16 @@ def encode(target, rate, channels, seconds, options=""):
 def test_each_container_at_its_own_rate(page, tmp_path, name):
     """Decoders differ in how much padding they leave at the end."""
     assert_heard_alike(page, encode(tmp_path / name, 22050, 2, 0.7), 1e-3, 800)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [22050, 48000])
+def test_opus_in_webm_differs_only_in_where_it_starts(page, tmp_path, rate):
+    """The file states the encoder's delay three ways, and decoders do not go by the same one."""
+    path = encode(tmp_path / "a.webm", rate, 2, 0.7, "-b:a 128k")
+    ours, expected = heard(page, path)[1], read_audio(str(path), 16000)
+    shifted = (expected[100 + shift :][:11000] for shift in range(-64, 65))  # 4 ms
+    assert min(abs(ours[100:11100] - x).max() for x in shifted) < 1e-3
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ async function openFrames(file) {
   if (!index) return null;
   const { rate, starts, sizes, samples, skip, trim, header } = index;
   const length = starts.length * samples - skip - trim;
-  if (length <= 0 || starts.at(-1) + sizes.at(-1) > file.size) return null;
+  if (length <= 0) return null;
 
   async function read(start, stop) {
     const first = Math.max(Math.floor((start + skip) / samples) - LEAD, 0);
@@ -73,6 +73,7 @@ async function indexMp3(file) {
   const xing = asString(await bytesOf(untagged, 0, 48)).search(/Xing|Info/);
   if (xing >= 0) {
     const flags = view.getUint32(xing + 4);
+    if ((flags & 3) === 3 && view.getUint32(xing + 12) > file.size) throw CUT_SHORT; // its bytes
     const tag = [4, 4, 100, 4].reduce((at, size, n) => at + size * ((flags >> n) & 1), xing + 8);
     const padding = view.getUint32(tag + 20);
     index.skip += (padding >> 12) & 0xfff;
@@ -133,9 +134,9 @@ async function indexMp4(file) {
     if (run + 1 < runs.getUint32(4) && runs.getUint32(20 + 12 * run) === chunk + 1) run++;
     let at = narrow?.getUint32(8 + 4 * chunk) ?? Number(wide.getBigUint64(8 + 8 * chunk));
     for (let left = runs.getUint32(12 + 12 * run); left; left--, at += sizes.at(-1)) {
-      if (at > file.size) return null;
       starts.push(at);
       sizes.push(lengths.getUint32(4) || lengths.getUint32(12 + 4 * sizes.length));
+      if (at + sizes.at(-1) > file.size) throw CUT_SHORT;
     }
   }
   const edits = await box("edts/elst"); // the first says where the sound starts

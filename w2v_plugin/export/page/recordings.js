@@ -3,14 +3,24 @@
 //
 // Plain WAV, MP3 and the AAC in MP4 are read piece by piece. All else is decoded whole. The
 // browser's decoder resamples unless it is told the file's rate, and its filter changes the text.
+//
+// Opus does not give the samples that `w2v` reads. In WebM, Chromium and FFmpeg drop up to 4 ms
+// more or less of the encoder's delay, and their two decoders filter low bit rates differently.
 
 const USUAL_RATE = 48000; // of Opus, and high enough for a file whose rate is unknown
 const HEAD_BYTES = 1 << 16;
+const STRAY_BYTES = 64; // some writers leave a few after a WAV's samples
+const CUT_SHORT = new Error("The file is cut short. Copy it again.");
 
 async function openRecording(file) {
+  await bytesOf(file, 0, 1).catch(() => {
+    throw new Error("This is a folder, or a file that was moved. Choose the files themselves.");
+  });
   if (!file.size) throw new Error("The file is empty.");
-  const recording = // of a header that makes no sense here, the browser's decoder is the judge
-    (await openWav(file)) ?? (await openFrames(file).catch(() => null)) ?? (await openWhole(file));
+  // Of a header that makes no sense here, the browser's decoder is the judge.
+  const pass = (error) => (error === CUT_SHORT ? Promise.reject(error) : null);
+  const recording =
+    (await openWav(file)) ?? (await openFrames(file).catch(pass)) ?? (await openWhole(file));
   if (!recording.length) throw new Error("The file has no sound in it.");
   return recording;
 }
@@ -36,14 +46,15 @@ const WAV_SAMPLES = {
 
 /** Returns null for any other file than a WAV of plain samples. */
 async function openWav(file) {
-  if (!/^RIFF....WAVE/s.test(asString(await bytesOf(file, 0, 12)))) return null;
-  let format, start = 12, size;
+  if (!/^(RIFF|RF64)....WAVE/s.test(asString(await bytesOf(file, 0, 12)))) return null;
+  let format, start = 12, size, longSize;
   for (; ; start += size + (size % 2)) {
     const chunk = await bytesOf(file, start, 8);
     const name = asString(chunk).slice(0, 4);
     if (chunk.byteLength < 8 || !/^[ -~]+$/.test(name)) return null;
     [start, size] = [start + 8, chunk.getUint32(4, true)];
     if (name === "fmt ") format = await bytesOf(file, start, size);
+    if (name === "ds64") longSize = Number((await bytesOf(file, start, 16)).getBigUint64(8, true));
     if (name === "data") break;
   }
   if (!(format?.byteLength >= 16)) return null;
@@ -52,12 +63,9 @@ async function openWav(file) {
   const width = Math.ceil(format.getUint16(14, true) / 8), stride = channels * width;
   const sample = WAV_SAMPLES[`${format.getUint16(isExtended ? 24 : 0, true)} ${width}`];
   if (!sample || !channels || rate < SETTINGS.lowestRate) return null;
-  // A program that cannot go back to fill in the size leaves none, or a huge one.
-  const present = file.size - start, isStated = size > 0 && size < 0x7e000000;
-  if (isStated && size > present + 1) throw new Error("The file is cut short. Copy it again.");
   return {
     rate,
-    length: Math.floor(Math.min(size || present, present) / stride),
+    length: Math.floor((await wavBytes(file.slice(start), longSize ?? size)) / stride),
     async read(first, stop) {
       const view = await bytesOf(file, start + first * stride, (stop - first) * stride);
       return Array.from({ length: channels }, (_, channel) =>
@@ -65,6 +73,22 @@ async function openWav(file) {
       );
     },
   };
+}
+
+/**
+ * Returns how much of the rest of a WAV file is samples. A program that cannot go back to fill in
+ * their size states a huge one, and a recorder that was not closed states too few.
+ */
+async function wavBytes(rest, stated) {
+  if (stated > rest.size + 1 && stated < 0x7e000000) throw CUT_SHORT;
+  if (rest.size - stated <= STRAY_BYTES) return Math.min(stated, rest.size);
+  const view = await bytesOf(rest, stated, HEAD_BYTES), after = asString(view);
+  if (/^.?RIFF....WAVE/s.test(after)) throw new Error("This is two files joined. Add each apart.");
+  const isChunk = (at) =>
+    /^[\w ]{4}/.test(after.slice(at)) && view.getUint32(at + 4, true) <= rest.size - stated - 8;
+  const isPadding = after.length < HEAD_BYTES && !/[^\0]/.test(after);
+  const isTag = /^.?(ID3|id3 |TAG|APETAGEX|LIST)/s.test(after);
+  return isChunk(0) || isChunk(1) || isPadding || isTag ? stated : rest.size;
 }
 
 /** Returns the channels of a whole file at a rate. */
@@ -84,7 +108,9 @@ async function decode(file, rate) {
 async function openWhole(file) {
   const stated = await withoutTags(file).then(statedRate).catch(() => null);
   const rate = stated >= 8000 && stated <= 96000 ? stated : USUAL_RATE; // what all browsers take
-  const channels = await decode(file, rate);
+  const channels = await decode(file, rate), head = await bytesOf(await withoutTags(file), 0, 26);
+  const counted = asString(head).startsWith("fLaC") ? head.getUint32(22) : 0;
+  if (rate === stated && channels[0].length < counted) throw CUT_SHORT;
   const read = async (start, stop) => channels.map((channel) => channel.slice(start, stop));
   return { rate, length: channels[0].length, read };
 }

@@ -19,6 +19,7 @@ import soundfile
 import torch
 
 from tests.environments import interpreter, needs_uv, uv
+from tests.export.pages import runtime  # noqa: F401
 from tests.support import ROOT, speak
 from w2v_plugin import Recognizer
 
@@ -288,9 +289,9 @@ def test_the_stop_button_more_time_and_more_recordings(colab):
 @pytest.mark.parametrize(
     "kind,file", [("onnx", "*.arpa"), ("sherpa-onnx", "tokens.txt"), ("web", "index.html")]
 )
-def test_each_kind_of_export(colab, kind, file):
-    if kind == "web" and not shutil.which("npm"):
-        pytest.skip("needs npm")
+def test_each_kind_of_export(request, colab, kind, file):
+    if kind == "web":
+        request.getfixturevalue("runtime")  # which skips without npm or its registry
     noise = options(2, rate=1e-9)  # which any language model improves
     shown = colab.run_all(TRAIN_OPTIONS=noise, EXPORT=kind)
     assert "Without the language model" in shown["evaluate"]
@@ -366,26 +367,8 @@ def test_a_git_url_is_installed_with_the_machines_extras(tmp_path, monkeypatch, 
     assert words[-len(wanted) :] == wanted and (folder / "_w2v_plugin_hook.py").exists()
 
 
-@pytest.mark.parametrize("size", [None, 0, 500])
-def test_a_copy_that_was_cut_short_gives_way_to_the_best(tmp_path, size):
-    cells = Cells(tmp_path).execute("drive")
-    results, folder = cells["results"], cells["local"] / "checkpoints"
-    torch.save(torch.arange(100), results / BEST)
-    if size is not None:
-        (results / LAST).write_bytes((results / BEST).read_bytes()[:size])
-    with cells["kept_on_drive"](folder):
-        assert torch.load(folder / LAST).tolist() == list(range(100))
-    assert (results / LAST).read_bytes() == (results / BEST).read_bytes()
-
-
-def test_work_that_the_drive_refused_is_copied_by_the_next_run(tmp_path):
-    cells = Cells(tmp_path).execute("drive")
-    results, folder = cells["results"], cells["local"] / "checkpoints"
-    results.rmdir()
-    with pytest.raises(cells["Stop"], match="could not be copied"), cells["kept_on_drive"](folder):
-        torch.save(2, folder / LAST)
-    cells.execute("drive")
-    torch.save(1, results / LAST)
-    with cells["kept_on_drive"](folder):
-        pass
-    assert torch.load(results / LAST) == 2
+@pytest.mark.parametrize("words", ["--out mine", "--unlabelled more"])
+def test_checkpoints_cannot_be_sent_past_the_drive(tmp_path, words):
+    cells = Cells(tmp_path, TRAIN_OPTIONS=words).execute("drive")
+    with pytest.raises(cells["Stop"], match="TRAIN_OPTIONS"):
+        cells.execute("train")

@@ -7,6 +7,13 @@ prompts are empty, and Parakeet's features there are, in transformers, mostly fp
 `conformer-training` trains every layer on short and long clips together, with the model's own
 pieces. `conformer-transcription` goes from files to text, for a folder of clips and for one long
 recording. Granite writes digits, which count as errors.
+
+In `conformer-gap`, Granite's log-probabilities are within 1.1e-4 of transformers'. Parakeet's are
+within 4.7e-3, or 6e-4 on transformers' own features.
+
+In bf16, matrix products near the processor's peak rate take 70% of our time in transcription.
+Training took 16.0 GB with Parakeet and 12.4 with Granite, against transformers' 13.6 and 14.3. Ours
+includes the copy of the weights that undoes a collapse.
 """
 
 from __future__ import annotations

@@ -7,6 +7,9 @@ were flagged as not spoken, and 98.15% of the clips without text were reported.
 
 `suspects` spoils 50 of 504 texts, and counts them among the first 50 clips of each list.
 `--suspects` found 25 of 25 swapped texts and 13 of 25 wrong words, and `--worst` 18 and 1.
+
+With the exact text, the hour aligned in 293 s, with every word inside its own clip. With the
+mismatched one, 99.31% of unspoken words were flagged.
 """
 
 from __future__ import annotations

@@ -8,6 +8,8 @@ at most that of another. The search's costs were chosen on this recording.
 
 With wav2vec2-base-960h in bf16, the exact text kept 99.6% of the spoken words. The mismatched text
 kept 99.2%, and 4.3% of the unspoken ones. Of another text altogether, 0.1% was kept.
+
+Of 10 minutes, 53 of 58 clips were cut correctly, or 44 of 55 with the mismatched text.
 """
 
 from __future__ import annotations

@@ -6,6 +6,9 @@ transformers normalises with another epsilon; given the same samples, the logits
 
 `long` joins the prompts in random order, with pauses of 0.2 to 1 s. No word of 6,624 reached over
 40 ms outside its clip, and 99% of word starts lay within 23 ms of those in the clip alone.
+
+Joined into an hour, they have a WER of 11.10%, against 14.39% as separate clips. Transcribing it
+takes 1.65 GB.
 """
 
 from __future__ import annotations

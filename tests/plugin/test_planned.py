@@ -303,7 +303,7 @@ def test_a_language_model_that_does_not_help_is_not_kept(words, pretrained, tmp_
 
 
 def useless_search():
-    from w2v_plugin.search import OpenSearch
+    from w2v_plugin.search.open_search import OpenSearch
 
     OpenSearch.text = lambda *_: "e " * 50
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from w2v_plugin.cli.main import main
 from w2v_plugin.search import kneser_ney
 
-kenlm = pytest.importorskip("kenlm")
+
+def read_by_kenlm(path):
+    return pytest.importorskip("kenlm").Model(str(path))
 
 
 def build(folder, text, *options, encoding="utf-8"):
@@ -48,7 +50,7 @@ def chance(model, history, word):
 )
 def test_what_can_follow_any_history_sums_to_one(tmp_path_factory, lines, history, order):
     text = "\n".join(map(" ".join, lines))
-    model = kenlm.Model(str(build(tmp_path_factory.mktemp("lm"), text, "--order", str(order))))
+    model = read_by_kenlm(build(tmp_path_factory.mktemp("lm"), text, "--order", str(order)))
     following = {*text.split(), "<unk>", "</s>"}
     assert sum(chance(model, history, word) for word in following) == pytest.approx(1, abs=1e-4)
 
@@ -100,8 +102,8 @@ def test_the_text_is_cleaned_as_prepare_cleans_it(tmp_path):
     assert words_of(build(tmp_path, text, "--replace", "&=and")) == {
         *("don't", "go", "she", "said", "café", "and", "天", "河", "ok")
     }
-    model = kenlm.Model(str(build(tmp_path, text, "--case", "upper")))
-    assert "CAFÉ" in model and "café" not in model
+    words = words_of(build(tmp_path, text, "--case", "upper"))
+    assert "CAFÉ" in words and "café" not in words
 
 
 @pytest.mark.parametrize(

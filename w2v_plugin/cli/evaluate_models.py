@@ -189,7 +189,7 @@ class ScoredModel:
             tuning = tune(recognizer, split, progress, left_out, report=logger.info)
         decoder = recognizer.decoder = tuning.search
         weights = f"--lm-weight {decoder.weight:g} --word-score {decoder.word_score:g}"
-        if decoder.new_word_score or self.args.new_word_score:
+        if decoder.new_word_score or self.args.new_word_score is not None:
             weights += f" --new-word-score {decoder.new_word_score:g}"
         print(self._named(f"Tuned on {split.name}: {weights}"))
         if trained:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from w2v_plugin.errors import InputError
 from w2v_plugin.search.greedy import HOT_WORD_SCORE, OPEN, GreedySearch, Search
@@ -74,20 +75,26 @@ class SearchOptions:
             if not self.hot_words:
                 return None
             search = GreedySearch(vocabulary, **given)
-        elif self.is_open:  # these import Numba, which nothing else should wait for
-            from w2v_plugin.search.open_search import OpenSearch
-
-            search = OpenSearch(vocabulary, Path(self.lm), **given)
         else:
-            from w2v_plugin.search.closed_search import LexiconSearch
-
-            lexicon = None if self.lexicon is None else Path(self.lexicon)
-            given |= {"lexicon": lexicon, "encoding": self.encoding}
-            search = LexiconSearch(vocabulary, Path(self.lm), **given)
+            search = self._beam_search(vocabulary, Path(self.lm), given)
         if self.hot_words:
             hot_words = self._hot_words(vocabulary)
             search.second_pass, search.hot_words = hot_words.write_into, hot_words.words
         return search
+
+    def _beam_search(self, vocabulary: Vocabulary, lm: Path, given: dict[str, Any]) -> Search:
+        try:  # these import Numba, which nothing else should wait for
+            from w2v_plugin.search.closed_search import LexiconSearch
+            from w2v_plugin.search.open_search import OpenSearch
+        except ImportError as error:
+            raise InputError(
+                f"A language model needs Numba, which cannot be imported ({error}). Run "
+                "`uv pip install numba`, or do without: `transcribe` and `evaluate` take --no-lm."
+            ) from None
+        if self.is_open:
+            return OpenSearch(vocabulary, lm, **given)
+        lexicon = None if self.lexicon is None else Path(self.lexicon)
+        return LexiconSearch(vocabulary, lm, lexicon=lexicon, encoding=self.encoding, **given)
 
     def _hot_words(self, vocabulary: Vocabulary) -> HotWords:
         if self.lexicon is not None and vocabulary.post_process in SPACED:

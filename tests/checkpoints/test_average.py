@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 
 from tests.checkpoints.builders import write_transformers
 from tests.checkpoints.test_hub import COMMIT, NAME, hub  # noqa: F401
-from tests.support import BIN, ROOT, execute, train
+from tests.support import BIN, RELEASES, ROOT, execute, train
 from w2v_plugin import load_model
 from w2v_plugin.checkpoints.native import write_state
 
@@ -63,6 +63,13 @@ def test_the_highest_scores_are_best_if_the_run_said_so(w2v, run, tmp_path):
         torch.save(state, tmp_path / path.name)
     assert w2v("average", tmp_path, tmp_path / "mean.pt", "--best", 2)[0] == 0
     assert_is_mean(tmp_path / "mean.pt", [numbered(run)[2], numbered(run)[4]])
+
+
+def test_an_onnx_export_among_a_runs_checkpoints_is_passed_over(w2v, run, tmp_path):
+    folder = shutil.copytree(run.save_dir, tmp_path / "run")
+    shutil.copytree(RELEASES / "0.2/onnx", folder, dirs_exist_ok=True)
+    assert w2v("average", folder, tmp_path / "mean.pt", "--last", 2)[0] == 0
+    assert_is_mean(tmp_path / "mean.pt", [numbered(run)[4], numbered(run)[5]])
 
 
 def test_what_cannot_be_averaged_is_refused(w2v, run, tmp_path):

@@ -60,10 +60,11 @@ def test_a_missing_onnxruntime_says_how_to_install_it(served, monkeypatch):
         Recognizer.load(served)
 
 
-def test_it_is_neither_trained_nor_converted(w2v, served, corpus, tmp_path):
+def test_it_is_not_trained_averaged_or_converted(w2v, served, corpus, tmp_path):
     for model in (served, served / "model.onnx"):
         for command in (
             ("export", model, tmp_path / "out", "--to", "transformers"),
+            ("average", model, tmp_path / "mean.pt", "--last", 2),
             ("train", corpus, "--model", model, "--out", tmp_path / "run", "--dry-run"),
         ):
             status, _, error = w2v(*command)

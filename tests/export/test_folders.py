@@ -115,12 +115,16 @@ def test_overwriting_leaves_what_a_new_folder_gets(w2v, export, tmp_path):
     assert status == 1 and "take it for a transformers model" in error
 
 
-def test_a_users_files_with_the_names_of_other_exports_stay(export, tmp_path):
-    own = {"index.html", "tokens.txt", "model.onnx"}
-    for name in own:
-        (tmp_path / name).write_text("mine")
-    export(tmp_path, "transformers", "--overwrite")
-    assert own | LM < names(tmp_path)
+@pytest.mark.parametrize(
+    ("target", "other"), [("transformers", "model.onnx"), ("onnx", "search.onnx")]
+)
+def test_a_users_files_with_the_names_of_other_exports_stay(export, tmp_path, target, other):
+    own = [tmp_path / name for name in ("index.html", "tokens.txt", "tuned_lm.arpa", other)]
+    for file in own:
+        file.write_text("mine")
+    for _ in range(2):  # beside an earlier export too
+        export(tmp_path, target, "--overwrite", "--no-lm")
+        assert {file.read_text() for file in own} == {"mine"}
 
 
 def test_an_option_of_another_target_is_refused(w2v, tmp_path):
@@ -170,7 +174,9 @@ def test_the_readmes_command_serves_the_page(export, tmp_path):
 def test_the_commands_that_score_int8_run(w2v, export, tmp_path, target):
     clips = [write_audio(tmp_path / f"data/{n}.wav", 1, n) for n in range(3)]
     data = write_split(clips, ["AB", "CA", "B"])
-    printed = export(tmp_path / "my model", target, "--int8")
+    (out := tmp_path / "my model").mkdir()
+    (out / "model.onnx").write_text("of another model")
+    printed = export(out, target, "--int8", "--overwrite")
     assert "noise does not show" in printed and "only rounding" not in printed
     for line in re.findall(r"^  w2v (.*)", printed, re.M):
         status, out, error = w2v(*(data if x == "DATA" else x for x in shlex.split(line)))

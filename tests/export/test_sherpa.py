@@ -1,6 +1,7 @@
 """`w2v export --to sherpa-onnx`, in the real package."""
 
 import json
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -98,6 +99,8 @@ def test_each_family(w2v, tmp_path, run_readme, kind):
     best = ours(torch.tensor(clip)[None])[0][0].argmax(-1).tolist()
     silent = {ours.vocabulary.blank, ours.vocabulary.ids.get("</s>")}
     starts = [n for n, x in enumerate(best) if x not in silent and [x] != best[n - 1 : n]]
+    spelt = re.sub("<s>|<pad>", "", "".join(x.partition(" ")[2] for x in stamps))
+    assert spelt.split() == text.split()
     frame = load_checkpoint(model).architecture.hop / 16000
     assert [float(x.split()[0]) for x in stamps] == pytest.approx([n * frame for n in starts])
 

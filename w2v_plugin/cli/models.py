@@ -28,10 +28,11 @@ def add_average_arguments(parser: argparse.ArgumentParser) -> None:
 def run_average(args: argparse.Namespace) -> int:
     from w2v_plugin.checkpoints.average import average
     from w2v_plugin.checkpoints.onnx_folder import refuse_onnx
-    from w2v_plugin.run.save_dir import choose, distinct, list_checkpoints
+    from w2v_plugin.run.save_dir import SaveDir, choose, distinct, list_checkpoints
 
     for source in args.sources:
-        refuse_onnx(source)
+        if not SaveDir(str(source), "").files():  # a run's folder may hold an export too
+            refuse_onnx(source)
     count = args.last if args.best is None else args.best
     if count is None and any(source.is_dir() for source in args.sources):
         raise InputError("say which of the folder's checkpoints to take: --best N or --last N.")
@@ -100,7 +101,8 @@ def _comparing_commands(args: argparse.Namespace) -> list[list[str]]:
     # For a file, --language only gave the export a name.
     if args.language is not None and not os.path.isfile(os.path.expanduser(args.model)):
         model += ["--language", args.language]
-    if not find_graph(out):  # `w2v` cannot run a page, so the same weights are exported again
+    # `w2v` runs neither a page nor a graph beside another model, so the weights are exported again.
+    if args.to == "web" or not find_graph(out):
         out = f"{os.path.abspath(out)}-onnx"
         commands.append(["w2v", "export", model[0], out, *model[1:], "--to", "onnx", "--int8"])
     return [

@@ -19,6 +19,15 @@ from w2v_plugin.export.distance import PROBE_FRAMES
 from w2v_plugin.outputs import refuse_to_replace
 from w2v_plugin.text.vocabulary import Vocabulary
 
+# What an earlier export may have left, by a file that only such an export has. Without that one,
+# files of these names are the user's. All are glob patterns.
+_EARLIER_FILES = {
+    EXPORTED_FILES[0]: EXPORTED_FILES,
+    DESCRIPTION: (GRAPH, f"{GRAPH}.data", "vocab.json", "preprocessor_config.json", DESCRIPTION),
+    to_sherpa.SPELLER: (to_sherpa.TOKENS, to_sherpa.SEARCH, to_sherpa.SPELLER),
+    "w2v-part-*.js": to_web.OWNED,
+}
+
 
 class ExportOptions(NamedTuple):
     """The arguments of `w2v export`."""
@@ -81,9 +90,6 @@ class _Folder(ExportTarget):
     """A folder that holds one whole recogniser."""
 
     main: ClassVar[str]
-    # Glob patterns: of its files that the next export may lack, and of one that only it writes.
-    owned: ClassVar[tuple[str, ...]] = ()
-    mark: ClassVar[str | None] = None
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
@@ -99,11 +105,9 @@ class _Folder(ExportTarget):
         return self.options.out / self.main
 
     def stale_files(self) -> list[Path]:
-        out, patterns = self.options.out, [*EXPORTED_FILES, *self.owned]
-        for kind in TARGETS.values():
-            if issubclass(kind, _Folder) and kind.mark and any(out.glob(kind.mark)):
-                patterns += kind.owned
-        return [file for pattern in patterns for file in out.glob(pattern)]
+        out = self.options.out
+        found = (patterns for mark, patterns in _EARLIER_FILES.items() if any(out.glob(mark)))
+        return [file for patterns in found for pattern in patterns for file in out.glob(pattern)]
 
 
 class _Transformers(_Folder):
@@ -146,11 +150,7 @@ class _Graph(_Folder):
 
 
 class _Onnx(_Graph):
-    readme, main, mark, holds_lm, from_audio = "onnx", GRAPH, DESCRIPTION, True, False
-    owned = (
-        *(GRAPH, f"{GRAPH}.data", DESCRIPTION, "vocab.json", "preprocessor_config.json"),
-        *(to_sherpa.TOKENS, to_sherpa.SEARCH, to_sherpa.SPELLER),
-    )
+    readme, main, holds_lm, from_audio = "onnx", GRAPH, True, False
 
     def __init__(self, options: ExportOptions) -> None:
         super().__init__(options)
@@ -182,7 +182,7 @@ class _Sherpa(_Onnx):
 
 
 class _Web(_Graph):
-    readme, main, mark, owned = "web", to_web.MAIN, "w2v-part-*.js", to_web.OWNED
+    readme, main = "web", to_web.MAIN
     flags = ("int8", "web_runtime")
 
     def __init__(self, options: ExportOptions) -> None:

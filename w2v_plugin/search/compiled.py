@@ -41,7 +41,7 @@ def compiled(function: Callable, inline: bool = False) -> Any:
     It cannot make arrays, and checks no index. Its code is kept on disk after its first use.
     """
     function.__qualname__ += f"_{_VERSION:08x}"  # which names the kept file
-    result = numba.njit(function, forceinline=inline, **_OPTIONS)
+    result = numba.njit(function, forceinline=inline, **_OPTIONS)  # type: ignore[call-overload]
     with suppress(RuntimeError):  # neither this folder nor the user's cache can be written to
         result._cache = _Cache(function)
     return result

@@ -75,7 +75,10 @@ def _build_and_tune(
     build_lm(numbered(texts, "the training text"), _ORDER, arpa)
     # XLA would compile for the shapes of a few clips.
     backend = open_backend("cpu") if step.backend.compiles_shapes else step.backend
-    search = SearchOptions(arpa).search(vocabulary)
+    # An installation's first search compiles, which would leave a short run no time to tune.
+    began, search = time.monotonic(), SearchOptions(arpa).search(vocabulary)
+    search.text(np.zeros((1, len(vocabulary))))
+    deadline += time.monotonic() - began
     half = step.settings.dtype in backend.native_types()
     require_vocabulary(model := load_checkpoint(checkpoint), checkpoint)
     recognizer = Recognizer(model, [backend], half, search)

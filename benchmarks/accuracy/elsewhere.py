@@ -2,8 +2,8 @@
 
 Each English prompt is written at 16 kHz, as it is and 40 dB quieter, so that every program reads
 the same samples. Omnilingual's loader is there for its time stamps. It rescales each clip, so only
-the other two must give our text. With wav2vec2-base-960h and the first 40 prompts, they gave it
-for all 80 clips. Omnilingual's loader gave its words for the 40 as recorded, and for 28 quiet ones.
+the other two must give our text. With wav2vec2-base-960h and the first 100 prompts, that loader
+gave our words for all as recorded, and for 75 quiet ones.
 """
 
 from __future__ import annotations

@@ -77,6 +77,7 @@ def _build_and_tune(
     backend = open_backend("cpu") if step.backend.compiles_shapes else step.backend
     # An installation's first search compiles, which would leave a short run no time to tune.
     began, search = time.monotonic(), SearchOptions(arpa).search(vocabulary)
+    assert search is not None
     search.text(np.zeros((1, len(vocabulary))))
     deadline += time.monotonic() - began
     half = step.settings.dtype in backend.native_types()

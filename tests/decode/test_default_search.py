@@ -35,10 +35,11 @@ def test_only_a_flag_or_a_lexicon_closes_the_vocabulary(w2v, oracle, lm, tmp_pat
     (lexicon := tmp_path / "lexicon").write_text("ab a b |\n")
 
     def words(*flags, **options):
-        text = Recognizer.load(oracle.folder, lm=lm, **options).transcribe(audio).text
-        assert w2v("transcribe", oracle.folder, audio, "--lm", lm, *flags)[1].endswith(
-            f"\t{text}\n"
-        )
+        # With no weight, only a closed vocabulary can keep a random model to the known words.
+        weights = {"lm_weight": 0, "word_score": 0}
+        text = Recognizer.load(oracle.folder, lm=lm, **weights, **options).transcribe(audio).text
+        search = "--lm", lm, "--lm-weight", 0, "--word-score", 0, *flags
+        assert w2v("transcribe", oracle.folder, audio, *search)[1].endswith(f"\t{text}\n")
         return text.split()
 
     assert set(words()) - known

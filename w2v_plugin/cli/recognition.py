@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import atexit
 import gc
 import logging
 import os
@@ -100,8 +99,7 @@ def load_model(args: argparse.Namespace, **search: Any) -> Recognizer:
     names = "device", "bf16", "blank", "language", "alphabet"
     model = {name: getattr(args, name) for name in names}
     model["encoding"] = args.encoding if alphabet_file(args) or search.get("lexicon") else None
-    # Looking for garbage among the objects of torch and Numba takes most of a second.
-    atexit.register(gc.freeze)
+    # Looking for garbage again and again while Numba loads would take a quarter of a second.
     gc.disable()
     try:
         recognizer = Recognizer.load(args.model, **model, **search)

@@ -144,7 +144,7 @@ def transcribe(model: str, data: Path, device: str, lm: Path | None = None) -> S
     recognizer = Recognizer.load(model, device=device, lm=None if lm else False)
     split = load_held_out(data, "valid", "ltr", None, recognizer.sample_rate)
     training = training_labels(model, data, ["ltr"])
-    overlaps = find_overlaps([split], recognizer.vocabulary, training, lm, recognizer.decoder)
+    overlaps = find_overlaps([split], recognizer.vocabulary, training, recognizer.decoder)
     seconds = split.samples.sum() / recognizer.sample_rate
     with audio_progress("Transcribing", seconds) as bar:
         result = evaluate(recognizer, split, bar.update)

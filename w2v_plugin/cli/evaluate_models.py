@@ -105,7 +105,7 @@ class ScoredModel:
         kinds = [labels] if self.phones else [labels, WORDS, "ltr"]
         self.training = training_labels(args.model, args.data, kinds)
         self.overlaps = find_overlaps(
-            [*self.splits.values()], self.vocabulary, self.training, args.lm, recognizer.decoder
+            [*self.splits.values()], self.vocabulary, self.training, recognizer.decoder
         )
         clips = trained_clips(args.model)
         self.trained = {name: clips.rows_in(x, args.data) for name, x in self.splits.items()}

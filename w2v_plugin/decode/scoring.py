@@ -7,7 +7,6 @@ its errors there say little about new speech.
 
 from __future__ import annotations
 
-import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -158,10 +157,9 @@ def find_overlaps(
     splits: Sequence[Split],
     vocabulary: Vocabulary,
     training: Sequence[Path],
-    lm: str | os.PathLike | None,
     search: Search | None,
 ) -> dict[str, Overlap]:
-    """Compares each split with the label files in `training` and with the search's model, `lm`.
+    """Compares each split with the label files in `training` and the search's language model.
 
     Sentences are compared by their words, without case or punctuation.
     """
@@ -175,7 +173,7 @@ def find_overlaps(
     trained = held = None
     if training:
         trained = scored.intersection(key for x in training for key in _keys_in_file(x, vocabulary))
-    if lm and search:
+    if search and search.ngrams:
         finder = _SentenceFinder(search.ngrams, vocabulary)
         if finder.tells_sentences_apart(are_phones(vocabulary, splits[0].label_kind)):
             held = set(filter(finder.holds, scored))

@@ -23,7 +23,8 @@ from torch import Tensor
 from w2v_plugin.checkpoints import Checkpoint
 from w2v_plugin.checkpoints.onnx_folder import GRAPH
 from w2v_plugin.errors import InputError
-from w2v_plugin.text.vocabulary import BYTE_PIECE, SPACED, Vocabulary, written
+from w2v_plugin.search.pieces import LOOSE_BYTES, symbol_texts
+from w2v_plugin.text.vocabulary import SPACED, Vocabulary, written
 
 TOKENS, SEARCH, SPELLER = "tokens.txt", "search.onnx", "speller.onnx"
 
@@ -172,16 +173,10 @@ def has_time_stamps(vocabulary: Vocabulary) -> bool:
 
 def _spellings(vocabulary: Vocabulary) -> list[list[str]]:
     """Returns each output's share of the text, as characters, or as a byte that is none."""
-
-    def spell(symbol: str) -> list[str]:
-        text = written(symbol, vocabulary.post_process)
-        if vocabulary.post_process == "sentencepiece" and BYTE_PIECE.fullmatch(symbol):
-            text = chr(int(symbol[3:5], 16))
-            if not text.isascii():
-                return [symbol]
-        return list(re.sub(r"\s", _SPACE, text))
-
-    return [spell(x) if vocabulary.is_spoken(n) else [] for n, x in enumerate(vocabulary.symbols)]
+    return [
+        [symbol] if LOOSE_BYTES.fullmatch(text) else list(re.sub(r"\s", _SPACE, text))
+        for symbol, text in zip(vocabulary.symbols, symbol_texts(vocabulary), strict=True)
+    ]
 
 
 def _output_tokens(vocabulary: Vocabulary) -> list[str]:

@@ -97,8 +97,7 @@ class StaticCtcCriterion(FairseqCriterion):
     def find_seen_sentences(self, train: Sequence[Split], valid: Sequence[Split]) -> None:
         """Tells the scorer which validation sentences the training text or the LM has too."""
         texts = [self.task.label_dir / f"{split.name}.{self.task.labels}" for split in train]
-        lm, scorer = self.cfg.wer_kenlm_model, self.scorer
-        scorer.overlaps = find_overlaps(valid, self.vocabulary, texts, lm, scorer.decoder)
+        self.scorer.overlaps = find_overlaps(valid, self.vocabulary, texts, self.scorer.decoder)
 
     @staticmethod
     def reduce_metrics(logging_outputs: list[LogOutput]) -> None:

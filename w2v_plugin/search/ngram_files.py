@@ -6,12 +6,11 @@ import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from w2v_plugin.errors import InputError
-
-if TYPE_CHECKING:
-    from w2v_plugin.search.ngrams import Ngrams
+from w2v_plugin.search.arpa import read_arpa
+from w2v_plugin.search.kenlm_binary import read_binary
+from w2v_plugin.search.ngrams import Ngrams
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +21,6 @@ _SPHINX = (b"Trie Language Model", b"Darpa Trigram LM")
 
 def load_ngrams(source: Path) -> Ngrams:
     """Loads a language model from a file, a folder or the hub."""
-    # These import Numba, which the commands do not wait for until they need it.
-    from w2v_plugin.search.arpa import read_arpa
-    from w2v_plugin.search.kenlm_binary import read_binary
-
     path = _find_model(source)
     try:
         with path.open("rb") as file:
